@@ -1,0 +1,23 @@
+"""Turn a workload into rank files, and load them again.
+
+The exports are lazy: the controller imports this package and must not pay for importing torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from flatten.errors import FlatstepError
+
+if TYPE_CHECKING:
+    from flatten.runtime import load_step, load_workload
+    from flatten.workload import Workload
+
+__all__ = ["FlatstepError", "Workload", "load_step", "load_workload"]
+
+_MODULES = {"Workload": "workload", "load_step": "runtime", "load_workload": "runtime"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"flatten.{_MODULES[name]}"), name)

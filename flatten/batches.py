@@ -1,0 +1,39 @@
+"""Walk a batch: tensors in any nesting of tuples, lists and dicts."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+
+def leaves(batch: Any, path: str = "") -> dict[str, Any]:
+    """Each leaf under its dotted path, such as `input_ids` or `0`. A lone tensor is `input`."""
+    if not isinstance(batch, Mapping | tuple | list):
+        return {path[:-1] or "input": batch}
+    found: dict[str, Any] = {}
+    for key, item in batch.items() if isinstance(batch, Mapping) else enumerate(batch):
+        found |= leaves(item, f"{path}{key}.")
+    return found
+
+
+def tensors(batch: Any) -> dict[str, torch.Tensor]:
+    return {path: leaf for path, leaf in leaves(batch).items() if isinstance(leaf, torch.Tensor)}
+
+
+def constants(batch: Any) -> dict[str, str]:
+    return {path: repr(leaf) for path, leaf in leaves(batch).items() if not isinstance(leaf, torch.Tensor)}
+
+
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], batch: Any) -> Any:
+    """The same containers with `function` applied to each tensor, in the order of `tensors`."""
+    if isinstance(batch, torch.Tensor):
+        return function(batch)
+    if isinstance(batch, Mapping):
+        mapped: Any = copy.copy(batch)
+        mapped.update({key: map_tensors(function, item) for key, item in batch.items()})
+        return mapped
+    if isinstance(batch, tuple | list):
+        items = [map_tensors(function, item) for item in batch]
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    return batch

@@ -1,0 +1,40 @@
+"""`python -m flatten`."""
+
+from pathlib import Path
+
+import typer
+
+from flatten import command_line as flags
+from flatten.stored import StoredWorkload
+
+
+def flatten_command(
+    target: flags.TargetFlag,
+    model: flags.ModelFlag = None,
+    name: flags.NameFlag = None,
+    seq_len: flags.SeqLenFlag = None,
+    batch_size: flags.BatchSizeFlag = None,
+    dtype: flags.DtypeFlag = None,
+    ac: flags.AcFlag = None,
+    threads: flags.ThreadsFlag = None,
+    root: flags.RootFlag = Path(),
+    restart: bool = typer.Option(
+        False, "--restart", help="Move the optimized files to superseded/ and begin anew."
+    ),
+    as_json: flags.JsonFlag = False,
+) -> None:
+    """Trace a workload into one file per rank, check it against eager, and commit it."""
+    from flatten.baseline import flatten
+    from flatten.rank_files import rank_file_name
+    from flatten.session import Session
+
+    output = flags.Output(as_json)
+    settings = {"seq_len": seq_len, "batch_size": batch_size, "dtype": dtype, "ac": ac, "threads": threads}
+    stored = StoredWorkload.select(target, root=root, model=model, name=name, **settings)
+    with Session(stored, output.say) as session:
+        commit = flatten(session, restart=restart)
+    files = [
+        str(stored.flattened / rank_file_name(stored.name, rank)) for rank in range(stored.target.world_size)
+    ]
+    output.say(f"The baseline is {files[0]}, in commit {commit[:8]}")
+    output.result({"target": str(stored.target), "name": stored.name, "files": files, "commit": commit})

@@ -1,0 +1,61 @@
+"""What all commands share: the workload's flags, the two output streams, and the exit statuses."""
+
+import json
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from flatten.errors import FlatstepError
+
+
+def _workload_flag(text: str, *names: str) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="Workload", show_default=False)
+
+
+TARGET_HELP = "Hardware and parallelism, such as cpu, cpu_tp2_fsdp4 or h100-sm90_tp2_fsdp4."
+
+TargetFlag = Annotated[str, _workload_flag(TARGET_HELP)]
+ModelFlag = Annotated[str | None, _workload_flag("A preset, hf:ID_OR_FOLDER or file.py:function.")]
+NameFlag = Annotated[str | None, _workload_flag("The workload's name. Default: taken from the model.")]
+SeqLenFlag = Annotated[int | None, _workload_flag("Tokens in a sequence.")]
+BatchSizeFlag = Annotated[int | None, _workload_flag("Sequences per data-parallel rank.")]
+DtypeFlag = Annotated[str | None, _workload_flag("float32 or bfloat16.")]
+AcFlag = Annotated[str | None, _workload_flag("Activation checkpointing: none, selective or full.")]
+ThreadsFlag = Annotated[int | None, _workload_flag("Threads per rank. Default: 1.")]
+RootFlag = Annotated[Path, _workload_flag("The folder that holds targets/ and runs/. Default: this one.")]
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on stdout.")]
+
+
+class Output:
+    """Text goes to stdout, unless that is kept for the one JSON object."""
+
+    def __init__(self, as_json: bool) -> None:
+        self._as_json = as_json
+
+    def say(self, text: str) -> None:
+        print(text, file=sys.stderr if self._as_json else sys.stdout, flush=True)
+
+    def result(self, fields: dict[str, Any]) -> None:
+        if self._as_json:
+            print(json.dumps(fields), flush=True)
+
+
+def run(
+    commands: Callable[..., None] | dict[str, Callable[..., None]], program: str, about: str = ""
+) -> NoReturn:
+    """Run one command, or one of several by name, and exit."""
+    app = typer.Typer(help=about or None, add_completion=False, pretty_exceptions_enable=False)
+    for name, command in commands.items() if isinstance(commands, dict) else [(program, commands)]:
+        app.command(name)(command)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind as for Ctrl-C, which exits with 130
+    try:
+        app(prog_name=program)
+    except (FlatstepError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        Output("--json" in sys.argv).result({"error": str(error)})
+        sys.exit(2)
+    sys.exit(0)

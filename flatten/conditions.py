@@ -1,0 +1,48 @@
+"""What a step's bits depend on besides its code and its inputs."""
+
+import os
+from typing import Any
+
+import torch
+
+from flatten.kit import cpu_info
+
+_VARIABLES = ("ATEN_CPU_CAPABILITY", "MKL_CBWR", "ONEDNN_MAX_CPU_ISA")
+_CUDA_VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "NVIDIA_TF32_OVERRIDE")
+
+
+def fix_conditions(threads: int) -> None:
+    torch.set_num_threads(threads)
+    torch.use_deterministic_algorithms(True)
+    # Deterministic mode would fill every `empty` tensor, which costs time and decides no bit.
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
+def current_conditions(device: torch.device) -> dict[str, Any]:
+    backends: Any = torch.backends
+    attention = ("flash", "mem_efficient", "math", "cudnn")
+    conditions: dict[str, Any] = {
+        "torch": str(torch.__version__),
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu_info("model name"),
+        "cpu_capability": backends.cpu.get_cpu_capability(),
+        "threads": torch.get_num_threads(),
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "default_dtype": str(torch.get_default_dtype()),
+        "attention": [name for name in attention if getattr(backends.cuda, f"{name}_sdp_enabled")()],
+        "matmul_precision": backends.mkldnn.matmul.fp32_precision,
+    }
+    variables = list(_VARIABLES)
+    if device.type == "cuda":
+        conditions["matmul_precision"] = backends.cuda.matmul.fp32_precision
+        conditions["convolution_precision"] = backends.cudnn.conv.fp32_precision
+        conditions["bf16_reduction"] = backends.cuda.matmul.allow_bf16_reduced_precision_reduction
+        variables += [*_CUDA_VARIABLES, *sorted(name for name in os.environ if name.startswith("NCCL_"))]
+    return conditions | {name: os.environ[name] for name in variables if name in os.environ}
+
+
+def changed_conditions(recorded: dict[str, Any], current: dict[str, Any]) -> list[str]:
+    return [
+        f"{key} is {current.get(key)}, was {recorded.get(key)}"
+        for key in recorded | current
+        if recorded.get(key) != current.get(key)
+    ]

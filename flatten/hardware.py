@@ -1,0 +1,61 @@
+"""Refuse a target on any hardware but the one that its label names."""
+
+import json
+import re
+import subprocess
+import sys
+from collections import Counter
+from dataclasses import replace
+from typing import NamedTuple
+
+from flatten.errors import FlatstepError
+from flatten.target import Target
+
+# torch is asked, because it alone knows what it can use; in a process of its own, to keep it out of ours.
+_PROBE = """
+import json, torch
+cards = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
+def architecture(card):
+    return card.gcnArchName.split(":")[0] if torch.version.hip else f"sm{card.major}{card.minor}"
+print(json.dumps([torch.__version__, [[card.name, architecture(card)] for card in cards]]))
+"""
+
+
+class Card(NamedTuple):
+    name: str
+    architecture: str
+
+    def has_label(self, label: str) -> bool:
+        model, architecture = label.split("-")
+        words = name_words(self.name)
+        spellings = {*words, *map(str.__add__, words, words[1:])}  # "RTX 4090" is 4090 or rtx4090
+        return model in spellings and architecture == self.architecture
+
+
+def name_words(device_name: str) -> list[str]:
+    """Cards are matched on whole words, or an H20 would pass for an H200."""
+    return re.findall(r"[a-z0-9]+", device_name.lower())
+
+
+def require_hardware(target: Target) -> None:
+    if target.device_type == "cpu":
+        return
+    probe = subprocess.run([sys.executable, "-P", "-c", _PROBE], capture_output=True, text=True)
+    if probe.returncode:
+        raise FlatstepError(f"torch could not list this machine's GPUs:\n{probe.stderr[-500:]}")
+    torch_version, cards = json.loads(probe.stdout.splitlines()[-1])
+    check_cards(target, [Card(*card) for card in cards], torch_version)
+
+
+def check_cards(target: Target, cards: list[Card], torch_version: str) -> None:
+    """Rank i runs on card i, so the first `world_size` visible cards must all be the named one."""
+    used = cards[: target.world_size]
+    if len(used) == target.world_size and all(card.has_label(target.hardware) for card in used):
+        return
+    found = ", ".join(f"{n} x {card.name} ({card.architecture})" for card, n in Counter(cards).items())
+    model, architecture = target.hardware.split("-")
+    raise FlatstepError(
+        f"Target {target} needs {target.world_size} x {model.upper()} ({architecture}); "
+        f"found {found or 'no GPU'} with torch {torch_version}. "
+        f"To run the same parallelism on this machine's CPU, try --target {replace(target, hardware='cpu')}."
+    )

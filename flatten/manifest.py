@@ -1,0 +1,81 @@
+"""What was recorded beside the rank files when they were traced."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel, ValidationError
+
+from flatten.errors import FlatstepError
+from flatten.settings import Settings
+
+FORMAT = 1
+
+
+class Layout(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: Any) -> "Layout":
+        return cls(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), tuple(tensor.stride()))
+
+    @classmethod
+    def from_json(cls, fields: list[Any]) -> "Layout":
+        return cls(fields[0], tuple(fields[1]), tuple(fields[2]))
+
+    def __str__(self) -> str:
+        """As the rank files' comments have it: `f32[2, 64]`, with strides unless they are row-major."""
+        dtype = self.dtype.replace("float", "f").replace("int", "i").replace("ui", "u")
+        row_major, step = [], 1
+        for size in reversed(self.shape):
+            row_major.insert(0, step)
+            step *= max(size, 1)
+        odd = any(n > 1 and a != b for n, a, b in zip(self.shape, self.strides, row_major, strict=True))
+        return f"{dtype}{list(self.shape)}" + (f" strides {list(self.strides)}" if odd else "")
+
+
+class Manifest(BaseModel):
+    format: int = FORMAT
+    target: str
+    settings: Settings
+    conditions: dict[str, Any]
+    """What the bits depend on besides the code; see `flatten.conditions`."""
+    flops_per_rank: float
+    """The model's FLOPs in one step, for one device. Recomputation does not count."""
+    measured_peak_tflops: float
+    """One rank's matmul rate, with all ranks at work."""
+    compute_dtype: str
+    loss_dtype: str
+    params: dict[str, Layout]
+    """Rank 0's parameters (its shards of them), buffers and batch, as `step` takes them."""
+    buffers: dict[str, Layout]
+    batch: dict[str, Layout]
+    batch_constants: dict[str, str]
+    """What in the batch is no tensor, by its repr. The trace has these values built in."""
+    frozen: list[str]
+    """The parameters that do not require a gradient."""
+    training: bool
+
+    @classmethod
+    def read(cls, path: Path) -> "Manifest":
+        try:
+            values = json.loads(path.read_bytes())
+            if values["format"] != FORMAT:
+                raise FlatstepError(f"{path} has format {values['format']}; this flatstep reads {FORMAT}.")
+            return cls.model_validate(values)
+        except (OSError, ValueError, KeyError, TypeError, ValidationError) as error:
+            raise FlatstepError(f"Cannot read {path}; restore it from git. ({error})") from None
+
+    def text(self) -> str:
+        """JSON with a line for each entry, which reads well in a diff."""
+
+        def field(value: Any) -> str:
+            if not (isinstance(value, dict) and value):
+                return json.dumps(value)
+            entries = ",\n".join(f"    {json.dumps(key)}: {json.dumps(item)}" for key, item in value.items())
+            return f"{{\n{entries}\n  }}"
+
+        fields = ",\n".join(f'  "{key}": {field(value)}' for key, value in self.model_dump().items())
+        return f"{{\n{fields}\n}}\n"

@@ -1,0 +1,39 @@
+"""A workload from the user's own `file.py:function`."""
+
+import importlib.util
+import inspect
+import sys
+from pathlib import Path
+
+from torch import nn
+
+from flatten.errors import FlatstepError, did_you_mean
+from flatten.workload import Workload
+
+
+def file_workload(path: Path, function_name: str, sizes: dict[str, int]) -> Workload:
+    """Call the function, passing the `sizes` that were set (seq_len, batch_size) as keywords."""
+    sys.path.append(str(path.parent))  # for the file's own imports
+    spec = importlib.util.spec_from_file_location(f"flatstep_workload_{path.stem}", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    function = getattr(module, function_name, None)
+    if not callable(function):
+        hint = did_you_mean(function_name, (name for name, item in vars(module).items() if callable(item)))
+        raise FlatstepError(f"{path} has no function {function_name}.{hint}")
+    try:
+        inspect.signature(function).bind(**sizes)
+    except TypeError as error:
+        raise FlatstepError(
+            f"Cannot call {path.name}:{function_name}: {error}. "
+            "It is passed seq_len and batch_size as keywords where they are set, and nothing else."
+        ) from None
+    workload = function(**sizes)
+    if not isinstance(workload, Workload):
+        raise FlatstepError(
+            f"{path.name}:{function_name} must return a flatten.Workload, not a {type(workload).__name__}."
+        )
+    if not (isinstance(workload.model, nn.Module) and callable(workload.batch) and callable(workload.loss)):
+        raise FlatstepError("A Workload takes an nn.Module and two functions: batch and loss.")
+    return workload

@@ -1,0 +1,111 @@
+"""A workload alive on one rank, stepped eagerly or through a rank file. It runs in a worker."""
+
+from collections.abc import Callable
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from flatten import batches, parallel, sharding
+from flatten.conditions import current_conditions, fix_conditions
+from flatten.digest import Digester
+from flatten.inputs import Inputs, Probe
+from flatten.manifest import Layout, Manifest
+from flatten.models.build import build_workload
+from flatten.rank_files import manifest_name, rank_file_name
+from flatten.runtime import FlatStep, import_rank_file
+from flatten.settings import Settings
+from flatten.target import Target
+
+
+class Job:
+    """What every worker job starts from: fixed conditions, the mesh, and the workload under tp."""
+
+    def __init__(self, target: str, settings: dict[str, Any], model: str) -> None:
+        self.settings = Settings(**settings)
+        fix_conditions(self.settings.threads)
+        self.mesh = parallel.Mesh(Target.parse(target))
+        self.workload = build_workload(model, self.settings)
+        parallel.apply_tp(self.workload, self.mesh)
+        parallel.apply_checkpointing(self.workload, self.settings.ac)
+
+    def conditions(self) -> dict[str, Any]:
+        return current_conditions(self.mesh.device)
+
+
+class Rank(Job):
+    """Steps eagerly until `load` is called."""
+
+    def __init__(self, key: int, **job: Any) -> None:
+        super().__init__(**job)
+        parallel.apply_fsdp(self.workload, self.mesh, self.settings)
+        parallel.materialize(self.workload, self.mesh.device)
+        self.inputs = Inputs(self.workload, self.mesh)
+        self.digest = Digester(key, self.mesh.device)
+        self.step: Callable[..., torch.Tensor] = self._eager_step
+        self.loss = torch.zeros(())
+
+    def load(self, folder: str, name: str) -> str:
+        """Step through this rank's file from now on. Returns the hash of the code that was loaded."""
+        self.file = Path(folder, rank_file_name(name, dist.get_rank()))
+        code = self.file.read_bytes()
+        self.module = import_rank_file(self.file, code)
+        manifest = Manifest.read(Path(folder, manifest_name(name)))
+        self.step = FlatStep(self.module.step, manifest, self.workload.model, self.mesh.groups)
+        return sha256(code).hexdigest()
+
+    def layouts(self) -> dict[str, dict[str, Layout]]:
+        model = self.workload.model
+        return {
+            "params": {name: Layout.of(sharding.local(param)) for name, param in model.named_parameters()},
+            "buffers": {name: Layout.of(buffer) for name, buffer in model.named_buffers()},
+        }
+
+    def prepare(self, seed: int, probe: Probe = "ordinary") -> None:
+        self.batch, self.loss_scale = self.inputs.draw(seed, probe)
+
+    def run(self) -> Any:
+        self.loss = self.step(self.batch, loss_scale=self.loss_scale)
+
+    def digests(self) -> dict[str, str]:
+        """The layout and checksum of everything that a step returns or could have touched."""
+        return {name: f"{Layout.of(tensor)} {self.digest(tensor)}" for name, tensor in self.results().items()}
+
+    def sample(self, seed: int) -> dict[str, str]:
+        self.prepare(seed)
+        self.run()
+        return self.digests()
+
+    def outputs(self) -> dict[str, torch.Tensor]:
+        found = {"loss": self.loss}
+        for name, param in self.workload.model.named_parameters():
+            if param.grad is not None:
+                found[f"gradient of {name}"] = sharding.local_grad(param, param.grad)
+        return found
+
+    def results(self) -> dict[str, torch.Tensor]:
+        model, found = self.workload.model, self.outputs()
+        found |= {f"parameter {name}": sharding.local(param).data for name, param in model.named_parameters()}
+        found |= {f"buffer {name}": buffer for name, buffer in model.named_buffers()}
+        found |= {f"batch {name}": tensor for name, tensor in batches.tensors(self.batch).items()}
+        found["RNG state"] = torch.get_rng_state()
+        if self.mesh.device.type == "cuda":
+            found["CUDA RNG state"] = torch.cuda.get_rng_state()
+        return found
+
+    def vacuous(self) -> str | None:
+        """Why the last step's outputs would prove nothing if a candidate matched them."""
+        outputs = self.outputs()
+        for name, tensor in outputs.items():
+            if not tensor.isfinite().all():
+                return f"the {name} is not finite"
+        if not any(tensor.any() for name, tensor in outputs.items() if name != "loss"):
+            return "every gradient is zero"
+        return None
+
+    def _eager_step(self, batch: Any, loss_scale: float) -> torch.Tensor:
+        loss = self.workload.loss(self.workload.model, batch)
+        (loss if loss_scale == 1 else loss * loss_scale).backward()
+        return loss.detach()

@@ -1,0 +1,96 @@
+"""The files of one workload in one folder: a rank file for each rank, and what lies beside them."""
+
+import re
+from dataclasses import dataclass, replace
+from hashlib import sha256
+from pathlib import Path
+
+from flatten.errors import FlatstepError
+
+FORMAT = 1
+CONSTANTS_BEGIN = "# Rank constants: the only lines that differ between ranks. Do not edit."
+CONSTANTS_END = "# End of rank constants."
+
+_CONSTANTS = re.compile(rf"^{re.escape(CONSTANTS_BEGIN)}\n.*?^{re.escape(CONSTANTS_END)}$", re.M | re.S)
+_HEADER = re.compile(r"(# MFU: .*\n)*")
+
+
+def rank_file_name(name: str, rank: int) -> str:
+    return f"{name}_rank{rank}.py"
+
+
+def manifest_name(name: str) -> str:
+    return f"{name}_manifest.json"
+
+
+def kit_name(name: str) -> str:
+    return f"{name}_kit.py"
+
+
+def constants_name(name: str) -> str:
+    return f"{name}_constants.pt"
+
+
+def read_source(path: Path) -> tuple[str, str]:
+    """A rank file's MFU header and the code below it."""
+    try:
+        return split_header(path.read_text("utf-8-sig"))
+    except OSError as error:
+        raise FlatstepError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise FlatstepError(f"{path} is not UTF-8 text.") from None
+
+
+def split_header(text: str) -> tuple[str, str]:
+    header = _HEADER.match(text)
+    assert header
+    return header[0], text[header.end() :]
+
+
+@dataclass(frozen=True)
+class RankFiles:
+    name: str
+    sources: tuple[str, ...]
+    """Each rank's code, without the header."""
+    support: dict[str, bytes]
+    """The manifest, the kernel kit and any tensor constants, by file name."""
+    header: str = ""
+    """One MFU line for each promotion, newest first."""
+
+    @classmethod
+    def read(cls, folder: Path, name: str, world_size: int) -> "RankFiles":
+        parts = [read_source(folder / rank_file_name(name, rank)) for rank in range(world_size)]
+        beside = [folder / spell(name) for spell in (manifest_name, kit_name, constants_name)]
+        support = {path.name: path.read_bytes() for path in beside if path.exists()}
+        return cls(name, tuple(source for _, source in parts), support, header=parts[0][0])
+
+    def contents(self, folder: Path) -> dict[Path, bytes]:
+        files = {folder / file: data for file, data in self.support.items()}
+        for rank, source in enumerate(self.sources):
+            files[folder / rank_file_name(self.name, rank)] = (self.header + source).encode()
+        return files
+
+    def write(self, folder: Path) -> Path:
+        folder.mkdir(parents=True, exist_ok=True)
+        for path, data in self.contents(folder).items():
+            path.write_bytes(data)
+        return folder
+
+    @property
+    def digest(self) -> str:
+        """Names the code of all ranks, whatever the header says."""
+        return sha256("\0".join(self.sources).encode()).hexdigest()[:16]
+
+    def edits_constants(self, edited: str) -> bool:
+        """Whether `edited` changes what `carry_over` would overwrite."""
+        theirs, ours = _CONSTANTS.search(edited), _CONSTANTS.search(self.sources[0])
+        return bool(theirs and ours and theirs[0] != ours[0])
+
+    def carry_over(self, edited: str) -> "RankFiles":
+        """These files with an edited copy of rank 0's code on every rank, each with its own constants."""
+
+        def for_rank(source: str) -> str:
+            theirs, ours = _CONSTANTS.search(edited), _CONSTANTS.search(source)
+            return edited[: theirs.start()] + ours[0] + edited[theirs.end() :] if theirs and ours else edited
+
+        return replace(self, sources=(edited, *map(for_rank, self.sources[1:])))

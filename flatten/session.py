@@ -1,0 +1,85 @@
+"""A workload opened for work: its hardware checked, its lock held, its repository and its workers at hand."""
+
+import secrets
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+from flatten.errors import FlatstepError
+from flatten.hardware import require_hardware
+from flatten.manifest import Manifest
+from flatten.models.spec import HF, locate_model
+from flatten.rank_files import RankFiles, manifest_name
+from flatten.repository import Repository
+from flatten.stored import StoredWorkload
+from flatten.workers.pool import Pool
+from flatten.workers.team import Team
+
+Say = Callable[[str], None]
+
+_PRELOADS = ("torch._dynamo", "flatten.tracing.tracer")
+_HF_PRELOADS = ("transformers.modeling_utils", "transformers.models.auto.modeling_auto", "flatten.models.hf")
+
+
+def new_seed() -> int:
+    """Drawn from the system, so that no candidate can have been written for it."""
+    return secrets.randbits(48)
+
+
+class Session:
+    def __init__(self, stored: StoredWorkload, say: Say, preloads: tuple[str, ...] = ()) -> None:
+        self.stored, self.say = stored, say
+        target, settings = stored.target, stored.settings
+        self._model = locate_model(settings.model, stored.root, target.tp)
+        require_hardware(target)
+        if settings.mixed_precision and target.fsdp == 1:
+            raise FlatstepError(f"mixed_precision is a setting of fsdp, and target {target} has no fsdp.")
+        self.repository = Repository(stored.root, say)
+        self.repository.require_ready()
+        self._digest_key = new_seed()
+        preloads += _PRELOADS + (_HF_PRELOADS if self._model.startswith(HF) else ())
+        with ExitStack() as stack:
+            stack.enter_context(self.repository.lock(stored))
+            self.pool = stack.enter_context(Pool(target, settings.threads, preloads))
+            self.close = stack.pop_all().close
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def start(self, job: str, **arguments: Any) -> Team:
+        """Fork a team and build `job`, a subclass of `flatten.rank.Job` given as `module:Class`, on each rank."""
+        if not self.pool.is_warm:
+            count = self.stored.target.world_size
+            self.say(f"Starting torchrun with {count} rank{'s' * (count > 1)}")
+        team = self.pool.fork()
+        settings = self.stored.settings.model_dump()
+        team.call(
+            "start",
+            job=job,
+            target=str(self.stored.target),
+            settings=settings,
+            model=self._model,
+            **arguments,
+        )
+        return team
+
+    def start_rank(self, job: str = "flatten.rank:Rank") -> Team:
+        """Start a subclass of `Rank`. The digests of all teams started here can be compared."""
+        return self.start(job, key=self._digest_key)
+
+    @contextmanager
+    def staged(self, files: RankFiles) -> Iterator[Path]:
+        """A private folder that holds `files`, for workers to load."""
+        with tempfile.TemporaryDirectory(dir=self.pool.scratch) as folder:
+            yield files.write(Path(folder))
+
+    def read(self, folder: Path) -> RankFiles:
+        return RankFiles.read(folder, self.stored.name, self.stored.target.world_size)
+
+    def manifest(self, folder: Path) -> Manifest:
+        return Manifest.read(folder / manifest_name(self.stored.name))

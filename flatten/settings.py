@@ -1,0 +1,93 @@
+"""A workload's settings, and the TOML file that stores them."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import tomlkit
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from tomlkit.exceptions import TOMLKitError
+
+from flatten.errors import FlatstepError, did_you_mean
+
+FORMAT = 1
+
+_DTYPE_ALIASES = {"fp32": "float32", "f32": "float32", "bf16": "bfloat16"}
+
+Count = Annotated[int, Field(gt=0, strict=True)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+    model: str
+    """A preset, `hf:ID_OR_FOLDER` or `file.py:function`. Relative paths start at the root."""
+    seq_len: Count | None = None
+    """Tokens in a sequence."""
+    batch_size: Count | None = None
+    """Sequences that one data-parallel rank takes in a step."""
+    dtype: Literal["float32", "bfloat16"] | None = None
+    """The dtype of the weights and the computation. Unset, a model of your own stays as it is built."""
+    mixed_precision: bool = False
+    """With fsdp: keep shards and reduce gradients in float32, and compute in `dtype`."""
+    ac: Literal["none", "selective", "full"] = "none"
+    """Activation checkpointing of each block. `selective` saves matmuls and attention."""
+    threads: Count = 1
+    """Threads per rank. On a CPU the bits depend on it."""
+    peak_tflops: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    """One device's peak for MFU, in place of the published or measured figure."""
+
+    @field_validator("dtype", "ac", mode="before")
+    @classmethod
+    def _spell_canonically(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        word = value.strip().lower().removeprefix("torch.")
+        return _DTYPE_ALIASES.get(word, word)
+
+    def differences(self, other: "Settings") -> list[str]:
+        """What would make a trace under `other` another trace, as `key: ours -> theirs`."""
+        ours, theirs = (settings.model_dump(exclude={"peak_tflops"}) for settings in (self, other))
+        return [f"{key}: {ours[key]} -> {theirs[key]}" for key in ours if ours[key] != theirs[key]]
+
+
+def validate_settings(values: dict[str, Any], origin: str) -> Settings:
+    try:
+        return Settings.model_validate(values)
+    except ValidationError as error:
+        # A misspelt key also shows as a missing one, and the misspelling is the one to name.
+        problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        key = str(problem["loc"][0])
+        if problem["type"] == "extra_forbidden":
+            reason = f"unknown key {key!r}.{did_you_mean(key, Settings.model_fields)}"
+        elif problem["type"] == "missing":
+            reason = f"the key {key!r} is missing."
+        else:
+            reason = f"{key} = {problem['input']!r}: {problem['msg'].replace('Input', 'it', 1)}."
+        raise FlatstepError(f"{origin}: {reason}") from None
+
+
+def read_settings(path: Path) -> Settings:
+    values = _parse(path).unwrap()
+    version = values.pop("format", FORMAT)
+    if version != FORMAT:
+        raise FlatstepError(f"{path} has format {version!r}; this flatstep reads format {FORMAT}.")
+    return validate_settings(values, str(path))
+
+
+def settings_text(settings: Settings, path: Path) -> str:
+    """The text to store at `path`. A file that is there keeps its comments and its order."""
+    values = settings.model_dump(exclude_none=True)
+    if not path.exists():
+        return tomlkit.dumps({"format": FORMAT, **values})
+    document, stored = _parse(path), read_settings(path).model_dump()
+    document.update({key: value for key, value in values.items() if value != stored[key]})
+    return document.as_string()
+
+
+def _parse(path: Path) -> tomlkit.TOMLDocument:
+    try:
+        return tomlkit.parse(path.read_bytes().decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise FlatstepError(f"{path} is not UTF-8 text, as TOML must be.") from None
+    except TOMLKitError as error:
+        raise FlatstepError(f"{path} is not valid TOML: {error}") from None

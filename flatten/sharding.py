@@ -1,0 +1,40 @@
+"""One rank's part of a tensor. All use of DTensor's private attributes is here."""
+
+import zlib
+from typing import Any
+
+import torch
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    # By attribute, so that a step on one rank need not import torch.distributed.tensor.
+    return hasattr(tensor, "_local_tensor")
+
+
+def local(tensor: Any) -> torch.Tensor:
+    part: torch.Tensor = getattr(tensor, "_local_tensor", tensor)
+    return part
+
+
+def like(param: Any, part: torch.Tensor) -> torch.Tensor:
+    """`part` as this rank's part of a tensor that is laid out over the mesh as `param` is."""
+    if not is_sharded(param):
+        return part
+    whole: torch.Tensor = type(param)(part, param._spec, requires_grad=False)
+    return whole
+
+
+def local_grad(param: Any, grad: Any) -> torch.Tensor:
+    """This rank's part of `grad`, split as `param` is. Under tp, autograd may leave it split otherwise."""
+    if is_sharded(param) and grad.placements != param.placements:
+        grad = grad.redistribute(placements=param.placements)
+    return local(grad)
+
+
+def shard_seed(name: str, tensor: Any) -> int:
+    """A number that is equal on just the ranks that hold the same values of this tensor."""
+    place = []
+    if is_sharded(tensor):
+        coordinates = zip(tensor.device_mesh.get_coordinate(), tensor.placements, strict=True)
+        place = [index for index, placement in coordinates if not placement.is_replicate()]
+    return zlib.crc32(f"{name}{place}".encode())

@@ -1,0 +1,104 @@
+"""A workload as it lies under `targets/`, and how flags select or create one."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from flatten.errors import FlatstepError
+from flatten.models.spec import canonical_model, default_settings, workload_name
+from flatten.settings import Settings, read_settings, validate_settings
+from flatten.target import Target
+
+
+@dataclass(frozen=True)
+class StoredWorkload:
+    root: Path
+    target: Target
+    name: str
+    settings: Settings
+
+    @classmethod
+    def select(
+        cls,
+        target: str,
+        *,
+        root: str | Path = ".",
+        model: str | None = None,
+        name: str | None = None,
+        **flags: Any,
+    ) -> "StoredWorkload":
+        """The workload that the flags mean. Flags override its file, and the file overrides the defaults.
+
+        Nothing is written: a new workload is stored once it has been flattened.
+        """
+        parsed, root = Target.parse(target), Path(root).expanduser().resolve()
+        folder = root / "targets" / str(parsed)
+        names = sorted(path.stem for path in folder.glob("*.toml") if not path.name.startswith("."))
+        if name is None and model in names:
+            name, model = model, None
+        if model is not None:
+            model = canonical_model(model, root)
+        name = name or _choose_name(folder, names, model) or _default_model(parsed)
+        if not re.fullmatch(r"\w[\w .-]*", name):
+            raise FlatstepError(f"A workload's name is made of letters, digits, _, . and -; {name!r} is not.")
+
+        stored: dict[str, Any] = {}
+        if name in names:
+            stored = read_settings(folder / f"{name}.toml").model_dump(exclude_unset=True)
+            if model not in (None, stored["model"]):
+                raise FlatstepError(
+                    f"{folder / name}.toml is a workload of {stored['model']}. Give {model} its own --name."
+                )
+        model = stored.get("model") or model or _default_model(parsed)
+        given = {key: value for key, value in flags.items() if value is not None}
+        defaults = default_settings(model)
+        if parsed.fsdp == 1:
+            defaults = {key: value for key, value in defaults.items() if key != "mixed_precision"}
+        values = {"model": model, **defaults, **stored, **given}
+        return cls(root, parsed, name, validate_settings(values, "Bad setting"))
+
+    @property
+    def folder(self) -> Path:
+        return self.root / "targets" / str(self.target)
+
+    @property
+    def settings_file(self) -> Path:
+        return self.folder / f"{self.name}.toml"
+
+    @property
+    def flattened(self) -> Path:
+        return self.folder / "flattened_models"
+
+    @property
+    def optimized(self) -> Path:
+        return self.folder / "optimized_models"
+
+    def __str__(self) -> str:
+        return f"{self.name} on {self.target}"
+
+
+def _default_model(target: Target) -> str:
+    return "llama3_tiny" if target.device_type == "cpu" else "llama3_8b"
+
+
+def _choose_name(folder: Path, names: list[str], model: str | None) -> str | None:
+    if model is not None:
+        if workload_name(model) in names:
+            return workload_name(model)
+        names = [name for name in names if _model_of(folder / f"{name}.toml") == model]
+        if not names:
+            return workload_name(model)
+    if len(names) > 1:
+        raise FlatstepError(
+            f"Target {folder.name} holds several workloads: {', '.join(names)}. "
+            "Choose one with --model or --name (name= in load_step)."
+        )
+    return names[0] if names else None
+
+
+def _model_of(settings_file: Path) -> str | None:
+    try:
+        return read_settings(settings_file).model
+    except FlatstepError:  # another workload's broken file is reported when that workload is used
+        return None

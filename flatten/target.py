@@ -1,0 +1,69 @@
+"""A target: the hardware and the degrees of parallelism, named by a fingerprint."""
+
+import re
+from dataclasses import dataclass
+
+from flatten.errors import FlatstepError
+
+AXES = ("tp", "fsdp", "dp", "pp", "cp", "ep")
+OFFERED_AXES = ("tp", "fsdp")
+
+_LABEL = re.compile(r"cpu|[a-z0-9]+-(sm\d+|gfx[0-9a-f]+)")
+_DEGREE = re.compile(rf"({'|'.join(AXES)})([0-9]{{1,6}})")
+
+
+@dataclass(frozen=True)
+class Target:
+    hardware: str
+    tp: int = 1
+    fsdp: int = 1
+
+    @classmethod
+    def parse(cls, fingerprint: str) -> "Target":
+        """Read a fingerprint in any letter case and any order of degrees.
+
+        >>> str(Target.parse("H100-SM90_FSDP4_TP2"))
+        'h100-sm90_tp2_fsdp4'
+        """
+
+        def malformed(reason: str) -> FlatstepError:
+            return FlatstepError(
+                f"Malformed target {fingerprint!r}: {reason}. "
+                "Examples: cpu, cpu_tp2_fsdp4, h100-sm90_tp2_fsdp4."
+            )
+
+        hardware, *parts = fingerprint.strip().lower().split("_")
+        if not _LABEL.fullmatch(hardware):
+            raise malformed("it must start with cpu, or with a card and its architecture")
+        degrees: dict[str, int] = {}
+        for part in parts:
+            match = _DEGREE.fullmatch(part)
+            if not match:
+                raise malformed(f"{part!r} is not one of {', '.join(AXES)} followed by a degree")
+            axis, degree = match[1], int(match[2])
+            if axis in degrees:
+                raise malformed(f"{axis} is given twice")
+            if degree < 1:
+                raise malformed(f"the degree of {axis} must be at least 1")
+            degrees[axis] = degree
+        for axis, degree in degrees.items():
+            if degree > 1 and axis not in OFFERED_AXES:
+                raise FlatstepError(f"Target {fingerprint}: {axis} is not offered yet; use tp, fsdp or both.")
+        return cls(hardware, degrees.get("tp", 1), degrees.get("fsdp", 1))
+
+    def __str__(self) -> str:
+        degrees = {axis: getattr(self, axis) for axis in OFFERED_AXES}
+        return "_".join([self.hardware, *(f"{axis}{n}" for axis, n in degrees.items() if n > 1)])
+
+    @property
+    def world_size(self) -> int:
+        return self.tp * self.fsdp
+
+    @property
+    def device_type(self) -> str:
+        return "cpu" if self.hardware == "cpu" else "cuda"
+
+    @property
+    def mesh(self) -> dict[str, int]:
+        """The axes in use, outermost first, so that a tp group is neighbouring ranks."""
+        return {axis: n for axis, n in (("fsdp", self.fsdp), ("tp", self.tp)) if n > 1}

@@ -1,0 +1,168 @@
+"""Turn an fx graph into a `Trace`: each node's expression as text that means the same in any process."""
+
+import math
+import operator
+from collections.abc import Mapping
+from hashlib import sha256
+from typing import Any
+
+import torch
+from torch import fx
+
+from flatten.errors import FlatstepError
+from flatten.manifest import Layout
+from flatten.trace import Node, Trace, Value
+
+_NAMESPACES = {"aten": "aten", "_c10d_functional": "c10d"}
+_DEFAULT_KEYWORDS = {"pin_memory": False, "layout": torch.strided}
+_INLINE_ELEMENTS = 16
+
+
+class Exporter:
+    def __init__(
+        self, module: fx.GraphModule, groups: Mapping[str, Any], weights: list[str], batch: list[str]
+    ):
+        self.large_constants: dict[str, torch.Tensor] = {}
+        self._module = module
+        self._axes = {group.group_name: axis for axis, group in groups.items()}
+        self._placeholders = iter(
+            [*(("weight", name) for name in weights), *(("batch", name) for name in batch)]
+        )
+        self._numbers: dict[fx.Node, int] = {}
+        self._trace = Trace(values=[], nodes=[], regions=[], grad_loss=0, loss=0, constants=[])
+
+    def export(self, regions: list[str | None]) -> Trace:
+        trace = self._trace
+        trace.regions = regions
+        for node in self._module.graph.nodes:
+            if node.op == "placeholder":
+                kind, key = next(self._placeholders)
+                trace.nodes.append(Node(kind=kind, key=key, outputs=[self._value(node, key)]))
+            elif node.op == "get_attr":
+                self._constant(node)
+            elif node.op == "output":
+                trace.loss = self._numbers[node.all_input_nodes[0]]
+            elif node.meta.get("seed"):
+                trace.grad_loss = self._value(node, "grad_loss")
+            elif "gradient" in node.meta:
+                inputs = [self._numbers[node.args[0]]]
+                trace.nodes.append(
+                    Node(kind="grad", key=node.meta["gradient"], inputs=inputs, **_place(node))
+                )
+            elif node.target is not operator.getitem and getattr(node.target, "namespace", "") != "profiler":
+                self._call(node)
+        return trace
+
+    def _value(self, node: fx.Node, hint: str) -> int:
+        example = node.meta.get("val")
+        layout = str(Layout.of(example)) if isinstance(example, torch.Tensor) else ""
+        self._numbers[node] = len(self._trace.values)
+        self._trace.values.append(Value(hint=hint, layout=layout))
+        return self._numbers[node]
+
+    def _constant(self, node: Any) -> None:
+        tensor = getattr(self._module, node.target)
+        if not isinstance(tensor, torch.Tensor):
+            raise FlatstepError(f"The step uses a {type(tensor).__name__}, which a rank file cannot hold.")
+        device, tensor = tensor.device.type, tensor.detach().cpu()
+        if 0 < tensor.numel() <= _INLINE_ELEMENTS and tensor.is_contiguous():
+            text = (
+                f"torch.tensor({_literal(tensor.tolist())}, dtype={tensor.dtype}, device={_literal(device)})"
+            )
+        else:
+            data = tensor.contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+            key = sha256(str(Layout.of(tensor)).encode() + data).hexdigest()[:12]
+            self.large_constants[key] = tensor.clone()
+            text = f'STORED["{key}"].to("{device}")'
+        constants = self._trace.constants
+        if text not in constants:  # equal constants are one, or the layers that use them would not fold
+            constants.append(text)
+        key = str(constants.index(text))
+        self._trace.nodes.append(Node(kind="constant", key=key, outputs=[self._value(node, "constant")]))
+
+    def _call(self, source: Any) -> None:
+        op = source.target
+        if not isinstance(op, torch._ops.OpOverload):
+            raise FlatstepError(
+                f"The step calls {op}, which is no ATen op, on a value that depends on its data."
+            )
+        name, overload = op.__name__.split(".")
+        node = Node(kind="view" if op.is_view else "op", **_place(source))
+        parameters = [argument.name for argument in op._schema.arguments]
+        texts = [
+            self._argument(node, name, key, value)
+            for key, value in zip(parameters, source.args, strict=False)
+        ]
+        for key, value in source.kwargs.items():
+            if key not in _DEFAULT_KEYWORDS or value != _DEFAULT_KEYWORDS[key]:
+                texts.append(f"{key}={self._argument(node, name, key, value)}")
+        namespace = _NAMESPACES.get(op.namespace, f"torch.ops.{op.namespace}")
+        node.template = f"{namespace}.{name}.{overload}({', '.join(texts)})"
+        self._trace.nodes.append(node)
+
+        what, expected, where = source.meta.get("expect", (None, None, None))
+        guard = f"{_literal(expected)}, {_literal(where)}".replace("{", "{{").replace("}", "}}")
+        if what == "value":
+            node.template = f"expect({node.template}, {guard})"
+            return
+        self._bind_outputs(node, source, hint=name.strip("_").replace("scaled_dot_product_", ""))
+        if what == "shape":
+            first = next(output for output in node.outputs if output is not None)
+            check = Node(kind="op", template=f"expect(list({{v[0]}}.shape), {guard})", **_place(source))
+            check.inputs.append(first)
+            self._trace.nodes.append(check)
+
+    def _bind_outputs(self, node: Node, source: Any, hint: str) -> None:
+        example = source.meta.get("val")
+        if not isinstance(example, tuple | list):
+            node.outputs = [self._value(source, hint)] if source.target._schema.returns else []
+            return
+        items = {user.args[1]: user for user in source.users if user.target is operator.getitem}
+        used = {index: item for index, item in items.items() if item.users or "expect" in source.meta}
+        returns = source.target._schema.returns
+        if len(returns) == 1 and len(used) == 1:  # one part of a split; which one may depend on the rank
+            ((index, item),) = used.items()
+            node.template += f"[{self._argument(node, hint, 'index', index)}]"
+            node.outputs = [self._value(item, hint)]
+            return
+        node.unpacks = True
+        for index in range(len(example)):
+            role = returns[index].name if len(returns) > 1 else ""
+            named = f"{hint.split('_for_')[0]}_{role}" if role else hint
+            node.outputs.append(self._value(used[index], named) if index in used else None)
+
+    def _argument(self, node: Node, op: str, key: str, value: Any) -> str:
+        if isinstance(value, fx.Node):
+            node.inputs.append(self._numbers[value])
+            return f"{{v[{len(node.inputs) - 1}]}}"
+        if isinstance(value, list | tuple) and any(isinstance(item, fx.Node) for item in value):
+            return f"[{', '.join(self._argument(node, op, key, item) for item in value)}]"
+        if key == "group_name":  # a group's own name is a counter, and means another group next time
+            if value not in self._axes:
+                raise FlatstepError(f"The step calls {op} on a process group that is no axis of the target.")
+            return f'groups["{self._axes[value]}"].group_name'
+        node.literals.append(_literal(value))
+        node.literal_hints.append(f"{op}_{key}")
+        return f"{{c[{len(node.literals) - 1}]}}"
+
+
+def _place(node: fx.Node) -> dict[str, Any]:
+    return {"region": node.meta["region"], "backward": node.meta["backward"]}
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_literal, value))}]"
+    if isinstance(value, float) and not math.isfinite(value):
+        return f'float("{value}")'
+    if isinstance(value, complex):
+        return f"complex({_literal(value.real)}, {_literal(value.imag)})"
+    if isinstance(value, torch.device):
+        return f'"{value.type}"'  # with no index: each rank has set its own device
+    if isinstance(value, str):
+        return repr(value) if '"' in value else f'"{repr(value)[1:-1]}"'
+    if value is None or isinstance(
+        value, bool | int | float | torch.dtype | torch.layout | torch.memory_format
+    ):
+        return repr(value)
+    raise FlatstepError(f"The step passes a {type(value).__name__} to an op, which a rank file cannot hold.")

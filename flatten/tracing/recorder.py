@@ -1,0 +1,156 @@
+"""Watch a trace being made: which block each node belongs to, and which values Python read."""
+
+import bisect
+import math
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+_OWN_FOLDERS = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+_ACCUMULATE_GRAD = 2**64 - 1  # the sequence number of every AccumulateGrad node
+
+
+class Recorder(TorchDispatchMode):
+    """Tags each new node's `meta` with `region` and `backward`, and with `expect` where it needs a guard.
+
+    The forward pass is cut into regions at the borders of the blocks. Autograd numbers its nodes in
+    the order it makes them, so the number of the running node says whose backward this is.
+    """
+
+    def __init__(self, blocks: dict[str, nn.Module], shard_blocks: bool) -> None:
+        super().__init__()
+        self.regions: list[str | None] = [None]
+        self.backward = False
+        self.flops_by_dtype: Counter[torch.dtype] = Counter()
+        self._blocks, self._shard_blocks = blocks, shard_blocks
+        self._borders: list[int] = []
+        self._region = 0
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        proxy_mode: Any = get_proxy_mode()
+        self._graph = proxy_mode.tracer.graph
+        with ExitStack() as stack:
+            for name, block in self._blocks.items():
+                enter = partial(self._enter_block, f"{name}.")
+                stack.enter_context(block.register_forward_pre_hook(enter, prepend=True, with_kwargs=True))
+                stack.enter_context(block.register_forward_hook(lambda *_: self._begin_region(None)))
+            with _GuardedReads(), self:
+                yield
+
+    def mark_seed(self) -> None:
+        """Say that the last node stands for the loss's gradient, which is an input of the step."""
+        next(reversed(self._graph.nodes)).meta["seed"] = True
+
+    def mark_gradient(self, name: str, grad: torch.Tensor) -> None:
+        """Put a node into the graph at the moment that a gradient is complete."""
+        torch.ops.aten.alias.default(grad)
+        next(reversed(self._graph.nodes)).meta["gradient"] = name
+
+    def _enter_block(self, prefix: str, _: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        # A block's second call is left unfolded.
+        self._begin_region(None if prefix in self.regions else prefix)
+        if self._shard_blocks and not self.backward:
+            return _pass_through_one_node(args, kwargs)
+        return args, kwargs
+
+    def _begin_region(self, prefix: str | None) -> None:
+        if not self.backward:  # checkpointing runs blocks again during backward
+            self._borders.append(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
+            self._region = len(self.regions)
+            self.regions.append(prefix)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(issubclass(kind, DTensor) for kind in types):
+            return NotImplemented  # it comes back as ops on this rank's part
+        result = func(*args, **(kwargs or {}))
+        running = torch._C._current_autograd_node() if self.backward else None
+        if running is not None and running._sequence_nr() != _ACCUMULATE_GRAD:
+            self._region = bisect.bisect_right(self._borders, running._sequence_nr())
+        for node in reversed(self._graph.nodes):
+            if "region" in node.meta:
+                break
+            node.meta.update(region=self._region, backward=self.backward)
+            if node.target is func:
+                self._guard(node, args, result)
+                self._count(func, args, kwargs or {}, result)
+        return result
+
+    def _guard(self, node: Any, args: Any, result: Any) -> None:
+        """Python goes on with this call's number or shape, so the trace holds only while it is the same."""
+        if isinstance(result, bool | int | float | complex):
+            node.meta["expect"] = ("value", result, _caller())
+        elif torch.Tag.dynamic_output_shape in node.target.tags:
+            by_mask = any(getattr(arg, "dtype", None) == torch.bool for arg in pytree.tree_leaves(args[1:]))
+            if by_mask or node.target is not torch.ops.aten.index.Tensor:
+                node.meta["expect"] = ("shape", list(pytree.tree_leaves(result)[0].shape), _caller())
+
+    def _count(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
+        if self.backward and torch.is_grad_enabled():
+            return  # recomputation
+        name = func.overloadpacket.__name__
+        if name.startswith("_scaled_dot_product"):
+            # By the convention of `flatten.flops`: backward is twice forward, with no discount for a mask.
+            is_backward = name.endswith("backward")
+            query, key, value = args[is_backward : is_backward + 3]
+            pairs = math.prod(query.shape[:-1]) * key.shape[-2]
+            width = query.shape[-1] + value.shape[-1]
+            self.flops_by_dtype[query.dtype] += (4 if is_backward else 2) * pairs * width
+        elif func.overloadpacket in flop_registry:
+            flops = flop_registry[func.overloadpacket](*args, **kwargs, out_val=result)
+            self.flops_by_dtype[args[0].dtype] += flops
+
+
+class _GuardedReads(TorchFunctionMode):
+    """`tolist` and `numpy` read a tensor without any op. Add one, so that the read gets its guard."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func in (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__):
+            tensor = args[0].detach()
+            seen = torch.tensor(tensor.tolist(), dtype=tensor.dtype, device=tensor.device)
+            torch.equal(tensor, seen.view(tensor.shape))
+        return func(*args, **(kwargs or {}))
+
+
+class _Identity(torch.autograd.Function):
+    @staticmethod
+    def forward(_: Any, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tensors
+
+    @staticmethod
+    def backward(_: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return grads
+
+
+def _pass_through_one_node(args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """As `fully_shard` does to a block's inputs. Their gradients are then summed inside the block first."""
+    leaves, spec = pytree.tree_flatten((args, kwargs))
+    places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
+    if places:
+        for place, tensor in zip(places, _Identity.apply(*(leaves[i] for i in places)), strict=True):
+            leaves[place] = tensor
+    args, kwargs = pytree.tree_unflatten(leaves, spec)
+    return args, kwargs
+
+
+def _caller() -> str:
+    """The innermost line outside torch and the tracer."""
+    for frame in reversed(traceback.extract_stack()):
+        if not frame.filename.startswith(_OWN_FOLDERS):
+            return f"{Path(frame.filename).name}, line {frame.lineno}"
+    return "the model"

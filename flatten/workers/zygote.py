@@ -1,0 +1,102 @@
+"""One torchrun rank: import what is slow to import, then fork a child for each job.
+
+This process must run no op and never query CUDA. A child forked after either would hang or fail.
+"""
+
+import contextlib
+import gc
+import importlib
+import os
+import select
+import signal
+import sys
+import traceback
+from dataclasses import dataclass
+from typing import Any
+
+from flatten.workers import child
+from flatten.workers.channel import Channel
+
+_OUTPUT_KEPT_BYTES = 4000
+
+
+@dataclass
+class _Child:
+    pid: int
+    output_fd: int
+    output: bytes = b""
+
+    def drain(self) -> bool:
+        """Keep only the end of what the child prints, so that a flood costs nothing. False at its end."""
+        try:
+            data = os.read(self.output_fd, 1 << 16)
+        except BlockingIOError:
+            return False
+        self.output = (self.output + data)[-_OUTPUT_KEPT_BYTES:]
+        return bool(data)
+
+    def end(self) -> dict[str, Any]:
+        """Kill the child and whatever it started, and report how it ended."""
+        for kill in (os.kill, os.killpg):
+            with contextlib.suppress(ProcessLookupError):
+                kill(self.pid, signal.SIGKILL)
+        status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        self.drain()
+        os.close(self.output_fd)
+        return {"status": status, "output": self.output.decode(errors="replace")}
+
+
+def _fork(address: str, team: int, controller: Channel, siblings: list[_Child]) -> _Child:
+    read_fd, write_fd = os.pipe()
+    parent = os.getpid()
+    pid = os.fork()
+    if pid:
+        os.close(write_fd)
+        os.set_blocking(read_fd, False)
+        return _Child(pid, read_fd)
+    try:
+        controller.close()
+        os.dup2(write_fd, 1)
+        os.dup2(write_fd, 2)
+        for fd in (read_fd, write_fd, *(sibling.output_fd for sibling in siblings)):
+            os.close(fd)
+        child.serve(address, team, parent)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def main(address: str, *preloads: str) -> None:
+    for module in preloads:
+        importlib.import_module(module)
+    gc.freeze()  # or each child's first collection would copy every page of the heap
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    controller = Channel.connect(address, rank=int(os.environ["RANK"]), pid=os.getpid(), team=None)
+    children: dict[int, _Child] = {}
+    silent: set[int] = set()
+    try:
+        while True:
+            talking = {each.output_fd: each for each in children.values() if each.pid not in silent}
+            ready = select.select([controller.fileno(), *talking], [], [])[0]
+            silent.update(talking[fd].pid for fd in ready if fd in talking and not talking[fd].drain())
+            if controller.fileno() not in ready:
+                continue
+            order = controller.receive()
+            if order is None:
+                return
+            team = order["team"]
+            if order["do"] == "fork":
+                children[team] = _fork(address, team, controller, list(children.values()))
+            else:
+                silent.discard(children[team].pid)
+                controller.send({"team": team, **children.pop(team).end()})
+    finally:
+        for each in children.values():
+            each.end()
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(ConnectionError, FileNotFoundError):  # the controller has gone
+        main(*sys.argv[1:])
+    os._exit(0)  # tearing torch down takes a second, and there is nothing to save

@@ -1,0 +1,62 @@
+"""What a training step is made of."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from flatten.errors import FlatstepError
+
+
+@dataclass
+class Workload:
+    """A model, its batches and its loss.
+
+    >>> Workload(
+    ...     model=nn.Linear(8, 1),
+    ...     batch=lambda generator: torch.randn(4, 8, generator=generator),
+    ...     loss=lambda model, batch: model(batch).square().mean(),
+    ... )
+    """
+
+    model: nn.Module
+    batch: Callable[[torch.Generator], Any]
+    """Draws one data-parallel rank's batch from a CPU generator: tensors in any tuples, lists and dicts."""
+    loss: Callable[[Any, Any], torch.Tensor]
+    """`loss(model, batch)`, a scalar."""
+    blocks: Sequence[nn.Module] | None = None
+    """The repeated layers: the units of folding, checkpointing and fsdp. Found by default."""
+    tp_plan: Mapping[str, Any] | None = None
+    """A plan for torch's `parallelize_module`. Targets with tp need one."""
+    flops: float | None = None
+    """The FLOPs of one data-parallel rank's step, for MFU. By default the traced ops are counted."""
+    init: Callable[[str, torch.Tensor, torch.Generator], object] | None = None
+    """For parameters on the meta device: `init(name, shard, generator)` fills one rank's part of one."""
+
+    def named_blocks(self) -> dict[str, nn.Module]:
+        if self.blocks is None:
+            return dict(_find_blocks(self.model, ""))
+        names = {module: name for name, module in self.model.named_modules() if name}
+        if any(block not in names for block in self.blocks):
+            raise FlatstepError("Each of the Workload's blocks must be a submodule of its model.")
+        return {names[block]: block for block in self.blocks}
+
+
+def _find_blocks(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    """The members of each outermost container in which a class with parameters repeats."""
+    children = list(module.named_children())
+    if isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict):
+        members = [(name, child) for name, child in children if _can_be_block(child)]
+        classes = [type(child) for _, child in members]
+        repeated = [(name, child) for name, child in members if classes.count(type(child)) > 1]
+        yield from ((prefix + name, child) for name, child in repeated)
+        children = [child for child in children if child not in repeated]
+    for name, child in children:
+        yield from _find_blocks(child, f"{prefix}{name}.")
+
+
+def _can_be_block(module: nn.Module) -> bool:
+    has_forward = not isinstance(module, nn.ModuleList | nn.ModuleDict)
+    return has_forward and next(module.parameters(), None) is not None
