@@ -38,11 +38,3 @@ def current_conditions(device: torch.device) -> dict[str, Any]:
         conditions["bf16_reduction"] = backends.cuda.matmul.allow_bf16_reduced_precision_reduction
         variables += [*_CUDA_VARIABLES, *sorted(name for name in os.environ if name.startswith("NCCL_"))]
     return conditions | {name: os.environ[name] for name in variables if name in os.environ}
-
-
-def changed_conditions(recorded: dict[str, Any], current: dict[str, Any]) -> list[str]:
-    return [
-        f"{key} is {current.get(key)}, was {recorded.get(key)}"
-        for key in recorded | current
-        if recorded.get(key) != current.get(key)
-    ]

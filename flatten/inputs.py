@@ -45,8 +45,8 @@ class Inputs:
         spoilt = chance.choice(list(self._amplitudes)) if probe == "nonfinite" else None
         for name, param in self._params.items():
             param.grad = None
-            if probe == "moved" and not sharding.is_sharded(param):
-                param.data = param.data.clone()
+            if probe == "moved":
+                sharding.local(param).data = sharding.local(param).data.clone()
             # Through .data, as a fused optimizer writes: neither address nor version counter tells.
             weight = sharding.local(param).data
             if name in self._amplitudes and weight.numel():

@@ -10,6 +10,7 @@ A copy of this file lies beside the rank files, so it imports only torch and the
 
 import ctypes
 import fcntl
+import functools
 import hashlib
 import os
 import platform
@@ -34,6 +35,7 @@ def find_compiler() -> list[str] | None:
     return None
 
 
+@functools.cache
 def cpu_info(*keys: str) -> str:
     """The first processor's value for the first of `keys` that the system reports."""
     for line in Path("/proc/cpuinfo").read_text().splitlines():

@@ -79,3 +79,11 @@ class Manifest(BaseModel):
 
         fields = ",\n".join(f'  "{key}": {field(value)}' for key, value in self.model_dump().items())
         return f"{{\n{fields}\n}}\n"
+
+
+def changed_conditions(recorded: dict[str, Any], current: dict[str, Any]) -> list[str]:
+    return [
+        f"{key} is {current.get(key)}, was {recorded.get(key)}"
+        for key in recorded | current
+        if recorded.get(key) != current.get(key)
+    ]

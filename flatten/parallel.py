@@ -48,8 +48,8 @@ class Mesh:
         """Return when every rank's device has finished all its work, on every stream."""
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
-        if self.target.world_size > 1:
-            dist.barrier()
+        for group in self.groups.values():  # a barrier also waits for its own group's collectives
+            dist.barrier(group)
 
 
 def apply_tp(workload: Workload, mesh: Mesh) -> None:

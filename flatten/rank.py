@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from hashlib import sha256
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -46,6 +47,8 @@ class Rank(Job):
         self.digest = Digester(key, self.mesh.device)
         self.step: Callable[..., torch.Tensor] = self._eager_step
         self.loss = torch.zeros(())
+        self.module: ModuleType | None = None
+        self._params = dict(self.workload.model.named_parameters())
 
     def load(self, folder: str, name: str) -> str:
         """Step through this rank's file from now on. Returns the hash of the code that was loaded."""
@@ -64,6 +67,8 @@ class Rank(Job):
         }
 
     def prepare(self, seed: int, probe: Probe = "ordinary") -> None:
+        if probe == "moved" and self.module is None and "fsdp" in self.mesh.axes:
+            probe = "ordinary"  # fully_shard keeps pointers of its own; the values are the same either way
         self.batch, self.loss_scale = self.inputs.draw(seed, probe)
 
     def run(self) -> Any:
@@ -80,16 +85,19 @@ class Rank(Job):
 
     def outputs(self) -> dict[str, torch.Tensor]:
         found = {"loss": self.loss}
-        for name, param in self.workload.model.named_parameters():
+        for name, param in self._params.items():
             if param.grad is not None:
                 found[f"gradient of {name}"] = sharding.local_grad(param, param.grad)
         return found
 
+    def state(self) -> dict[str, torch.Tensor]:
+        """The step's inputs, as they are now."""
+        found = {f"parameter {name}": sharding.local(param).data for name, param in self._params.items()}
+        found |= {f"buffer {name}": buffer for name, buffer in self.workload.model.named_buffers()}
+        return found | {f"batch {name}": tensor for name, tensor in batches.tensors(self.batch).items()}
+
     def results(self) -> dict[str, torch.Tensor]:
-        model, found = self.workload.model, self.outputs()
-        found |= {f"parameter {name}": sharding.local(param).data for name, param in model.named_parameters()}
-        found |= {f"buffer {name}": buffer for name, buffer in model.named_buffers()}
-        found |= {f"batch {name}": tensor for name, tensor in batches.tensors(self.batch).items()}
+        found = self.outputs() | self.state()
         found["RNG state"] = torch.get_rng_state()
         if self.mesh.device.type == "cuda":
             found["CUDA RNG state"] = torch.cuda.get_rng_state()

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from flatten import batches, sharding
-from flatten.conditions import changed_conditions, current_conditions
+from flatten.conditions import current_conditions
 from flatten.errors import FlatstepError
-from flatten.manifest import Layout, Manifest
+from flatten.manifest import Layout, Manifest, changed_conditions
 from flatten.models.spec import locate_model
 from flatten.rank_files import manifest_name, rank_file_name
 from flatten.stored import StoredWorkload

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import os
-import re
 import select
 import shutil
 import socket
@@ -19,18 +18,12 @@ from typing import Any, Self
 import psutil
 
 from flatten.errors import FlatstepError
+from flatten.redaction import is_secret
 from flatten.target import Target
 from flatten.workers.channel import Channel
 from flatten.workers.team import Team
 
 _LAUNCH_TIMEOUT_S = 900.0
-_SECRET = re.compile(
-    r"(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?)(_|$)|^(OPENAI|ANTHROPIC)_"
-)
-
-
-def is_secret(variable: str) -> bool:
-    return bool(_SECRET.search(variable.upper()))
 
 
 class Pool:

@@ -1,0 +1,112 @@
+"""`python -m bench`."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from bench.options import GateOptions
+from flatten import command_line as flags
+from flatten.errors import FlatstepError
+from flatten.rank_files import RankFiles, read_source
+from flatten.stored import StoredWorkload
+
+
+def _gate_flag(text: str) -> Any:
+    return typer.Option(help=text, rich_help_panel="Gate", show_default=False)
+
+
+PromoteRunsFlag = Annotated[int | None, _gate_flag("Consecutive runs that must show the gain. Default: 3.")]
+MinSpeedupFlag = Annotated[float | None, _gate_flag("The gain that each run must show. Default: 1.01.")]
+TimeoutFlag = Annotated[
+    float | None, _gate_flag("Seconds for one call. Default: 20 steps' time, at least 10.")
+]
+SetupTimeoutFlag = Annotated[
+    float | None,
+    _gate_flag("Seconds for loading, builds and the first call. Default: 6 timeouts, at least 60."),
+]
+MaxMemoryFlag = Annotated[
+    str | None,
+    _gate_flag("One rank's budget, such as 2GiB. Default: the baseline's peak plus 10% or 256 MiB."),
+]
+
+
+def bench_command(
+    target: flags.TargetFlag,
+    candidate: Annotated[
+        Path | None, typer.Option(help="An edited copy of rank 0's file, or a folder of rank files.")
+    ] = None,
+    promote: Annotated[bool, typer.Option("--promote", help="Commit the candidate if it passes.")] = False,
+    idea: Annotated[str | None, typer.Option(help="What the candidate does, for its header line.")] = None,
+    model: flags.ModelFlag = None,
+    name: flags.NameFlag = None,
+    seq_len: flags.SeqLenFlag = None,
+    batch_size: flags.BatchSizeFlag = None,
+    dtype: flags.DtypeFlag = None,
+    ac: flags.AcFlag = None,
+    threads: flags.ThreadsFlag = None,
+    root: flags.RootFlag = Path(),
+    promote_runs: PromoteRunsFlag = None,
+    min_speedup: MinSpeedupFlag = None,
+    timeout: TimeoutFlag = None,
+    setup_timeout: SetupTimeoutFlag = None,
+    max_memory: MaxMemoryFlag = None,
+    as_json: flags.JsonFlag = False,
+) -> None:
+    """Judge a candidate against the optimized files. With no candidate, measure those against eager."""
+    from bench import promotion
+    from bench.gate import Gate
+    from bench.summary import describe_against, describe_gate
+    from flatten.baseline import ensure_baseline
+    from flatten.session import Session
+
+    output = flags.Output(as_json)
+    options = GateOptions().updated(
+        promote_runs=promote_runs,
+        min_speedup=min_speedup,
+        timeout=timeout,
+        setup_timeout=setup_timeout,
+        max_memory=max_memory,
+    )
+    settings = {"seq_len": seq_len, "batch_size": batch_size, "dtype": dtype, "ac": ac, "threads": threads}
+    stored = StoredWorkload.select(target, root=root, model=model, name=name, **settings)
+    if promote and candidate is None:
+        raise FlatstepError("--promote needs a --candidate.")
+    sources = _read_candidate(candidate, stored) if candidate else None
+
+    with Session(stored, output.say, preloads=Gate.PRELOADS) as session:
+        ensure_baseline(session)
+        gate, incumbent = Gate(session, options), session.read(stored.optimized)
+        output.say(describe_gate(gate))
+        peak = {"peak_tflops": gate.peak.tflops, "peak_source": gate.peak.source}
+        if candidate is None or sources is None:
+            result, profile = gate.measure(incumbent), gate.profile(incumbent)
+            output.say(f"{profile}\n\n{stored}\n{describe_against('eager', 'optimized', result, gate)}")
+            output.result(result.model_dump() | peak | {"profile": profile})
+            return
+        output.say(f"Judging {candidate}")
+        if isinstance(sources, tuple):
+            files = replace(incumbent, sources=sources)
+        elif incumbent.edits_constants(sources):
+            raise FlatstepError(
+                f"{candidate} has other rank constants than rank 0's file, which it must be a copy of."
+            )
+        else:
+            files = incumbent.carry_over(sources)
+        result, commit = gate.judge(incumbent, files), None
+        figures = (
+            describe_against("incumbent", "candidate", result, gate) if result.speedup else result.feedback
+        )
+        output.say(f"{result.verdict}\n{figures}")
+        if promote and result.verdict == "faster":
+            commit = promotion.promote(session, incumbent, files, result, idea or candidate.name)[1]
+            output.say(f"Promoted in commit {commit[:8]}")
+    output.result(result.model_dump() | peak | {"promoted": commit is not None, "commit": commit})
+    raise typer.Exit(0 if result.verdict == "faster" else 1)
+
+
+def _read_candidate(path: Path, stored: StoredWorkload) -> str | tuple[str, ...]:
+    if path.is_dir():
+        return RankFiles.read(path, stored.name, stored.target.world_size).sources
+    return read_source(path)[1]

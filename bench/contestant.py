@@ -1,0 +1,113 @@
+"""The controller's handle on one side of a comparison: eager, or a folder of rank files."""
+
+import time
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import psutil
+
+from bench.result import mebibytes
+from flatten.baseline import Digests
+from flatten.errors import FlatstepError
+from flatten.rank_files import rank_file_name
+from flatten.session import Session
+
+
+class Draw(NamedTuple):
+    """All that decides one call's weights, batch and loss scale. See `flatten.inputs`."""
+
+    seed: int
+    probe: str = "ordinary"
+
+
+@dataclass(frozen=True)
+class Limits:
+    call_s: float | None = None
+    setup_s: float | None = None
+    resident_bytes: int | None = None
+    """How far a rank's resident memory may grow before the rank is killed."""
+
+
+@dataclass
+class Call:
+    seconds: float
+    """On the slowest rank."""
+    controller_seconds: float
+    cpu_seconds: float
+    peak_bytes: int
+    digests: Digests
+    complaint: str | None
+
+
+class Contestant:
+    def __init__(self, session: Session, limits: Limits) -> None:
+        """Start fresh processes with the workload built. They step eagerly until `load`."""
+        self._name, self.limits = session.stored.name, limits
+        self.team = session.start_rank("bench.worker.side:Side")
+        self.folder: Path | None = None
+        self.calls = 0
+        self.draw: Draw | None = None
+        """Of the last call, whose results the ranks still hold."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.team.close()
+
+    def load(self, folder: Path) -> None:
+        files = [folder / rank_file_name(self._name, rank) for rank in range(len(self.team.pids))]
+        expected = [sha256(file.read_bytes()).hexdigest() for file in files]
+        if self.limits.resident_bytes:
+            self._cap_memory(self.limits.resident_bytes)
+        if self.team.call("load", self.limits.setup_s, folder=str(folder), name=self._name) != expected:
+            raise FlatstepError(f"The workers loaded other code than {folder} held. Is something editing it?")
+        self.folder = folder
+
+    def call(self, draw: Draw, *, warming_up: bool = False) -> Call:
+        """One step, timed and digested. Only the step itself is inside the timed span."""
+        limits = self.limits
+        # A first call may build kernels, and tiny weights make denormals, which some CPUs crawl through.
+        is_slow = self.calls == 0 or draw.probe == "tiny"
+        self.team.call("prepare", limits.setup_s, **draw._asdict())
+        start = time.perf_counter()
+        times = self.team.call(
+            "timed_run", limits.setup_s if is_slow else limits.call_s, warming_up=warming_up
+        )
+        controller_seconds = time.perf_counter() - start
+        reports = self.team.call("check", limits.setup_s)
+        self.draw = draw
+        self.calls += 1
+        complaints = [
+            f"On rank {rank}, {each['complaint']}." for rank, each in enumerate(reports) if each["complaint"]
+        ]
+        return Call(
+            seconds=max(each["seconds"] for each in times),
+            controller_seconds=controller_seconds,
+            cpu_seconds=max(each["cpu_seconds"] for each in times),
+            peak_bytes=max(each["peak_bytes"] for each in reports),
+            digests=[each["digests"] for each in reports],
+            complaint=complaints[0] if complaints else None,
+        )
+
+    def release(self) -> int:
+        """Free all but the weights. Returns the free bytes on the fullest device."""
+        free_bytes: int = min(self.team.call("release", self.limits.setup_s))
+        self.draw = None
+        return free_bytes
+
+    def _cap_memory(self, growth_bytes: int) -> None:
+        processes = [psutil.Process(pid) for pid in self.team.pids]
+        ceilings = [process.memory_info().rss + growth_bytes for process in processes]
+
+        def watch() -> str | None:
+            for rank, (process, ceiling) in enumerate(zip(processes, ceilings, strict=True)):
+                if process.is_running() and process.memory_info().rss > ceiling:
+                    return (
+                        f"Rank {rank} was stopped after it had grown by more than {mebibytes(growth_bytes)}."
+                    )
+            return None
+
+        self.team.watch = watch

@@ -1,0 +1,94 @@
+"""From paired times to a verdict. Pure functions of numbers, so that they can be tested on simulations."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from statistics import median
+from typing import Literal, NamedTuple
+
+CONFIDENCE = 0.999
+_WORKING_CONFIDENCE = 0.9  # enough to decide that more pairs would not change a run
+
+_PLANNED_S, _PLANNED_PAIRS = 2.0, 60
+_LONGEST_S, _MOST_PAIRS = 10.0, 400
+_FEWEST_PAIRS = 8
+_FEWEST_POOLED_PAIRS = 12  # fewer give no interval at CONFIDENCE
+
+
+class Pair(NamedTuple):
+    reference_s: float
+    challenger_s: float
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+
+def median_interval(values: Sequence[float], confidence: float = CONFIDENCE) -> Estimate:
+    """The median with the sign test's interval, which assumes nothing about the noise's distribution."""
+    ordered, dropped = sorted(values), _dropped_from_each_end(len(values), confidence)
+    if dropped < 0:
+        return Estimate(median(ordered), -math.inf, math.inf)
+    return Estimate(median(ordered), ordered[dropped], ordered[-1 - dropped])
+
+
+def speedup(pairs: Sequence[Pair], confidence: float = CONFIDENCE) -> Estimate:
+    return Estimate(*map(math.exp, median_interval(_log_ratios(pairs), confidence)))
+
+
+def noise(pairs: Sequence[Pair]) -> float:
+    """The spread of one pair's ratio, as a fraction: a standard deviation that ignores outliers."""
+    ratios = _log_ratios(pairs)
+    centre = median(ratios)
+    return 1.4826 * median(abs(ratio - centre) for ratio in ratios)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Faster means: at least `min_speedup` in each of `runs` runs, and a pooled interval above 1."""
+
+    runs: int = 3
+    min_speedup: float = 1.01
+
+    def planned_pairs(self, pair_s: float) -> int:
+        """The least that a run takes, when one pair with its checks takes `pair_s`."""
+        fewest = max(_FEWEST_PAIRS, math.ceil(_FEWEST_POOLED_PAIRS / self.runs))
+        return max(fewest, min(_PLANNED_PAIRS, int(_PLANNED_S / pair_s)))
+
+    def wants_more(self, pairs: Sequence[Pair], pair_s: float) -> bool:
+        """Past its planned pairs, a run goes on for as long as noise leaves its outcome open."""
+        planned = self.planned_pairs(pair_s)
+        if len(pairs) < planned:
+            return True
+        if len(pairs) >= max(2 * planned, min(_MOST_PAIRS, _LONGEST_S / pair_s)):
+            return False
+        gain = speedup(pairs, _WORKING_CONFIDENCE)
+        if gain.high >= self.min_speedup:
+            return gain.low < self.min_speedup
+        return gain.high < 1 / self.min_speedup and speedup(pairs).high >= 1  # a loss that is not yet proven
+
+    def verdict(self, runs: Sequence[Sequence[Pair]]) -> Literal["faster", "inconclusive", "slower"] | None:
+        """None while it takes another run. One run can reject; only all of them can accept."""
+        pooled = speedup([pair for run in runs for pair in run])
+        if all(speedup(run).value >= self.min_speedup for run in runs):
+            if len(runs) < self.runs:
+                return None
+            if pooled.low > 1:
+                return "faster"
+        return "slower" if pooled.high < 1 and pooled.value < 1 / self.min_speedup else "inconclusive"
+
+
+def _log_ratios(pairs: Sequence[Pair]) -> list[float]:
+    return [math.log(pair.reference_s / pair.challenger_s) for pair in pairs]
+
+
+@cache
+def _dropped_from_each_end(count: int, confidence: float) -> int:
+    """-1 if not even the whole range holds the median with that confidence."""
+    dropped, tail = -1, 0
+    while (tail := tail + math.comb(count, dropped + 1)) / 2**count <= (1 - confidence) / 2:
+        dropped += 1
+    return dropped

@@ -1,0 +1,60 @@
+"""Model FLOPs utilisation: the share of a device's peak that goes into the model's own FLOPs."""
+
+from typing import NamedTuple
+
+from flatten.hardware import name_words
+from flatten.manifest import Manifest
+
+# Dense bf16 TFLOPS. A card matches when its name has all the words, and the first match wins.
+_PUBLISHED_BF16 = {
+    "h100 nvl": 835.0,
+    "h100 pcie": 756.0,
+    "h100 hbm3": 989.0,  # the SXM card calls itself "H100 80GB HBM3"
+    "h100 sxm": 989.0,
+    "h100 sxm5": 989.0,
+    "h200 nvl": None,  # not the H200's figure
+    "h200": 989.0,
+    "h20": 148.0,
+    "a100": 312.0,
+    "rtx a6000": 154.85,
+    "l40s": 362.0,
+    "gb200": 2500.0,
+    "b200": 2250.0,
+    "mi250x": 191.5,  # one GCD, which is what a rank gets
+    "mi300x": 1300.0,
+    "mi325x": 1300.0,
+    "mi355x": 2500.0,
+}
+
+
+class Peak(NamedTuple):
+    tflops: float
+    source: str
+    """`published`, `measured` or `set`."""
+
+
+def published_peak_tflops(device_name: str, dtype: str) -> float | None:
+    """None for a CPU, an unknown card, a name that hides the variant, or a dtype with no figure."""
+    if dtype not in ("bfloat16", "float16"):
+        return None
+    words = set(name_words(device_name))
+    return next((peak for card, peak in _PUBLISHED_BF16.items() if set(card.split()) <= words), None)
+
+
+def choose_peak(manifest: Manifest, device_name: str, override_tflops: float | None) -> Peak | None:
+    """None if the only figure at hand was measured on another device."""
+    if override_tflops:
+        return Peak(override_tflops, "set")
+    if published := published_peak_tflops(device_name, manifest.compute_dtype):
+        return Peak(published, "published")
+    if device_name == manifest.conditions["device"]:
+        return Peak(manifest.measured_peak_tflops, "measured")
+    return None
+
+
+def tflops(flops_per_rank: float, step_time_s: float) -> float:
+    return flops_per_rank / step_time_s / 1e12
+
+
+def mfu_percent(flops_per_rank: float, step_time_s: float, peak_tflops: float) -> float:
+    return 100 * tflops(flops_per_rank, step_time_s) / peak_tflops

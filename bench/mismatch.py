@@ -1,0 +1,95 @@
+"""Feedback that locates a mismatch: which results, how they differ, and where the two files first part."""
+
+import contextlib
+import tempfile
+from collections import Counter
+from typing import Any
+
+from bench.contestant import Contestant, Draw
+from flatten.baseline import Digests, differing
+from flatten.workers.team import TeamFailure
+
+_DETAILED = 4
+_PROBES = {
+    "moved": " The weights had been moved to new memory for this call.",
+    "tiny": " The weights were scaled by 1e-12 for this call.",
+    "huge": " The weights were scaled by 1e3 for this call.",
+    "nonfinite": " One weight held an inf and a NaN for this call.",
+}
+
+
+def explain_mismatch(
+    reference: Contestant, challenger: Contestant, draw: Draw, expected: Digests, found: Digests
+) -> str:
+    wrong = differing(expected, found)
+    ranks = sorted({rank for ranks in wrong.values() for rank in ranks})
+    rank = ranks[0]
+    lines = [
+        f"{len(wrong)} of {len(expected[0])} results differ, on rank{'s' * (len(ranks) > 1)} "
+        f"{', '.join(map(str, ranks))}, in call {challenger.calls}.{_PROBES.get(draw.probe, '')}"
+    ]
+    # A changed input explains all else, and backward reaches the last gradients first.
+    names = [name for name in reversed(wrong) if rank in wrong[name]]
+    names.sort(key=lambda name: (name.startswith("gradient"), name != "loss"))
+    details = {
+        name: _layout_problem(expected[rank].get(name), found[rank].get(name)) for name in names[:_DETAILED]
+    }
+    parting = None
+    with contextlib.suppress(TeamFailure):  # a candidate that breaks while it is examined is still a mismatch
+        details |= _compare(
+            reference, challenger, draw, rank, [name for name in details if not details[name]]
+        )
+        parting = _first_differing_value(reference, challenger, draw, rank)
+    lines += [f"- {name} (rank {rank}): {detail or 'differs'}" for name, detail in details.items()]
+    if rest := [name for name in wrong if name not in details]:
+        lines.append(
+            f"- also: {', '.join(rest[:6])}" + (f" and {len(rest) - 6} more" if len(rest) > 6 else "")
+        )
+    return "\n".join([*lines, *filter(None, [parting])])
+
+
+def _layout_problem(expected: str | None, found: str | None) -> str | None:
+    if expected is None or found is None:
+        return "it is missing" if found is None else "the reference has no such result"
+    ours, theirs = expected.rpartition(" ")[0], found.rpartition(" ")[0]
+    return f"wrong shape, dtype or strides: expected {ours}, got {theirs}" if ours != theirs else None
+
+
+def _compare(
+    reference: Contestant, challenger: Contestant, draw: Draw, rank: int, names: list[str]
+) -> dict[str, str]:
+    assert challenger.folder
+    with tempfile.TemporaryDirectory(prefix="flatstep-") as folder:
+        if challenger.draw != draw:
+            challenger.call(draw)
+        challenger.team.call("dump", challenger.limits.setup_s, folder=folder, names=names, rank=rank)
+        challenger.release()
+        if reference.draw != draw:
+            reference.call(draw)
+        details: dict[str, str] = reference.team.call("compare", folder=folder, rank=rank)[rank]
+    return details
+
+
+def _first_differing_value(
+    reference: Contestant, challenger: Contestant, draw: Draw, rank: int
+) -> str | None:
+    """Compares the values that both files bind once, under one name, in the same call of one function."""
+    if reference.folder is None:
+        return None
+
+    def named_values(side: Contestant) -> dict[tuple[Any, ...], tuple[int, str]]:
+        side.team.call("prepare", side.limits.setup_s, **draw._asdict())
+        values = side.team.call("named_values", side.limits.setup_s)[rank]
+        side.release()
+        keys = [(function, call, name, layout) for (function, call, _), name, layout, _ in values]
+        counts = Counter(keys)
+        return {
+            key: (value[0][2], value[3]) for key, value in zip(keys, values, strict=True) if counts[key] == 1
+        }
+
+    expected = named_values(reference)
+    for key, (line, digest) in named_values(challenger).items():
+        if key in expected and expected[key][1] != digest:
+            function, call, name, _ = key
+            return f"The first named value that differs is `{name}`, line {line}, in call {call + 1} of {function}."
+    return None

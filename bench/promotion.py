@@ -1,0 +1,45 @@
+"""Make a candidate the incumbent: an MFU line on top of every rank file, and one commit."""
+
+import re
+from dataclasses import replace
+from datetime import datetime
+
+from bench.result import Result
+from flatten.errors import FlatstepError
+from flatten.rank_files import RankFiles
+from flatten.redaction import redact
+from flatten.session import Session
+
+_IDEA_LENGTH = 100
+
+
+def one_line(idea: str) -> str:
+    """`idea` made safe for a comment at the top of a Python file, and for a commit's subject."""
+    printable = "".join(character if character.isprintable() else " " for character in redact(idea))
+    # "encoding: x" in a file's first lines would declare its encoding.
+    line = re.sub(r"(coding)[:=]", r"\1,", " ".join(printable.split()))
+    return line if len(line) <= _IDEA_LENGTH else line[: _IDEA_LENGTH - 3].rstrip() + "..."
+
+
+def header_line(result: Result, fingerprint: str, idea: str, now: datetime) -> str:
+    when = f"promoted {now:%Y-%m-%d %H:%M}, fingerprint: {fingerprint}"
+    return f"# MFU: {result.mfu:.2f}% ({when}) {result.speedup:.3f}x: {one_line(idea)}\n"
+
+
+def promote(
+    session: Session, incumbent: RankFiles, candidate: RankFiles, result: Result, idea: str
+) -> tuple[RankFiles, str]:
+    """Commit `candidate` on the current branch. Returns the new incumbent and the commit."""
+    stored, repository = session.stored, session.repository
+    if session.read(stored.optimized) != incumbent:
+        raise FlatstepError(
+            f"The optimized files of {stored} changed during the run, so nothing was promoted."
+        )
+    before = incumbent.contents(stored.optimized)
+    if repository.has_changes(list(before)):
+        repository.commit({path: path.read_bytes() for path in before}, f"Keep the edits made to {stored}")
+        session.say("The optimized files had uncommitted edits, which now have a commit of their own")
+    header = header_line(result, str(stored.target), idea, datetime.now()) + incumbent.header
+    promoted = replace(candidate, header=header)
+    message = f"Speed up {stored} {result.speedup:.3f}x: {one_line(idea)}\n\n{result.feedback}\nMFU {result.mfu:.2f}%."
+    return promoted, repository.commit(promoted.contents(stored.optimized), message)

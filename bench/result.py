@@ -1,0 +1,47 @@
+"""What the gate says about a candidate."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+Verdict = Literal[
+    "faster", "inconclusive", "slower", "mismatch", "over_memory", "crash", "timeout", "refused", "bad_reply"
+]
+
+BYTE_EQUAL: tuple[Verdict, ...] = ("faster", "inconclusive", "slower")
+
+
+class Rejection(Exception):
+    """Ends a judgement early."""
+
+    def __init__(self, verdict: Verdict, feedback: str) -> None:
+        super().__init__(feedback)
+        self.verdict: Verdict = verdict
+
+
+class Result(BaseModel):
+    """The figures are None for a candidate that was rejected before it was timed."""
+
+    verdict: Verdict
+    feedback: str
+    speedup: float | None = None
+    """The reference's time over the candidate's: the median of all pairs."""
+    interval: tuple[float, float] | None = None
+    run_speedups: list[float] = []
+    pairs: int = 0
+    noise: float | None = None
+    """The spread of one pair's ratio, as a fraction."""
+    step_time_ms: float | None = None
+    reference_step_time_ms: float | None = None
+    tflops: float | None = None
+    mfu: float | None = None
+    """In percent."""
+    peak_memory_bytes: int | None = None
+    """On the worst rank."""
+    reference_peak_memory_bytes: int | None = None
+    took_turns: bool = False
+    """Whether the two sides did not fit the device together, and so ran in alternating blocks."""
+
+
+def mebibytes(count: float) -> str:
+    return f"{count / 2**20:,.0f} MiB"

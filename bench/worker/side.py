@@ -1,0 +1,105 @@
+"""One rank of one side of a comparison."""
+
+from contextlib import nullcontext
+from pathlib import Path
+from time import perf_counter, process_time
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file, save_file
+
+from bench.worker.conduct import Conduct
+from bench.worker.difference import describe_difference
+from bench.worker.memory import Meter
+from bench.worker.profile import summarize_functions, summarize_ops
+from bench.worker.values import Place, watching
+from flatten.peak import measure_peak_tflops
+from flatten.rank import Rank
+from flatten.target import Target
+
+
+class Side(Rank):
+    def __init__(self, **job: Any) -> None:
+        self._meter = Meter(on_gpu=Target.parse(job["target"]).device_type == "cuda")
+        super().__init__(**job)
+        self._conduct = Conduct(self.mesh.device, self.settings.threads)
+        self._complaint: str | None = None
+        self._kept: dict[str, tuple[torch.Tensor, str]] = {}
+
+    def timed_run(self, warming_up: bool = False) -> dict[str, float]:
+        """The span ends when every rank's device is idle, so no work can be left for later."""
+        self._meter.reset()
+        self.mesh.synchronize()
+        with self._conduct.counting_collectives() if warming_up else nullcontext():
+            cpu_start, start = process_time(), perf_counter()
+            self.run()
+            self._complaint = self._conduct.left_running()
+        self.mesh.synchronize()
+        return {"seconds": perf_counter() - start, "cpu_seconds": process_time() - cpu_start}
+
+    def check(self) -> dict[str, Any]:
+        report: dict[str, Any] = {
+            "peak_bytes": max(self._meter.peak_bytes() - self.inputs.own_bytes, 0),
+            "complaint": None,
+        }
+        if self.module and (
+            complaint := self._complaint or self._conduct.complaint(self.outputs(), self.state())
+        ):
+            return report | {"complaint": complaint, "digests": {}}
+        return report | {"digests": self.digests()}
+
+    def keep_outputs(self) -> None:
+        self._kept = {name: (tensor, self.digest(tensor)) for name, tensor in self.outputs().items()}
+
+    def overwritten_outputs(self) -> list[str]:
+        """Which of the kept outputs later calls have changed."""
+        kept, self._kept = self._kept, {}
+        return [name for name, (tensor, digest) in kept.items() if self.digest(tensor) != digest]
+
+    def release(self) -> int:
+        """Free all but the weights, and return how much of the device is free."""
+        self.workload.model.zero_grad()
+        self._meter.release()
+        self.mesh.synchronize()
+        return self._meter.free_bytes()
+
+    def dump(self, folder: str, names: list[str], rank: int) -> None:
+        results = self.results()  # on every rank, since under tp this can be a collective
+        if rank == dist.get_rank():
+            chosen = {name: results[name].cpu().contiguous().clone() for name in names}
+            save_file(chosen, Path(folder, "results.safetensors"))
+
+    def compare(self, folder: str, rank: int) -> dict[str, str]:
+        """How the results that the other side dumped differ from this side's."""
+        results = self.results()
+        if rank != dist.get_rank():
+            return {}
+        theirs = load_file(Path(folder, "results.safetensors"))
+        return {name: describe_difference(results[name].cpu(), found) for name, found in theirs.items()}
+
+    def named_values(self) -> list[tuple[Place, str, str, str]]:
+        """Run the step, and list each tensor that the rank file names, with its layout and digest."""
+        values = []
+
+        def see(place: Place, name: str, tensor: torch.Tensor) -> None:
+            if type(tensor) is torch.Tensor and tensor.layout == torch.strided:
+                values.append((place, name, f"{tensor.dtype}{tensor.shape}", self.digest(tensor)))
+
+        with watching(self.file, see):
+            self.run()
+        return values
+
+    def profile(self, steps: int) -> str:
+        def run() -> None:
+            self.workload.model.zero_grad()
+            self.run()
+            self.mesh.synchronize()
+
+        assert self.module
+        run()
+        functions = summarize_functions(run, steps, self.module)
+        return f"{functions}\n{summarize_ops(run, steps, on_gpu=self.mesh.device.type == 'cuda')}"
+
+    def measure_peak_tflops(self, dtype: str) -> float:
+        return measure_peak_tflops(self.mesh, getattr(torch, dtype))

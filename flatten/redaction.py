@@ -1,0 +1,23 @@
+"""Keep keys and tokens out of workers, logs and commits."""
+
+import os
+import re
+
+_NAME = re.compile(r"(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|PAT)(_|$)|_CUSTOM_HEADERS$")
+_URL_PASSWORD = re.compile(r"(?<=://)[^/\s:@]+:[^/\s@]+(?=@)")
+_SHORTEST = 8  # a shorter value, such as "1" or "true", is no key and would match ordinary text
+
+REDACTED = "[redacted]"
+
+
+def is_secret(variable: str) -> bool:
+    return bool(_NAME.search(variable.upper()) or _URL_PASSWORD.search(os.environ.get(variable, "")))
+
+
+def redact(text: str) -> str:
+    """`text` without the values of this process's secrets, and without passwords in URLs."""
+    values = [value for name, value in os.environ.items() if _NAME.search(name.upper())]
+    for value in sorted(values, key=len, reverse=True):
+        if len(value) >= _SHORTEST:
+            text = text.replace(value, REDACTED)
+    return _URL_PASSWORD.sub(REDACTED, text)
