@@ -35,7 +35,7 @@ class Gate:
         Candidates are compared with the incumbent, so this proof is what ties each of them to eager.
         """
         self._session, self._options = session, options
-        self._rule = Rule(options.promote_runs, options.min_speedup)
+        self.rule = Rule(options.promote_runs, options.min_speedup)
         self._manifest = session.manifest(session.stored.optimized)
         self._survey()
         session.say("Checking the optimized files against eager")
@@ -49,11 +49,11 @@ class Gate:
                 candidate.header + source, rank_file_name(candidate.name, rank)
             ):
                 return Result(verdict="refused", feedback=redact(reason))
-        return self._compare(incumbent, candidate, self._rule, self._limits, self.memory_budget_bytes)
+        return self._compare(incumbent, candidate, self.rule, self._limits, self.memory_budget_bytes)
 
     def measure(self, files: RankFiles, runs: int | None = None) -> Result:
         """`files` against eager. It is an error if they are not byte-equal."""
-        rule = Rule(runs or self._rule.runs, self._rule.min_speedup)
+        rule = Rule(runs or self.rule.runs, self.rule.min_speedup)
         limits = Limits(self._limits.setup_s, 10 * (self._limits.setup_s or 0))
         result = self._compare(None, files, rule, limits, budget_bytes=None)
         if result.verdict not in BYTE_EQUAL:

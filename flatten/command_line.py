@@ -12,21 +12,22 @@ import typer
 from flatten.errors import FlatstepError
 
 
-def _workload_flag(text: str, *names: str) -> Any:
+def workload_flag(text: str, *names: str) -> Any:
     return typer.Option(*names, help=text, rich_help_panel="Workload", show_default=False)
 
 
 TARGET_HELP = "Hardware and parallelism, such as cpu, cpu_tp2_fsdp4 or h100-sm90_tp2_fsdp4."
+ROOT_HELP = "The folder that holds targets/ and runs/. Default: this one."
 
-TargetFlag = Annotated[str, _workload_flag(TARGET_HELP)]
-ModelFlag = Annotated[str | None, _workload_flag("A preset, hf:ID_OR_FOLDER or file.py:function.")]
-NameFlag = Annotated[str | None, _workload_flag("The workload's name. Default: taken from the model.")]
-SeqLenFlag = Annotated[int | None, _workload_flag("Tokens in a sequence.")]
-BatchSizeFlag = Annotated[int | None, _workload_flag("Sequences per data-parallel rank.")]
-DtypeFlag = Annotated[str | None, _workload_flag("float32 or bfloat16.")]
-AcFlag = Annotated[str | None, _workload_flag("Activation checkpointing: none, selective or full.")]
-ThreadsFlag = Annotated[int | None, _workload_flag("Threads per rank. Default: 1.")]
-RootFlag = Annotated[Path, _workload_flag("The folder that holds targets/ and runs/. Default: this one.")]
+TargetFlag = Annotated[str, workload_flag(TARGET_HELP)]
+ModelFlag = Annotated[str | None, workload_flag("A preset, hf:ID_OR_FOLDER or file.py:function.")]
+NameFlag = Annotated[str | None, workload_flag("The workload's name. Default: taken from the model.")]
+SeqLenFlag = Annotated[int | None, workload_flag("Tokens in a sequence.")]
+BatchSizeFlag = Annotated[int | None, workload_flag("Sequences per data-parallel rank.")]
+DtypeFlag = Annotated[str | None, workload_flag("float32 or bfloat16.")]
+AcFlag = Annotated[str | None, workload_flag("Activation checkpointing: none, selective or full.")]
+ThreadsFlag = Annotated[int | None, workload_flag("Threads per rank. Default: 1.")]
+RootFlag = Annotated[Path, workload_flag(ROOT_HELP)]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on stdout.")]
 
 

@@ -77,6 +77,11 @@ class RankFiles:
         return folder
 
     @property
+    def text(self) -> str:
+        """Rank 0's file, which is the one that people and models edit."""
+        return self.header + self.sources[0]
+
+    @property
     def digest(self) -> str:
         """Names the code of all ranks, whatever the header says."""
         return sha256("\0".join(self.sources).encode()).hexdigest()[:16]

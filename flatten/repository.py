@@ -1,12 +1,15 @@
 """The user's git repository: commits of a workload's files alone, and worktrees."""
 
+import gc
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
 
@@ -22,11 +25,14 @@ except ImportError:  # GitPython looks for the program as it is imported
 
 
 class Repository:
-    def __init__(self, root: Path, say: Callable[[str], None] = print) -> None:
-        """Open the repository around `root`. Where there is none, make one and say so."""
+    def __init__(self, root: Path, say: Callable[[str], None], own: bool = False) -> None:
+        """Open the repository around `root`. Where there is none, make one and say so.
+
+        With `own`, the root is a scratch folder, and gets a repository whatever is around it.
+        """
         try:
             root.mkdir(parents=True, exist_ok=True)
-            self._repo = git.Repo(root, search_parent_directories=True)
+            self._repo = git.Repo.init(root) if own else git.Repo(root, search_parent_directories=True)
         except git.InvalidGitRepositoryError:
             self._repo = git.Repo.init(root)
             say(f"Made a git repository in {root}, since results are kept as commits.")
@@ -45,8 +51,9 @@ class Repository:
     @contextmanager
     def lock(self, stored: StoredWorkload) -> Iterator[None]:
         """Be the only writer of a workload. The system releases the lock when its holder dies."""
-        key = sha256(os.fsencode(stored.settings_file.relative_to(self.top))).hexdigest()[:16]
-        lock, holder = self._file_lock(key), Path(self._repo.git_dir, "flatstep", f"{key}.pid")
+        lock, holder = self._file_lock(self._key(stored)), self._private(f"{self._key(stored)}.pid")
+        if holder.exists():
+            gc.collect()  # the holder may be an object of this process that nothing refers to any more
         try:
             lock.acquire(blocking=False)
         except filelock.Timeout:
@@ -60,9 +67,6 @@ class Repository:
         finally:
             holder.unlink(missing_ok=True)
             lock.release()
-
-    def _file_lock(self, name: str) -> filelock.BaseFileLock:
-        return filelock.FileLock(Path(self._repo.git_dir, "flatstep", f"{name}.lock"), thread_local=False)
 
     def has_changes(self, paths: list[Path]) -> bool:
         return bool(self._repo.git.status("--porcelain", "--ignored", "--", *paths))
@@ -92,16 +96,33 @@ class Repository:
             raise FlatstepError(f"git could not commit in {self.top}; the files are as they were.\n{output}")
         return output
 
+    def last_commit(self, path: Path) -> str:
+        return str(self._repo.git.log("-1", "--format=%H", "--", path))
+
     @contextmanager
-    def worktree(self) -> Iterator["Worktree"]:
-        """An empty worktree at HEAD. Nothing is checked out, so a large repository costs nothing."""
-        with tempfile.TemporaryDirectory(prefix="flatstep-worktree-") as parent:
-            path = Path(parent, "flatstep").resolve()
-            self._repo.git.worktree("add", "--detach", "--no-checkout", path, "HEAD")
-            try:
-                yield Worktree(path)
-            finally:
-                self._repo.git.worktree("remove", "--force", path)
+    def worktree(self, stored: StoredWorkload) -> Iterator["Worktree"]:
+        """An empty worktree at HEAD, for the holder of the lock. A large repository costs nothing."""
+        path = self._private(f"worktree-{self._key(stored)}")
+        remove = partial(self._repo.git.worktree, "remove", "--force", "--force", path, with_exceptions=False)
+        if path.exists():  # a killed run's
+            remove()
+            shutil.rmtree(path, ignore_errors=True)
+        try:
+            self._repo.git.worktree("add", "--force", "--detach", "--no-checkout", path, "HEAD")
+            yield Worktree(path)
+        except git.GitCommandError as error:
+            raise FlatstepError(f"git failed in a worktree of {self.top}: {error.stderr.strip()}") from None
+        finally:
+            remove()
+
+    def _key(self, stored: StoredWorkload) -> str:
+        return sha256(os.fsencode(stored.settings_file.relative_to(self.top))).hexdigest()[:16]
+
+    def _private(self, name: str) -> Path:
+        return Path(self._repo.git_dir, "flatstep", name).resolve()
+
+    def _file_lock(self, name: str) -> filelock.BaseFileLock:
+        return filelock.FileLock(self._private(f"{name}.lock"), thread_local=False)
 
 
 class Worktree:

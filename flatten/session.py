@@ -29,14 +29,16 @@ def new_seed() -> int:
 
 
 class Session:
-    def __init__(self, stored: StoredWorkload, say: Say, preloads: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self, stored: StoredWorkload, say: Say, preloads: tuple[str, ...] = (), own_repository: bool = False
+    ) -> None:
         self.stored, self.say = stored, say
         target, settings = stored.target, stored.settings
         self._model = locate_model(settings.model, stored.root, target.tp)
         require_hardware(target)
         if settings.mixed_precision and target.fsdp == 1:
             raise FlatstepError(f"mixed_precision is a setting of fsdp, and target {target} has no fsdp.")
-        self.repository = Repository(stored.root, say)
+        self.repository = Repository(stored.root, say, own_repository)
         self.repository.require_ready()
         self._digest_key = new_seed()
         preloads += _PRELOADS + (_HF_PRELOADS if self._model.startswith(HF) else ())
@@ -50,6 +52,10 @@ class Session:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @property
+    def is_closed(self) -> bool:
+        return not self.pool.close.alive
 
     def start(self, job: str, **arguments: Any) -> Team:
         """Fork a team and build `job`, a subclass of `flatten.rank.Job` given as `module:Class`, on each rank."""

@@ -1,0 +1,55 @@
+"""The terminal: a line for each attempt, and on a live terminal what is going on just now."""
+
+from typing import Self
+
+from rich.console import Console
+from rich.text import Text
+
+from agent.events import Event, Judged, Promoted, Proposed, Skipped
+from bench.promotion import one_line
+from bench.result import BYTE_EQUAL, Result
+from flatten.command_line import Output
+
+_STYLES = {"faster": "bold green", "inconclusive": "yellow", "slower": "yellow"}
+
+
+class Display(Output):
+    def __init__(self, as_json: bool) -> None:
+        super().__init__(as_json)
+        self._console = Console(stderr=as_json, soft_wrap=True, highlight=False, markup=False, emoji=False)
+        self._spinner = self._console.status(Text("Working"))
+        self._idea = ""
+
+    def __enter__(self) -> Self:
+        if self._console.is_terminal:
+            self._spinner.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._console.is_terminal:
+            self._spinner.stop()
+
+    def say(self, text: str | Text) -> None:
+        self._console.print(text)
+
+    def status(self, text: str) -> None:
+        self._spinner.update(Text(text))
+
+    def on_event(self, event: Event) -> None:
+        match event:
+            case Skipped():
+                self.say(Text(f"     skipped {event.source}: {event.reason}", "dim"))
+            case Proposed():
+                self._idea = event.idea
+            case Judged():
+                self.attempt(event.attempt, event.result, self._idea)
+            case Promoted():
+                self.say(Text(f"     promoted in commit {event.commit[:8]}", "green"))
+
+    def attempt(self, number: int, result: Result, note: str) -> None:
+        verdict = Text(f"{result.verdict:<12}", _STYLES.get(result.verdict, "red"))
+        if result.verdict in BYTE_EQUAL:
+            rest = f"{result.speedup:.3f}x {result.step_time_ms:9.2f} ms  MFU {result.mfu:5.2f}%  {note}"
+        else:
+            rest = f"{note}: {one_line(result.feedback)}"
+        self.say(Text.assemble(f"{number:>3}  ", verdict, " ", rest))

@@ -1,0 +1,96 @@
+"""Code blocks of top-level definitions: each replaces the one of its name, or is added."""
+
+import ast
+import re
+import textwrap
+from functools import partial
+
+from agent.edits.matching import BadReply, Edit
+from agent.edits.search_replace import SEARCH
+from agent.edits.unified_diff import is_file_header
+from flatten.rank_files import CONSTANTS_BEGIN
+
+_FENCE = re.compile(r"\s*(`{3,}|~{3,})\s*(\w*).*")
+_ELISION = re.compile(
+    r"#.*(\.\.\.|…).*(unchanged|same|rest|existing)|#\s*(the )?rest .*(unchanged|same)", re.I
+)
+
+
+def parse_definitions(lines: list[str], start: int, file_name: str) -> tuple[list[Edit], int] | None:
+    fence = _FENCE.fullmatch(lines[start])
+    if not fence:
+        return None
+    closings = (i for i in range(start + 1, len(lines)) if lines[i].strip().startswith(fence[1]))
+    end = next(closings, len(lines))
+    inside = range(start + 1, end)
+    if any(
+        SEARCH.fullmatch(lines[i]) or lines[i].startswith("@@") or is_file_header(lines, i) for i in inside
+    ):
+        if end < len(lines):
+            lines[end] = "." * 3  # the block is another form's, and its closing fence must not open a new one
+        return None
+    code = textwrap.dedent("\n".join(lines[start + 1 : end]))
+    # Anything else is a snippet that the prose talks about.
+    if fence[2].lower() not in ("", "py", "python", "python3") or not re.search(
+        r"^(def |class |[A-Z_]+ = )", code, re.M
+    ):
+        return [], end + 1
+    what = f"The code block at line {start + 1} of the reply"
+    if end == len(lines):
+        raise BadReply(f"{what} is never closed.")
+    try:
+        tree = ast.parse(code)
+    except (SyntaxError, ValueError) as error:
+        raise BadReply(f"{what} is not valid Python: {error}") from None
+    is_elided = any(isinstance(node, ast.Expr) and ast.unparse(node) == "..." for node in ast.walk(tree))
+    if is_elided or _ELISION.search(code):
+        raise BadReply(f"{what} leaves code out. Write each function whole, or use SEARCH/REPLACE.")
+    if CONSTANTS_BEGIN in code and "step" in map(_name, tree.body):
+        return [lambda _: code.split("\n")], end + 1
+    return [partial(_merge, code=code, tree=tree)], end + 1
+
+
+def _name(node: ast.stmt) -> str:
+    """What identifies a statement: the name that it defines, or else its text."""
+    match node:
+        case ast.FunctionDef(name) | ast.ClassDef(name) | ast.AnnAssign(ast.Name(name)):
+            return name
+        case ast.Assign([target]):
+            return ast.unparse(target)
+    return ast.unparse(node)
+
+
+def _span(node: ast.stmt) -> slice:
+    return slice(
+        min(each.lineno for each in (node, *getattr(node, "decorator_list", []))) - 1, node.end_lineno
+    )
+
+
+def _merge(lines: list[str], code: str, tree: ast.Module) -> list[str]:
+    try:
+        body = ast.parse("\n".join(lines)).body
+    except SyntaxError as error:
+        raise BadReply(f"The edits before the code block leave the file invalid: {error}") from None
+    present, given = {_name(node): node for node in body}, code.split("\n")
+    imports = [node for node in body if isinstance(node, ast.Import | ast.ImportFrom)]
+    after_imports = (imports[0].end_lineno or 0) if imports else 0
+    # New code goes before `step`, or before an earlier statement that needs it while the file loads.
+    slot = _span(present["step"]).start if "step" in present else len(lines)
+    changes: list[tuple[int, int, list[str]]] = []
+    for node in reversed(tree.body):
+        text, old = given[_span(node)], present.get(_name(node))
+        if old:
+            span = _span(old)
+            changes.append((span.start, span.stop, text))
+            if not isinstance(node, ast.FunctionDef | ast.Import | ast.ImportFrom) or getattr(
+                node, "decorator_list", []
+            ):
+                slot = min(slot, span.start)
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            changes.append((after_imports, after_imports, text))
+        else:
+            changes.append((slot, slot, [*text, "", ""]))
+    lines = list(lines)
+    for start, stop, text in sorted(changes, key=lambda change: (-change[0], -change[1])):
+        lines[start:stop] = text
+    return lines

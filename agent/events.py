@@ -1,0 +1,89 @@
+"""The lines of `events.jsonl`."""
+
+from datetime import UTC, datetime
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field, TypeAdapter
+
+from bench.options import GateOptions
+from bench.result import Result
+from flatten.settings import Settings
+
+FORMAT = 1
+
+
+class _Event(BaseModel):
+    time: datetime = Field(default_factory=lambda: datetime.now(UTC))
+
+
+class Started(_Event):
+    """The first line. The files that the run starts from are in `baseline/`."""
+
+    event: Literal["started"] = "started"
+    format: int = FORMAT
+    target: str
+    name: str
+    settings: Settings
+    llm: str
+    base_url: str | None
+    rewrites: bool
+    options: GateOptions
+    digest: str
+
+
+class Budgeted(_Event):
+    event: Literal["budgeted"] = "budgeted"
+    budget: int
+    """How many counted attempts the run is to have in all."""
+
+
+class Skipped(_Event):
+    """A rewrite that had nothing to offer."""
+
+    event: Literal["skipped"] = "skipped"
+    source: str
+    reason: str
+
+
+class Proposed(_Event):
+    """The reply is in `attempts/<attempt>/reply.md`, and for an LLM the prompt is in `prompt.md`."""
+
+    event: Literal["proposed"] = "proposed"
+    attempt: int
+    source: str
+    """`rewrite:NAME`, or the LLM's name."""
+    idea: str
+    problem: str | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+
+
+class Judged(_Event):
+    event: Literal["judged"] = "judged"
+    attempt: int
+    result: Result
+    digest: str | None
+    """Of the candidate, which `attempts/<attempt>/patch.diff` makes. None if the reply gave none."""
+
+
+class Promoted(_Event):
+    event: Literal["promoted"] = "promoted"
+    attempt: int
+    commit: str
+    header: str
+    """The line that was added to the top of the files."""
+
+
+class Measured(_Event):
+    """The incumbent against eager."""
+
+    event: Literal["measured"] = "measured"
+    when: Literal["opening", "closing"]
+    result: Result
+
+
+Event = Annotated[
+    Started | Budgeted | Skipped | Proposed | Judged | Promoted | Measured, Field(discriminator="event")
+]
+
+EVENT: TypeAdapter[Event] = TypeAdapter(Event)

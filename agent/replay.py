@@ -1,0 +1,78 @@
+"""Run a logged run again with no LLM, in a scratch repository."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from agent.edits import BadReply
+from agent.patching import patch_in_worktree
+from agent.run_log import Attempt, RunLog
+from bench.gate import Gate
+from bench.options import GateOptions
+from bench.result import BYTE_EQUAL, Result
+from flatten.errors import FlatstepError
+from flatten.models.spec import locate_model
+from flatten.session import Say, Session
+from flatten.stored import StoredWorkload
+from flatten.target import Target
+
+
+@dataclass
+class Replayed:
+    attempt: Attempt
+    result: Result
+    divergence: str | None = None
+    """How the code or its bits differ from the log. Timings never make a divergence."""
+
+
+def replay(log: RunLog, root: Path, options: GateOptions, say: Say) -> Iterator[Replayed]:
+    """Apply the logged patches to the logged baseline, judge each anew, and follow the logged promotions.
+
+    `root` is where a relative path in the model's name starts. Nothing under it is written.
+    """
+    started, target = log.started, Target.parse(log.started.target)
+    if not (log.folder / "baseline").is_dir():
+        raise FlatstepError(f"{log.folder} has lost its baseline/ folder, so it cannot be replayed.")
+    model = locate_model(started.settings.model, root.resolve(), target.tp)
+    with tempfile.TemporaryDirectory(prefix="flatstep-replay-") as scratch:
+        settings = started.settings.model_copy(update={"model": model})
+        stored = StoredWorkload(Path(scratch).resolve(), target, started.name, settings)
+        shutil.copytree(log.folder / "baseline", stored.folder)
+        with Session(stored, say, Gate.PRELOADS, own_repository=True) as session:
+            incumbent = session.read(stored.optimized)
+            session.repository.commit(incumbent.contents(stored.optimized), "The logged baseline")
+            if incumbent.digest != started.digest:
+                raise Diverged("The baseline is not the one that the run started from.")
+            gate = Gate(session, options)
+            for attempt in log.attempts:
+                if attempt.digest is None:  # the reply gave no candidate
+                    yield Replayed(attempt, attempt.result)
+                    continue
+                try:
+                    candidate = patch_in_worktree(session, incumbent, log.read(attempt.number, "patch.diff"))[
+                        0
+                    ]
+                except BadReply as problem:
+                    raise Diverged(
+                        f"The patch of attempt {attempt.number} does not apply. {problem}"
+                    ) from None
+                if candidate.digest != attempt.digest:
+                    raise Diverged(f"The patch of attempt {attempt.number} gives other code than was judged.")
+                result = gate.judge(incumbent, candidate)
+                yield Replayed(attempt, result, _divergence(attempt.result, result))
+                if attempt.promoted:
+                    incumbent = replace(candidate, header=f"{attempt.header}\n{incumbent.header}")
+
+
+class Diverged(Exception):
+    """The logged files do not give the logged code, so the replay cannot go on."""
+
+
+def _divergence(old: Result, new: Result) -> str | None:
+    if old.verdict in BYTE_EQUAL and new.verdict in ("mismatch", "crash"):
+        return f"it was byte-equal, and now: {new.feedback}"
+    if old.verdict == "mismatch" and new.verdict in BYTE_EQUAL:
+        return "it was a mismatch, and now it is byte-equal"
+    return None

@@ -1,0 +1,43 @@
+"""Gather neighbouring fsdp units in one collective. A gather only moves bytes, so any packing keeps the bits."""
+
+import re
+
+from agent.rewrites.fsdp_calls import BUCKET_ELEMENTS, pass_a_list, require_as_flattened
+from agent.rewrites.program import Program
+from flatten.folding.fsdp import RESHARD, UNSHARD
+
+_BUCKETS = f'''\
+def gather_buckets(most_elements):
+    """Each unit's bucket: a run of neighbouring units that are gathered together."""
+    buckets, run, total = {{}}, [], 0
+    for unit, shapes in UNITS.items():
+        elements = sum(map(math.prod, shapes.values()))
+        if total + elements > most_elements:
+            run, total = [], 0
+        run.append(unit)
+        total += elements
+        buckets[unit] = run
+    return buckets
+
+
+GATHER_BUCKETS = gather_buckets({BUCKET_ELEMENTS:_})'''
+
+_UNSHARD = '''\
+def unshard(unit, weights, shards, groups, held):
+    """Gather the unit's bucket in place of the one that is held. The root, once gathered, stays."""
+    if unit in held:
+        return
+    for name in unit_shapes(*filter(None, held)):
+        del weights[name]
+    held[:] = [each for each in GATHER_BUCKETS[unit] if each or not unit]
+    weights.update(all_gather(shards, unit_shapes(*held), groups["fsdp"]))'''
+
+
+def rewrite(program: Program) -> str:
+    unshard, reshard = require_as_flattened(program, UNSHARD, RESHARD)
+    program.replace(unshard, _BUCKETS)
+    program.replace(reshard, _UNSHARD)
+    step = program.definitions["step"]
+    text = pass_a_list(program.text_of(step), "unshard", program.names.new("held"))
+    program.replace(step, re.sub(r"^ +reshard\(.*\)\n", "", text, flags=re.M))
+    return program.render()

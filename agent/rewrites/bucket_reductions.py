@@ -1,0 +1,26 @@
+"""Reduce the gradients of neighbouring fsdp units in one collective.
+
+Beyond two ranks an element's place in the buffer can decide the order of its sum. The gate then rejects
+this rewrite, which is why it is apart from the gathers.
+"""
+
+from agent.rewrites.fsdp_calls import BUCKET_ELEMENTS, pass_a_list, require_as_flattened
+from agent.rewrites.program import Program
+from flatten.folding.fsdp import REDUCE_GRADS
+
+_REDUCE_GRADS = f'''\
+def reduce_grads(unit, grads, groups, pending):
+    """Reduce the pending units once they fill a bucket, or with the root, which comes last."""
+    pending.append(unit)
+    shapes = unit_shapes(*pending)
+    if not unit or sum(map(math.prod, shapes.values())) >= {BUCKET_ELEMENTS:_}:
+        reduce_scatter(grads, shapes, groups["fsdp"])
+        pending.clear()'''
+
+
+def rewrite(program: Program) -> str:
+    (reduce_grads,) = require_as_flattened(program, REDUCE_GRADS)
+    program.replace(reduce_grads, _REDUCE_GRADS)
+    step = program.definitions["step"]
+    program.replace(step, pass_a_list(program.text_of(step), "reduce_grads", program.names.new("pending")))
+    return program.render()

@@ -1,0 +1,43 @@
+"""The worker job that watches a rank file run, and then rewrites it."""
+
+from importlib import import_module
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from agent.rewrites import NotApplicable
+from agent.rewrites.program import Program
+from bench.worker.values import Place, watching
+from flatten.manifest import Layout
+from flatten.rank import Rank
+
+
+class Rewriter(Rank):
+    def observe(self, seed: int) -> dict[str, Layout | None]:
+        """The layout of each `function.variable`, or None where calls disagree."""
+        layouts: dict[str, Layout | None] = {}
+
+        def see(place: Place, name: str, tensor: torch.Tensor) -> None:
+            is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+            is_here = tensor.device == self.mesh.device and not (tensor.is_conj() or tensor.is_neg())
+            layout, key = Layout.of(tensor) if is_plain and is_here else None, f"{place.function}.{name}"
+            if layouts.setdefault(key, layout) != layout:
+                layouts[key] = None
+
+        self.prepare(seed)
+        with watching(self.file, see):
+            self.run()
+        self.workload.model.zero_grad()
+        return layouts
+
+    def rewrite(self, name: str, layouts: dict[str, list[Any]]) -> dict[str, str] | None:
+        if dist.get_rank():
+            return None
+        known = {key: Layout.from_json(fields) for key, fields in layouts.items()}
+        program = Program(self.file.read_text("utf-8"), known, vars(self.module), self.mesh.device.type)
+        try:
+            text = import_module(f"agent.rewrites.{name}").rewrite(program)
+        except NotApplicable as reason:
+            return {"skipped": str(reason)}
+        return {"text": text} if text != program.source else {"skipped": "it found nothing to change"}

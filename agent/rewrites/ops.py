@@ -1,0 +1,114 @@
+"""Recognise an ATen call however it is spelt, and know what the op may do."""
+
+import ast
+from collections.abc import Container
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+
+# Views of the same elements from the same first address, when they keep the number of elements.
+RELAYOUTS = frozenset(
+    ("view", "_unsafe_view", "t", "transpose", "permute", "squeeze", "unsqueeze", "expand", "slice")
+) | {"detach", "alias"}
+
+_NAMESPACES = ("aten", "torch.ops.aten", "torch", "torch._C._nn")
+_HIDDEN_WRITES = ("batch_norm", "instance_norm", "rrelu", "fused_moving_avg")  # their schemas do not say so
+_HIDDEN_ALIASES = ("unsafe_", "lift")
+
+
+@dataclass(frozen=True)
+class Variable:
+    name: str
+
+
+@dataclass(frozen=True)
+class Constant:
+    """An expression such as `RANK` or `torch.float32`, which is the same on every call."""
+
+    text: str
+
+
+@dataclass
+class Op:
+    name: str
+    args: list[Any]
+    """Python values, `Variable`s for the function's tensors, `Constant`s, and lists of these."""
+    kwargs: dict[str, Any]
+
+    @property
+    def writes(self) -> bool:
+        schemas = [each._schema for each in _overloads(self.name)]
+        outs = {argument.name for schema in schemas for argument in schema.arguments if argument.is_out}
+        hidden = any(word in self.name for word in _HIDDEN_WRITES)
+        return (
+            hidden
+            or not {"out", "inplace", *outs}.isdisjoint(self.kwargs)
+            or all(schema.is_mutable for schema in schemas)
+        )
+
+    @property
+    def is_pure(self) -> bool:
+        """Whether the result follows from the arguments, and making it has no other effect."""
+        overloads = _overloads(self.name)
+        is_random = any(torch.Tag.nondeterministic_seeded in each.tags for each in overloads)
+        returns = all(each._schema.returns for each in overloads)
+        return returns and not (self.writes or is_random or "empty" in self.name)
+
+    @property
+    def may_alias(self) -> bool:
+        """Whether the result may share memory with an argument. A composite op may return its argument."""
+        return any(word in self.name for word in _HIDDEN_ALIASES) or any(
+            each.is_view or each.has_kernel_for_dispatch_key("CompositeImplicitAutograd")
+            for each in _overloads(self.name)
+        )
+
+    @property
+    def source(self) -> str | None:
+        """The tensor that is the first argument."""
+        return self.args[0].name if self.args and isinstance(self.args[0], Variable) else None
+
+
+def parse_op(node: ast.expr, tensors: Container[str]) -> Op | None:
+    """None unless `node` is one ATen call whose arguments are `tensors` and constants."""
+    if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)):
+        return None
+    owner, name = ast.unparse(node.func.value), node.func.attr
+    arguments = list(node.args)
+    if owner in tensors:
+        arguments.insert(0, node.func.value)
+    elif owner.rpartition(".")[0] in _NAMESPACES[:2]:
+        name = owner.rpartition(".")[2]
+    elif owner not in _NAMESPACES:
+        return None
+    if not _overloads(name) or any(keyword.arg is None for keyword in node.keywords):
+        return None
+    try:
+        args = [_argument(each, tensors) for each in arguments]
+        return Op(name, args, {str(each.arg): _argument(each.value, tensors) for each in node.keywords})
+    except ValueError:
+        return None
+
+
+def _argument(node: ast.expr, tensors: Container[str]) -> Any:
+    match node:
+        case ast.Name(name) if name in tensors:
+            return Variable(name)
+        case ast.Name(name) if name.isupper():
+            return Constant(name)
+        case ast.Attribute(ast.Name("torch")) | ast.Call(ast.Name("float"), [ast.Constant()]):
+            return Constant(ast.unparse(node))
+        case ast.List(items) | ast.Tuple(items):
+            return [_argument(item, tensors) for item in items]
+    return ast.literal_eval(node)
+
+
+@cache
+def _overloads(name: str) -> list[Any]:
+    """Those that the dispatcher knows. TorchScript adds others under the same names, for lists and numbers."""
+    packet = getattr(torch.ops.aten, name, None)
+    if not isinstance(packet, torch._ops.OpOverloadPacket):
+        return []
+    overloads = (getattr(packet, overload) for overload in packet.overloads())
+    return [each for each in overloads if torch._C._dispatch_has_kernel(each.name())]

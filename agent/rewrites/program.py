@@ -1,0 +1,197 @@
+"""A rank file as the rewrites see it: straight-line functions of statements, with the layouts seen in a run."""
+
+import ast
+import io
+import tokenize
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from agent.rewrites.ops import Op, parse_op
+from flatten.folding.names import Names
+from flatten.listing import Line, print_lines
+from flatten.manifest import Layout
+
+_SIMPLE = (ast.Assign, ast.Expr, ast.Delete, ast.Return, ast.Assert)
+_OWN_SCOPE = (ast.Lambda, ast.comprehension, ast.JoinedStr, ast.NamedExpr, ast.Yield, ast.YieldFrom)
+_CHANGES_LAYOUT = ("t_", "transpose_", "squeeze_", "unsqueeze_", "resize_", "as_strided_", "set_")
+
+
+def _names(node: ast.AST, context: type) -> list[ast.Name]:
+    found = (each for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, context))
+    return sorted(found, key=lambda name: (name.lineno, name.col_offset))
+
+
+@dataclass(eq=False)
+class Statement:
+    code: str
+    """Empty for a line that is only a comment, or that only `keeps` values alive."""
+    comment: str = ""
+    keeps: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        self.set_code(self.code)
+
+    def set_code(self, code: str) -> None:
+        self.code = code
+        self.node: ast.stmt = ast.parse(code).body[0] if code else ast.Pass()
+        self.reads = [*(name.id for name in _names(self.node, ast.Load)), *self.keeps]
+        self.writes = [name.id for name in _names(self.node, ast.Store) if name.id != "_"]
+
+    @property
+    def target(self) -> str | None:
+        """The name in `name = ...`."""
+        match self.node:
+            case ast.Assign([ast.Name(name)]):
+                return name
+        return None
+
+    def rename(self, names: Mapping[str, str]) -> None:
+        if not any(name in names for name in self.reads):
+            return
+        lines = [line.encode() for line in self.code.split("\n")]  # ast counts columns in bytes
+        for name in reversed(_names(self.node, ast.Load)):
+            line, new = lines[name.lineno - 1], names.get(name.id, name.id).encode()
+            lines[name.lineno - 1] = line[: name.col_offset] + new + line[name.end_col_offset :]
+        self.keeps = tuple(names.get(name, name) for name in self.keeps)
+        self.set_code(b"\n".join(lines).decode())
+
+
+@dataclass(eq=False)
+class Function:
+    """Each of its names is bound once. Its `del`s are taken out, and put back when it is printed."""
+
+    node: ast.FunctionDef
+    first_line: int
+    statements: list[Statement]
+    layouts: dict[str, Layout]
+    released: set[str]
+    """The names that it deletes. The others stay alive: a raw pointer may depend on that."""
+
+    def op(self, statement: Statement) -> Op | None:
+        is_call = isinstance(statement.node, ast.Assign | ast.Expr)
+        return parse_op(statement.node.value, self.layouts) if is_call else None  # type: ignore[attr-defined]
+
+    def may_write(self, statement: Statement) -> bool:
+        """Whether the statement could change a tensor that exists before it."""
+        op = self.op(statement)
+        if op:
+            return op.writes
+        calls = [node.func for node in ast.walk(statement.node) if isinstance(node, ast.Call)]
+        stores = [
+            node for node in ast.walk(statement.node) if isinstance(getattr(node, "ctx", None), ast.Store)
+        ]
+        return any(ast.unparse(call) != "saved.pop" for call in calls) or not all(
+            isinstance(store, ast.Name | ast.Tuple | ast.List)
+            or ast.unparse(store).startswith(("grads[", "saved["))
+            for store in stores
+        )
+
+    def users(self) -> dict[str, list[Statement]]:
+        users: dict[str, list[Statement]] = {name: [] for each in self.statements for name in each.writes}
+        for statement in self.statements:
+            for name in dict.fromkeys(statement.reads):
+                users.setdefault(name, []).append(statement)
+        return users
+
+    def lines(self) -> list[str]:
+        lines = [Line(each.code, each.reads, each.writes, each.comment) for each in self.statements]
+        # What the closing lines read goes on return anyway.
+        closing = [each for each in self.statements if each.code.startswith(("saved[", "return"))]
+        return print_lines(lines, self.released - {name for each in closing for name in each.reads})
+
+
+class Program:
+    def __init__(
+        self, source: str, layouts: Mapping[str, Layout], namespace: dict[str, Any], device_type: str
+    ):
+        self.source, self.namespace, self.device_type = source, namespace, device_type
+        self.tree = ast.parse(source)
+        self._lines = source.split("\n")
+        tokens = tokenize.generate_tokens(io.StringIO(source).readline)
+        self._comments = {token.start[0]: token.string for token in tokens if token.type == tokenize.COMMENT}
+        self.names = Names(
+            [*namespace, *(node.id for node in ast.walk(self.tree) if isinstance(node, ast.Name))]
+        )
+        """Makes names that are new to the file."""
+        definitions = [node for node in self.tree.body if isinstance(node, ast.FunctionDef)]
+        counts = Counter(node.name for node in ast.walk(self.tree) if isinstance(node, ast.FunctionDef))
+        self.definitions = {node.name: node for node in definitions if counts[node.name] == 1}
+        self.functions = list(
+            filter(None, (self._parse(node, layouts) for node in self.definitions.values()))
+        )
+        self._as_parsed = {function: function.lines() for function in self.functions}
+        self._edits: list[tuple[int, int, list[str]]] = []
+
+    def text_of(self, node: ast.stmt) -> str:
+        return "\n".join(self._lines[first_line(node) - 1 : node.end_lineno])
+
+    def replace(self, node: ast.stmt, text: str) -> None:
+        """Put `text` in place of the node's lines."""
+        self._edits.append((first_line(node) - 1, node.end_lineno or 0, text.split("\n") if text else []))
+
+    def insert_before(self, node: ast.stmt, text: str) -> None:
+        start = first_line(node) - 1
+        while self._lines[start - 1].startswith("#") and start > 1:
+            start -= 1
+        self._edits.append((start, start, [*text.split("\n"), "", ""]))
+
+    def render(self) -> str:
+        """The source with the edits made, and with the functions whose statements changed printed anew."""
+        edits, lines = list(self._edits), list(self._lines)
+        for function in self.functions:
+            if function.lines() != self._as_parsed[function]:
+                edits.append((function.first_line - 1, function.node.end_lineno or 0, function.lines()))
+        for start, end, new in sorted(edits, key=lambda edit: edit[:2], reverse=True):
+            lines[start:end] = new
+        return "\n".join(lines)
+
+    def _parse(self, node: ast.FunctionDef, all_layouts: Mapping[str, Layout]) -> Function | None:
+        """None for a function that did not run, or that is more than straight-line code."""
+        prefix = f"{node.name}."
+        layouts = {
+            key.removeprefix(prefix): each for key, each in all_layouts.items() if key.startswith(prefix)
+        }
+        inner = [each for statement in node.body for each in ast.walk(statement)]
+        bound = [name.id for name in _names(node, ast.Store) if name.id != "_"]
+        bound += [argument.arg for argument in ast.walk(node.args) if isinstance(argument, ast.arg)]
+        if (
+            not layouts
+            or len(set(bound)) < len(bound)
+            or node.body[0].col_offset != 4
+            or not all(isinstance(statement, _SIMPLE) for statement in node.body)
+            or any(
+                isinstance(each, _OWN_SCOPE) or getattr(each, "attr", "") in _CHANGES_LAYOUT for each in inner
+            )
+        ):
+            return None
+        start = node.body[0].lineno
+        while self._lines[start - 2].lstrip().startswith("#"):
+            start -= 1
+        function, line = Function(node, start, [], layouts, set()), start
+        for statement in node.body:
+            above = (self._comments[n] for n in range(line, statement.lineno) if n in self._comments)
+            function.statements += [Statement("", comment[1:].strip()) for comment in above]
+            end = statement.end_lineno or 0
+            comment = self._comments.get(end, "")[1:].strip() if end >= line else ""
+            line = end + 1
+            self._add(function, statement, comment)
+        return function
+
+    def _add(self, function: Function, node: ast.stmt, comment: str) -> None:
+        if not (isinstance(node, ast.Delete) and all(isinstance(each, ast.Name) for each in node.targets)):
+            lines = [line.encode() for line in self._lines[node.lineno - 1 : node.end_lineno]]
+            lines[-1] = lines[-1][: node.end_col_offset]
+            function.statements.append(Statement(b"\n".join(lines)[node.col_offset :].decode(), comment))
+            return
+        deleted = [name.id for name in _names(node, ast.Del)]
+        function.released.update(deleted)
+        last = function.statements[-1] if function.statements else Statement("")
+        kept = tuple(name for name in deleted if name not in (*last.reads, *last.writes))
+        if kept or comment:  # deleted later than its last use, perhaps for a reason
+            function.statements.append(Statement("", comment, keeps=kept))
+
+
+def first_line(node: ast.stmt) -> int:
+    return min([node.lineno, *(each.lineno for each in getattr(node, "decorator_list", []))])

@@ -1,0 +1,164 @@
+"""A run's folder. Its event log is the run's only state: history, resume and replay all read it."""
+
+import itertools
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from agent.events import EVENT, FORMAT, Event, Judged, Promoted, Proposed, Skipped, Started
+from bench.result import Result, Verdict
+from flatten.errors import FlatstepError
+from flatten.redaction import redact
+
+
+@dataclass
+class Attempt:
+    number: int
+    source: str
+    """`rewrite:NAME`, or the LLM's name."""
+    idea: str
+    result: Result
+    digest: str | None
+    """Of the candidate's code. None if the reply gave no candidate."""
+    commit: str | None = None
+    header: str | None = None
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.result.verdict
+
+    @property
+    def promoted(self) -> bool:
+        return self.commit is not None
+
+    @property
+    def speedup(self) -> float | None:
+        """Over the incumbent of its time."""
+        return self.result.speedup
+
+    @property
+    def mfu(self) -> float | None:
+        """In percent."""
+        return self.result.mfu
+
+    @property
+    def feedback(self) -> str:
+        return self.result.feedback
+
+    @property
+    def is_rewrite(self) -> bool:
+        return self.source.startswith("rewrite:")
+
+
+class RunLog:
+    started: Started
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.on_event: Callable[[Event], None] = lambda _: None
+        self.events: list[Event] = []
+        self.attempts: list[Attempt] = []
+        self.skipped: set[str] = set()
+        self.unjudged: Proposed | None = None
+        self._file = folder / "events.jsonl"
+        self._whole_bytes = 0
+
+    @classmethod
+    def create(cls, runs: Path) -> "RunLog":
+        stamp = f"{datetime.now():%Y%m%d-%H%M%S}"
+        for number in itertools.count(1):
+            folder = runs / (stamp if number == 1 else f"{stamp}-{number}")
+            try:
+                folder.mkdir(parents=True)
+            except FileExistsError:
+                continue
+            return cls(folder)
+        raise AssertionError
+
+    @classmethod
+    def open(cls, folder: Path) -> "RunLog":
+        log = cls(folder.resolve())
+        if not log._file.is_file():
+            raise FlatstepError(f"{folder} is not a run: it has no events.jsonl.")
+        # What follows the last newline is a line that a kill cut short.
+        *lines, _ = log._file.read_bytes().split(b"\n")
+        for number, line in enumerate(lines, 1):
+            log._whole_bytes += len(line) + 1
+            try:
+                fields = json.loads(line)
+                if number == 1 and fields["format"] != FORMAT:
+                    raise FlatstepError(
+                        f"{log._file} has format {fields['format']}; this flatstep reads {FORMAT}."
+                    )
+                log._absorb(EVENT.validate_python(fields))
+            except (ValueError, KeyError, TypeError, IndexError, ValidationError):
+                raise FlatstepError(
+                    f"{log._file}, line {number}, is not an event that belongs there."
+                ) from None
+        if not lines:
+            raise FlatstepError(f"{log._file} is empty: the run never started.")
+        return log
+
+    def append(self, event: Event) -> None:
+        line = redact(event.model_dump_json()).encode() + b"\n"
+        with self._file.open("ab") as file:
+            file.truncate(self._whole_bytes)
+            file.write(line)
+            file.flush()
+            os.fsync(file.fileno())
+        self._whole_bytes += len(line)
+        self._absorb(event)
+        self.on_event(event)
+
+    def skip(self, source: str, reason: str) -> None:
+        self.append(Skipped(source=source, reason=reason))
+
+    @property
+    def next_number(self) -> int:
+        return len(self.attempts) + 1
+
+    def since_promotion(self) -> list[Attempt]:
+        """The attempts that were judged against today's incumbent."""
+        return list(itertools.takewhile(lambda attempt: not attempt.promoted, reversed(self.attempts)))[::-1]
+
+    @property
+    def incumbent_digest(self) -> str | None:
+        return next((each.digest for each in reversed(self.attempts) if each.promoted), self.started.digest)
+
+    def write(self, attempt: int, name: str, text: str) -> None:
+        path = self._path(attempt, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(redact(text).encode(errors="replace"))
+
+    def read(self, attempt: int, name: str) -> str:
+        try:
+            return self._path(attempt, name).read_bytes().decode(errors="replace")
+        except OSError as error:
+            raise FlatstepError(f"Cannot read {self._path(attempt, name)}: {error.strerror}.") from None
+
+    def _path(self, attempt: int, name: str) -> Path:
+        return self.folder / "attempts" / f"{attempt:03d}" / name
+
+    def _absorb(self, event: Event) -> None:
+        self.events.append(event)
+        match event:
+            case Started():
+                self.started = event
+            case Skipped():
+                self.skipped.add(event.source)
+            case Proposed():
+                self.unjudged = event
+            case Judged():
+                if self.unjudged is None:
+                    raise ValueError("a verdict with no proposal")
+                proposed, self.unjudged = self.unjudged, None
+                self.attempts.append(
+                    Attempt(event.attempt, proposed.source, proposed.idea, event.result, event.digest)
+                )
+            case Promoted():
+                self.attempts[-1].commit, self.attempts[-1].header = event.commit, event.header
