@@ -81,15 +81,35 @@ class Library:
         function = self.cdll[name]
         function.argtypes = [ctypes.c_void_p] * (len(inputs) + len(outputs))
         function.restype = None
-        empty, address = torch.empty_strided, torch.Tensor.data_ptr
-        expected = [(dtype, tuple(shape), tuple(strides), True) for dtype, shape, strides in inputs]
+        expected = [(dtype, tuple(shape), tuple(strides)) for dtype, shape, strides in inputs]
 
-        def call(*tensors: Any) -> Any:
-            found = [(tensor.dtype, tensor.shape, tensor.stride(), tensor.is_cpu) for tensor in tensors]
-            if found != expected:
-                raise ValueError(f"{name} takes (dtype, shape, strides, on CPU) {expected}, not {found}")
-            results = [empty(shape, strides, dtype=dtype, device="cpu") for dtype, shape, strides in outputs]
-            function(*map(address, tensors), *map(address, results))
-            return results[0] if len(results) == 1 else tuple(results)
+        def refuse(*tensors: Any) -> None:
+            found = [(x.dtype, tuple(x.shape), x.stride(), x.device.type) for x in tensors]
+            raise ValueError(f"{name} takes CPU tensors of (dtype, shape, strides) {expected}, not {found}")
 
+        # Written out for this kernel: on small tensors, loops over the arguments cost more than the kernel.
+        xs, ys = [f"x{n}" for n in range(len(inputs))], [f"y{n}" for n in range(len(outputs))]
+        checks = [
+            f"{x}.stride() == {strides} and {x}.shape == {shape} and {x}.dtype is {dtype} and {x}.is_cpu"
+            for x, (dtype, shape, strides) in zip(xs, expected, strict=True)
+        ]
+        lines = [
+            f"def call({', '.join(xs)}):",
+            f"if not ({' and '.join(checks) or True}): refuse({', '.join(xs)})",
+        ]
+        for y, (dtype, shape, strides) in zip(ys, outputs, strict=True):
+            lines.append(f"{y} = empty({tuple(shape)}, {tuple(strides)}, dtype={dtype}, device=cpu)")
+        lines += [
+            f"function({', '.join(f'{each}.data_ptr()' for each in xs + ys)})",
+            f"return {', '.join(ys)}",
+        ]
+        scope: dict[str, Any] = {
+            "torch": torch,
+            "function": function,
+            "refuse": refuse,
+            "cpu": torch.device("cpu"),
+        }
+        scope["empty"] = torch.empty_strided
+        exec(compile("\n    ".join(lines), f"<kernel {name}>", "exec"), scope)
+        call: Callable[..., Any] = scope["call"]
         return call

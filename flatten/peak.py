@@ -6,7 +6,7 @@ import torch
 
 from flatten.parallel import Mesh
 
-_ROUNDS = 8
+_ROUNDS = 40  # a shared machine can be slow for half a second at a time
 
 
 def measure_peak_tflops(mesh: Mesh, dtype: torch.dtype) -> float:
@@ -15,7 +15,7 @@ def measure_peak_tflops(mesh: Mesh, dtype: torch.dtype) -> float:
     # Few CPUs multiply 16-bit floats natively, and the others take seconds over a large matrix.
     size = 8192 if on_gpu else 768 if dtype.itemsize >= 4 else 256
     a, b = torch.rand(2, size, size, device=mesh.device).to(dtype)
-    product, repeats, best_s = torch.empty_like(a), 4, float("inf")
+    product, repeats, best_s = torch.empty_like(a), 2, float("inf")
     for _ in range(_ROUNDS):
         mesh.synchronize()
         start = time.perf_counter()

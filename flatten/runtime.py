@@ -62,6 +62,38 @@ def import_rank_file(path: Path, code: bytes) -> ModuleType:
     return module
 
 
+class _Slot:
+    """Where a module keeps one parameter or buffer. What is there may be replaced between calls."""
+
+    def __init__(self, model: nn.Module, name: str) -> None:
+        owner, _, self._key = name.rpartition(".")
+        module = model.get_submodule(owner)
+        self._name = name
+        self._table: dict[str, Any] = (
+            module._parameters if self._key in module._parameters else module._buffers
+        )
+        self.tensor = self._table[self._key]
+        self._is_sharded, self._requires_grad = sharding.is_sharded(self.tensor), self.tensor.requires_grad
+        self._layout = Layout.of(sharding.local(self.tensor))
+        self._device, self._address = self.tensor.device, -1
+
+    def read(self) -> Tensor:
+        """This rank's part, outside autograd. The alias is made anew only when the memory has moved."""
+        tensor = self.tensor = self._table[self._key]
+        part = sharding.local(tensor) if self._is_sharded else tensor
+        if part.data_ptr() != self._address or part.stride() != self._layout.strides:
+            if str(Layout.of(part)) != str(self._layout) or part.device != self._device:
+                raise FlatstepError(
+                    f"{self._name} was {self._layout} on {self._device} when the step was loaded, "
+                    f"and is {Layout.of(part)} on {part.device} now."
+                )
+            self._address, self._alias = part.data_ptr(), part.data.as_strided(*self._layout[1:])
+        if tensor.requires_grad is not self._requires_grad:
+            raise FlatstepError(f"requires_grad of {self._name} has changed since the step was loaded.")
+        alias: Tensor = self._alias
+        return alias
+
+
 class FlatStep:
     """Reads the model's live parameters and buffers, and accumulates into `.grad`. The gate times this."""
 
@@ -70,15 +102,9 @@ class FlatStep:
     ) -> None:
         self._step, self._manifest, self._model, self._groups = step, manifest, model, dict(groups)
         self._loss_dtype = getattr(torch, manifest.loss_dtype)
-        self._slots = []  # walking the modules on each call would cost more than a small model's layer
-        self._layouts = {}
-        for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
-            owner, _, key = name.rpartition(".")
-            module, part = model.get_submodule(owner), sharding.local(tensor)
-            self._slots.append(
-                (name, module._parameters if key in module._parameters else module._buffers, key)
-            )
-            self._layouts[name] = (part.dtype, part.shape, part.stride(), tensor.requires_grad)
+        # Walking the modules on each call would take as long as a small model's layer.
+        tensors = [*model.named_parameters(), *model.named_buffers()]
+        self._slots = {name: _Slot(model, name) for name, _ in tensors}
         self.device = next((param.device for param in model.parameters()), torch.device("cpu"))
 
     def require_traced_model(self) -> None:
@@ -109,13 +135,7 @@ class FlatStep:
             raise FlatstepError(f"The step was flattened in {mode} mode. Call model.{mode}() first.")
         if torch.is_autocast_enabled(self.device.type):
             raise FlatstepError("Call the step outside autocast: its casts were fixed when it was flattened.")
-        live: dict[str, Any] = {name: slot[key] for name, slot, key in self._slots}
-        weights = {name: sharding.local(tensor).data for name, tensor in live.items()}
-        for name, weight in weights.items():
-            if (weight.dtype, weight.shape, weight.stride(), live[name].requires_grad) != self._layouts[name]:
-                raise FlatstepError(
-                    f"{name} has changed its layout or requires_grad since the step was loaded."
-                )
+        weights = {name: slot.read() for name, slot in self._slots.items()}
         grad_loss = torch.ones((), dtype=self._loss_dtype, device=self.device)
         if isinstance(loss_scale, Tensor) or loss_scale != 1:
             grad_loss = (grad_loss * loss_scale).to(self._loss_dtype)
@@ -124,7 +144,7 @@ class FlatStep:
         loss, grads = self._step(weights, self._conform(batch), grad_loss, self._groups)
 
         for name, grad in grads.items():
-            param = live[name]
+            param = self._slots[name].tensor
             if param.grad is None:
                 param.grad = sharding.like(param, grad)
             else:

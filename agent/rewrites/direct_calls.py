@@ -45,8 +45,13 @@ def _respell(statement: Statement, op: Op, function: Function, namespace: dict[s
         if isinstance(getattr(owner, name, None), BuiltinFunctionType):
             spellings.append(f"{path}.{name}({arguments})")
     if op.source and isinstance(getattr(torch.Tensor, name, None), MethodDescriptorType):
-        method = f"{op.source}.{name}({arguments.removeprefix(op.source).removeprefix(',').lstrip()})"
-        spellings.insert(0 if name in RELAYOUTS else len(spellings), method)
+        rest = arguments.removeprefix(op.source).removeprefix(",").lstrip()
+        methods = [f"{op.source}.{name}({rest})"]
+        if len(op.args) == 2 and isinstance(
+            op.args[1], list
+        ):  # x.view(2, 3) parses in half the time of a list
+            methods.insert(0, f"{op.source}.{name}({rest[1:-1]})")
+        spellings = methods + spellings if name in RELAYOUTS else spellings + methods
     tensors = {
         read: torch.empty_strided(
             layout.shape, layout.strides, dtype=getattr(torch, layout.dtype), device="meta"

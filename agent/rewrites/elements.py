@@ -58,7 +58,7 @@ Rule = Callable[[Reader, Index], str]
 
 VIEWS = ("slice", "t", "transpose", "permute", "unsqueeze", "expand")
 
-_FORMULAS = {
+ARITHMETIC = {
     "add": "({0} + {1})",
     "sub": "({0} - {1})",
     "rsub": "({1} - {0})",
@@ -113,7 +113,7 @@ def _conversion(source: str, given: Layout, result: Layout) -> Rule:
 
 
 def _arithmetic(op: Op, result: Layout, layouts: Mapping[str, Layout]) -> Rule | None:
-    formula, args = _FORMULAS.get(op.name), op.args
+    formula, args = ARITHMETIC.get(op.name), op.args
     if op.name == "pow" and len(args) == 2 and op.source and isinstance(args[1], int | float):
         formula, args = _POWERS.get(args[1]), args[:1]  # type: ignore[arg-type]
     if formula is None or f"{{{len(args) - 1}}}" not in formula or f"{{{len(args)}}}" in formula:

@@ -5,13 +5,14 @@ Each kernel is built and compared with the statements that it replaces, and is d
 
 import ast
 import contextlib
+import math
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from agent.rewrites import NotApplicable
-from agent.rewrites.elements import BF16, PRELUDE, VIEWS
+from agent.rewrites.elements import ARITHMETIC, BF16, PRELUDE, VIEWS
 from agent.rewrites.fusion_groups import Group, find_groups
 from agent.rewrites.loops import TooIntricate
 from agent.rewrites.program import Function, Program, Statement
@@ -30,6 +31,7 @@ def rewrite(program: Program) -> str:
         raise NotApplicable("there is no C++ compiler; install one, or name it in CXX")
     found: list[tuple[Function, Group, str]] = []
     for function in program.functions:
+        _split_means(function, program)
         for group in find_groups(function):
             with contextlib.suppress(TooIntricate):
                 found.append((function, group, group.kernel.source()))
@@ -53,10 +55,39 @@ def rewrite(program: Program) -> str:
         if declaration not in bindings:
             bindings[declaration] = name if is_new else program.names.new(name)
         _call_in_place(function, group, bindings[declaration])
-    if names:
-        definitions = (node for node in program.tree.body if isinstance(node, ast.FunctionDef))
-        program.insert_before(next(definitions), _definitions(program, names, bindings))
+    if not names:
+        return program.source
+    definitions = (node for node in program.tree.body if isinstance(node, ast.FunctionDef))
+    program.insert_before(next(definitions), _definitions(program, names, bindings))
     return program.render()
+
+
+def _split_means(function: Function, program: Program) -> None:
+    """On a CPU a mean is ATen's sum and then a division, and that can join the kernel that reads the mean."""
+    users = function.users()
+    for statement in list(function.statements):
+        op, name = function.op(statement), statement.target
+        if (
+            not (op and op.name == "mean" and op.source and name in function.layouts)
+            or op.kwargs
+            or "Constant" in repr(op)
+        ):
+            continue
+        layout = function.layouts[name]
+        readers = [function.op(user) for user in users[name]]
+        if layout.dtype == "bfloat16" or not any(
+            each and each.name.strip("_") in ARITHMETIC for each in readers
+        ):
+            continue  # a mean of bf16 divides before it rounds
+        count = math.prod(function.layouts[op.source].shape) // max(math.prod(layout.shape), 1)
+        total = program.names.new(f"{name}_sum")
+        function.layouts[total] = layout
+        function.released.add(total)
+        summing = Statement(
+            f"{total} = torch.sum({', '.join([op.source, *map(repr, op.args[1:])])})", statement.comment
+        )
+        function.statements.insert(function.statements.index(statement), summing)
+        statement.set_code(f"{name} = torch.div({total}, {count})")
 
 
 def _kernel_name(group: Group) -> str:
