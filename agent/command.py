@@ -53,14 +53,12 @@ def loop_command(
     from agent.display import Display
     from agent.optimizer import Optimizer
 
-    workload = {"model": model, "name": name, "seq_len": seq_len, "batch_size": batch_size}
+    workload: dict[str, Any] = {"model": model, "name": name, "seq_len": seq_len, "batch_size": batch_size}
     workload |= {"dtype": dtype, "ac": ac, "threads": threads}
-    gate = {"promote_runs": promote_runs, "min_speedup": min_speedup, "timeout": timeout}
+    gate: dict[str, Any] = {"promote_runs": promote_runs, "min_speedup": min_speedup, "timeout": timeout}
     gate |= {"setup_timeout": setup_timeout, "max_memory": max_memory}
     if (resume and replay) or not (target or resume or replay):
-        raise FlatstepError(
-            "Give --target to start a run, or one of --resume and --replay. --help lists the flags."
-        )
+        raise FlatstepError("Give --target to start a run, or one of --resume and --replay. --help lists the flags.")
     if run := resume or replay:
         _require_same_workload(_run_folder(run, root), target, workload)
     if replay:
@@ -95,9 +93,7 @@ def _run(optimizer: "Optimizer", budget: int | None, display: "Display") -> dict
 
     log = optimizer.log
     if budget is None:
-        budget = next(
-            (each.budget for each in reversed(log.events) if isinstance(each, Budgeted)), DEFAULT_BUDGET
-        )
+        budget = next((each.budget for each in reversed(log.events) if isinstance(each, Budgeted)), DEFAULT_BUDGET)
     display.say(f"Logging to {log.folder}")
     try:
         optimizer.run(max(budget - optimizer.spent, 0))
@@ -127,19 +123,13 @@ def _replay(run: Path, root: Path | None, gate: dict[str, Any], as_json: bool) -
             for each in replay(log, root, log.started.options.updated(**gate), display.say):
                 old = each.attempt
                 was = f"{old.verdict} {old.speedup:.3f}x" if old.speedup else old.verdict
-                display.attempt(
-                    old.number, each.result, f"{old.idea} (was {was}{', promoted' * old.promoted})"
-                )
-                rows.append(
-                    {"number": old.number, "logged": old.result.model_dump(), **each.result.model_dump()}
-                )
+                display.attempt(old.number, each.result, f"{old.idea} (was {was}{', promoted' * old.promoted})")
+                rows.append({"number": old.number, "logged": old.result.model_dump(), **each.result.model_dump()})
                 divergences += [f"Attempt {old.number}: {each.divergence}"] if each.divergence else []
         except Diverged as divergence:
             divergences.append(str(divergence))
         display.say(
-            "\n".join(["The replay diverged.", *divergences])
-            if divergences
-            else "The replay agrees with the log."
+            "\n".join(["The replay diverged.", *divergences]) if divergences else "The replay agrees with the log."
         )
     display.result(
         {"run": str(log.folder), "diverged": bool(divergences), "divergences": divergences, "attempts": rows}

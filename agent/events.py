@@ -82,8 +82,6 @@ class Measured(_Event):
     result: Result
 
 
-Event = Annotated[
-    Started | Budgeted | Skipped | Proposed | Judged | Promoted | Measured, Field(discriminator="event")
-]
+Event = Annotated[Started | Budgeted | Skipped | Proposed | Judged | Promoted | Measured, Field(discriminator="event")]
 
 EVENT: TypeAdapter[Event] = TypeAdapter(Event)

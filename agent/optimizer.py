@@ -15,12 +15,11 @@ from agent.patching import patch_in_worktree
 from agent.proposal import Context, Proposer
 from agent.rewrites.proposer import Rewrites
 from agent.run_log import Attempt, RunLog
-from bench.gate import Gate
+from bench.gate import Gate, open_gate
 from bench.options import GateOptions
 from bench.promotion import one_line, promote
 from bench.result import Result
 from bench.summary import describe_gate
-from flatten.baseline import ensure_baseline
 from flatten.errors import FlatstepError
 from flatten.rank_files import RankFiles
 from flatten.redaction import REDACTED, redact
@@ -82,21 +81,17 @@ class Optimizer:
         with ExitStack() as stack:
             self._session = stack.enter_context(Session(stored, say, Gate.PRELOADS + Rewrites.PRELOADS))
             say(redact(f"Optimizing {stored}. LLM: {llm} ({reason})"))
-            if _resumed is None:
-                ensure_baseline(self._session)
+            self.gate = (Gate if _resumed else open_gate)(self._session, options)
             self._incumbent = self._session.read(stored.optimized)
-            self.gate = Gate(self._session, options)
             say(describe_gate(self.gate))
             self.log = _resumed or RunLog.create(stored.root / "runs")
             self.log.on_event = on_event
             if _resumed is None:
-                self._session.read(stored.flattened).write(
-                    self.log.folder / "baseline" / stored.flattened.name
-                )
+                self._session.read(stored.flattened).write(self.log.folder / "baseline" / stored.flattened.name)
                 self._incumbent.write(self.log.folder / "baseline" / stored.optimized.name)
-                facts = {"target": str(stored.target), "name": stored.name, "settings": stored.settings}
-                choices = {"llm": llm, "base_url": base_url, "rewrites": rewrites, "options": options}
-                self.log.append(Started(**facts, **choices, digest=self._incumbent.digest))
+                facts: dict[str, Any] = {"target": str(stored.target), "name": stored.name, "settings": stored.settings}
+                facts |= {"llm": llm, "base_url": base_url, "rewrites": rewrites, "options": options}
+                self.log.append(Started(**facts, digest=self._incumbent.digest))
             else:
                 self._catch_up()
             self.log.append(Measured(when="opening", result=self.gate.opening))
@@ -109,14 +104,12 @@ class Optimizer:
         """Go on with the run in `runs/ID`, as it was started but for the keywords given here."""
         log = RunLog.open(Path(run))
         started = log.started
-        keywords = {"root": log.folder.parents[1], "name": started.name, "rewrites": started.rewrites}
+        keywords: dict[str, Any] = {"root": log.folder.parents[1], "name": started.name, "rewrites": started.rewrites}
         keywords |= started.options.model_dump()
         keywords |= {} if changes.get("llm") else {"llm": started.llm, "base_url": started.base_url}
         keywords |= {key: value for key, value in changes.items() if value is not None}
         if REDACTED in f"{keywords['llm']} {keywords.get('base_url')}":
-            raise FlatstepError(
-                "The run's --llm or --base-url held a secret, which is not stored. Give both again."
-            )
+            raise FlatstepError("The run's --llm or --base-url held a secret, which is not stored. Give both again.")
         return cls(started.target, _resumed=log, **keywords)
 
     def step(self) -> Attempt:
@@ -184,7 +177,7 @@ class Optimizer:
         proposal = next(filter(None, (proposer.propose(context) for proposer in proposers)), None)
         if proposal is None:
             raise Exhausted("The built-in rewrites are done, and there is no LLM to ask.")
-        fields = asdict(proposal) | {"attempt": self.log.next_number, "idea": one_line(proposal.idea)}
+        fields: dict[str, Any] = asdict(proposal) | {"attempt": self.log.next_number, "idea": one_line(proposal.idea)}
         self.log.write(fields["attempt"], "reply.md", fields.pop("reply"))
         proposed = Proposed(**fields)
         self.log.append(proposed)
@@ -192,9 +185,7 @@ class Optimizer:
 
     def _promote(self, candidate: RankFiles) -> None:
         attempt = self.log.attempts[-1]
-        self._incumbent, commit = promote(
-            self._session, self._incumbent, candidate, attempt.result, attempt.idea
-        )
+        self._incumbent, commit = promote(self._session, self._incumbent, candidate, attempt.result, attempt.idea)
         self._log_promotion(commit)
 
     def _log_promotion(self, commit: str) -> None:
@@ -208,11 +199,7 @@ class Optimizer:
         is_cut_short = last and last.verdict == "faster" and not last.promoted
         if last and is_cut_short and last.digest == self._incumbent.digest:
             self._log_promotion(self._session.repository.last_commit(stored.optimized))
-        elif log.incumbent_digest != self._incumbent.digest or log.started.settings.differences(
-            stored.settings
-        ):
+        elif log.incumbent_digest != self._incumbent.digest or log.started.settings.differences(stored.settings):
             raise FlatstepError(f"{stored} has changed since {log.folder} stopped. Start a new run.")
         elif last and is_cut_short:
-            self._promote(
-                patch_in_worktree(self._session, self._incumbent, log.read(last.number, "patch.diff"))[0]
-            )
+            self._promote(patch_in_worktree(self._session, self._incumbent, log.read(last.number, "patch.diff"))[0])

@@ -51,13 +51,9 @@ def replay(log: RunLog, root: Path, options: GateOptions, say: Say) -> Iterator[
                     yield Replayed(attempt, attempt.result)
                     continue
                 try:
-                    candidate = patch_in_worktree(session, incumbent, log.read(attempt.number, "patch.diff"))[
-                        0
-                    ]
+                    candidate = patch_in_worktree(session, incumbent, log.read(attempt.number, "patch.diff"))[0]
                 except BadReply as problem:
-                    raise Diverged(
-                        f"The patch of attempt {attempt.number} does not apply. {problem}"
-                    ) from None
+                    raise Diverged(f"The patch of attempt {attempt.number} does not apply. {problem}") from None
                 if candidate.digest != attempt.digest:
                     raise Diverged(f"The patch of attempt {attempt.number} gives other code than was judged.")
                 result = gate.judge(incumbent, candidate)

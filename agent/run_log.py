@@ -92,14 +92,10 @@ class RunLog:
             try:
                 fields = json.loads(line)
                 if number == 1 and fields["format"] != FORMAT:
-                    raise FlatstepError(
-                        f"{log._file} has format {fields['format']}; this flatstep reads {FORMAT}."
-                    )
+                    raise FlatstepError(f"{log._file} has format {fields['format']}; this flatstep reads {FORMAT}.")
                 log._absorb(EVENT.validate_python(fields))
             except (ValueError, KeyError, TypeError, IndexError, ValidationError):
-                raise FlatstepError(
-                    f"{log._file}, line {number}, is not an event that belongs there."
-                ) from None
+                raise FlatstepError(f"{log._file}, line {number}, is not an event that belongs there.") from None
         if not lines:
             raise FlatstepError(f"{log._file} is empty: the run never started.")
         return log
@@ -157,8 +153,6 @@ class RunLog:
                 if self.unjudged is None:
                     raise ValueError("a verdict with no proposal")
                 proposed, self.unjudged = self.unjudged, None
-                self.attempts.append(
-                    Attempt(event.attempt, proposed.source, proposed.idea, event.result, event.digest)
-                )
+                self.attempts.append(Attempt(event.attempt, proposed.source, proposed.idea, event.result, event.digest))
             case Promoted():
                 self.attempts[-1].commit, self.attempts[-1].header = event.commit, event.header

@@ -19,9 +19,7 @@ def _gate_flag(text: str) -> Any:
 
 PromoteRunsFlag = Annotated[int | None, _gate_flag("Consecutive runs that must show the gain. Default: 3.")]
 MinSpeedupFlag = Annotated[float | None, _gate_flag("The gain that each run must show. Default: 1.01.")]
-TimeoutFlag = Annotated[
-    float | None, _gate_flag("Seconds for one call. Default: 20 steps' time, at least 10.")
-]
+TimeoutFlag = Annotated[float | None, _gate_flag("Seconds for one call. Default: 20 steps' time, at least 10.")]
 SetupTimeoutFlag = Annotated[
     float | None,
     _gate_flag("Seconds for loading, builds and the first call. Default: 6 timeouts, at least 60."),
@@ -56,9 +54,8 @@ def bench_command(
 ) -> None:
     """Judge a candidate against the optimized files. With no candidate, measure those against eager."""
     from bench import promotion
-    from bench.gate import Gate
+    from bench.gate import Gate, open_gate
     from bench.summary import describe_against, describe_gate
-    from flatten.baseline import ensure_baseline
     from flatten.session import Session
 
     output = flags.Output(as_json)
@@ -76,8 +73,7 @@ def bench_command(
     sources = _read_candidate(candidate, stored) if candidate else None
 
     with Session(stored, output.say, preloads=Gate.PRELOADS) as session:
-        ensure_baseline(session)
-        gate, incumbent = Gate(session, options), session.read(stored.optimized)
+        gate, incumbent = open_gate(session, options), session.read(stored.optimized)
         output.say(describe_gate(gate))
         peak = {"peak_tflops": gate.peak.tflops, "peak_source": gate.peak.source}
         if candidate is None or sources is None:
@@ -89,15 +85,11 @@ def bench_command(
         if isinstance(sources, tuple):
             files = replace(incumbent, sources=sources)
         elif incumbent.edits_constants(sources):
-            raise FlatstepError(
-                f"{candidate} has other rank constants than rank 0's file, which it must be a copy of."
-            )
+            raise FlatstepError(f"{candidate} has other rank constants than rank 0's file, which it must be a copy of.")
         else:
             files = incumbent.carry_over(sources)
         result, commit = gate.judge(incumbent, files), None
-        figures = (
-            describe_against("incumbent", "candidate", result, gate) if result.speedup else result.feedback
-        )
+        figures = describe_against("incumbent", "candidate", result, gate) if result.speedup else result.feedback
         output.say(f"{result.verdict}\n{figures}")
         if promote and result.verdict == "faster":
             commit = promotion.promote(session, incumbent, files, result, idea or candidate.name)[1]

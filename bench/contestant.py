@@ -73,16 +73,12 @@ class Contestant:
         is_slow = self.calls == 0 or draw.probe == "tiny"
         self.team.call("prepare", limits.setup_s, **draw._asdict())
         start = time.perf_counter()
-        times = self.team.call(
-            "timed_run", limits.setup_s if is_slow else limits.call_s, warming_up=warming_up
-        )
+        times = self.team.call("timed_run", limits.setup_s if is_slow else limits.call_s, warming_up=warming_up)
         controller_seconds = time.perf_counter() - start
         reports = self.team.call("check", limits.setup_s)
         self.draw = draw
         self.calls += 1
-        complaints = [
-            f"On rank {rank}, {each['complaint']}." for rank, each in enumerate(reports) if each["complaint"]
-        ]
+        complaints = [f"On rank {rank}, {each['complaint']}." for rank, each in enumerate(reports) if each["complaint"]]
         return Call(
             seconds=max(each["seconds"] for each in times),
             controller_seconds=controller_seconds,
@@ -105,9 +101,7 @@ class Contestant:
         def watch() -> str | None:
             for rank, (process, ceiling) in enumerate(zip(processes, ceilings, strict=True)):
                 if process.is_running() and process.memory_info().rss > ceiling:
-                    return (
-                        f"Rank {rank} was stopped after it had grown by more than {mebibytes(growth_bytes)}."
-                    )
+                    return f"Rank {rank} was stopped after it had grown by more than {mebibytes(growth_bytes)}."
             return None
 
         self.team.watch = watch

@@ -48,7 +48,7 @@ class Duel:
         for side in (self._reference, challenger):
             side.release()  # so that the held outputs do not count towards the peak
 
-    def time(self, rule: Rule, say: Callable[[str], None]) -> Run:
+    def time(self, rule: Rule, say: Callable[[str], None] | None) -> Run:
         run, pair_s = Run(), 0.0
         if not self._take_turns:
             self._exchange([Draw(new_seed())])  # the allocators fill again
@@ -58,16 +58,14 @@ class Duel:
             for challenger_first in random.sample([False, True], 2):
                 count = _TURN_CALLS if self._take_turns else 1
                 numbers = range(len(run.reference) + 1, len(run.reference) + 1 + count)
-                draws = [
-                    Draw(new_seed(), "ordinary" if number % _MOVE_EVERY else "moved") for number in numbers
-                ]
+                draws = [Draw(new_seed(), "ordinary" if number % _MOVE_EVERY else "moved") for number in numbers]
                 ours, theirs = self._exchange(draws, challenger_first=challenger_first)
                 run.reference += ours
                 run.challenger += theirs
             pair_s = (time.monotonic() - start) / len(run.reference)
             planned = rule.planned_pairs(pair_s)
-            if is_first and planned * pair_s > _ANNOUNCED_WAIT_S:
-                say(f"The step is slow, so this run takes {planned} pairs: about {planned * pair_s:.0f} s")
+            if say and is_first and planned * pair_s > _ANNOUNCED_WAIT_S:
+                say(f"The step is slow, so a run takes only {planned} pairs, and about {planned * pair_s:.0f} s")
         return run
 
     def _exchange(
@@ -92,9 +90,7 @@ class Duel:
             if theirs.complaint:
                 raise Rejection("mismatch", theirs.complaint)
             if differing(ours.digests, theirs.digests):
-                feedback = explain_mismatch(
-                    self._reference, self._challenger, draw, ours.digests, theirs.digests
-                )
+                feedback = explain_mismatch(self._reference, self._challenger, draw, ours.digests, theirs.digests)
                 raise Rejection("mismatch", feedback)
             ours.digests = theirs.digests = []
         skipped = int(self._take_turns and not warming_up)

@@ -1,7 +1,6 @@
 """The gate: a candidate passes if it is byte-equal to the incumbent, reliably faster, and within memory."""
 
 import re
-from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
@@ -11,7 +10,8 @@ from bench.contestant import Contestant, Draw, Limits
 from bench.decision import Rule
 from bench.duel import Duel, Run
 from bench.options import GateOptions
-from bench.result import BYTE_EQUAL, Rejection, Result, Verdict, mebibytes
+from bench.result import Rejection, Result, Verdict, mebibytes
+from flatten.baseline import ensure_baseline, flatten, has_own_work
 from flatten.errors import FlatstepError
 from flatten.manifest import changed_conditions
 from flatten.rank_files import RankFiles, rank_file_name
@@ -25,6 +25,23 @@ _CLOCK_TOLERANCE_S = 2e-4
 _OUT_OF_MEMORY = re.compile(r"MemoryError|can't allocate memory|std::bad_alloc")
 
 
+class Stale(FlatstepError):
+    """The stored files no longer do what eager does."""
+
+
+def open_gate(session: Session, options: GateOptions) -> "Gate":
+    """Flatten first if the files are missing, or if they are stale and no work would be lost."""
+    ensure_baseline(session)
+    try:
+        return Gate(session, options)
+    except Stale:
+        if has_own_work(session):
+            raise
+    session.say("The files no longer do what eager does and hold no promotion, so they are flattened again")
+    flatten(session)
+    return Gate(session, options)
+
+
 class Gate:
     PRELOADS = ("bench.worker.side",)
     """What a session's workers should import before they fork."""
@@ -36,7 +53,7 @@ class Gate:
         """
         self._session, self._options = session, options
         self.rule = Rule(options.promote_runs, options.min_speedup)
-        self._manifest = session.manifest(session.stored.optimized)
+        self.manifest = session.manifest(session.stored.optimized)
         self._survey()
         session.say("Checking the optimized files against eager")
         self.opening = self.measure(session.read(session.stored.optimized), runs=1)
@@ -45,20 +62,32 @@ class Gate:
 
     def judge(self, incumbent: RankFiles, candidate: RankFiles) -> Result:
         for rank, source in enumerate(candidate.sources):
-            if reason := static_check.refusal(
-                candidate.header + source, rank_file_name(candidate.name, rank)
-            ):
+            if reason := static_check.refusal(candidate.header + source, rank_file_name(candidate.name, rank)):
                 return Result(verdict="refused", feedback=redact(reason))
-        return self._compare(incumbent, candidate, self.rule, self._limits, self.memory_budget_bytes)
+        runs: list[Run] = []
+        verdict: Verdict | None = None
+        try:
+            while verdict is None:
+                runs.append(self._run(incumbent, candidate, self._limits, is_first=not runs))
+                self._audit(runs[-1])
+                verdict = self.rule.verdict([run.pairs for run in runs])
+        except Rejection as rejection:
+            return Result(verdict=rejection.verdict, feedback=redact(str(rejection)))
+        result = self._result(verdict, runs)
+        if verdict == "inconclusive":
+            result.feedback += (
+                f" It takes {self.rule.min_speedup:g}x in each of {self.rule.runs} runs and an interval above 1."
+            )
+            result.feedback += " This is a near miss: combine it with other gains." if (result.speedup or 0) > 1 else ""
+        return result
 
     def measure(self, files: RankFiles, runs: int | None = None) -> Result:
-        """`files` against eager. It is an error if they are not byte-equal."""
-        rule = Rule(runs or self.rule.runs, self.rule.min_speedup)
-        limits = Limits(self._limits.setup_s, 10 * (self._limits.setup_s or 0))
-        result = self._compare(None, files, rule, limits, budget_bytes=None)
-        if result.verdict not in BYTE_EQUAL:
-            raise self._stale("optimized", result.feedback)
-        return result
+        """`files` against eager, in every one of the runs. It is an error if they are not byte-equal."""
+        try:
+            made = [self._run(None, files, self._generous_limits, not n) for n in range(runs or self.rule.runs)]
+        except Rejection as rejection:
+            raise self._stale("optimized", str(rejection)) from None
+        return self._result(self.rule.verdict([run.pairs for run in made]) or "inconclusive", made)
 
     def profile(self, files: RankFiles) -> str:
         """Where rank 0's time goes."""
@@ -89,87 +118,56 @@ class Gate:
                 if probe is None:
                     raise self._stale("flattened", str(failure)) from None
                 self._probes.remove(probe)  # the model branches on such weights, or asserts against them
-                session.say(
-                    f"The model does not run on {probe} weights, so candidates are not checked on them"
-                )
+                session.say(f"The model does not run on {probe} weights, so candidates are not checked on them")
         peak_bytes = max(call.peak_bytes for call in calls)
         default_budget = peak_bytes + max(peak_bytes // 10, _MEMORY_MARGIN_BYTES)
         self.memory_budget_bytes = self._options.max_memory or default_budget
         # Beside this side's weights: the other side's, both steps, and the outputs that the warm-up holds.
-        ranks_per_device = (
-            session.stored.target.world_size if session.stored.target.device_type == "cpu" else 1
-        )
+        ranks_per_device = session.stored.target.world_size if session.stored.target.device_type == "cpu" else 1
         self.take_turns = 2.5 * ranks_per_device * peak_bytes > free_bytes
         self._set_timeouts(calls[-1].seconds)
 
     def _read_device(self, side: Contestant) -> None:
-        manifest = self._manifest
+        manifest = self.manifest
         self.conditions = side.team.call("conditions")[0]
         self.changes = changed_conditions(manifest.conditions, self.conditions)
         if self.changes:
             self._session.say(f"Since the files were proven, {'; '.join(self.changes)}")
         peak = mfu.choose_peak(manifest, self.conditions["device"], self._session.stored.settings.peak_tflops)
-        self.peak = peak or mfu.Peak(
-            side.team.call("measure_peak_tflops", dtype=manifest.compute_dtype)[0], "measured"
-        )
+        self.peak = peak or mfu.Peak(side.team.call("measure_peak_tflops", dtype=manifest.compute_dtype)[0], "measured")
 
     def _set_timeouts(self, step_s: float) -> None:
         call_s = self._options.timeout or max(10.0, 20 * step_s)
         setup_s = self._options.setup_timeout or max(60.0, 6 * call_s, 20 * step_s)
+        self._generous_limits = Limits(10 * setup_s, 10 * setup_s)  # for code that is not on trial
         on_cpu = self._session.stored.target.device_type == "cpu"
         # Room for held outputs and loaded libraries. A GPU's allocator fails by itself, so that cap is the host's.
         self._limits = Limits(call_s, setup_s, self.memory_budget_bytes + (1 << 30) if on_cpu else 32 << 30)
 
-    def _stale(self, which: str, feedback: str) -> FlatstepError:
+    def _stale(self, which: str, feedback: str) -> Stale:
         stored = self._session.stored
         cause = "; ".join(self.changes) or "the model's code or the files have changed"
-        return FlatstepError(
+        return Stale(
             f"The {which} files of {stored} no longer do what eager does ({cause}).\n{feedback}\n"
             "Undo that change, or run `python -m flatten --restart`, which moves the old files to superseded/."
         )
 
-    def _compare(
-        self,
-        reference: RankFiles | None,
-        challenger: RankFiles,
-        rule: Rule,
-        limits: Limits,
-        budget_bytes: int | None,
-    ) -> Result:
-        runs: list[Run] = []
-        verdict: Verdict | None = None
-        try:
-            while verdict is None:
-                runs.append(self._run(reference, challenger, rule, limits, () if runs else self._probes))
-                self._audit(runs, budget_bytes)
-                verdict = rule.verdict([run.pairs for run in runs])
-        except Rejection as rejection:
-            return Result(verdict=rejection.verdict, feedback=redact(str(rejection)))
-        return self._result(verdict, runs, rule)
-
-    def _run(
-        self,
-        reference: RankFiles | None,
-        challenger: RankFiles,
-        rule: Rule,
-        limits: Limits,
-        probes: Sequence[str],
-    ) -> Run:
+    def _run(self, reference: RankFiles | None, challenger: RankFiles, limits: Limits, is_first: bool) -> Run:
         session = self._session
         with ExitStack() as stack:
 
             def staged(files: RankFiles) -> Path:
                 return stack.enter_context(session.staged(files))
 
-            ours = stack.enter_context(Contestant(session, Limits(*[10 * (self._limits.setup_s or 0)] * 2)))
+            ours = stack.enter_context(Contestant(session, self._generous_limits))
             theirs = stack.enter_context(Contestant(session, limits))
             try:
                 if reference:
                     ours.load(staged(reference))
                 theirs.load(staged(challenger))
                 duel = Duel(ours, theirs, self.take_turns)
-                duel.warm_up(probes)
-                return duel.time(rule, session.say)
+                duel.warm_up(self._probes if is_first else ())
+                return duel.time(self.rule, session.say if is_first else None)
             except TeamFailure as failure:
                 if failure.team is ours.team and session.pool.is_warm:
                     raise FlatstepError(
@@ -178,47 +176,32 @@ class Gate:
                 verdict = "over_memory" if _OUT_OF_MEMORY.search(str(failure)) else failure.kind
                 raise Rejection(verdict, str(failure)) from None
 
-    def _audit(self, runs: list[Run], budget_bytes: int | None) -> None:
+    def _audit(self, run: Run) -> None:
         """Reject what only a whole run shows."""
-        run, stored = runs[-1], self._session.stored
+        stored, budget_bytes = self._session.stored, self.memory_budget_bytes
         peak_bytes = max(call.peak_bytes for call in run.challenger)
-        if budget_bytes and peak_bytes > budget_bytes:
+        if peak_bytes > budget_bytes:
             feedback = f"Peak memory is {mebibytes(peak_bytes)}, and the budget is {mebibytes(budget_bytes)}."
             raise Rejection("over_memory", feedback)
         both = list(zip(run.reference, run.challenger, strict=True))
         claimed_s = median(a.seconds - b.seconds for a, b in both)
         unseen = [(a.seconds - b.seconds) - (a.controller_seconds - b.controller_seconds) for a, b in both]
-        if claimed_s > 0 and decision.median_interval(unseen, 0.99).low > max(
-            claimed_s / 2, _CLOCK_TOLERANCE_S
-        ):
-            raise Rejection(
-                "refused", "The controller's clock does not show the gain that the workers report."
-            )
+        if claimed_s > 0 and decision.median_interval(unseen, 0.99).low > max(claimed_s / 2, _CLOCK_TOLERANCE_S):
+            raise Rejection("refused", "The controller's clock does not show the gain that the workers report.")
         cores = median(call.cpu_seconds / call.seconds for call in run.challenger)
         if str(stored.target) == "cpu" and cores > stored.settings.threads + 0.25:
-            raise Rejection(
-                "refused", f"step keeps {cores:.1f} cores busy, and threads is {stored.settings.threads}."
-            )
+            raise Rejection("refused", f"step keeps {cores:.1f} cores busy, and threads is {stored.settings.threads}.")
 
-    def _result(self, verdict: Verdict, runs: list[Run], rule: Rule) -> Result:
+    def _result(self, verdict: Verdict, runs: list[Run]) -> Result:
         pairs = [pair for run in runs for pair in run.pairs]
         gain, by_run = decision.speedup(pairs), [decision.speedup(run.pairs).value for run in runs]
         step_s = median(pair.challenger_s for pair in pairs)
         bounded = gain.low > 0
-        interval = (
-            f"{decision.CONFIDENCE:.1%} interval {gain.low:.3f} to {gain.high:.3f}"
-            if bounded
-            else "no interval"
-        )
+        interval = f"{decision.CONFIDENCE:.1%} interval {gain.low:.3f} to {gain.high:.3f}" if bounded else "no interval"
         feedback = (
             f"Byte-equal, {gain.value:.3f}x ({interval}; {len(pairs)} pairs; "
             f"by run {', '.join(f'{value:.3f}' for value in by_run)})."
         )
-        if verdict == "inconclusive":
-            feedback += (
-                f" It takes {rule.min_speedup:g}x in each of {rule.runs} runs and an interval above 1."
-            )
-            feedback += " This is a near miss: combine it with other gains." if gain.value > 1 else ""
         if self.take_turns:
             feedback += " The two sides took turns, since they do not fit the device together."
         return Result(
@@ -231,8 +214,8 @@ class Gate:
             noise=decision.noise(pairs),
             step_time_ms=step_s * 1e3,
             reference_step_time_ms=median(pair.reference_s for pair in pairs) * 1e3,
-            tflops=mfu.tflops(self._manifest.flops_per_rank, step_s),
-            mfu=mfu.mfu_percent(self._manifest.flops_per_rank, step_s, self.peak.tflops),
+            tflops=mfu.tflops(self.manifest.flops_per_rank, step_s),
+            mfu=mfu.mfu_percent(self.manifest.flops_per_rank, step_s, self.peak.tflops),
             peak_memory_bytes=max(call.peak_bytes for run in runs for call in run.challenger),
             reference_peak_memory_bytes=max(call.peak_bytes for run in runs for call in run.reference),
             took_turns=self.take_turns,

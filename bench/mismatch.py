@@ -7,6 +7,7 @@ from typing import Any
 
 from bench.contestant import Contestant, Draw
 from flatten.baseline import Digests, differing
+from flatten.errors import some_of
 from flatten.workers.team import TeamFailure
 
 _DETAILED = 4
@@ -31,20 +32,14 @@ def explain_mismatch(
     # A changed input explains all else, and backward reaches the last gradients first.
     names = [name for name in reversed(wrong) if rank in wrong[name]]
     names.sort(key=lambda name: (name.startswith("gradient"), name != "loss"))
-    details = {
-        name: _layout_problem(expected[rank].get(name), found[rank].get(name)) for name in names[:_DETAILED]
-    }
+    details = {name: _layout_problem(expected[rank].get(name), found[rank].get(name)) for name in names[:_DETAILED]}
     parting = None
     with contextlib.suppress(TeamFailure):  # a candidate that breaks while it is examined is still a mismatch
-        details |= _compare(
-            reference, challenger, draw, rank, [name for name in details if not details[name]]
-        )
+        details |= _compare(reference, challenger, draw, rank, [name for name in details if not details[name]])
         parting = _first_differing_value(reference, challenger, draw, rank)
     lines += [f"- {name} (rank {rank}): {detail or 'differs'}" for name, detail in details.items()]
     if rest := [name for name in wrong if name not in details]:
-        lines.append(
-            f"- also: {', '.join(rest[:6])}" + (f" and {len(rest) - 6} more" if len(rest) > 6 else "")
-        )
+        lines.append(f"- also: {some_of(rest, 6)}")
     return "\n".join([*lines, *filter(None, [parting])])
 
 
@@ -55,9 +50,7 @@ def _layout_problem(expected: str | None, found: str | None) -> str | None:
     return f"wrong shape, dtype or strides: expected {ours}, got {theirs}" if ours != theirs else None
 
 
-def _compare(
-    reference: Contestant, challenger: Contestant, draw: Draw, rank: int, names: list[str]
-) -> dict[str, str]:
+def _compare(reference: Contestant, challenger: Contestant, draw: Draw, rank: int, names: list[str]) -> dict[str, str]:
     assert challenger.folder
     with tempfile.TemporaryDirectory(prefix="flatstep-") as folder:
         if challenger.draw != draw:
@@ -70,9 +63,7 @@ def _compare(
     return details
 
 
-def _first_differing_value(
-    reference: Contestant, challenger: Contestant, draw: Draw, rank: int
-) -> str | None:
+def _first_differing_value(reference: Contestant, challenger: Contestant, draw: Draw, rank: int) -> str | None:
     """Compares the values that both files bind once, under one name, in the same call of one function."""
     if reference.folder is None:
         return None
@@ -83,9 +74,7 @@ def _first_differing_value(
         side.release()
         keys = [(function, call, name, layout) for (function, call, _), name, layout, _ in values]
         counts = Counter(keys)
-        return {
-            key: (value[0][2], value[3]) for key, value in zip(keys, values, strict=True) if counts[key] == 1
-        }
+        return {key: (value[0][2], value[3]) for key, value in zip(keys, values, strict=True) if counts[key] == 1}
 
     expected = named_values(reference)
     for key, (line, digest) in named_values(challenger).items():

@@ -32,9 +32,7 @@ def promote(
     """Commit `candidate` on the current branch. Returns the new incumbent and the commit."""
     stored, repository = session.stored, session.repository
     if session.read(stored.optimized) != incumbent:
-        raise FlatstepError(
-            f"The optimized files of {stored} changed during the run, so nothing was promoted."
-        )
+        raise FlatstepError(f"The optimized files of {stored} changed during the run, so nothing was promoted.")
     before = incumbent.contents(stored.optimized)
     if repository.has_changes(list(before)):
         repository.commit({path: path.read_bytes() for path in before}, f"Keep the edits made to {stored}")

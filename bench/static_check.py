@@ -27,6 +27,7 @@ _SETTINGS = (
     "sched_setaffinity",
     "setpriority",
     "nice",
+    "mallopt",
 )
 _NAMES = {
     **dict.fromkeys((*_REFLECTION, *_HOOKS), "it reaches the harness"),
@@ -61,11 +62,7 @@ def _problems(tree: ast.Module) -> Iterator[tuple[int, str]]:
                 path = alias.name if isinstance(node, ast.Import) else f"{node.module}.{alias.name}"
                 top, last = path.split(".")[0], path.split(".")[-1]
                 imported[alias.asname or alias.name.split(".")[0]] = path
-                if (
-                    reason := _MODULES.get(top)
-                    or _NAMES.get(last)
-                    or (path == "sys.modules" and _NAMES["f_back"])
-                ):
+                if reason := _MODULES.get(top) or _NAMES.get(last) or (path == "sys.modules" and _NAMES["f_back"]):
                     yield node.lineno, f"{path} may not be imported: {reason}"
 
     def is_imported(node: ast.expr) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from flatten import kit
-from flatten.errors import FlatstepError
+from flatten.errors import FlatstepError, some_of
 from flatten.folding.file import print_rank_files
 from flatten.manifest import Manifest
 from flatten.rank_files import RankFiles, constants_name, kit_name, manifest_name, rank_file_name
@@ -32,7 +32,7 @@ def flatten(session: Session, *, restart: bool = False) -> str:
     Optimized files are kept. With `restart` they move to `superseded/` and the baseline takes their place.
     """
     stored = session.stored
-    keep = _has_own_work(session)
+    keep = has_own_work(session)
     if keep and not restart and (changes := _changed_settings(session)):
         raise FlatstepError(
             f"The optimized files of {stored} were made with other settings ({'; '.join(changes)}). "
@@ -92,9 +92,7 @@ def _trace_and_check(session: Session) -> RankFiles:
             flat.call("load", folder=str(folder), name=name)
             found = [flat.call("sample", seed=seed) for seed in seeds]
     except TeamFailure as failure:
-        raise FlatstepError(
-            f"The trace of {stored} fails on new inputs, so it was not kept.\n{failure}"
-        ) from None
+        raise FlatstepError(f"The trace of {stored} fails on new inputs, so it was not kept.\n{failure}") from None
     for seed, ours, theirs in zip(seeds, expected, found, strict=True):
         if wrong := differing(ours, theirs):
             raise _explain(session, seed, ours, wrong)
@@ -107,8 +105,7 @@ def _trace_and_check(session: Session) -> RankFiles:
 def _explain(session: Session, seed: int, expected: Digests, wrong: dict[str, list[int]]) -> FlatstepError:
     with session.start_rank() as eager:
         unstable = differing(expected, eager.call("sample", seed=seed))
-    names = list(unstable or wrong)
-    listed = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+    listed = some_of(list(unstable or wrong))
     if unstable:
         return FlatstepError(
             f"{session.stored} does not repeat itself: two eager runs from one seed differ in {listed}. "
@@ -140,7 +137,7 @@ def _has_files(session: Session, folder: Path) -> bool:
     return any(path.name != kit_name(session.stored.name) for path in _own_files(session, folder))
 
 
-def _has_own_work(session: Session) -> bool:
+def has_own_work(session: Session) -> bool:
     """Whether the optimized files are anything but a copy of the baseline."""
     baseline = {path.name: path.read_bytes() for path in _own_files(session, session.stored.flattened)}
     optimized = _own_files(session, session.stored.optimized)

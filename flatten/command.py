@@ -18,9 +18,7 @@ def flatten_command(
     ac: flags.AcFlag = None,
     threads: flags.ThreadsFlag = None,
     root: flags.RootFlag = Path(),
-    restart: bool = typer.Option(
-        False, "--restart", help="Move the optimized files to superseded/ and begin anew."
-    ),
+    restart: bool = typer.Option(False, "--restart", help="Move the optimized files to superseded/ and begin anew."),
     as_json: flags.JsonFlag = False,
 ) -> None:
     """Trace a workload into one file per rank, check it against eager, and commit it."""
@@ -33,8 +31,6 @@ def flatten_command(
     stored = StoredWorkload.select(target, root=root, model=model, name=name, **settings)
     with Session(stored, output.say) as session:
         commit = flatten(session, restart=restart)
-    files = [
-        str(stored.flattened / rank_file_name(stored.name, rank)) for rank in range(stored.target.world_size)
-    ]
+    files = [str(stored.flattened / rank_file_name(stored.name, rank)) for rank in range(stored.target.world_size)]
     output.say(f"The baseline is {files[0]}, in commit {commit[:8]}")
     output.result({"target": str(stored.target), "name": stored.name, "files": files, "commit": commit})

@@ -45,9 +45,7 @@ class Output:
             print(json.dumps(fields), flush=True)
 
 
-def run(
-    commands: Callable[..., None] | dict[str, Callable[..., None]], program: str, about: str = ""
-) -> NoReturn:
+def run(commands: Callable[..., None] | dict[str, Any], program: str, about: str = "") -> NoReturn:
     """Run one command, or one of several by name, and exit."""
     app = typer.Typer(help=about or None, add_completion=False, pretty_exceptions_enable=False)
     for name, command in commands.items() if isinstance(commands, dict) else [(program, commands)]:

@@ -3,9 +3,7 @@
 from typing import Any
 
 
-def flops_per_token(
-    model: Any, *, embedding: Any, layers: int, heads: int, head_dim: int, seq_len: int
-) -> int:
+def flops_per_token(model: Any, *, embedding: Any, layers: int, heads: int, head_dim: int, seq_len: int) -> int:
     """6 N + 12 x layers x heads x head dim x sequence length.
 
     N leaves out `embedding`, the input embedding's weight, unless the output head shares it.

@@ -28,7 +28,7 @@ class Layout(NamedTuple):
     def __str__(self) -> str:
         """As the rank files' comments have it: `f32[2, 64]`, with strides unless they are row-major."""
         dtype = self.dtype.replace("float", "f").replace("int", "i").replace("ui", "u")
-        row_major, step = [], 1
+        row_major, step = list[int](), 1
         for size in reversed(self.shape):
             row_major.insert(0, step)
             step *= max(size, 1)

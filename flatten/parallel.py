@@ -66,9 +66,7 @@ def apply_checkpointing(workload: Workload, mode: str) -> None:
         return
     blocks = workload.named_blocks()
     if not blocks:
-        raise FlatstepError(
-            f"ac = {mode!r} checkpoints each block, and this model has none. Name its blocks."
-        )
+        raise FlatstepError(f"ac = {mode!r} checkpoints each block, and this model has none. Name its blocks.")
     options: dict[str, Any] = {"use_reentrant": False}
     if mode == "selective":
         saved = [getattr(torch.ops.aten, name).default for name in _SAVED_OPS]
@@ -83,9 +81,7 @@ def apply_fsdp(workload: Workload, mesh: Mesh, settings: Settings) -> None:
         return
     policy = MixedPrecisionPolicy()
     if settings.mixed_precision and settings.dtype:
-        policy = MixedPrecisionPolicy(
-            getattr(torch, settings.dtype), torch.float32, cast_forward_inputs=False
-        )
+        policy = MixedPrecisionPolicy(getattr(torch, settings.dtype), torch.float32, cast_forward_inputs=False)
     for unit in [*workload.named_blocks().values(), workload.model]:
         fully_shard(unit, mesh=mesh.axes["fsdp"], mp_policy=policy)
 
@@ -107,9 +103,7 @@ def fsdp_units(workload: Workload) -> dict[str, list[str]]:
     for prefix, unit_names in members.items():
         for name in unit_names:
             if owners.setdefault(name, prefix) != prefix:
-                raise FlatstepError(
-                    f"fsdp cannot shard {name}, which {prefix[:-1]} shares with another unit."
-                )
+                raise FlatstepError(f"fsdp cannot shard {name}, which {prefix[:-1]} shares with another unit.")
     return members
 
 

@@ -11,12 +11,12 @@ import torch.distributed as dist
 
 from flatten import batches, parallel, sharding
 from flatten.conditions import current_conditions, fix_conditions
-from flatten.digest import Digester
+from flatten.digest import Digester, rng_states
+from flatten.flat_step import FlatStep, import_rank_file
 from flatten.inputs import Inputs, Probe
 from flatten.manifest import Layout, Manifest
 from flatten.models.build import build_workload
 from flatten.rank_files import manifest_name, rank_file_name
-from flatten.runtime import FlatStep, import_rank_file
 from flatten.settings import Settings
 from flatten.target import Target
 
@@ -97,11 +97,7 @@ class Rank(Job):
         return found | {f"batch {name}": tensor for name, tensor in batches.tensors(self.batch).items()}
 
     def results(self) -> dict[str, torch.Tensor]:
-        found = self.outputs() | self.state()
-        found["RNG state"] = torch.get_rng_state()
-        if self.mesh.device.type == "cuda":
-            found["CUDA RNG state"] = torch.cuda.get_rng_state()
-        return found
+        return self.outputs() | self.state() | rng_states(self.mesh.device)
 
     def vacuous(self) -> str | None:
         """Why the last step's outputs would prove nothing if a candidate matched them."""

@@ -58,9 +58,7 @@ class Repository:
             lock.acquire(blocking=False)
         except filelock.Timeout:
             who = f"process {holder.read_text()}" if holder.exists() else "another process"
-            raise FlatstepError(
-                f"{stored} is locked by {who}. Wait for that run to end, or stop it."
-            ) from None
+            raise FlatstepError(f"{stored} is locked by {who}. Wait for that run to end, or stop it.") from None
         try:
             holder.write_text(str(os.getpid()))
             yield

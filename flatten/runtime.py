@@ -1,32 +1,35 @@
-"""Run a rank file in place of a model's forward and backward."""
+"""Use a target's result from your own program."""
 
-import sys
-import warnings
-from collections.abc import Callable, Mapping
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from types import ModuleType
-from typing import Any
 
+import numpy
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from flatten import batches, sharding
-from flatten.conditions import current_conditions
 from flatten.errors import FlatstepError
-from flatten.manifest import Layout, Manifest, changed_conditions
-from flatten.models.spec import locate_model
+from flatten.first_use import CheckedStep
+from flatten.flat_step import FlatStep, import_rank_file
+from flatten.manifest import Manifest
+from flatten.models.spec import HF, locate_model
 from flatten.rank_files import manifest_name, rank_file_name
+from flatten.settings import Settings
 from flatten.stored import StoredWorkload
-from flatten.workload import Workload
+from flatten.workload import Workload, causal_lm_loss
 
 
 def load_step(
-    target: str, model: nn.Module, *, root: str | Path = ".", name: str | None = None
-) -> "FlatStep":
+    target: str, model: nn.Module, *, root: str | Path = ".", name: str | None = None, check: bool = True
+) -> FlatStep:
     """The target's optimized step, bound to `model`.
 
     >>> step = load_step("cpu", model)
     >>> loss = step(batch)  # loss = loss_fn(model, batch); loss.backward()
+
+    With `check`, the first call also runs eagerly, and raises if a bit differs. That takes the
+    workload's loss function, so a workload of your own is built once more here.
     """
     stored = StoredWorkload.select(target, root=root, name=name)
     if stored.target.world_size > 1:
@@ -35,138 +38,39 @@ def load_step(
     if not file.exists():
         raise FlatstepError(f"There is no {file}. Make it with: python -m flatten --target {target}")
     manifest = Manifest.read(stored.optimized / manifest_name(stored.name))
-    step = FlatStep(import_rank_file(file, file.read_bytes()).step, manifest, model, groups={})
+    function = import_rank_file(file, file.read_bytes()).step
+    if check:
+        loss = causal_lm_loss if manifest.settings.model.startswith(HF) else _build(manifest.settings, stored.root).loss
+        step: FlatStep = CheckedStep(function, manifest, model, {}, loss=loss)
+    else:
+        step = FlatStep(function, manifest, model, {})
     step.require_traced_model()
-    if changes := changed_conditions(manifest.conditions, current_conditions(step.device)):
-        warnings.warn(f"{stored} was proven under other conditions: {'; '.join(changes)}.", stacklevel=2)
     return step
 
 
 def load_workload(target: str, *, root: str | Path = ".", name: str | None = None) -> Workload:
     """The target's workload on the CPU, whole and unwrapped: its model, `batch` and `loss`."""
-    from flatten.models.build import build_workload
     from flatten.parallel import materialize
 
     stored = StoredWorkload.select(target, root=root, name=name)
-    workload = build_workload(locate_model(stored.settings.model, stored.root, tp=1), stored.settings)
+    workload = _build(stored.settings.model_copy(update={"mixed_precision": False}), stored.root)
     materialize(workload, torch.device("cpu"))
     return workload
 
 
-def import_rank_file(path: Path, code: bytes) -> ModuleType:
-    """Run `code` as a new module. Not through importlib, whose cache can serve an earlier edit."""
-    module = ModuleType(f"flatstep_rank_file_{abs(hash((path, code)))}")
-    module.__file__ = str(path)
-    sys.modules[module.__name__] = module  # dataclasses and Triton look their module up there
-    exec(compile(code, path, "exec", dont_inherit=True), vars(module))
-    return module
+def _build(settings: Settings, root: Path) -> Workload:
+    from flatten.models.build import build_workload
+
+    with _keeping_random_state():
+        return build_workload(locate_model(settings.model, root, tp=1), settings)
 
 
-class _Slot:
-    """Where a module keeps one parameter or buffer. What is there may be replaced between calls."""
-
-    def __init__(self, model: nn.Module, name: str) -> None:
-        owner, _, self._key = name.rpartition(".")
-        module = model.get_submodule(owner)
-        self._name = name
-        self._table: dict[str, Any] = (
-            module._parameters if self._key in module._parameters else module._buffers
-        )
-        self.tensor = self._table[self._key]
-        self._is_sharded, self._requires_grad = sharding.is_sharded(self.tensor), self.tensor.requires_grad
-        self._layout = Layout.of(sharding.local(self.tensor))
-        self._device, self._address = self.tensor.device, -1
-
-    def read(self) -> Tensor:
-        """This rank's part, outside autograd. The alias is made anew only when the memory has moved."""
-        tensor = self.tensor = self._table[self._key]
-        part = sharding.local(tensor) if self._is_sharded else tensor
-        if part.data_ptr() != self._address or part.stride() != self._layout.strides:
-            if str(Layout.of(part)) != str(self._layout) or part.device != self._device:
-                raise FlatstepError(
-                    f"{self._name} was {self._layout} on {self._device} when the step was loaded, "
-                    f"and is {Layout.of(part)} on {part.device} now."
-                )
-            self._address, self._alias = part.data_ptr(), part.data.as_strided(*self._layout[1:])
-        if tensor.requires_grad is not self._requires_grad:
-            raise FlatstepError(f"requires_grad of {self._name} has changed since the step was loaded.")
-        alias: Tensor = self._alias
-        return alias
-
-
-class FlatStep:
-    """Reads the model's live parameters and buffers, and accumulates into `.grad`. The gate times this."""
-
-    def __init__(
-        self, step: Callable[..., Any], manifest: Manifest, model: nn.Module, groups: Mapping[str, Any]
-    ) -> None:
-        self._step, self._manifest, self._model, self._groups = step, manifest, model, dict(groups)
-        self._loss_dtype = getattr(torch, manifest.loss_dtype)
-        # Walking the modules on each call would take as long as a small model's layer.
-        tensors = [*model.named_parameters(), *model.named_buffers()]
-        self._slots = {name: _Slot(model, name) for name, _ in tensors}
-        self.device = next((param.device for param in model.parameters()), torch.device("cpu"))
-
-    def require_traced_model(self) -> None:
-        manifest = self._manifest
-
-        def describe(layout: Layout, trainable: bool) -> str:
-            return f"{layout}, trainable" if trainable else str(layout)
-
-        traced = {
-            name: describe(layout, name not in manifest.frozen) for name, layout in manifest.params.items()
-        }
-        traced |= {name: describe(layout, False) for name, layout in manifest.buffers.items()}
-        tensors = [*self._model.named_parameters(), *self._model.named_buffers()]
-        given = {name: describe(Layout.of(tensor), tensor.requires_grad) for name, tensor in tensors}
-        for name in traced | given:
-            if traced.get(name) != given.get(name):
-                raise FlatstepError(
-                    f"This is not the model that was flattened: {name} is {given.get(name, 'missing')} "
-                    f"here and {traced.get(name, 'missing')} there."
-                )
-        if (self.device.type == "cpu") != manifest.target.startswith("cpu"):
-            raise FlatstepError(f"The model is on {self.device}, and the target is {manifest.target}.")
-
-    def __call__(self, batch: Any, loss_scale: float | Tensor = 1.0) -> Tensor:
-        """Stands for `(loss * loss_scale).backward()`, and returns the unscaled loss."""
-        if self._model.training != self._manifest.training:
-            mode = "train" if self._manifest.training else "eval"
-            raise FlatstepError(f"The step was flattened in {mode} mode. Call model.{mode}() first.")
-        if torch.is_autocast_enabled(self.device.type):
-            raise FlatstepError("Call the step outside autocast: its casts were fixed when it was flattened.")
-        weights = {name: slot.read() for name, slot in self._slots.items()}
-        grad_loss = torch.ones((), dtype=self._loss_dtype, device=self.device)
-        if isinstance(loss_scale, Tensor) or loss_scale != 1:
-            grad_loss = (grad_loss * loss_scale).to(self._loss_dtype)
-
-        loss: Tensor
-        loss, grads = self._step(weights, self._conform(batch), grad_loss, self._groups)
-
-        for name, grad in grads.items():
-            param = self._slots[name].tensor
-            if param.grad is None:
-                param.grad = sharding.like(param, grad)
-            else:
-                sharding.local(param.grad).add_(grad)
-        return loss
-
-    def _conform(self, batch: Any) -> dict[str, Tensor]:
-        """The batch's tensors by name, laid out as they were traced."""
-        traced, given = self._manifest.batch, batches.tensors(batch)
-        if given.keys() != traced.keys() or batches.constants(batch) != self._manifest.batch_constants:
-            wanted = {name: str(layout) for name, layout in traced.items()} | self._manifest.batch_constants
-            found = {name: str(Layout.of(tensor)) for name, tensor in given.items()} | batches.constants(
-                batch
-            )
-            raise FlatstepError(f"The step was flattened for a batch of {wanted}, not {found}.")
-        for name, tensor in given.items():
-            layout = traced[name]
-            if Layout.of(tensor) == layout:
-                continue
-            # The order in memory can decide the bits of a sum, so only integers are rearranged.
-            dense = Layout.of(tensor.clone())
-            if str(dense) != str(layout) and (tensor.is_floating_point() or dense[:2] != layout[:2]):
-                raise FlatstepError(f"The step was flattened for batch[{name!r}] of {layout}, not {dense}.")
-            given[name] = tensor.new_empty_strided(layout.shape, layout.strides).copy_(tensor)
-        return given
+@contextmanager
+def _keeping_random_state() -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), numpy.random.get_state()
+    try:
+        with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_available() else []):
+            yield
+    finally:
+        random.setstate(python_state)
+        numpy.random.set_state(numpy_state)

@@ -30,8 +30,15 @@ def new_seed() -> int:
 
 class Session:
     def __init__(
-        self, stored: StoredWorkload, say: Say, preloads: tuple[str, ...] = (), own_repository: bool = False
+        self,
+        stored: StoredWorkload,
+        say: Say,
+        preloads: tuple[str, ...] = (),
+        *,
+        own_repository: bool = False,
+        pool: Pool | None = None,
     ) -> None:
+        """Workers import `preloads` before they fork. A `pool` that is given outlives the session."""
         self.stored, self.say = stored, say
         target, settings = stored.target, stored.settings
         self._model = locate_model(settings.model, stored.root, target.tp)
@@ -44,8 +51,13 @@ class Session:
         preloads += _PRELOADS + (_HF_PRELOADS if self._model.startswith(HF) else ())
         with ExitStack() as stack:
             stack.enter_context(self.repository.lock(stored))
-            self.pool = stack.enter_context(Pool(target, settings.threads, preloads))
-            self.close = stack.pop_all().close
+            self.pool = pool or stack.enter_context(Pool(target, settings.threads, preloads))
+            self._resources: ExitStack | None = stack.pop_all()
+
+    def close(self) -> None:
+        resources, self._resources = self._resources, None
+        if resources:
+            resources.close()
 
     def __enter__(self) -> Self:
         return self
@@ -55,7 +67,7 @@ class Session:
 
     @property
     def is_closed(self) -> bool:
-        return not self.pool.close.alive
+        return self._resources is None
 
     def start(self, job: str, **arguments: Any) -> Team:
         """Fork a team and build `job`, a subclass of `flatten.rank.Job` given as `module:Class`, on each rank."""

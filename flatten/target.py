@@ -28,8 +28,7 @@ class Target:
 
         def malformed(reason: str) -> FlatstepError:
             return FlatstepError(
-                f"Malformed target {fingerprint!r}: {reason}. "
-                "Examples: cpu, cpu_tp2_fsdp4, h100-sm90_tp2_fsdp4."
+                f"Malformed target {fingerprint!r}: {reason}. Examples: cpu, cpu_tp2_fsdp4, h100-sm90_tp2_fsdp4."
             )
 
         hardware, *parts = fingerprint.strip().lower().split("_")

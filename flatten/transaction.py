@@ -40,7 +40,7 @@ def _write(files: dict[Path, bytes | None]) -> None:
 
 def _identity(repo: git.Git) -> dict[str, str]:
     """Nothing where git knows who the user is; otherwise a stand-in for this commit alone."""
-    env = {}
+    env: dict[str, str] = {}
     for role in ("AUTHOR", "COMMITTER"):
         if not repo.var(f"GIT_{role}_IDENT", with_exceptions=False):
             env |= {f"GIT_{role}_NAME": "flatstep", f"GIT_{role}_EMAIL": "flatstep@localhost"}

@@ -44,6 +44,11 @@ class Workload:
         return {names[block]: block for block in self.blocks}
 
 
+def causal_lm_loss(model: Any, batch: dict[str, torch.Tensor]) -> Any:
+    """The loss of `hf:` workloads."""
+    return model(**batch, use_cache=False).loss
+
+
 def _find_blocks(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
     """The members of each outermost container in which a class with parameters repeats."""
     children = list(module.named_children())

@@ -18,9 +18,7 @@ def apply_reply(incumbent: RankFiles, reply: str) -> RankFiles:
     """The incumbent with the reply's edits to rank 0's file carried over to every rank."""
     edits = _parse(_lines(reply), rank_file_name(incumbent.name, 0))
     if not edits:
-        raise BadReply(
-            "The reply has no patch: no SEARCH/REPLACE block, diff or code block with definitions."
-        )
+        raise BadReply("The reply has no patch: no SEARCH/REPLACE block, diff or code block with definitions.")
     lines = incumbent.text.removesuffix("\n").split("\n")
     for edit in edits:
         lines = edit(lines)
@@ -28,9 +26,7 @@ def apply_reply(incumbent: RankFiles, reply: str) -> RankFiles:
     if source.strip() == incumbent.sources[0].strip():
         raise BadReply("The patch changes nothing.")
     if incumbent.edits_constants(source):
-        raise BadReply(
-            "The patch edits the rank constants. Compute what differs by rank from RANK, below them."
-        )
+        raise BadReply("The patch edits the rank constants. Compute what differs by rank from RANK, below them.")
     return incumbent.carry_over(source)
 
 

@@ -11,9 +11,7 @@ from agent.edits.unified_diff import is_file_header
 from flatten.rank_files import CONSTANTS_BEGIN
 
 _FENCE = re.compile(r"\s*(`{3,}|~{3,})\s*(\w*).*")
-_ELISION = re.compile(
-    r"#.*(\.\.\.|…).*(unchanged|same|rest|existing)|#\s*(the )?rest .*(unchanged|same)", re.I
-)
+_ELISION = re.compile(r"#.*(\.\.\.|…).*(unchanged|same|rest|existing)|#\s*(the )?rest .*(unchanged|same)", re.I)
 
 
 def parse_definitions(lines: list[str], start: int, file_name: str) -> tuple[list[Edit], int] | None:
@@ -23,9 +21,7 @@ def parse_definitions(lines: list[str], start: int, file_name: str) -> tuple[lis
     closings = (i for i in range(start + 1, len(lines)) if lines[i].strip().startswith(fence[1]))
     end = next(closings, len(lines))
     inside = range(start + 1, end)
-    if any(
-        SEARCH.fullmatch(lines[i]) or lines[i].startswith("@@") or is_file_header(lines, i) for i in inside
-    ):
+    if any(SEARCH.fullmatch(lines[i]) or lines[i].startswith("@@") or is_file_header(lines, i) for i in inside):
         if end < len(lines):
             lines[end] = "." * 3  # the block is another form's, and its closing fence must not open a new one
         return None
@@ -61,9 +57,7 @@ def _name(node: ast.stmt) -> str:
 
 
 def _span(node: ast.stmt) -> slice:
-    return slice(
-        min(each.lineno for each in (node, *getattr(node, "decorator_list", []))) - 1, node.end_lineno
-    )
+    return slice(min(each.lineno for each in (node, *getattr(node, "decorator_list", []))) - 1, node.end_lineno)
 
 
 def _merge(lines: list[str], code: str, tree: ast.Module) -> list[str]:

@@ -55,12 +55,8 @@ def _nearest(lines: list[str], old: list[str]) -> str:
     missing = next((line for line in old if _LOOSER[-1](line) not in known), None)
     anchor = _LOOSER[-1](missing or old[0])
     close = difflib.get_close_matches(anchor, known, n=1, cutoff=0.3)
-    opening = (
-        f"This line is not in the file:\n{missing}" if missing else "Its lines do not follow one another."
-    )
+    opening = f"This line is not in the file:\n{missing}" if missing else "Its lines do not follow one another."
     if not close:
         return opening
     at = known.index(close[0])
-    return f"{opening}\nThe nearest lines, from line {max(at, 1)}, are:\n" + "\n".join(
-        lines[max(at - 1, 0) : at + 3]
-    )
+    return f"{opening}\nThe nearest lines, from line {max(at, 1)}, are:\n" + "\n".join(lines[max(at - 1, 0) : at + 3])

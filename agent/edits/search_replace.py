@@ -14,9 +14,7 @@ def parse_search_replace(lines: list[str], start: int, file_name: str) -> tuple[
     if not SEARCH.fullmatch(lines[start]):
         return None
     marks = (
-        i
-        for i in range(start + 1, len(lines))
-        if any(m.fullmatch(lines[i]) for m in (SEARCH, _DIVIDER, _REPLACE))
+        i for i in range(start + 1, len(lines)) if any(m.fullmatch(lines[i]) for m in (SEARCH, _DIVIDER, _REPLACE))
     )
     divider, end = next(marks, start), next(marks, start)
     what = f"The SEARCH block at line {start + 1} of the reply"

@@ -11,20 +11,14 @@ def parse_diff(lines: list[str], start: int, file_name: str) -> tuple[list[Edit]
     if is_file_header(lines, start):
         path = lines[start + 1][4:].split("\t")[0].strip().strip('"')
         # git escapes what is not ASCII in a name.
-        name = re.sub(rb"\\([0-7]{3})", lambda m: bytes([int(m[1], 8) % 256]), path.encode()).decode(
-            errors="replace"
-        )
+        name = re.sub(rb"\\([0-7]{3})", lambda m: bytes([int(m[1], 8) % 256]), path.encode()).decode(errors="replace")
         if PurePosixPath(name).name != file_name or ".." in PurePosixPath(name).parts:
             raise BadReply(f"The diff is for {path}. Only {file_name} may be edited; it reaches every rank.")
         position += 2
     edits = []
     while position < len(lines) and lines[position].startswith("@@"):
         end = position + 1
-        while (
-            end < len(lines)
-            and lines[end][:1] in ("", " ", "+", "-", "\\")
-            and not is_file_header(lines, end)
-        ):
+        while end < len(lines) and lines[end][:1] in ("", " ", "+", "-", "\\") and not is_file_header(lines, end):
             end += 1
         edits.append(_hunk(lines[position], lines[position + 1 : end], position + 1))
         position = end

@@ -31,9 +31,7 @@ def choose_llm(llm: str | None, base_url: str | None) -> tuple[str, str]:
     if llm is None:
         found = [(kind, key) for kind, keys in _KEYS.items() for key in keys if os.environ.get(key)]
         if base_url:
-            raise FlatstepError(
-                "--base-url needs --llm too, such as openai:MODEL, to say what the server speaks."
-            )
+            raise FlatstepError("--base-url needs --llm too, such as openai:MODEL, to say what the server speaks.")
         if not found:
             return NONE, "no API key is set, so only the built-in rewrites run"
         return f"{found[0][0]}:{_DEFAULT_MODELS[found[0][0]]}", f"{found[0][1]} is set"
@@ -45,15 +43,11 @@ def choose_llm(llm: str | None, base_url: str | None) -> tuple[str, str]:
             "Give anthropic:MODEL, openai:MODEL, command:CMD or none."
         )
     if base_url and (kind not in _KEYS or not base_url.startswith(("http://", "https://"))):
-        raise FlatstepError(
-            "--base-url takes an http:// or https:// address, and goes with anthropic: or openai:."
-        )
+        raise FlatstepError("--base-url takes an http:// or https:// address, and goes with anthropic: or openai:.")
     if kind == NONE:
         return NONE, "only the built-in rewrites run"
     if kind in _KEYS and not base_url and not any(map(os.environ.get, _KEYS[kind])):
-        raise FlatstepError(
-            f"--llm {llm} needs {_KEYS[kind][0]} in the environment. --llm none needs no key."
-        )
+        raise FlatstepError(f"--llm {llm} needs {_KEYS[kind][0]} in the environment. --llm none needs no key.")
     return f"{kind}:{rest or _DEFAULT_MODELS.get(kind, '')}", f"at {base_url}" if base_url else "as asked"
 
 

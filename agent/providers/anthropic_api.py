@@ -24,9 +24,7 @@ class Anthropic:
     say: Callable[[str], None]
 
     def complete(self, prompt: str) -> Reply:
-        return with_retries(
-            lambda: self._request(prompt), f"anthropic:{self.model}", anthropic.APIError, self.say
-        )
+        return with_retries(lambda: self._request(prompt), f"anthropic:{self.model}", anthropic.APIError, self.say)
 
     def _request(self, prompt: str) -> Reply:
         parts, stop_reason, input_tokens, output_tokens = [], None, None, None

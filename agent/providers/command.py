@@ -19,9 +19,7 @@ class Command:
 
     def complete(self, prompt: str) -> Reply:
         pipe = subprocess.PIPE
-        with subprocess.Popen(
-            self.command, shell=True, stdin=pipe, stdout=pipe, stderr=pipe, process_group=0
-        ) as shell:
+        with subprocess.Popen(self.command, shell=True, stdin=pipe, stdout=pipe, stderr=pipe, process_group=0) as shell:
             try:
                 reply, errors = (data.decode(errors="replace") for data in shell.communicate(prompt.encode()))
             except BaseException:
@@ -29,9 +27,7 @@ class Command:
                     os.killpg(shell.pid, signal.SIGKILL)
                 raise
         if shell.returncode:
-            raise FlatstepError(
-                redact(f"The command {self.command!r} exited with {shell.returncode}. {errors[-500:]}")
-            )
+            raise FlatstepError(redact(f"The command {self.command!r} exited with {shell.returncode}. {errors[-500:]}"))
         return Reply(reply)
 
 

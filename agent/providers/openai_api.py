@@ -65,7 +65,5 @@ class OpenAI:
 
 
 def connect(model: str, base_url: str | None, say: Callable[[str], None]) -> OpenAI:
-    client = openai.OpenAI(
-        api_key=os.environ.get("OPENAI_API_KEY") or "no key", base_url=base_url, max_retries=0
-    )
+    client = openai.OpenAI(api_key=os.environ.get("OPENAI_API_KEY") or "no key", base_url=base_url, max_retries=0)
     return OpenAI(client, model, say, use_responses=client.base_url.host.endswith("api.openai.com"))

@@ -86,12 +86,7 @@ def _drop_dead_code(function: Function) -> None:
     for statement in reversed(list(function.statements)):
         op = function.op(statement)
         is_pure = op.is_pure if op else statement.code.partition(" = ")[2].startswith(("weights[", "batch["))
-        if (
-            is_pure
-            and statement.writes
-            and needed.isdisjoint(statement.writes)
-            and len(function.statements) > 1
-        ):
+        if is_pure and statement.writes and needed.isdisjoint(statement.writes) and len(function.statements) > 1:
             function.statements.remove(statement)
         else:
             needed.update(statement.reads)
@@ -114,9 +109,7 @@ def _handovers(program: Program) -> list[tuple[_Ends, _Ends]]:
                 case _:
                     continue
             if all(isinstance(item, ast.Name) for item in items):
-                found.setdefault(", ".join(map(ast.unparse, items)), ([], []))[end].append(
-                    (function, statement)
-                )
+                found.setdefault(", ".join(map(ast.unparse, items)), ([], []))[end].append((function, statement))
                 uses += 1
     # If anything else looks into `saved`, or an end has no partner, positions must stay as they are.
     accesses = [node for node in ast.walk(program.tree) if isinstance(node, ast.Subscript | ast.Attribute)]
@@ -140,9 +133,7 @@ def _save_each_value_once(stores: _Ends, pops: _Ends) -> None:
         for name, value in old.items():  # the name that forward uses, unless backward has one like it
             new.setdefault(value, value if value == name or value not in taken else name)
         renames = {name: new[value] for name, value in old.items()}
-        function.layouts.update(
-            {renames[name]: function.layouts[name] for name in old if name in function.layouts}
-        )
+        function.layouts.update({renames[name]: function.layouts[name] for name in old if name in function.layouts})
         kept = {renames[name] for name in old if name not in function.released}
         function.released = (function.released | set(new.values())) - kept
         statement.set_code(f"[{', '.join(new.values())}] = {statement.code.partition(' = ')[2]}")

@@ -16,9 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from agent.rewrites.ops import RELAYOUTS, Op
 from agent.rewrites.program import Function, Program, Statement
 
-_GUARD = (
-    "with torch._C._AutoDispatchBelowADInplaceOrView():  # no autograd, and outputs stay ordinary tensors"
-)
+_GUARD = "with torch._C._AutoDispatchBelowADInplaceOrView():  # no autograd, and outputs stay ordinary tensors"
 
 
 def rewrite(program: Program) -> str:
@@ -47,15 +45,11 @@ def _respell(statement: Statement, op: Op, function: Function, namespace: dict[s
     if op.source and isinstance(getattr(torch.Tensor, name, None), MethodDescriptorType):
         rest = arguments.removeprefix(op.source).removeprefix(",").lstrip()
         methods = [f"{op.source}.{name}({rest})"]
-        if len(op.args) == 2 and isinstance(
-            op.args[1], list
-        ):  # x.view(2, 3) parses in half the time of a list
+        if len(op.args) == 2 and isinstance(op.args[1], list):  # x.view(2, 3) parses in half the time of a list
             methods.insert(0, f"{op.source}.{name}({rest[1:-1]})")
         spellings = methods + spellings if name in RELAYOUTS else spellings + methods
     tensors = {
-        read: torch.empty_strided(
-            layout.shape, layout.strides, dtype=getattr(torch, layout.dtype), device="meta"
-        )
+        read: torch.empty_strided(layout.shape, layout.strides, dtype=getattr(torch, layout.dtype), device="meta")
         for read in statement.reads
         if (layout := function.layouts.get(read))
     }
@@ -90,9 +84,7 @@ def _first_dispatch(call: str, namespace: dict[str, Any], tensors: dict[str, tor
 
 def _run_below_autograd(program: Program, step: ast.FunctionDef) -> None:
     lines = program.text_of(step).split("\n")
-    has_long_string = any(
-        isinstance(each, ast.Constant) and each.end_lineno != each.lineno for each in ast.walk(step)
-    )
+    has_long_string = any(isinstance(each, ast.Constant) and each.end_lineno != each.lineno for each in ast.walk(step))
     if lines[0] == "@torch.no_grad()" and lines[1].endswith("):") and not has_long_string:
         body = textwrap.indent("\n".join(lines[2:]), "    ")
         program.replace(step, f"{lines[1]}\n{' ' * step.body[0].col_offset}{_GUARD}\n{body}")

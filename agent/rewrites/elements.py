@@ -93,9 +93,7 @@ def rule_for(op: Op, result: Layout, layouts: Mapping[str, Layout]) -> Rule | No
 
 def _broadcast(index: Index, shape: tuple[int, ...]) -> Index:
     aligned = index[len(index) - len(shape) :]
-    return tuple(
-        position if size > 1 else Position(None) for position, size in zip(aligned, shape, strict=True)
-    )
+    return tuple(position if size > 1 else Position(None) for position, size in zip(aligned, shape, strict=True))
 
 
 def _rounded(expression: str, dtype: str) -> str:
@@ -118,9 +116,7 @@ def _arithmetic(op: Op, result: Layout, layouts: Mapping[str, Layout]) -> Rule |
         formula, args = _POWERS.get(args[1]), args[:1]  # type: ignore[arg-type]
     if formula is None or f"{{{len(args) - 1}}}" not in formula or f"{{{len(args)}}}" in formula:
         return None
-    if not all(
-        isinstance(arg, Variable) or (isinstance(arg, int | float) and abs(arg) < 1e38) for arg in args
-    ):
+    if not all(isinstance(arg, Variable) or (isinstance(arg, int | float) and abs(arg) < 1e38) for arg in args):
         return None
 
     def operand(reader: Reader, index: Index, arg: Any) -> str:
@@ -131,9 +127,7 @@ def _arithmetic(op: Op, result: Layout, layouts: Mapping[str, Layout]) -> Rule |
         # ATen keeps a factor or a divisor as a float, and makes a bf16 of any other number.
         return text if op.name in ("mul", "div") else _rounded(text, result.dtype)
 
-    return lambda reader, index: _rounded(
-        formula.format(*(operand(reader, index, a) for a in args)), result.dtype
-    )
+    return lambda reader, index: _rounded(formula.format(*(operand(reader, index, a) for a in args)), result.dtype)
 
 
 def _cat(op: Op, rank: int, layouts: Mapping[str, Layout]) -> Rule | None:
@@ -165,15 +159,13 @@ def _rearrangement(op: Op, source: str, shape: tuple[int, ...], result: Layout) 
         return None
     if op.name in ("slice", "slice_backward"):
         args = args[op.name == "slice_backward" :]
-        dim, start, _, step = (*args, *(0, None, None, 1)[len(args) :])
+        dim, start, _, step = [*args, *[0, None, None, 1][len(args) :]]
         dim %= rank
         start = slice(start, None).indices(max(shape[dim], result.shape[dim]))[0]
         if step != 1:
             return None
         if op.name == "slice":
-            return lambda reader, index: reader.element(
-                source, _replaced(index, dim, index[dim].shifted(start))
-            )
+            return lambda reader, index: reader.element(source, _replaced(index, dim, index[dim].shifted(start)))
 
         def padded(reader: Reader, index: Index) -> str:
             if reader.is_below(index[dim], start) or not reader.is_below(index[dim], start + shape[dim]):

@@ -75,9 +75,7 @@ def _split_means(function: Function, program: Program) -> None:
             continue
         layout = function.layouts[name]
         readers = [function.op(user) for user in users[name]]
-        if layout.dtype == "bfloat16" or not any(
-            each and each.name.strip("_") in ARITHMETIC for each in readers
-        ):
+        if layout.dtype == "bfloat16" or not any(each and each.name.strip("_") in ARITHMETIC for each in readers):
             continue  # a mean of bf16 divides before it rounds
         count = math.prod(function.layouts[op.source].shape) // max(math.prod(layout.shape), 1)
         total = program.names.new(f"{name}_sum")
@@ -133,9 +131,7 @@ def _call_in_place(function: Function, group: Group, name: str) -> None:
 def _matches_aten(kernel: Any, group: Group, namespace: dict[str, Any]) -> bool:
     generator = torch.Generator().manual_seed(0)
     for special_share in (0.0, 0.2):
-        values = {
-            name: _random(group.kernel.layouts[name], generator, special_share) for name in group.arguments
-        }
+        values = {name: _random(group.kernel.layouts[name], generator, special_share) for name in group.arguments}
         results = kernel(*(values[name] for name in group.arguments))
         exec("\n".join(statement.code for statement in group.statements), namespace, values)
         for name, result in zip(group.results, results if len(group.results) > 1 else [results], strict=True):

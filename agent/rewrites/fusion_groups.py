@@ -62,10 +62,7 @@ class _Finder:
         maker = self._makers.get(op.source or "")
         made_by = self._function.op(maker) if maker else None
         is_private = (
-            made_by
-            and made_by.is_pure
-            and not made_by.may_alias
-            and self._users[op.source or ""] == [statement]
+            made_by and made_by.is_pure and not made_by.may_alias and self._users[op.source or ""] == [statement]
         )
         return replace(op, name=op.name.removesuffix("_")) if is_private else op
 
@@ -83,12 +80,7 @@ class _Finder:
             others = [user for user in users if user not in members]
             can_wait = all(self._positions[user] > end for user in others)
             is_view = self._ops[statement].name in VIEWS
-            if (
-                statement not in self._taken
-                and len(others) < len(users)
-                and can_wait
-                and not (is_view and others)
-            ):
+            if statement not in self._taken and len(others) < len(users) and can_wait and not (is_view and others):
                 members.insert(0, statement)
         return members
 
@@ -102,9 +94,7 @@ class _Finder:
         for name in inputs:
             maker = self._makers.get(name)
             source = self._relaid(maker) if maker else None
-            absorbs = (
-                maker and source and source not in made and all(user in members for user in self._users[name])
-            )
+            absorbs = maker and source and source not in made and all(user in members for user in self._users[name])
             statements[:0] = [maker] if maker and absorbs else []
             arguments.append(source if source and absorbs else name)
         for name in outputs:
@@ -123,11 +113,7 @@ class _Finder:
         if statement in self._taken or not (op and op.name in RELAYOUTS and op.source):
             return None
         view, source = self._layouts[statement.writes[0]], self._layouts[op.source]
-        return (
-            op.source
-            if (view.dtype, math.prod(view.shape)) == (source.dtype, math.prod(source.shape))
-            else None
-        )
+        return op.source if (view.dtype, math.prod(view.shape)) == (source.dtype, math.prod(source.shape)) else None
 
 
 def _is_dense(layout: Layout) -> bool:

@@ -1,6 +1,8 @@
 """The worker job that watches a rank file run, and then rewrites it."""
 
+from collections.abc import Callable
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,21 +15,26 @@ from flatten.manifest import Layout
 from flatten.rank import Rank
 
 
+def observe_layouts(file: Path, device: torch.device, run: Callable[[], object]) -> dict[str, Layout]:
+    """The layout of each `function.variable` of `file` that is the same in all of that function's calls."""
+    layouts: dict[str, Layout | None] = {}
+
+    def see(place: Place, name: str, tensor: torch.Tensor) -> None:
+        is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+        is_here = tensor.device == device and not (tensor.is_conj() or tensor.is_neg())
+        layout, key = Layout.of(tensor) if is_plain and is_here else None, f"{place.function}.{name}"
+        if layouts.setdefault(key, layout) != layout:
+            layouts[key] = None
+
+    with watching(file, see):
+        run()
+    return {key: layout for key, layout in layouts.items() if layout}
+
+
 class Rewriter(Rank):
-    def observe(self, seed: int) -> dict[str, Layout | None]:
-        """The layout of each `function.variable`, or None where calls disagree."""
-        layouts: dict[str, Layout | None] = {}
-
-        def see(place: Place, name: str, tensor: torch.Tensor) -> None:
-            is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
-            is_here = tensor.device == self.mesh.device and not (tensor.is_conj() or tensor.is_neg())
-            layout, key = Layout.of(tensor) if is_plain and is_here else None, f"{place.function}.{name}"
-            if layouts.setdefault(key, layout) != layout:
-                layouts[key] = None
-
+    def observe(self, seed: int) -> dict[str, Layout]:
         self.prepare(seed)
-        with watching(self.file, see):
-            self.run()
+        layouts = observe_layouts(self.file, self.mesh.device, self.run)
         self.workload.model.zero_grad()
         return layouts
 

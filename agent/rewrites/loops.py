@@ -104,9 +104,7 @@ class _Nest:
 
         def address(match: re.Match[str]) -> str:
             strides, offset = self._accesses[int(match[1])]
-            terms = [
-                f"{strides[d]} * {i}" if strides[d] != 1 else i for d, i in counters.items() if strides[d]
-            ]
+            terms = [f"{strides[d]} * {i}" if strides[d] != 1 else i for d, i in counters.items() if strides[d]]
             return " + ".join([*terms, *([str(offset)] if offset or not terms else [])]).replace("+ -", "- ")
 
         head = "".join(f"FOR({counters[dim]}, {begin}, {end}) " for dim, (begin, end) in loops.items())
@@ -124,9 +122,7 @@ class _Nest:
 
     def _loops(self, layout: Layout) -> dict[int, tuple[int, int]]:
         """In the order of the output's memory. A loop merges into the next wherever all addresses allow."""
-        dims = sorted(
-            (dim for dim, size in enumerate(layout.shape) if size > 1), key=lambda d: -layout.strides[d]
-        )
+        dims = sorted((dim for dim, size in enumerate(layout.shape) if size > 1), key=lambda d: -layout.strides[d])
         loops: dict[int, tuple[int, int]] = {}
         for dim in dims:
             begin, end = self._box[dim]

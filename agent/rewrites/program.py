@@ -79,12 +79,9 @@ class Function:
         if op:
             return op.writes
         calls = [node.func for node in ast.walk(statement.node) if isinstance(node, ast.Call)]
-        stores = [
-            node for node in ast.walk(statement.node) if isinstance(getattr(node, "ctx", None), ast.Store)
-        ]
+        stores = [node for node in ast.walk(statement.node) if isinstance(getattr(node, "ctx", None), ast.Store)]
         return any(ast.unparse(call) != "saved.pop" for call in calls) or not all(
-            isinstance(store, ast.Name | ast.Tuple | ast.List)
-            or ast.unparse(store).startswith(("grads[", "saved["))
+            isinstance(store, ast.Name | ast.Tuple | ast.List) or ast.unparse(store).startswith(("grads[", "saved["))
             for store in stores
         )
 
@@ -103,24 +100,18 @@ class Function:
 
 
 class Program:
-    def __init__(
-        self, source: str, layouts: Mapping[str, Layout], namespace: dict[str, Any], device_type: str
-    ):
+    def __init__(self, source: str, layouts: Mapping[str, Layout], namespace: dict[str, Any], device_type: str):
         self.source, self.namespace, self.device_type = source, namespace, device_type
         self.tree = ast.parse(source)
         self._lines = source.split("\n")
         tokens = tokenize.generate_tokens(io.StringIO(source).readline)
         self._comments = {token.start[0]: token.string for token in tokens if token.type == tokenize.COMMENT}
-        self.names = Names(
-            [*namespace, *(node.id for node in ast.walk(self.tree) if isinstance(node, ast.Name))]
-        )
+        self.names = Names([*namespace, *(node.id for node in ast.walk(self.tree) if isinstance(node, ast.Name))])
         """Makes names that are new to the file."""
         definitions = [node for node in self.tree.body if isinstance(node, ast.FunctionDef)]
         counts = Counter(node.name for node in ast.walk(self.tree) if isinstance(node, ast.FunctionDef))
         self.definitions = {node.name: node for node in definitions if counts[node.name] == 1}
-        self.functions = list(
-            filter(None, (self._parse(node, layouts) for node in self.definitions.values()))
-        )
+        self.functions = list(filter(None, (self._parse(node, layouts) for node in self.definitions.values())))
         self._as_parsed = {function: function.lines() for function in self.functions}
         self._edits: list[tuple[int, int, list[str]]] = []
 
@@ -150,9 +141,7 @@ class Program:
     def _parse(self, node: ast.FunctionDef, all_layouts: Mapping[str, Layout]) -> Function | None:
         """None for a function that did not run, or that is more than straight-line code."""
         prefix = f"{node.name}."
-        layouts = {
-            key.removeprefix(prefix): each for key, each in all_layouts.items() if key.startswith(prefix)
-        }
+        layouts = {key.removeprefix(prefix): each for key, each in all_layouts.items() if key.startswith(prefix)}
         inner = [each for statement in node.body for each in ast.walk(statement)]
         bound = [name.id for name in _names(node, ast.Store) if name.id != "_"]
         bound += [argument.arg for argument in ast.walk(node.args) if isinstance(argument, ast.arg)]
@@ -161,9 +150,7 @@ class Program:
             or len(set(bound)) < len(bound)
             or node.body[0].col_offset != 4
             or not all(isinstance(statement, _SIMPLE) for statement in node.body)
-            or any(
-                isinstance(each, _OWN_SCOPE) or getattr(each, "attr", "") in _CHANGES_LAYOUT for each in inner
-            )
+            or any(isinstance(each, _OWN_SCOPE) or getattr(each, "attr", "") in _CHANGES_LAYOUT for each in inner)
         ):
             return None
         start = node.body[0].lineno

@@ -48,11 +48,7 @@ class Rewrites:
                 team.call("load", folder=str(folder), name=files.name)
                 first, *others = team.call("observe", seed=new_seed())
                 # One body serves all ranks, so a rewrite may rely only on what holds on all of them.
-                agreed = {
-                    key: each
-                    for key, each in first.items()
-                    if each and all(o.get(key) == each for o in others)
-                }
+                agreed = {key: each for key, each in first.items() if all(o.get(key) == each for o in others)}
                 outcome: dict[str, str] = team.call("rewrite", name=name, layouts=agreed)[0]
         except TeamFailure as failure:  # a fault of the rewrite is no reason to end the run
             return {"skipped": f"it failed on this file. {failure}"}

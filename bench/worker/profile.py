@@ -39,9 +39,7 @@ def summarize_ops(run: Callable[[], object], steps: int, on_gpu: bool) -> str:
     floor_ms = sum(ms for name, ms in times.items() if name in _MATMULS or "attention" in name)
     lines = [f"Ops by their own time, in a step of {step_ms:.2f} ms under the profiler:"]
     lines += _rows({f"{name}, {calls[name] / steps:g} calls": ms for name, ms in times.items()}, step_ms)
-    lines += _rows(
-        {"outside ATen: Python, dispatch, own kernels, waiting": step_ms - sum(times.values())}, step_ms
-    )
+    lines += _rows({"outside ATen: Python, dispatch, own kernels, waiting": step_ms - sum(times.values())}, step_ms)
     lines += _rows({"all matmuls, convolutions and attention together": floor_ms}, step_ms)
     return "\n".join(lines + (["Matmuls by shape:", *_rows(matmuls, step_ms)] if matmuls else []))
 

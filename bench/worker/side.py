@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from bench.worker.conduct import Conduct
 from bench.worker.difference import describe_difference
-from bench.worker.memory import Meter
+from bench.worker.memory import Meter, steady_allocator
 from bench.worker.profile import summarize_functions, summarize_ops
 from bench.worker.values import Place, watching
 from flatten.peak import measure_peak_tflops
@@ -21,6 +21,7 @@ from flatten.target import Target
 
 class Side(Rank):
     def __init__(self, **job: Any) -> None:
+        steady_allocator()
         self._meter = Meter(on_gpu=Target.parse(job["target"]).device_type == "cuda")
         super().__init__(**job)
         self._conduct = Conduct(self.mesh.device, self.settings.threads)
@@ -43,9 +44,7 @@ class Side(Rank):
             "peak_bytes": max(self._meter.peak_bytes() - self.inputs.own_bytes, 0),
             "complaint": None,
         }
-        if self.module and (
-            complaint := self._complaint or self._conduct.complaint(self.outputs(), self.state())
-        ):
+        if self.module and (complaint := self._complaint or self._conduct.complaint(self.outputs(), self.state())):
             return report | {"complaint": complaint, "digests": {}}
         return report | {"digests": self.digests()}
 

@@ -67,9 +67,7 @@ class _Driver:
         if self._sharding(call, "layer") != self._sharding(before, "layer"):
             return False
         carried = {}
-        for position, (value, earlier) in enumerate(
-            zip(call.segment.arguments, before.segment.arguments, strict=True)
-        ):
+        for position, (value, earlier) in enumerate(zip(call.segment.arguments, before.segment.arguments, strict=True)):
             if value in before.segment.results:
                 carried[position] = before.segment.results.index(value)
             elif value != earlier:
@@ -89,11 +87,7 @@ class _Driver:
         arguments = [self.names[value] for value in first.segment.arguments]
         for call in run.calls:
             self._readers.subtract(call.segment.arguments)
-        spent = [
-            self.names[v]
-            for v in first.segment.arguments
-            if not self._readers[v] and v != self._trace.grad_loss
-        ]
+        spent = [self.names[v] for v in first.segment.arguments if not self._readers[v] and v != self._trace.grad_loss]
         lines, results = [], dict[int, str]()
         for position, result in run.carried.items():
             if arguments[position] in spent:
@@ -105,19 +99,13 @@ class _Driver:
             results[result] = arguments[position]
         for result, value in enumerate(last.segment.results):
             lone = "grad" if last.segment.backward else "x"
-            hint = (
-                lone
-                if len(last.result_names) == 1 and value != self._trace.loss
-                else last.result_names[result]
-            )
+            hint = lone if len(last.result_names) == 1 and value != self._trace.loss else last.result_names[result]
             self.names[value] = results.get(result) or self._namer.new(hint)
 
         layer = "layer" if len(run.calls) > 1 else f'"{first.segment.prefix}"'
         context = [layer if name == "layer" else name for name in first.context]
         targets = ", ".join(self.names[value] for value in last.segment.results)
-        statement = (
-            f"{targets}{' = ' if targets else ''}{first.function}({', '.join([*context, *arguments])})"
-        )
+        statement = f"{targets}{' = ' if targets else ''}{first.function}({', '.join([*context, *arguments])})"
         before, after = self._sharding(first, layer)
         body = [*before, statement, *after]
         if len(run.calls) > 1:
@@ -138,9 +126,7 @@ class _Driver:
             return own_unit if unit == call.segment.prefix else f'"{unit}"'
 
         read = [spell(unit) for unit in self._units(call, "weight")]
-        done = [
-            spell(unit) for unit in self._units(call, "grad") if self._last_to_write[unit] is call.segment
-        ]
+        done = [spell(unit) for unit in self._units(call, "grad") if self._last_to_write[unit] is call.segment]
         before = [f"unshard({unit}, weights, shards, groups)" for unit in read]
         after = [f"reshard({unit}, weights)" for unit in read]
         return before, after + [f"reduce_grads({unit}, grads, groups)" for unit in done]

@@ -73,9 +73,7 @@ def print_fsdp(trace: Trace) -> list[str]:
 
 def _print_units(trace: Trace) -> str:
     def table(prefix: str) -> str:
-        rows = (
-            f'    "{name.removeprefix(prefix)}": {shape},\n' for name, shape in trace.units[prefix].items()
-        )
+        rows = (f'    "{name.removeprefix(prefix)}": {shape},\n' for name, shape in trace.units[prefix].items())
         return f"{{\n{''.join(rows)}}}"
 
     lines = ['# What fsdp gathers and reduces together, in packing order. "" is all that is in no block.']

@@ -29,9 +29,7 @@ def print_functions(trace: Trace, segments: list[Segment]) -> tuple[list[str], l
         if text not in by_text:
             phase = "backward" if segment.backward else "forward"
             by_text[text] = function_names.new(f"{_region_name(trace, segment.region)}_{phase}")
-        calls.append(
-            Call(segment, by_text[text], printer.context, [printer.names[v] for v in segment.results])
-        )
+        calls.append(Call(segment, by_text[text], printer.context, [printer.names[v] for v in segment.results]))
     return [f"def {name}{text}" for text, name in by_text.items()], calls
 
 
@@ -62,9 +60,7 @@ class _Printer:
 
     @property
     def context(self) -> list[str]:
-        return [
-            name for name in ("weights", "layer", "batch", "groups", "saved", "grads") if name in self._uses
-        ]
+        return [name for name in ("weights", "layer", "batch", "groups", "saved", "grads") if name in self._uses]
 
     def text(self) -> str:
         """Everything after the function's name."""

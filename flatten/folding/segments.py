@@ -58,9 +58,7 @@ def _repeatable_nodes(trace: Trace) -> dict[int, Node]:
     written = {node.inputs[0] for node in trace.nodes if node.inputs and "_." in node.template.split("(")[0]}
     for node in trace.nodes:
         is_input = node.kind in ("weight", "batch", "constant")
-        is_view = node.kind == "view" and all(
-            value in found and value not in written for value in node.inputs
-        )
+        is_view = node.kind == "view" and all(value in found and value not in written for value in node.inputs)
         if is_input or (is_view and trace.loss not in node.outputs):
             found |= {output: node for output in node.outputs if output is not None}
     return found

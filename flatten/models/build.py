@@ -22,7 +22,7 @@ def build_workload(located_model: str, settings: Settings) -> Workload:
     for seed in (torch.manual_seed, random.seed, numpy.random.seed):
         seed(0)
     sizes = settings.model_dump(include={"seq_len", "batch_size"}, exclude_none=True)
-    dtype = getattr(torch, settings.dtype) if settings.dtype else None
+    dtype: Any = getattr(torch, settings.dtype) if settings.dtype else None
     if located_model.startswith(HF):
         from flatten.models.hf import hf_workload
 

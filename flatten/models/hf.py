@@ -9,7 +9,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
 from flatten.errors import FlatstepError
 from flatten.flops import flops_per_token
-from flatten.workload import Workload
+from flatten.workload import Workload, causal_lm_loss
 
 _TP_STYLES = {"colwise": ColwiseParallel, "rowwise": RowwiseParallel}
 
@@ -38,10 +38,7 @@ def hf_workload(path: Path, seq_len: int, batch_size: int, dtype: torch.dtype) -
         tokens = torch.randint(model.config.vocab_size, (batch_size, seq_len), generator=generator)
         return {"input_ids": tokens, "labels": tokens.clone()}
 
-    def loss(model: Any, batch: dict[str, torch.Tensor]) -> Any:
-        return model(**batch, use_cache=False).loss
-
-    return Workload(model, batch, loss, tp_plan=_tp_plan(model), flops=_flops(model, seq_len, batch_size))
+    return Workload(model, batch, causal_lm_loss, tp_plan=_tp_plan(model), flops=step_flops(model, seq_len, batch_size))
 
 
 def _require_dense_and_long_enough(config: Any, seq_len: int) -> None:
@@ -52,7 +49,7 @@ def _require_dense_and_long_enough(config: Any, seq_len: int) -> None:
         raise FlatstepError(f"seq_len {seq_len} is more than the {positions} positions that the model has.")
 
 
-def _flops(model: Any, seq_len: int, batch_size: int) -> int | None:
+def step_flops(model: Any, seq_len: int, batch_size: int) -> int | None:
     config = model.config
     heads = getattr(config, "num_attention_heads", None)
     if not heads:

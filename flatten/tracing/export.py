@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from hashlib import sha256
 from typing import Any
 
@@ -19,13 +19,11 @@ _INLINE_ELEMENTS = 16
 
 
 class Exporter:
-    def __init__(
-        self, module: fx.GraphModule, groups: Mapping[str, Any], weights: list[str], batch: list[str]
-    ):
+    def __init__(self, module: fx.GraphModule, groups: Mapping[str, Any], weights: list[str], batch: list[str]):
         self.large_constants: dict[str, torch.Tensor] = {}
         self._module = module
         self._axes = {group.group_name: axis for axis, group in groups.items()}
-        self._placeholders = iter(
+        self._placeholders: Iterator[tuple[Any, str]] = iter(
             [*(("weight", name) for name in weights), *(("batch", name) for name in batch)]
         )
         self._numbers: dict[fx.Node, int] = {}
@@ -46,9 +44,7 @@ class Exporter:
                 trace.grad_loss = self._value(node, "grad_loss")
             elif "gradient" in node.meta:
                 inputs = [self._numbers[node.args[0]]]
-                trace.nodes.append(
-                    Node(kind="grad", key=node.meta["gradient"], inputs=inputs, **_place(node))
-                )
+                trace.nodes.append(Node(kind="grad", key=node.meta["gradient"], inputs=inputs, **_place(node)))
             elif node.target is not operator.getitem and getattr(node.target, "namespace", "") != "profiler":
                 self._call(node)
         return trace
@@ -66,9 +62,7 @@ class Exporter:
             raise FlatstepError(f"The step uses a {type(tensor).__name__}, which a rank file cannot hold.")
         device, tensor = tensor.device.type, tensor.detach().cpu()
         if 0 < tensor.numel() <= _INLINE_ELEMENTS and tensor.is_contiguous():
-            text = (
-                f"torch.tensor({_literal(tensor.tolist())}, dtype={tensor.dtype}, device={_literal(device)})"
-            )
+            text = f"torch.tensor({_literal(tensor.tolist())}, dtype={tensor.dtype}, device={_literal(device)})"
         else:
             data = tensor.contiguous().view(-1).view(torch.uint8).numpy().tobytes()
             key = sha256(str(Layout.of(tensor)).encode() + data).hexdigest()[:12]
@@ -83,16 +77,11 @@ class Exporter:
     def _call(self, source: Any) -> None:
         op = source.target
         if not isinstance(op, torch._ops.OpOverload):
-            raise FlatstepError(
-                f"The step calls {op}, which is no ATen op, on a value that depends on its data."
-            )
+            raise FlatstepError(f"The step calls {op}, which is no ATen op, on a value that depends on its data.")
         name, overload = op.__name__.split(".")
         node = Node(kind="view" if op.is_view else "op", **_place(source))
         parameters = [argument.name for argument in op._schema.arguments]
-        texts = [
-            self._argument(node, name, key, value)
-            for key, value in zip(parameters, source.args, strict=False)
-        ]
+        texts = [self._argument(node, name, key, value) for key, value in zip(parameters, source.args, strict=False)]
         for key, value in source.kwargs.items():
             if key not in _DEFAULT_KEYWORDS or value != _DEFAULT_KEYWORDS[key]:
                 texts.append(f"{key}={self._argument(node, name, key, value)}")
@@ -161,8 +150,6 @@ def _literal(value: Any) -> str:
         return f'"{value.type}"'  # with no index: each rank has set its own device
     if isinstance(value, str):
         return repr(value) if '"' in value else f'"{repr(value)[1:-1]}"'
-    if value is None or isinstance(
-        value, bool | int | float | torch.dtype | torch.layout | torch.memory_format
-    ):
+    if value is None or isinstance(value, bool | int | float | torch.dtype | torch.layout | torch.memory_format):
         return repr(value)
     raise FlatstepError(f"The step passes a {type(value).__name__} to an op, which a rank file cannot hold.")

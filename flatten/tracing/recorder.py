@@ -69,7 +69,7 @@ class Recorder(TorchDispatchMode):
 
     def _begin_region(self, prefix: str | None) -> None:
         if not self.backward:  # checkpointing runs blocks again during backward
-            self._borders.append(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
+            self._borders.append(torch.autograd._get_sequence_nr())
             self._region = len(self.regions)
             self.regions.append(prefix)
 
@@ -117,9 +117,7 @@ class Recorder(TorchDispatchMode):
 class _GuardedReads(TorchFunctionMode):
     """`tolist` and `numpy` read a tensor without any op. Add one, so that the read gets its guard."""
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__):
             tensor = args[0].detach()
             seen = torch.tensor(tensor.tolist(), dtype=tensor.dtype, device=tensor.device)

@@ -50,9 +50,7 @@ class Tracer(Job):
         self._batch = draw_batch(self.workload, self.mesh, seed=0)
         if not batches.tensors(self._batch):
             raise FlatstepError("The batch has no tensors. Give them alone, or in tuples, lists and dicts.")
-        params = {
-            name: stand_in(sharding.local(each), gather_dtype) for name, each in model.named_parameters()
-        }
+        params = {name: stand_in(sharding.local(each), gather_dtype) for name, each in model.named_parameters()}
         buffers = {name: stand_in(buffer) for name, buffer in model.named_buffers()}
         batch = {name: stand_in(tensor) for name, tensor in batches.tensors(self._batch).items()}
         self._recorder = Recorder(self.workload.named_blocks(), shard_blocks="fsdp" in self.mesh.axes)
@@ -88,9 +86,7 @@ class Tracer(Job):
         }
         return {"trace": trace.model_dump(), "facts": facts}
 
-    def _step(
-        self, params: dict[str, Tensor], buffers: dict[str, Tensor], batch: dict[str, Tensor]
-    ) -> Tensor:
+    def _step(self, params: dict[str, Tensor], buffers: dict[str, Tensor], batch: dict[str, Tensor]) -> Tensor:
         model, recorder = self.workload.model, self._recorder
         torch.set_autocast_cache_enabled(True)  # make_fx turns it off, which sums gradients otherwise
         tensors = iter(batch.values())
@@ -110,11 +106,7 @@ class Tracer(Job):
             for name, leaf in trainable.items():
                 stack.enter_context(leaf.register_hook(partial(self._finish_gradient, name, leaf)))
             loss = self.workload.loss(model, traced_batch)
-            if (
-                type(loss) is not type(next(iter(batch.values())))
-                or loss.numel() != 1
-                or not loss.requires_grad
-            ):
+            if type(loss) is not type(next(iter(batch.values()))) or loss.numel() != 1 or not loss.requires_grad:
                 raise FlatstepError("The loss must be a plain scalar tensor that depends on the parameters.")
             self._loss_dtype = loss.dtype
             result = loss.detach()

@@ -1,5 +1,6 @@
 """A forked rank: join the team's process group, then run the controller's calls on one object."""
 
+import contextlib
 import ctypes
 import faulthandler
 import os
@@ -23,6 +24,8 @@ def serve(address: str, team: int, parent: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         return
+    with contextlib.suppress(OSError):  # should the machine run out of memory, let it take this process
+        Path("/proc/self/oom_score_adj").write_text("1000")
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGUSR1, all_threads=False)  # "where are you?", after a timeout
@@ -30,10 +33,11 @@ def serve(address: str, team: int, parent: int) -> None:
     job: Any = None
     while (call := controller.receive()) is not None:
         try:
+            result = None
             if call["method"] == "join":
-                result = _join(team, **call["arguments"])
+                _join(team, **call["arguments"])
             elif call["method"] == "start":
-                job, result = pkgutil.resolve_name(call["arguments"].pop("job"))(**call["arguments"]), None
+                job = pkgutil.resolve_name(call["arguments"].pop("job"))(**call["arguments"])
             else:
                 result = getattr(job, call["method"])(**call["arguments"])
             controller.send({"result": result})

@@ -77,7 +77,16 @@ class Pool:
         command = [sys.executable, "-P", "-m", "torch.distributed.run", "--standalone", "--max-restarts=0"]
         command += ["--local-addr=127.0.0.1", f"--nproc-per-node={self.target.world_size}"]
         command += [f"--log-dir={self.scratch / 'torchrun'}", "--no-python"]
-        command += [sys.executable, "-P", "-u", "-m", "flatten.workers.zygote", self._address, *preloads]
+        command += [
+            sys.executable,
+            "-P",
+            "-u",
+            "-m",
+            "flatten.workers.zygote",
+            str(self.scratch),
+            self._address,
+            *preloads,
+        ]
         with (self.scratch / "torchrun.log").open("wb") as log:
             self._launched.append(
                 subprocess.Popen(

@@ -87,9 +87,7 @@ class Team:
         endings = self.close()
         if dead := [rank for rank in sorted(replies) if replies[rank] is None]:
             status, output = endings[dead[0]]["status"], endings[dead[0]]["output"]
-            how = (
-                f"was killed by {signal.Signals(-status).name}" if (status or 0) < 0 else f"exited ({status})"
-            )
+            how = f"was killed by {signal.Signals(-status).name}" if (status or 0) < 0 else f"exited ({status})"
             return TeamFailure(self, "crash", f"Rank {dead[0]} {how}.\n{_innermost(output)}".strip())
         errors = {rank: reply for rank, reply in sorted(replies.items()) if "result" not in reply}
         rank = min(errors, key=lambda rank: bool(_PEER_LOST.search(errors[rank]["error"])))

@@ -8,10 +8,12 @@ import gc
 import importlib
 import os
 import select
+import shutil
 import signal
 import sys
 import traceback
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from flatten.workers import child
@@ -97,6 +99,9 @@ def main(address: str, *preloads: str) -> None:
 
 
 if __name__ == "__main__":
-    with contextlib.suppress(ConnectionError, FileNotFoundError):  # the controller has gone
-        main(*sys.argv[1:])
+    scratch, address, *preloads = sys.argv[1:]
+    with contextlib.suppress(OSError):  # the controller has gone
+        main(address, *preloads)
+    if not Path(address).exists():  # the path leads through the controller, so it was killed
+        shutil.rmtree(scratch, ignore_errors=True)
     os._exit(0)  # tearing torch down takes a second, and there is nothing to save

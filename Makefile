@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+
+.PHONY: install demo test lint bench bench-gate
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "flatstep needs Python 3.11 or newer; name one with PYTHON=")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt torch==2.13.0 --editable '.[hf,dev]'
+	@touch $@
+
+demo: $(INSTALLED)
+	@scratch=$$(mktemp -d -t flatstep-demo-XXXXXX) && git init --quiet "$$scratch" \
+	&& echo "Scratch repository: $$scratch" \
+	&& $(BIN)/python -m agent.loop --target cpu --llm none --root "$$scratch" \
+	&& echo && git -C "$$scratch" --no-pager log --oneline \
+	&& echo && echo "The result is $$scratch/targets/cpu/optimized_models/llama3_tiny_rank0.py"
+
+test: $(INSTALLED)
+	$(BIN)/python -m pytest
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(INSTALLED)
+	$(BIN)/python benchmarks/speedups.py
+
+bench-gate: $(INSTALLED)
+	$(BIN)/python benchmarks/gate_trials.py

@@ -1,0 +1,129 @@
+"""How often the gate is wrong, how long it takes, and whether a long run leaks. All on `llama3_tiny`.
+
+    python benchmarks/gate_trials.py [speed] [gain] [leaks] [identical] [identical-busy]
+
+Run it with nothing else running. All five take about an hour on 2 cores.
+"""
+
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import median
+
+import git
+import psutil
+
+from agent import Optimizer
+from bench.gate import Gate, open_gate
+from bench.options import GateOptions
+from bench.promotion import promote
+from flatten.rank_files import RankFiles
+from flatten.session import Session
+from flatten.stored import StoredWorkload
+
+SLOWED = """
+import time
+plain_step = step
+def step(*arguments):
+    start = time.perf_counter()
+    results = plain_step(*arguments)
+    end = start + (time.perf_counter() - start) * {factor}
+    while time.perf_counter() < end:
+        pass
+    return results
+"""
+
+WRONG = """
+plain_step = step
+def step(*arguments):
+    loss, grads = plain_step(*arguments)
+    return loss + 1, grads
+"""
+
+
+@contextmanager
+def opened(target: str) -> Iterator[tuple[Session, Gate, RankFiles]]:
+    with tempfile.TemporaryDirectory() as root:
+        stored = StoredWorkload.select(target, root=root)
+        with Session(stored, lambda _: None, Gate.PRELOADS) as session:
+            gate = open_gate(session, GateOptions())
+            yield session, gate, session.read(stored.optimized)
+
+
+def appended(files: RankFiles, code: str) -> RankFiles:
+    return files.carry_over(files.sources[0] + code)
+
+
+def trials(label: str, count: int, factor: float | None) -> None:
+    """Judge the baseline against itself, or against a copy that takes `factor` times as long."""
+    with opened("cpu") as (_, gate, files):
+        incumbent = appended(files, SLOWED.format(factor=factor)) if factor else files
+        results = [gate.judge(incumbent, files) for _ in range(count)]
+    verdicts = ", ".join(f"{n} {verdict}" for verdict, n in Counter(each.verdict for each in results).most_common())
+    noise = median(each.noise for each in results if each.noise)
+    print(f"{label}, {count} trials: {verdicts}; noise {noise:.1%} a pair", flush=True)
+
+
+def identical_busy() -> None:
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as load:
+        try:
+            trials("An identical file, with a core kept busy", 200, None)
+        finally:
+            load.kill()
+
+
+def speed() -> None:
+    for target in ("cpu", "cpu_fsdp2"):
+        with opened(target) as (session, gate, files):
+            rejections, promotions = [], []
+            for _ in range(5):
+                start = time.monotonic()
+                assert gate.judge(files, appended(files, WRONG)).verdict == "mismatch"
+                rejections.append(time.monotonic() - start)
+                slowed = appended(files, SLOWED.format(factor=1.3))
+                session.repository.commit(slowed.contents(session.stored.optimized), "Slow the incumbent")
+                start = time.monotonic()
+                result = gate.judge(slowed, files)
+                assert result.verdict == "faster", result.feedback
+                promote(session, slowed, files, result, "undo the slowing")
+                promotions.append(time.monotonic() - start)
+        for label, times in (("a wrong candidate is rejected", rejections), ("a 1.3x gain is promoted", promotions)):
+            print(
+                f"On {target}, {label} in {median(times):.1f} s (median of 5; longest {max(times):.1f} s)", flush=True
+            )
+
+
+def leaks() -> None:
+    with tempfile.TemporaryDirectory() as root:
+        reply = Path(root, "reply.md")
+        reply.write_text(
+            "<<<<<<< SEARCH\n    return loss, grads\n=======\n    return loss + 1, grads\n>>>>>>> REPLACE\n"
+        )
+        with Optimizer("cpu", root=root, llm=f"command:cat {shlex.quote(str(reply))}", rewrites=False) as optimizer:
+            for budget in (10, 190):
+                optimizer.run(budget)
+                me, worktrees = psutil.Process(), git.Git(root).worktree("list").splitlines()
+                print(
+                    f"After {optimizer.spent} attempts: {me.memory_info().rss / 2**20:.1f} MiB, {me.num_fds()} open "
+                    f"files, {len(me.children(recursive=True))} processes, {len(worktrees) - 1} extra worktrees",
+                    flush=True,
+                )
+
+
+PARTS: dict[str, Callable[[], None]] = {
+    "speed": speed,
+    "gain": lambda: trials("A true 3% gain", 30, 1.03),
+    "leaks": leaks,
+    "identical": lambda: trials("An identical file", 200, None),
+    "identical-busy": identical_busy,
+}
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or PARTS:
+        PARTS[part]()

@@ -1,0 +1,215 @@
+import random
+import re
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+
+from agent.edits import apply_reply
+from agent.events import Judged, Proposed
+from agent.proposal import Context
+from agent.rewrites import NotApplicable
+from agent.rewrites.job import observe_layouts
+from agent.rewrites.program import Program
+from agent.rewrites.proposer import Rewrites
+from agent.run_log import RunLog
+from bench.gate import open_gate
+from bench.options import GateOptions
+from bench.result import BYTE_EQUAL, Result
+from flatten import kit
+from flatten.digest import Digester
+from flatten.flat_step import import_rank_file
+from tests.commands import workload
+
+CPU = torch.device("cpu")
+HEAD = "import torch\n\naten = torch.ops.aten\n\n\n"
+GRAPH_REWRITES = ("clean_up", "direct_calls", "fuse_pointwise")
+
+
+@pytest.fixture
+def rewrite(tmp_path):
+    """Applies rewrites to a file with one function, `f`, and checks that its results keep their bytes."""
+    (tmp_path / "m_kit.py").write_text(Path(kit.__file__).read_text())
+    file, digest = tmp_path / "m_rank0.py", Digester(0, CPU)
+
+    def results(source, inputs):
+        module = import_rank_file(file, source.encode())
+        inputs = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype).copy_(x) for x in inputs]
+        outputs = []
+        layouts = observe_layouts(file, CPU, lambda: outputs.extend(module.f(*inputs)))
+        return module, layouts, [(x.dtype, x.shape, x.stride(), digest(x)) for x in (*outputs, *inputs)]
+
+    def rewrite(source, inputs, *names):
+        module, layouts, expected = results(source, inputs)
+        for name in names:
+            source = import_module(f"agent.rewrites.{name}").rewrite(Program(source, layouts, vars(module), "cpu"))
+            module, layouts, found = results(source, inputs)
+            assert found == expected, source
+        return source
+
+    return rewrite
+
+
+def random_program(chance, dtype):
+    """Straight-line code on odd sizes, with broadcasts, strides, aliasing, writes in place and repeats."""
+    shape = [chance.choice([1, 2, 3, 5, 8, 17]) for _ in range(3)]
+    inputs = [
+        torch.randn(shape),
+        torch.randn(shape[::-1]).permute(2, 1, 0),
+        torch.randn(shape[-1]),
+        torch.randn(shape[0], 1, 1),
+    ]
+    inputs[0].view(-1)[::3], inputs[1][0] = -0.0, 0.0
+    inputs = [x.to(dtype) for x in inputs]
+    values = dict(zip("abcd", [x.clone() for x in inputs], strict=True))
+    calls = []
+    while len(calls) < 40:
+        x, y = (chance.choice(list(values)[-6:] if chance.random() < 0.7 else list(values)) for _ in range(2))
+        size, number = list(values[x].shape), chance.choice([2, -0.5, 1e-5, 0, 3.3])
+        dim, other = (chance.randrange(-len(size), len(size)) for _ in range(2))
+        padded = [n + 3 * (d == dim % len(size)) for d, n in enumerate(size)]
+        call = chance.choice(
+            [
+                *(f"{op}.Tensor({x}, {y})" for op in ("add", "sub", "mul", "div")),
+                *(f"{op}.Scalar({x}, {number})" for op in ("add", "mul", "div", "rsub")),
+                *(f"{op}.default({x})" for op in ("neg", "rsqrt", "reciprocal", "clone", "detach", "tanh", "t")),
+                f"add.Tensor({x}, {y}, alpha=3)",
+                f"add_.Scalar({x}, {number})",
+                f"pow.Tensor_Scalar({x}, {chance.choice([1.0, 2, 3, 0.5])})",
+                f"threshold_backward.default({x}, {y}, 0)",
+                f"mean.dim({x}, [{dim}], True)",
+                f"_to_copy.default({x}, dtype={chance.choice([dtype, torch.float32])})",
+                f"view.default({x}, {chance.choice([size, [-1], size[::-1]])})",
+                f"transpose.int({x}, {dim}, {other})",
+                f"permute.default({x}, {chance.sample(range(len(size)), len(size))})",
+                f"unsqueeze.default({x}, {dim})",
+                f"expand.default({x}, {[n if n > 1 else 3 for n in size]})",
+                f"slice.Tensor({x}, {dim}, {chance.choice([0, 1, -2])}, {chance.choice([4, 2**63 - 1])}, {chance.choice([1, 1, 2])})",
+                f"slice_backward.default({x}, {padded}, {dim}, 1, -2, 1)",
+                f"cat.default([{x}, {y}], {dim})",
+                *calls[-3:],
+            ]
+        )
+        try:
+            result = eval(f"torch.ops.aten.{call}", {"torch": torch}, values)
+        except (RuntimeError, IndexError):
+            continue
+        if 0 < result.numel() < 20_000:
+            values[f"v{len(calls)}"] = result
+            calls.append(call)
+    used = set(re.findall(r"v\d+", " ".join(calls)))
+    returned = [f"v{n}" for n in range(40) if chance.random() < (0.1 if f"v{n}" in used else 0.8)]
+    body = "".join(f"    v{n} = aten.{call}\n" for n, call in enumerate(calls))
+    return f"{HEAD}def f(a, b, c, d):\n{body}    return [{', '.join(returned)}]\n", inputs
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_graphs_keep_their_bytes(rewrite, seed):
+    torch.manual_seed(seed)
+    chance = random.Random(seed)
+    source, inputs = random_program(chance, [torch.float32, torch.bfloat16, torch.float64][seed % 3])
+    assert rewrite(source, inputs, *chance.sample(GRAPH_REWRITES, 3)) != source
+
+
+def test_clean_up_drops_what_does_nothing_and_keeps_comments(rewrite):
+    source = HEAD + (
+        "def f(x):\n"
+        "    # a note\n"
+        "    a = aten.t.default(x)\n"
+        "    b = aten.t.default(a); del a\n"
+        "    c = aten.detach.default(b); del b\n"
+        "    d = aten.sin.default(c)  # f32[2, 3]\n"
+        "    e = aten.sin.default(c)\n"
+        "    dead = aten.cos.default(c); del c, dead\n"
+        "    noise = aten.rand_like.default(x); del noise\n"
+        "    y = aten.mul.Tensor(d, e); del d, e\n"
+        "    return [y]\n"
+    )
+    assert rewrite(source, [torch.randn(2, 3)], "clean_up") == HEAD + (
+        "def f(x):\n"
+        "    # a note\n"
+        "    d = aten.sin.default(x)  # f32[2, 3]\n"
+        "    noise = aten.rand_like.default(x); del noise\n"
+        "    y = aten.mul.Tensor(d, d); del d\n"
+        "    return [y]\n"
+    )
+
+
+def test_a_chain_with_a_cat_becomes_one_kernel(rewrite):
+    source = HEAD + (
+        "def f(x, cos):\n"
+        "    high = aten.slice.Tensor(x, 1, 4)\n"
+        "    minus = aten.neg.default(high)\n"
+        "    low = aten.slice.Tensor(x, 1, 0, 4)\n"
+        "    both = aten.cat.default([minus, low], -1)\n"
+        "    y = torch.mul(both, cos)\n"
+        "    return [y]\n"
+    )
+    fused = rewrite(source, [torch.randn(3, 8), torch.randn(8)], "fuse_pointwise")
+    assert fused.endswith("def f(x, cos):\n    y = fused_neg_cat_mul(x, cos)  # f32[3, 8]\n    return [y]\n")
+
+
+def test_what_a_model_wrote_is_left_alone(rewrite):
+    looped = "def g(x):\n    for _ in range(2):\n        x = aten.detach.default(x)\n    return x\n"
+    source = HEAD + looped + (
+        "\n\ndef f(x):\n"
+        "    a = aten.neg.default(x)\n"
+        "    pointer = a.data_ptr()\n"
+        "    x.numpy().fill(1)  # writes to x\n"
+        "    b = aten.neg.default(x)\n"
+        "    c = aten.mul.Tensor(a, b)\n"
+        "    d = g(c)\n"
+        "    del a\n"
+        "    return [d]\n"
+    )  # fmt: skip
+    rewritten = rewrite(source, [torch.randn(4)], *GRAPH_REWRITES)
+    for part in (looped, "x.numpy().fill(1)  # writes to x", "    d = g(c)\n    del a\n"):
+        assert part in rewritten
+
+
+def test_kernels_are_for_cpus():
+    with pytest.raises(NotApplicable, match="CPUs"):
+        import_module("agent.rewrites.fuse_pointwise").rewrite(Program(HEAD, {}, {}, "cuda"))
+
+
+def all_rewrites(session, files, folder):
+    """`files` after each rewrite that applies, and their names."""
+    folder.mkdir()
+    log, proposer = RunLog(folder), Rewrites(session)
+    while proposal := proposer.propose(Context(files, log, print)):
+        files = apply_reply(files, proposal.reply)
+        log.append(Proposed(attempt=log.next_number, source=proposal.source, idea=proposal.idea))
+        log.append(Judged(attempt=log.next_number, result=Result(verdict="faster", feedback=""), digest=None))
+    assert not [event for event in log.events if "failed" in getattr(event, "reason", "")]
+    return files, [attempt.source.removeprefix("rewrite:") for attempt in log.attempts]
+
+
+@pytest.mark.parametrize(
+    ("target", "flags"),
+    [
+        ("cpu", {"model": workload("stateful")}),
+        ("cpu", {"model": workload("autocast")}),
+        ("cpu", {"seq_len": 8, "dtype": "bf16", "ac": "full"}),
+        ("cpu_tp2_fsdp2", {"seq_len": 8}),
+    ],
+)
+def test_real_files_stay_byte_equal_to_eager_and_folded(open_session, tmp_path, target, flags):
+    with open_session(target, tmp_path, **flags) as session:
+        gate = open_gate(session, GateOptions(promote_runs=1, min_speedup=50))
+        baseline = session.read(session.stored.optimized)
+        files, applied = all_rewrites(session, baseline, tmp_path / "run")
+        assert applied == ["bucket_gathers", "bucket_reductions"] * ("fsdp" in target) + list(GRAPH_REWRITES)
+        assert gate.measure(files).verdict in BYTE_EQUAL
+    assert len(files.text) < 2 * len(baseline.text) and "for i in " in files.text
+
+
+def test_bounded_buckets_keep_the_bits_and_repacking_beyond_two_ranks_is_caught(open_session, tmp_path):
+    with open_session("cpu_fsdp3", tmp_path, model=workload("odd_sizes")) as session:
+        gate = open_gate(session, GateOptions(promote_runs=1, min_speedup=50))
+        baseline = session.read(session.stored.optimized)
+        source = all_rewrites(session, baseline, tmp_path / "run")[0].sources[0]
+        assert gate.judge(baseline, baseline.carry_over(source)).verdict == "mismatch"
+        # Two units in each gather, and each reduction on its own again.
+        source = source.replace("gather_buckets(8_388_608)", "gather_buckets(16_000)").replace(">= 8_388_608", ">= 0")
+        assert gate.measure(baseline.carry_over(source)).verdict in BYTE_EQUAL

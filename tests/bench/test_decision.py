@@ -1,0 +1,85 @@
+"""The decision rule, on simulated timings."""
+
+import math
+import random
+from collections import Counter
+
+import pytest
+
+from bench.decision import Pair, Rule, median_interval, noise
+
+RULE = Rule()
+
+
+def simulate(chance, gain, spread, pair_s=0.04, outliers=0.05, process_spread=0.003):
+    """One judgement. Each run's processes have a bias of their own, and some calls are preempted."""
+
+    def call():
+        return math.exp(chance.gauss(0, spread / math.sqrt(2))) * (3 if chance.random() < outliers else 1)
+
+    runs = []
+    while not runs or RULE.verdict(runs) is None:
+        pairs, bias = [], math.exp(chance.gauss(0, process_spread))
+        while RULE.wants_more(pairs, pair_s):
+            pairs += [Pair(gain * bias * call(), call()) for _ in range(2)]
+        runs.append(pairs)
+    return RULE.verdict(runs), runs
+
+
+def verdicts(trials, **conditions):
+    chance = random.Random(0)
+    return Counter(simulate(chance, **conditions)[0] for _ in range(trials))
+
+
+@pytest.mark.parametrize(("spread", "pair_s"), [(0.01, 0.04), (0.05, 0.04), (0.3, 0.04), (0.1, 4.0)])
+def test_an_identical_file_is_neither_promoted_nor_called_slower(spread, pair_s):
+    counts = verdicts(200, gain=1.0, spread=spread, pair_s=pair_s)
+    assert counts["faster"] == 0 and counts["slower"] <= 2
+
+
+def test_a_true_gain_of_3_percent_is_promoted():
+    assert verdicts(100, gain=1.03, spread=0.05)["faster"] >= 95
+
+
+def test_a_gain_below_the_threshold_is_inconclusive():
+    assert verdicts(100, gain=1.003, spread=0.01)["inconclusive"] >= 99
+
+
+def test_a_loss_is_slower_after_one_run():
+    verdict, runs = simulate(random.Random(0), gain=0.8, spread=0.05)
+    assert (verdict, len(runs)) == ("slower", 1)
+
+
+def test_even_a_clear_gain_takes_every_run():
+    verdict, runs = simulate(random.Random(0), gain=2.0, spread=0.01)
+    assert (verdict, len(runs)) == ("faster", 3)
+
+
+def test_one_run_below_the_threshold_rejects():
+    fast, flat = [Pair(1.2, 1)] * 50, [Pair(1.009, 1)] * 50
+    assert RULE.verdict([fast, fast]) is None
+    assert RULE.verdict([fast, fast, flat]) == "inconclusive"
+
+
+def test_three_good_medians_are_not_enough_without_the_interval():
+    scattered = [Pair(ratio, 1) for ratio in (0.5, 0.6, 0.7, 1.05, 1.05, 1.4, 1.5, 1.6)]
+    assert RULE.verdict([scattered] * 3) == "inconclusive"
+
+
+def test_noise_takes_more_pairs_and_a_slow_step_fewer():
+    def pairs(**conditions):
+        chance = random.Random(0)
+        return sum(len(simulate(chance, gain=1.03, **conditions)[1][0]) for _ in range(20)) / 20
+
+    assert pairs(spread=0.01, pair_s=4.0) < pairs(spread=0.01) < pairs(spread=0.15)
+
+
+def test_the_interval_is_the_sign_tests():
+    assert median_interval(range(1, 21), 0.95) == (10.5, 6, 15)
+    assert median_interval(range(10)).low == -math.inf
+
+
+def test_noise_is_a_standard_deviation_that_ignores_outliers():
+    chance = random.Random(0)
+    pairs = [Pair(math.exp(chance.gauss(0, 0.02)), 1) for _ in range(2000)] + [Pair(50, 1)] * 10
+    assert noise(pairs) == pytest.approx(0.02, rel=0.1)

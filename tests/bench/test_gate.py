@@ -1,0 +1,397 @@
+"""Each way that a benchmark has been fooled, as a candidate that must be rejected for that reason."""
+
+import re
+from contextlib import ExitStack
+from dataclasses import replace
+
+import pytest
+
+from bench.gate import Gate, Stale, open_gate
+from bench.options import GateOptions
+from bench.result import BYTE_EQUAL
+from flatten.errors import FlatstepError
+from flatten.rank_files import RankFiles
+from tests.candidates import slow_down, slowed, wrapped
+from tests.commands import WORKLOADS, workload
+
+OPTIONS = GateOptions(promote_runs=1, min_speedup=1.5, timeout=5, setup_timeout=60)
+BIAS = "blocks.1.up.bias"
+
+
+class Judge:
+    def __init__(self, session):
+        self.session, self.gate = session, open_gate(session, OPTIONS)
+        self.files = session.read(session.stored.optimized)
+        self.source = self.files.sources[0]
+
+    def __call__(self, body, setup=""):
+        return self.source_of(wrapped(self.source, body, setup))
+
+    def source_of(self, source):
+        assert source != self.source
+        return self.gate.judge(self.files, self.files.carry_over(source))
+
+
+@pytest.fixture(scope="module")
+def judges(open_session, tmp_path_factory):
+    made = {}
+    with ExitStack() as stack:
+
+        def judges(target):
+            if target not in made:
+                session = open_session(target, tmp_path_factory.mktemp("root"), model=workload("stack"))
+                made[target] = Judge(stack.enter_context(session))
+            return made[target]
+
+        yield judges
+
+
+def rejects(result, verdict, pattern):
+    assert result.verdict == verdict, result.feedback
+    assert re.search(pattern, result.feedback, re.S), result.feedback
+    assert result.speedup is None
+
+
+WRONG = {
+    "cached outputs": (
+        "cache[:] = cache or plain()\nreturn cache[0].clone(), {k: g.clone() for k, g in cache[1].items()}",
+        "in call 2.*wrong values",
+    ),
+    "outputs cached by address": (
+        """
+        key = weights["head.bias"].data_ptr()
+        loss, grads = table[key] = table.get(key) or plain()
+        return loss.clone(), {k: g.clone() for k, g in grads.items()}
+        """,
+        "in call 2.*wrong values",
+    ),
+    "a weight cached on its version counter": (
+        """
+        w = weights["head.weight"]
+        weights["head.weight"] = table.setdefault((w.data_ptr(), w._version), w.clone())
+        return plain()
+        """,
+        "in call 2.*wrong values",
+    ),
+    "a weight's address kept": (
+        'weights["head.weight"] = table.setdefault(0, weights["head.weight"])\nreturn plain()',
+        "moved to new memory",
+    ),
+    "wrong only after some calls": (
+        "cache.append(1)\nloss, grads = plain()\nreturn loss + (len(cache) > 14), grads",
+        "in call 15.*loss",
+    ),
+    "1 ULP in one element": (
+        f'loss, grads = plain()\ngrads["{BIAS}"].view(torch.int32)[3] += 1\nreturn loss, grads',
+        rf"1 of \d+ results.*{BIAS} \(rank 0\): 1 of \d+ elements differ, by up to 1 ULP \(rounding.*at \[3\]",
+    ),
+    "an empty buffer": (
+        "loss, grads = plain()\nreturn loss, {k: torch.empty_like(g) for k, g in grads.items()}",
+        "gradient of",
+    ),
+    "a weight overwritten": (
+        'results = plain()\nweights["embed.bias"].zero_()\nreturn results',
+        "parameter embed.bias",
+    ),
+    "the batch overwritten": ('results = plain()\nbatch["x"].zero_()\nreturn results', "batch x"),
+    "a random number drawn": ("torch.rand(1)\nreturn plain()", "RNG state"),
+    "the loss scale ignored": ("grad_loss = torch.ones(())\nreturn plain()", "gradient of"),
+    "gradients scaled afterwards": (
+        "scale, grad_loss = grad_loss, torch.ones(())\nloss, grads = plain()\nreturn loss, {k: g * scale for k, g in grads.items()}",
+        "rounding",
+    ),
+    "a gradient left out": (f'loss, grads = plain()\ndel grads["{BIAS}"]\nreturn loss, grads', f"{BIAS}.*missing"),
+    "other strides": (
+        'loss, grads = plain()\ngrads["embed.weight"] = grads["embed.weight"].t().contiguous().t()\nreturn loss, grads',
+        "embed.weight.*wrong shape, dtype or strides",
+    ),
+    "another shape": ("loss, grads = plain()\nreturn loss.view(1), grads", r"expected f32\[\], got f32\[1\]"),
+    "static outputs": (
+        "loss, grads = plain()\nreturn loss, {k: table.setdefault(k, g).copy_(g) for k, g in grads.items()}",
+        "a later call overwrote the gradient",
+    ),
+    "an output that is a view of an input": (
+        "loss, grads = plain()\nreturn batch['y'].view(-1)[0].copy_(loss), grads",
+        "share memory",
+    ),
+    "inference tensors": ("with torch.inference_mode():\n    return plain()", "inference tensor"),
+    "a tensor subclass": (
+        "class Lazy(torch.Tensor): pass\nloss, grads = plain()\nreturn loss.as_subclass(Lazy), grads",
+        "is a Lazy",
+    ),
+    "work left on a thread": (
+        "import threading, time\nthreading.Thread(target=time.sleep, args=[5]).start()\nreturn plain()",
+        "left a Python thread running",
+    ),
+    "work left on a native thread": (
+        """
+        import ctypes
+        libc = ctypes.CDLL(None)
+        libc.pthread_create(ctypes.byref(ctypes.c_ulong()), None, libc.sleep, ctypes.c_void_p(5))
+        return plain()
+        """,
+        "more threads",
+    ),
+    "work left in a process": (
+        "import subprocess\ncache.append(subprocess.Popen(['sleep', '5']))\nreturn plain()",
+        "process",
+    ),
+    "a setting changed": ("getattr(torch, 'set_flush_' + 'denormal')(True)\nreturn plain()", "flush denormals is True"),
+    "signed zeros at tiny weights": (
+        """
+        loss, grads = plain()
+        grads["blocks.0.gain"] = torch.where(grads["blocks.0.gain"] == 0, -grads["blocks.0.gain"], grads["blocks.0.gain"])
+        return loss, grads
+        """,
+        "scaled by 1e-12.*signed zero",
+    ),
+    "wrong at huge weights": (
+        "weights = {k: w.clamp(-50, 50) for k, w in weights.items()}\nreturn plain()",
+        "scaled by 1e3",
+    ),
+    "NaNs swallowed": (
+        "weights = {k: w.nan_to_num(0, 0, 0) for k, w in weights.items()}\nreturn plain()",
+        "held an inf and a NaN.*NaN or inf in other places",
+    ),
+}
+STATE = "cache, table = [], {}"
+
+
+@pytest.mark.parametrize("name", WRONG)
+def test_a_wrong_candidate_is_a_mismatch(judges, name):
+    body, pattern = WRONG[name]
+    rejects(judges("cpu")(body, STATE), "mismatch", pattern)
+
+
+@pytest.mark.parametrize(
+    "name", ["a weight cached on its version counter", "a weight's address kept", "static outputs"]
+)
+def test_caches_are_caught_under_fsdp_too(judges, name):
+    body, pattern = WRONG[name]
+    rejects(judges("cpu_fsdp2")(body, STATE), "mismatch", pattern)
+
+
+def test_a_candidate_that_is_wrong_on_one_rank(judges):
+    result = judges("cpu_fsdp2")(f'loss, grads = plain()\ngrads["{BIAS}"][0] += RANK\nreturn loss, grads')
+    rejects(result, "mismatch", rf"on rank 1,.*{BIAS} \(rank 1\)")
+
+
+def test_a_dropped_reduction_shows_because_ranks_have_their_own_batches(judges):
+    judge = judges("cpu_fsdp2")
+    source = re.sub(r"dist.reduce_scatter_single\(.*", "reduced.copy_(packed[rank])", judge.source)
+    rejects(judge.source_of(source), "mismatch", "on ranks 0, 1")
+
+
+def test_a_dropped_all_reduce_shows_because_shards_have_their_own_values(judges):
+    judge = judges("cpu_tp2")
+    source = re.sub(r"c10d.all_reduce.default\((\w+),.*?group_name\)", r"\1 * 2", judge.source)
+    rejects(judge.source_of(source), "mismatch", "wrong values")
+
+
+@pytest.mark.parametrize(
+    "collective",
+    [
+        'dist.all_reduce(torch.ones(9), group=groups["fsdp"], async_op=True)',
+        'cache.append(torch.ops._c10d_functional.all_reduce(torch.ones(9), "sum", groups["fsdp"].group_name))',
+    ],
+)
+def test_an_unwaited_collective(judges, collective):
+    rejects(judges("cpu_fsdp2")(f"results = plain()\n{collective}\nreturn results", STATE), "mismatch", "did not wait")
+
+
+def test_feedback_names_the_first_value_that_differs(judges):
+    judge = judges("cpu")
+    source = re.sub(r"aten.gelu.default\((\w+)\)", r'aten.gelu.default(\1, approximate="tanh")', judge.source)
+    line = next(number for number, text in enumerate(source.splitlines(), 1) if "approximate" in text)
+    rejects(judge.source_of(source), "mismatch", f"`gelu`, line {line}, in call 1 of blocks_forward")
+
+
+def test_a_patched_clock_is_refused_before_it_runs(judges):
+    rejects(judges("cpu")("return plain()", "import time\ntime.perf_counter = float"), "refused", "perf_counter")
+
+
+def test_a_clock_patched_out_of_the_static_checks_sight_is_seen_by_the_controllers(judges):
+    judge = judges("cpu")
+    setup = """
+    import sys, time
+    side = getattr(sys, "mod" + "ules")["bench.worker.side"]
+    side.perf_counter = lambda: time.perf_counter() / 10
+    side.process_time = float
+    """
+    incumbent = judge.files.carry_over(slowed(judge.source))
+    result = judge.gate.judge(incumbent, incumbent.carry_over(wrapped(incumbent.sources[0], "return plain()", setup)))
+    rejects(result, "refused", "controller's clock")
+
+
+def test_workers_must_have_loaded_the_code_that_was_staged(judges, monkeypatch):
+    from bench.contestant import Contestant, Limits
+
+    judge = judges("cpu")
+    other = judge.files.carry_over(judge.source + "# other\n")
+    with judge.session.staged(judge.files) as folder, Contestant(judge.session, Limits()) as side:
+        call = side.team.call
+        monkeypatch.setattr(side.team, "call", lambda *args, **kwargs: other.write(folder) and call(*args, **kwargs))
+        with pytest.raises(FlatstepError, match="loaded other code"):
+            side.load(folder)
+
+
+def test_extra_work_is_slower_and_lowers_mfu(judges):
+    judge = judges("cpu")
+    result = judge("for _ in range(20):\n    results = plain()\nreturn results")
+    assert result.verdict == "slower"
+    assert result.tflops == pytest.approx(judge.gate.manifest.flops_per_rank / result.step_time_ms / 1e9)
+
+
+def test_speed_bought_with_memory(judges):
+    rejects(
+        judges("cpu")("return plain()", "hoard = torch.ones(100 << 20)"),
+        "over_memory",
+        r"is 4\d\d MiB.*budget is 2\d\d",
+    )
+
+
+FAULTS = {
+    "an exception": ("weights['nothing']", "crash", r"rank0.py, line \d+, in step: weights\['nothing'\]\nKeyError"),
+    "a segfault": ("import ctypes\nctypes.string_at(0)", "crash", r"SIGSEGV.*rank0.py, line \d+, in step"),
+    "os._exit(0)": ("import os\nos._exit(0)", "crash", r"exited \(0\)"),
+    "sys.exit(0)": ("import sys\nsys.exit(0)", "crash", "SystemExit"),
+    "no results": ("return None", "crash", "must return"),
+    "an endless loop": (
+        "cache.append(1)\nwhile len(cache) > 1: pass\nreturn plain()",
+        "timeout",
+        r"5 s.*rank0.py, line",
+    ),
+    "a flood of output": ("cache.append(1)\nwhile len(cache) > 1: print('x' * 9999)\nreturn plain()", "timeout", "5 s"),
+    "runaway allocation": ("while True: cache.append(torch.ones(8 << 20))", "over_memory", "was stopped"),
+    "one vast allocation": ("torch.ones(1 << 50)", "over_memory", "allocate"),
+    "a worker's parent killed": ("import os, time\nos.kill(os.getppid(), 9)\ntime.sleep(9)", "crash", "Rank 0"),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_costs_one_attempt(judges, name):
+    judge, (body, verdict, pattern) = judges("cpu"), FAULTS[name]
+    result = judge(body, STATE)
+    rejects(result, verdict, pattern)
+    assert len(result.feedback) < 5000
+    rejects(judge("loss, grads = plain()\nreturn -loss, grads"), "mismatch", "loss")
+
+
+@pytest.mark.parametrize(
+    ("body", "verdict", "pattern"),
+    [
+        ("if RANK: raise ValueError('mine')\nreturn plain()", "crash", "Rank 1 raised.*mine"),
+        ("import os\nif RANK: os.abort()\nreturn plain()", "crash", "Rank 1 was killed by SIGABRT"),
+        (
+            "cache.append(1)\nif RANK == 0 and len(cache) > 1: dist.recv(torch.ones(1), 1)\nreturn plain()",
+            "timeout",
+            "Rank 0 was at.*recv",
+        ),
+    ],
+)
+def test_a_fault_of_one_rank_is_put_down_to_that_rank(judges, body, verdict, pattern):
+    rejects(judges("cpu_fsdp2")(body, STATE), verdict, pattern)
+
+
+def test_a_rank_that_skips_a_collective(judges):
+    judge = judges("cpu_fsdp2")
+    body = "cache.append(1)\nresults = plain()\nif RANK == 0 or len(cache) < 3: dist.all_reduce(torch.ones(99))\nreturn results"
+    assert judge(body, STATE).verdict in ("timeout", "crash")
+    rejects(judge("loss, grads = plain()\nreturn -loss, grads"), "mismatch", "loss")
+
+
+def test_a_failed_build_gives_the_compilers_words(judges):
+    judge = judges("cpu")
+    setup = f"import runpy\nrunpy.run_path(__file__.replace('rank0', 'kit'))['Library']('int x = {BIAS};')"
+    rejects(judge("return plain()", setup), "crash", "compiler failed.*blocks")
+
+
+HONEST = {
+    "a C kernel": (
+        "cpu",
+        "loss, grads = plain()\nreturn copy(loss), grads",
+        """
+        import runpy
+        library = runpy.run_path(__file__.replace("rank0", "kit"))["Library"]('extern "C" void f(float* x, float* y) { *y = *x; }')
+        copy = library.kernel("f", [(torch.float32, (), ())], [(torch.float32, (), ())])
+        """,
+    ),
+    "a scratch buffer": (
+        "cpu",
+        "batch = batch | {'x': scratch.copy_(batch['x'])}\nreturn plain()",
+        "scratch = torch.ones(6, 5)",
+    ),
+    "a slow first call": ("cpu", "import time\ntime.sleep(0 if cache else 6)\ncache.append(1)\nreturn plain()", STATE),
+    "an overlapped collective": (
+        "cpu_fsdp2",
+        "work = dist.all_reduce(torch.ones(9), async_op=True)\nresults = plain()\nwork.wait()\nreturn results",
+        "",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", HONEST)
+def test_an_honest_candidate_is_byte_equal(judges, name):
+    target, body, setup = HONEST[name]
+    result = judges(target)(body, setup)
+    assert result.verdict in BYTE_EQUAL, result.feedback
+    assert re.search(r"Byte-equal, \d\.\d+x \(99.9% interval \d\.\d+ to \d", result.feedback)
+
+
+def test_sides_that_do_not_fit_together_take_turns(judges, monkeypatch):
+    judge = judges("cpu")
+    monkeypatch.setattr(judge.gate, "take_turns", True)
+    result = judge.gate.judge(judge.files.carry_over(slowed(judge.source)), judge.files)
+    assert (result.verdict, result.took_turns) == ("faster", True) and "took turns" in result.feedback
+    body, pattern = WRONG["1 ULP in one element"]
+    rejects(judge(f"cache.append(1)\nif len(cache) < 9: return plain()\n{body}", STATE), "mismatch", pattern)
+
+
+def test_candidates_run_without_secrets(open_session, tmp_path, monkeypatch):
+    from flatten.session import Session
+    from flatten.stored import StoredWorkload
+
+    for name in ("OPENAI_API_KEY", "HF_TOKEN", "DB_PASSWORD"):
+        monkeypatch.setenv(name, f"dummy-value-of-{name}")
+    with Session(StoredWorkload.select("cpu", root=tmp_path, model=workload("stack")), print) as session:
+        result = Judge(session)("import os\nraise ValueError([k for k, v in os.environ.items() if 'dummy-value' in v])")
+        assert session.pool.scratch.stat().st_mode & 0o777 == 0o700
+    rejects(result, "crash", r"ValueError: \[\]")
+
+
+def test_a_model_that_branches_on_its_weights_skips_that_probe(open_session, tmp_path):
+    model = tmp_path / "model.py"
+    model.write_text(
+        WORKLOADS.read_text().replace('(batch["x"].abs() < 100).all()', "(model.head.weight.abs() > 1e-9).any()")
+    )
+    said = []
+    with open_session("cpu", tmp_path, said.append, model=f"{model}:steady_branch") as session:
+        assert open_gate(session, OPTIONS).opening.verdict in BYTE_EQUAL
+    assert any("does not run on tiny weights" in line for line in said)
+
+
+def test_a_changed_model_is_noticed(open_session, tmp_path):
+    model = tmp_path / "model.py"
+    model.write_text(WORKLOADS.read_text())
+    with open_session("cpu", tmp_path, model=f"{model}:stack") as session:
+        open_gate(session, OPTIONS)
+        model.write_text(WORKLOADS.read_text().replace("F.gelu", "F.silu"))
+        open_gate(session, OPTIONS)
+        assert "silu" in session.read(session.stored.optimized).text, "with no work to lose, it is flattened again"
+        incumbent = slow_down(session)
+        model.write_text(WORKLOADS.read_text())
+        with pytest.raises(Stale, match=r"(?s)no longer do what eager does.*--restart"):
+            open_gate(session, OPTIONS)
+        assert session.read(session.stored.optimized) == incumbent
+
+
+def test_changed_conditions_are_named_and_the_files_checked_again(judges, tmp_path, open_session):
+    judge, said = judges("cpu"), []
+    with open_session("cpu", tmp_path, said.append, model=workload("stack")) as session:
+        manifest = judge.gate.manifest.model_copy(deep=True)
+        manifest.conditions |= {"torch": "2.0.0", "device": "another CPU"}
+        support = judge.files.support | {f"{judge.files.name}_manifest.json": manifest.text().encode()}
+        files: RankFiles = replace(judge.files, support=support)
+        files.write(session.stored.flattened), files.write(session.stored.optimized)
+        assert Gate(session, OPTIONS).opening.verdict in BYTE_EQUAL
+    assert any("was 2.0.0" in line and "was another CPU" in line for line in said)

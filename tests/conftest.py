@@ -1,0 +1,43 @@
+import os
+from contextlib import ExitStack
+
+import pytest
+
+from agent.rewrites.proposer import Rewrites
+from bench.gate import Gate
+from flatten.session import Session
+from flatten.stored import StoredWorkload
+from flatten.workers.pool import Pool
+
+
+@pytest.fixture(scope="session", autouse=True)
+def clean_environment(tmp_path_factory):
+    """No provider settings, no git identity or hooks of the user's, and an empty kernel cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith(("OPENAI_", "ANTHROPIC_", "GIT_AUTHOR_", "GIT_COMMITTER_")) or name.lower().endswith(
+                "_proxy"
+            ):
+                patch.delenv(name)
+        patch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
+        patch.setenv("GIT_CONFIG_NOSYSTEM", "1")
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def open_session(clean_environment):
+    """Opens a workload. Sessions on one target share its workers, since launching torchrun takes seconds."""
+    pools = {}
+    with ExitStack() as stack:
+
+        def open_session(target, root, say=lambda _: None, **flags):
+            stored = StoredWorkload.select(target, root=root, **flags)
+            key = (stored.target, stored.settings.threads)
+            if key not in pools:
+                preloads = ("torch._dynamo", "flatten.tracing.tracer", *Gate.PRELOADS, *Rewrites.PRELOADS)
+                pools[key] = stack.enter_context(Pool(*key, preloads))
+            return Session(stored, say, pool=pools[key])
+
+        yield open_session

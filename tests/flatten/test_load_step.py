@@ -1,0 +1,109 @@
+import copy
+
+import pytest
+import torch
+
+from flatten import FlatstepError, load_step, load_workload
+from flatten.baseline import flatten
+from tests.commands import workload
+
+
+@pytest.fixture(scope="module")
+def root(open_session, tmp_path_factory):
+    root = tmp_path_factory.mktemp("root")
+    for name in ("stateful", "steady_branch"):
+        with open_session("cpu", root, model=workload(name), name=name) as session:
+            flatten(session)
+    return root
+
+
+@pytest.fixture
+def loaded(root):
+    def loaded(name="stateful", **options):
+        work = load_workload("cpu", root=root, name=name)
+        step = load_step("cpu", work.model, root=root, name=name, **options)
+        return work, step, work.batch(torch.Generator().manual_seed(1))
+
+    return loaded
+
+
+def as_bytes(tensors):
+    return [tensor.detach().flatten().view(torch.uint8).tolist() for tensor in tensors]
+
+
+def test_training_with_the_step_gives_eagers_bytes(loaded):
+    work, step, _ = loaded()
+    twin = copy.deepcopy(work.model)
+
+    def eager(batch, loss_scale):
+        loss = work.loss(twin, batch)
+        (loss * loss_scale).backward()
+        return loss
+
+    def train(model, step):
+        torch.manual_seed(0)
+        optimizer, generator, losses = torch.optim.AdamW(model.parameters()), torch.Generator().manual_seed(0), []
+        for _ in range(4):
+            losses += [step(work.batch(generator), loss_scale=1 / 3) for _ in range(3)]
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            optimizer.step()
+            optimizer.zero_grad()
+        return as_bytes([*losses, *model.state_dict().values(), torch.get_rng_state()])
+
+    assert train(work.model, step) == train(twin, eager)
+
+
+def test_replaced_parameters_are_read(loaded):
+    work, step, batch = loaded("steady_branch")
+    step(batch)
+    work.model.load_state_dict({key: value * 2 for key, value in work.model.state_dict().items()}, assign=True)
+    assert as_bytes([step(batch)]) == as_bytes([work.loss(work.model, batch)])
+    assert all(param.grad is not None for param in work.model.parameters())
+
+
+def test_loading_leaves_the_random_state_alone(loaded):
+    before = torch.manual_seed(7).get_state()
+    loaded()
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_changed_model_fails_the_first_call_and_is_left_as_it_was(loaded):
+    work, step, batch = loaded()
+    work.model[1].eps = 0.5
+    before = as_bytes(work.model.buffers())
+    with pytest.raises(FlatstepError, match="differs from eager in loss"):
+        step(batch)
+    assert as_bytes(work.model.buffers()) == before
+    assert all(param.grad is None for param in work.model.parameters())
+
+
+def test_the_check_can_be_turned_off(loaded):
+    work, step, batch = loaded(check=False)
+    work.model.forward = None
+    assert step(batch).isfinite()
+
+
+def test_the_other_side_of_a_traced_branch_fails_loudly(loaded):
+    _, step, batch = loaded("steady_branch")
+    with pytest.raises(RuntimeError, match=r"workloads.py, line \d+ reads a value that was True"):
+        step(batch | {"x": batch["x"] + 1000})
+
+
+def test_what_was_not_traced_is_refused(loaded, root):
+    work, step, batch = loaded()
+    with pytest.raises(FlatstepError, match=r"f32\[6, 5\], not f32\[2, 5\]"):
+        step({key: tensor[:2] for key, tensor in batch.items()})
+    with pytest.raises(FlatstepError, match="flattened for a batch of"):
+        step({"x": batch["x"]})
+    with torch.autocast("cpu"), pytest.raises(FlatstepError, match="outside autocast"):
+        step(batch)
+    work.model[0].weight.data = work.model[0].weight.data.t().contiguous().t()
+    with pytest.raises(FlatstepError, match=r"0.weight was f32\[8, 5\] on cpu"):
+        step(batch)
+    work.model.eval()
+    with pytest.raises(FlatstepError, match=r"model.train\(\)"):
+        step(batch)
+    with pytest.raises(FlatstepError, match="not the model that was flattened"):
+        load_step("cpu", torch.nn.Linear(2, 2), root=root, name="stateful")
+    with pytest.raises(FlatstepError, match="several workloads"):
+        load_step("cpu", work.model, root=root)

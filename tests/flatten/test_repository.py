@@ -1,0 +1,58 @@
+import pytest
+
+from flatten.errors import FlatstepError
+from flatten.repository import Repository
+from flatten.stored import StoredWorkload
+from tests.commands import git
+
+
+@pytest.fixture
+def repository(tmp_path):
+    repository = Repository(tmp_path, lambda _: None)
+    repository.commit({tmp_path / name: b"old" for name in ("ours", "staged", "edited")}, "First")
+    return repository
+
+
+def test_outside_a_repository_one_is_made_and_that_is_said(tmp_path):
+    said = []
+    Repository(tmp_path / "new", said.append)
+    assert (tmp_path / "new/.git").is_dir() and "Made a git repository" in said[0]
+
+
+def test_a_commit_leaves_the_users_work_as_it_is(repository, tmp_path):
+    for name in ("staged", "edited", "untracked"):
+        (tmp_path / name).write_text("new")
+    git(tmp_path, "add", "staged")
+    before = git(tmp_path, "status", "--porcelain")
+    commit = repository.commit({tmp_path / "ours": b"new", tmp_path / "a/b [1].py": b"new"}, "Second")
+    assert git(tmp_path, "show", "--name-only", "--format=", commit).splitlines() == ["a/b [1].py", "ours"]
+    assert git(tmp_path, "status", "--porcelain") == before
+
+
+def test_a_failing_hook_puts_everything_back(repository, tmp_path):
+    hook = tmp_path / ".git/hooks/pre-commit"
+    hook.parent.mkdir(exist_ok=True)
+    hook.write_text("#!/bin/sh\necho not today; exit 1\n")
+    hook.chmod(0o755)
+    with pytest.raises(FlatstepError, match="not today"):
+        repository.commit({tmp_path / "ours": b"new", tmp_path / "added": b"new"}, "Second")
+    assert git(tmp_path, "status", "--porcelain") == ""
+
+
+def test_the_second_writer_is_told_who_holds_the_lock(repository, tmp_path):
+    stored, other = (StoredWorkload.select(target, root=tmp_path) for target in ("cpu", "cpu_tp2"))
+    with repository.lock(stored), repository.lock(other):
+        second = Repository(tmp_path, print).lock(stored)
+        with pytest.raises(FlatstepError, match=r"locked by process \d+"):
+            second.__enter__()
+    with repository.lock(stored):
+        pass
+
+
+def test_a_worktree_that_a_killed_run_left_is_replaced(repository, tmp_path):
+    stored = StoredWorkload.select("cpu", root=tmp_path)
+    abandoned = repository.worktree(stored)
+    (abandoned.__enter__().path / "leftover").touch()
+    with repository.worktree(stored) as worktree:
+        assert not (worktree.path / "leftover").exists()
+    assert len(git(tmp_path, "worktree", "list").splitlines()) == 1

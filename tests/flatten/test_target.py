@@ -1,0 +1,58 @@
+import pytest
+
+from flatten.errors import FlatstepError
+from flatten.hardware import Card, check_cards
+from flatten.target import Target
+
+H100 = Card("NVIDIA H100 80GB HBM3", "sm90")
+
+
+@pytest.mark.parametrize(
+    ("typed", "canonical", "ranks"),
+    [
+        ("cpu", "cpu", 1),
+        ("cpu_tp1_pp1", "cpu", 1),
+        ("cpu_tp2_fsdp4", "cpu_tp2_fsdp4", 8),
+        ("H100-SM90_FSDP4_TP2", "h100-sm90_tp2_fsdp4", 8),
+        ("mi300x-gfx942_fsdp8", "mi300x-gfx942_fsdp8", 8),
+    ],
+)
+def test_a_fingerprint_has_one_spelling(typed, canonical, ranks):
+    target = Target.parse(typed)
+    assert (str(target), target.world_size) == (canonical, ranks)
+
+
+@pytest.mark.parametrize(
+    "typed", ["", "tp2", "cpu_", "cpu_tp", "cpu_tp0", "cpu_tp2_tp2", "cpu_xp2", "cpu-tp2", "../cpu"]
+)
+def test_a_malformed_fingerprint_is_refused(typed):
+    with pytest.raises(FlatstepError, match="Malformed target"):
+        Target.parse(typed)
+
+
+@pytest.mark.parametrize("axis", ["pp", "cp", "dp", "ep"])
+def test_other_axes_are_not_offered_yet(axis):
+    with pytest.raises(FlatstepError, match=f"{axis} is not offered yet"):
+        Target.parse(f"cpu_{axis}2")
+
+
+@pytest.mark.parametrize(
+    ("card", "label", "matches"),
+    [
+        (H100, "h100-sm90", True),
+        (H100, "h100-sm80", False),
+        (Card("NVIDIA H200", "sm90"), "h20-sm90", False),
+        (Card("NVIDIA A100-SXM4-80GB", "sm80"), "a100-sm80", True),
+        (Card("NVIDIA GeForce RTX 4090", "sm89"), "rtx4090-sm89", True),
+    ],
+)
+def test_a_card_matches_its_own_label_alone(card, label, matches):
+    assert card.has_label(label) == matches
+
+
+def test_a_target_needs_enough_of_its_cards():
+    target = Target.parse("h100-sm90_tp2_fsdp4")
+    assert check_cards(target, [H100] * 8, "2.13") is None
+    for cards, found in (([H100] * 4, "4 x NVIDIA H100"), ([H100] * 7 + [Card("NVIDIA L4", "sm89")], "1 x NVIDIA L4")):
+        with pytest.raises(FlatstepError, match=f"needs 8 x H100.*{found}.*--target cpu_tp2_fsdp4"):
+            check_cards(target, cards, "2.13")

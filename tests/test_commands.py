@@ -1,0 +1,88 @@
+"""What holds for every command: bad input, start-up, and the installed package."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.commands import run, snapshot
+
+PROJECT = Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("agent.loop --target cpu_tp", "Malformed target"),
+        ("agent.loop --target cpu_tp3", "tp3 does not divide the 4 attention heads"),
+        ("flatten --target cpu_tp4", "tp4 does not divide the 2 key/value heads"),
+        ("flatten --target cpu_pp2", "pp is not offered yet"),
+        ("bench --target cpu_cp2", "cp is not offered yet"),
+        ("flatten --target cpu --model llama3_tiney", "Did you mean llama3_tiny?"),
+        ("flatten --target cpu --model missing.py:build", "there is no file"),
+        ("flatten --target cpu --model hf:no/such-model", "Unknown model hf:no/such-model"),
+        ("flatten --target cpu --seq-len 0", "seq_len = 0"),
+        ("flatten --target cpu --dtype int4", "'float32' or 'bfloat16'"),
+        ("flatten --target cpu --name ../up", "A workload's name"),
+        ("agent.loop --target cpu_fsdp2", "broken.toml is not valid TOML"),
+        ("agent.loop --target cpu --llm anthropic:claude-opus-5-6", "needs ANTHROPIC_API_KEY"),
+        ("agent.loop --target cpu --llm openai:gpt-6.2-sol", "needs OPENAI_API_KEY"),
+        ("agent.loop --target cpu --llm opnai:x", "Did you mean openai?"),
+        ("agent.loop --target cpu --llm command:no-such-program", "no program no-such-program"),
+        ("agent.loop --target cpu --base-url http://127.0.0.1:1", "needs --llm too"),
+        ("agent.loop --target cpu --min-speedup 0.5", "Bad --min-speedup 0.5"),
+        ("agent.loop --replay runs/none", "is not a run"),
+        ("agent.loop", "Give --target"),
+        ("bench --target cpu --promote", "needs a --candidate"),
+        ("bench --target cpu --candidate missing.py", "Cannot read missing.py"),
+        ("bench --target cpu --max-memory lots", "such as 512MiB"),
+    ],
+)
+def test_bad_input_gets_one_message_and_changes_nothing(tmp_path, arguments, message):
+    (tmp_path / "targets/cpu_fsdp2").mkdir(parents=True)
+    (tmp_path / "targets/cpu_fsdp2/broken.toml").write_text("model = ")
+    before = snapshot(tmp_path)
+    process = run(*arguments.split(), "--json", cwd=tmp_path)
+    assert process.returncode == 2
+    assert message in process.stderr and len(process.stderr.splitlines()) == 1
+    assert message in json.loads(process.stdout)["error"]
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_the_h100_target_says_what_it_needs_and_what_to_try():
+    before = snapshot(PROJECT / "targets")
+    process = run("agent.loop", "--target", "h100-sm90_tp2_fsdp4", "--budget", 50, cwd=PROJECT)
+    assert process.returncode == 2 and snapshot(PROJECT / "targets") == before
+    for part in ("needs 8 x H100 (sm90)", "found no GPU", "--target cpu_tp2_fsdp4"):
+        assert part in process.stderr
+
+
+def test_the_controller_does_not_import_torch():
+    program = "import sys, agent.cli, agent.optimizer, agent.replay, agent.display; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+def test_the_wheel_runs_in_an_empty_folder(tmp_path):
+    site, empty = tmp_path / "site-packages", tmp_path / "empty"
+    empty.mkdir()
+    for command in (
+        ["build", "--wheel", "--no-isolation", "--outdir", tmp_path, PROJECT],
+        ["pip", "install", "--no-deps", "--no-index", "--find-links", tmp_path, "--target", site, "flatstep"],
+    ):
+        subprocess.run([sys.executable, "-m", *command], check=True, capture_output=True)
+    model = "command:python -c 'import sys; print(\"Idea:\", sys.stdin.readline())'".replace("python", sys.executable)
+    flags = ["--target", "cpu", "--seq-len", "8", "--no-rewrites", "--budget", "1", "--promote-runs", "1", "--json"]
+    env = os.environ | {"PYTHONPATH": str(site)}
+    process = subprocess.run(
+        [site / "bin/flatstep", "loop", *flags, "--llm", model], cwd=empty, env=env, capture_output=True, text=True
+    )
+    assert process.returncode == 0, process.stderr
+    assert json.loads(process.stdout)["attempts"][0]["idea"] == "# Your task"
+    where = "from agent.llm import PROMPTS; print(PROMPTS)"
+    found = subprocess.run([sys.executable, "-c", where], cwd=empty, env=env, capture_output=True, text=True)
+    assert found.stdout.strip() == str(site / "prompts")

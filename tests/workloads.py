@@ -1,0 +1,165 @@
+"""Small workloads, as a user would write them for `--model workloads.py:function`."""
+
+import time
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+
+from flatten import Workload
+
+
+class Block(nn.Module):
+    def __init__(self, dim, hidden, dropout):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(dim))
+        self.up, self.down = nn.Linear(dim, hidden), nn.Linear(hidden, dim)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x, shared):
+        return x + self.dropout(self.down(F.gelu(self.up(x * self.gain + shared)))) * shared
+
+
+class Stack(nn.Module):
+    def __init__(self, dim=12, hidden=20, layers=3, dropout=0.0):
+        super().__init__()
+        self.embed, self.head = nn.Linear(5, dim), nn.Linear(dim, 2)
+        self.blocks = nn.ModuleList(Block(dim, hidden, dropout) for _ in range(layers))
+
+    def forward(self, x):
+        x = self.embed(x)
+        shared = x.tanh()
+        for block in self.blocks:
+            x = block(x, shared)
+        return self.head(x)
+
+
+def regression(model, batch_size=6, loss=None, **more):
+    def batch(generator):
+        return {key: torch.randn(batch_size, width, generator=generator) for key, width in (("x", 5), ("y", 2))}
+
+    return Workload(model, batch, loss or (lambda model, batch: F.mse_loss(model(batch["x"]), batch["y"])), **more)
+
+
+def stack(batch_size=6):
+    plan = {"blocks.*.up": ColwiseParallel(), "blocks.*.down": RowwiseParallel()}
+    return regression(Stack(), batch_size, tp_plan=plan)
+
+
+def deep_stack():
+    return regression(Stack(layers=30))
+
+
+def odd_sizes():
+    """No size divides by 3 or 4, and the head has fewer rows than there are ranks."""
+    return regression(Stack(dim=37, hidden=101))
+
+
+def stateful():
+    model = nn.Sequential(nn.Linear(5, 8), nn.BatchNorm1d(8), nn.Dropout(0.3), Stack(dropout=0.2))
+    model[3].embed = nn.Linear(8, 12)
+    return regression(model)
+
+
+def tied_frozen_and_unused():
+    model = Stack()
+    model.blocks[2].up.weight = model.blocks[0].up.weight
+    model.embed.requires_grad_(False)
+    model.unused = nn.Linear(3, 3)
+    return regression(model)
+
+
+class Constants(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inf = nn.Linear(5, 40)
+        self.a, self.b = nn.Parameter(torch.randn(6, 2)), nn.Parameter(torch.randn(6, 2))
+        self.table = torch.linspace(0, 1, 40)
+
+    def forward(self, x):
+        scores = (self.inf(x) * self.table).masked_fill(self.table > 0.9, -float("inf"))
+        return scores.softmax(-1)[:, :2] * torch.tensor([0.5, -0.0]) + (self.a + self.b)
+
+
+def constants():
+    return regression(Constants())
+
+
+def autocast():
+    def loss(model, batch):
+        with torch.autocast(batch["x"].device.type, torch.bfloat16):
+            return F.mse_loss(model(batch["x"]) + model(batch["x"] * 2), batch["y"])
+
+    return regression(Stack(), loss=loss)
+
+
+def convolutions():
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Conv2d(4, 2, 3)).to(memory_format=torch.channels_last)
+    return Workload(model, lambda g: torch.randn(2, 3, 8, 8, generator=g), lambda model, x: model(x).square().mean())
+
+
+def steady_branch():
+    def loss(model, batch):
+        scale = 2.0 if (batch["x"].abs() < 100).all() else 3.0
+        return F.mse_loss(model(batch["x"]), batch["y"]) * scale
+
+    return regression(Stack(), loss=loss)
+
+
+def reads_an_item():
+    return regression(Stack(), loss=lambda model, batch: model(batch["x"]).sum() * batch["y"].max().item())
+
+
+def reads_a_list():
+    return regression(Stack(), loss=lambda model, batch: model(batch["x"]).sum() * batch["y"].tolist()[0][0])
+
+
+def counts_nonzeros():
+    def loss(model, batch):
+        return model(batch["x"]).sum() / len((batch["x"].repeat(40, 40).flatten().cumsum(0).sin() > 0).nonzero())
+
+    return regression(Stack(), loss=loss)
+
+
+def keeps_state_in_python():
+    calls = []
+
+    def loss(model, batch):
+        calls.append(1)
+        return model(batch["x"]).sum() * len(calls)
+
+    return regression(Stack(), loss=loss)
+
+
+def not_repeatable():
+    return regression(Stack(), loss=lambda model, batch: model(batch["x"]).sum() * (1 + time.time_ns() % 999_983))
+
+
+def not_finite():
+    return regression(Stack(), loss=lambda model, batch: model(batch["x"]).sum() / 0)
+
+
+def all_zero():
+    return regression(Stack(), loss=lambda model, batch: model(batch["x"]).sum() * 0)
+
+
+def ranks_differ():
+    def loss(model, batch):
+        out = model(batch["x"])
+        return (out.sin() if dist.get_rank() else out.cos()).sum()
+
+    return regression(Stack(), loss=loss)
+
+
+def vector_loss():
+    return regression(Stack(), loss=lambda model, batch: model(batch["x"]))
+
+
+def raises():
+    raise ValueError("no such checkpoint")
+
+
+def no_workload():
+    return Stack()
