@@ -30,7 +30,7 @@ class _Slot:
         owner, _, self._key = name.rpartition(".")
         module = model.get_submodule(owner)
         self._name = name
-        self._table: dict[str, Any] = module._parameters if self._key in module._parameters else module._buffers
+        self._table: Any = module._parameters if self._key in module._parameters else module._buffers
         self.tensor: Any = self._table[self._key]
         self._is_sharded, self._requires_grad = sharding.is_sharded(self.tensor), self.tensor.requires_grad
         self._layout = Layout.of(sharding.local(self.tensor))

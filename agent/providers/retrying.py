@@ -1,5 +1,6 @@
 """Try a request again, but only after a failure that can pass."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,8 @@ from flatten.redaction import redact
 _TRIES = 8
 _LONGEST_WAIT_S = 120
 _PASSING_STATUSES = (200, 408, 409, 429)  # 200: an error in the middle of a stream
-_FINAL_WORDS = ("insufficient_quota", "billing", "spend_limit", "spend limit", "credit balance")
+# No credit is a 429 too. Only a type or a code tells: an ordinary limit's message may speak of billing as well.
+_NO_CREDIT = re.compile(r"'(\w*type|\w*code)': '\w*(insufficient_quota|billing|spend_limit)")
 _BACKOFF = tenacity.wait_random_exponential(multiplier=1, max=60)
 
 
@@ -29,7 +31,7 @@ def with_retries(
 
     def can_pass(error: BaseException) -> bool:
         status = getattr(error, "status_code", 500)
-        is_final = any(word in str(error).lower() for word in _FINAL_WORDS)
+        is_final = _NO_CREDIT.search(repr(getattr(error, "body", None)))
         return isinstance(error, failures) and not is_final and (status >= 500 or status in _PASSING_STATUSES)
 
     def announce(state: tenacity.RetryCallState) -> None:

@@ -159,7 +159,7 @@ def _rearrangement(op: Op, source: str, shape: tuple[int, ...], result: Layout) 
         return None
     if op.name in ("slice", "slice_backward"):
         args = args[op.name == "slice_backward" :]
-        dim, start, _, step = [*args, *[0, None, None, 1][len(args) :]]
+        dim, start, _, step = args + [0, None, None, 1][len(args) :]
         dim %= rank
         start = slice(start, None).indices(max(shape[dim], result.shape[dim]))[0]
         if step != 1:

@@ -79,7 +79,7 @@ def test_a_wrong_patch_is_fed_back_and_a_right_one_committed(root, provider):
 
     first, second = (request["messages"][0]["content"] for request in requests)
 
-    for part in ((PROMPTS / "INSTRUCTIONS.md").read_text(), incumbent, "blocks_backward, 3 calls", "f32[6, 5]"):
+    for part in ((PROMPTS / "INSTRUCTIONS.md").read_text(), incumbent, "after_blocks_backward, 1 calls", "f32[6, 5]"):
         assert part in first
     assert wrong.feedback not in first and wrong.feedback in second and "+    return -loss, grads" in second
 

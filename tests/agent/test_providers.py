@@ -28,7 +28,7 @@ def test_a_streamed_reply_is_joined_and_counted(ask):
 
 
 def test_what_can_pass_is_tried_again(ask):
-    assert ask(Status(429), Status(529), Status(500), Partial("half a rep", "broken"), "done").text == "done"
+    assert ask(Status(429, message="see your billing page"), Status(529), Status(500), Partial("half a rep", "broken"), "done").text == "done"
     assert len(ask.requests) == 5
 
 
@@ -66,5 +66,5 @@ def test_the_default_follows_the_keys(monkeypatch):
 def test_a_command_reads_the_prompt_and_writes_the_reply():
     assert connect("command:tr a-z A-Z", None, print).complete("é abc").text == "é ABC"
     assert connect("command:echo hi", None, print).complete("unread" * 100_000).text == "hi\n"
-    with pytest.raises(FlatstepError, match="exited with 3. sorry"):
+    with pytest.raises(FlatstepError, match=r"exited with 3\. sorry"):
         connect("command:echo sorry >&2; exit 3", None, print).complete("")

@@ -201,7 +201,8 @@ def test_real_files_stay_byte_equal_to_eager_and_folded(open_session, tmp_path, 
         files, applied = all_rewrites(session, baseline, tmp_path / "run")
         assert applied == ["bucket_gathers", "bucket_reductions"] * ("fsdp" in target) + list(GRAPH_REWRITES)
         assert gate.measure(files).verdict in BYTE_EQUAL
-    assert len(files.text) < 2 * len(baseline.text) and "for i in " in files.text
+    assert len(files.text) < 2 * len(baseline.text)
+    assert files.text.count("for i in ") == baseline.text.count("for i in ")
 
 
 def test_bounded_buckets_keep_the_bits_and_repacking_beyond_two_ranks_is_caught(open_session, tmp_path):
