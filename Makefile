@@ -21,7 +21,7 @@ demo: $(INSTALLED)
 	&& echo && echo "The result is $$scratch/targets/cpu/optimized_models/llama3_tiny_rank0.py"
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

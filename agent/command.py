@@ -120,7 +120,7 @@ def _replay(run: Path, root: Path | None, gate: dict[str, Any], as_json: bool) -
     with Display(as_json) as display:
         display.say(f"Replaying {len(log.attempts)} attempts on {log.started.name}, with no LLM")
         try:
-            for each in replay(log, root, log.started.options.updated(**gate), display.say):
+            for each in replay(log, root, log.choices.options.updated(**gate), display.say):
                 old = each.attempt
                 was = f"{old.verdict} {old.speedup:.3f}x" if old.speedup else old.verdict
                 display.attempt(old.number, each.result, f"{old.idea} (was {was}{', promoted' * old.promoted})")

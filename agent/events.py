@@ -16,7 +16,14 @@ class _Event(BaseModel):
     time: datetime = Field(default_factory=lambda: datetime.now(UTC))
 
 
-class Started(_Event):
+class Choices(_Event):
+    llm: str
+    base_url: str | None
+    rewrites: bool
+    options: GateOptions
+
+
+class Started(Choices):
     """The first line. The files that the run starts from are in `baseline/`."""
 
     event: Literal["started"] = "started"
@@ -24,11 +31,11 @@ class Started(_Event):
     target: str
     name: str
     settings: Settings
-    llm: str
-    base_url: str | None
-    rewrites: bool
-    options: GateOptions
     digest: str
+
+
+class Resumed(Choices):
+    event: Literal["resumed"] = "resumed"
 
 
 class Budgeted(_Event):
@@ -82,6 +89,8 @@ class Measured(_Event):
     result: Result
 
 
-Event = Annotated[Started | Budgeted | Skipped | Proposed | Judged | Promoted | Measured, Field(discriminator="event")]
+Event = Annotated[
+    Started | Resumed | Budgeted | Skipped | Proposed | Judged | Promoted | Measured, Field(discriminator="event")
+]
 
 EVENT: TypeAdapter[Event] = TypeAdapter(Event)

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from agent import providers
 from agent.edits import BadReply
-from agent.events import Budgeted, Event, Judged, Measured, Promoted, Proposed, Started
+from agent.events import Budgeted, Event, Judged, Measured, Promoted, Proposed, Resumed, Started
 from agent.llm import LLM
 from agent.patching import patch_in_worktree
 from agent.proposal import Context, Proposer
@@ -86,14 +86,15 @@ class Optimizer:
             say(describe_gate(self.gate))
             self.log = _resumed or RunLog.create(stored.root / "runs")
             self.log.on_event = on_event
-            if _resumed is None:
+            choices: dict[str, Any] = {"llm": llm, "base_url": base_url, "rewrites": rewrites, "options": options}
+            if _resumed:
+                self._catch_up()
+            else:
                 self._session.read(stored.flattened).write(self.log.folder / "baseline" / stored.flattened.name)
                 self._incumbent.write(self.log.folder / "baseline" / stored.optimized.name)
-                facts: dict[str, Any] = {"target": str(stored.target), "name": stored.name, "settings": stored.settings}
-                facts |= {"llm": llm, "base_url": base_url, "rewrites": rewrites, "options": options}
-                self.log.append(Started(**facts, digest=self._incumbent.digest))
-            else:
-                self._catch_up()
+                choices |= {"target": str(stored.target), "name": stored.name, "settings": stored.settings}
+                choices["digest"] = self._incumbent.digest
+            self.log.append(Resumed(**choices) if _resumed else Started(**choices))
             self.log.append(Measured(when="opening", result=self.gate.opening))
             stack.pop_all()
         self._rewrites: list[Proposer] = [Rewrites(self._session)] if rewrites else []
@@ -101,12 +102,13 @@ class Optimizer:
 
     @classmethod
     def resume(cls, run: str | Path, **changes: Any) -> Self:
-        """Go on with the run in `runs/ID`, as it was started but for the keywords given here."""
+        """Go on with the run in `runs/ID`, with its own choices but for the keywords given here."""
         log = RunLog.open(Path(run))
-        started = log.started
-        keywords: dict[str, Any] = {"root": log.folder.parents[1], "name": started.name, "rewrites": started.rewrites}
-        keywords |= started.options.model_dump()
-        keywords |= {} if changes.get("llm") else {"llm": started.llm, "base_url": started.base_url}
+        started, choices = log.started, log.choices
+        keywords: dict[str, Any] = {"root": log.folder.parents[1], "name": started.name, "rewrites": choices.rewrites}
+        keywords |= {"llm": choices.llm, **choices.options.model_dump()}
+        if (changes.get("llm") or choices.llm).partition(":")[0].lower() == choices.llm.partition(":")[0]:
+            keywords["base_url"] = choices.base_url  # another model of the same provider is on the same server
         keywords |= {key: value for key, value in changes.items() if value is not None}
         if REDACTED in f"{keywords['llm']} {keywords.get('base_url')}":
             raise FlatstepError("The run's --llm or --base-url held a secret, which is not stored. Give both again.")
@@ -178,6 +180,8 @@ class Optimizer:
         if proposal is None:
             raise Exhausted("The built-in rewrites are done, and there is no LLM to ask.")
         fields: dict[str, Any] = asdict(proposal) | {"attempt": self.log.next_number, "idea": one_line(proposal.idea)}
+        if redact(proposal.reply) != proposal.reply:
+            fields["problem"] = "The reply holds a secret from the environment, or a URL with a password."
         self.log.write(fields["attempt"], "reply.md", fields.pop("reply"))
         proposed = Proposed(**fields)
         self.log.append(proposed)
@@ -185,7 +189,9 @@ class Optimizer:
 
     def _promote(self, candidate: RankFiles) -> None:
         attempt = self.log.attempts[-1]
-        self._incumbent, commit = promote(self._session, self._incumbent, candidate, attempt.result, attempt.idea)
+        self._incumbent, commit = promote(
+            self._session, self._incumbent, self.gate.as_proven(candidate), attempt.result, attempt.idea
+        )
         self._log_promotion(commit)
 
     def _log_promotion(self, commit: str) -> None:

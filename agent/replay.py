@@ -9,7 +9,7 @@ from pathlib import Path
 from agent.edits import BadReply
 from agent.patching import patch_in_worktree
 from agent.run_log import Attempt, RunLog
-from bench.gate import Gate
+from bench.gate import Gate, Stale
 from bench.options import GateOptions
 from bench.result import BYTE_EQUAL, Result
 from flatten.errors import FlatstepError
@@ -45,7 +45,10 @@ def replay(log: RunLog, root: Path, options: GateOptions, say: Say) -> Iterator[
             session.repository.commit(incumbent.contents(stored.optimized), "The logged baseline")
             if incumbent.digest != started.digest:
                 raise Diverged("The baseline is not the one that the run started from.")
-            gate = Gate(session, options)
+            try:
+                gate = Gate(session, options)
+            except Stale as stale:
+                raise Diverged(stale.finding) from None
             for attempt in log.attempts:
                 if attempt.digest is None:  # the reply gave no candidate
                     yield Replayed(attempt, attempt.result)
@@ -58,16 +61,21 @@ def replay(log: RunLog, root: Path, options: GateOptions, say: Say) -> Iterator[
                     raise Diverged(f"The patch of attempt {attempt.number} gives other code than was judged.")
                 result = gate.judge(incumbent, candidate)
                 yield Replayed(attempt, result, _divergence(attempt.result, result))
+                if attempt.promoted and result.verdict not in BYTE_EQUAL:
+                    stop = FlatstepError if result.verdict in ("timeout", "over_memory") else Diverged
+                    raise stop(
+                        f"Attempt {attempt.number} was promoted and now ends in {result.verdict}, so the replay stops."
+                    )
                 if attempt.promoted:
                     incumbent = replace(candidate, header=f"{attempt.header}\n{incumbent.header}")
 
 
 class Diverged(Exception):
-    """The logged files do not give the logged code, so the replay cannot go on."""
+    """The logged files do not give the logged code or its bits, so the replay cannot go on."""
 
 
 def _divergence(old: Result, new: Result) -> str | None:
-    if old.verdict in BYTE_EQUAL and new.verdict in ("mismatch", "crash"):
+    if old.verdict in BYTE_EQUAL and new.verdict in ("mismatch", "crash", "refused"):
         return f"it was byte-equal, and now: {new.feedback}"
     if old.verdict == "mismatch" and new.verdict in BYTE_EQUAL:
         return "it was a mismatch, and now it is byte-equal"

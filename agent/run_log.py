@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from agent.events import EVENT, FORMAT, Event, Judged, Promoted, Proposed, Skipped, Started
+from agent.events import EVENT, FORMAT, Choices, Event, Judged, Promoted, Proposed, Skipped, Started
 from bench.result import Result, Verdict
 from flatten.errors import FlatstepError
 from flatten.redaction import redact
@@ -57,6 +57,8 @@ class Attempt:
 
 class RunLog:
     started: Started
+    choices: Choices
+    """As the run was last started or resumed."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -142,6 +144,8 @@ class RunLog:
 
     def _absorb(self, event: Event) -> None:
         self.events.append(event)
+        if isinstance(event, Choices):
+            self.choices = event
         match event:
             case Started():
                 self.started = event

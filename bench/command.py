@@ -92,7 +92,7 @@ def bench_command(
         figures = describe_against("incumbent", "candidate", result, gate) if result.speedup else result.feedback
         output.say(f"{result.verdict}\n{figures}")
         if promote and result.verdict == "faster":
-            commit = promotion.promote(session, incumbent, files, result, idea or candidate.name)[1]
+            commit = promotion.promote(session, incumbent, gate.as_proven(files), result, idea or candidate.name)[1]
             output.say(f"Promoted in commit {commit[:8]}")
     output.result(result.model_dump() | peak | {"promoted": commit is not None, "commit": commit})
     raise typer.Exit(0 if result.verdict == "faster" else 1)

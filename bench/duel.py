@@ -13,6 +13,7 @@ from flatten.baseline import differing
 from flatten.session import new_seed
 
 _TURN_CALLS = 4
+_HELD_CALLS = 3
 _MOVE_EVERY = 16
 _ANNOUNCED_WAIT_S = 10
 
@@ -33,11 +34,18 @@ class Duel:
         self._reference, self._challenger, self._take_turns = reference, challenger, take_turns
 
     def warm_up(self, probes: Sequence[str]) -> None:
-        """Untimed calls: on ordinary weights and the `probes`, while the first call's outputs are held."""
-        challenger = self._challenger
-        self._exchange([Draw(new_seed())], warming_up=True, then=lambda: challenger.team.call("keep_outputs"))
-        for probe in ("ordinary", *probes):
+        """Untimed calls, on ordinary weights and on the `probes`."""
+        for probe in ("ordinary", "ordinary", *probes):
             self._exchange([Draw(new_seed(), probe)], warming_up=True)
+
+    def require_fresh_outputs(self) -> None:
+        """Hold one call's outputs through later calls, as accumulating gradients does."""
+        challenger = self._challenger
+        self._reference.release()
+        challenger.call(Draw(new_seed()))
+        challenger.team.call("keep_outputs", challenger.limits.setup_s)
+        for _ in range(_HELD_CALLS):
+            challenger.call(Draw(new_seed()))
         for rank, names in enumerate(challenger.team.call("overwritten_outputs", challenger.limits.setup_s)):
             if names:
                 raise Rejection(
@@ -45,8 +53,7 @@ class Duel:
                     f"On rank {rank}, a later call overwrote the {names[0]} that an earlier call had returned. "
                     "Outputs must be new tensors; scratch buffers may be reused.",
                 )
-        for side in (self._reference, challenger):
-            side.release()  # so that the held outputs do not count towards the peak
+        challenger.release()  # so that the held outputs do not count towards the peak
 
     def time(self, rule: Rule, say: Callable[[str], None] | None) -> Run:
         run, pair_s = Run(), 0.0
@@ -69,21 +76,14 @@ class Duel:
         return run
 
     def _exchange(
-        self,
-        draws: list[Draw],
-        *,
-        challenger_first: bool = False,
-        warming_up: bool = False,
-        then: Callable[[], object] = lambda: None,
+        self, draws: list[Draw], *, challenger_first: bool = False, warming_up: bool = False
     ) -> tuple[list[Call], list[Call]]:
-        """Both sides' calls on `draws`. `then` runs while the challenger still has its last outputs."""
+        """Both sides' calls on `draws`, compared."""
         if self._take_turns and not warming_up:
             draws = [Draw(new_seed()), *draws]  # the first call of a turn pays for allocating
         calls: dict[Contestant, list[Call]] = {}
         for side in (self._reference, self._challenger)[:: -1 if challenger_first else 1]:
             calls[side] = [side.call(draw, warming_up=warming_up) for draw in draws]
-            if side is self._challenger:
-                then()
             if self._take_turns:
                 side.release()
         for draw, ours, theirs in zip(draws, calls[self._reference], calls[self._challenger], strict=True):

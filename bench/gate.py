@@ -2,8 +2,11 @@
 
 import re
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
+
+import psutil
 
 from bench import decision, mfu, static_check
 from bench.contestant import Contestant, Draw, Limits
@@ -14,7 +17,7 @@ from bench.result import Rejection, Result, Verdict, mebibytes
 from flatten.baseline import ensure_baseline, flatten, has_own_work
 from flatten.errors import FlatstepError
 from flatten.manifest import changed_conditions
-from flatten.rank_files import RankFiles, rank_file_name
+from flatten.rank_files import RankFiles, manifest_name, rank_file_name
 from flatten.redaction import redact
 from flatten.session import Session, new_seed
 from flatten.workers.team import TeamFailure
@@ -27,6 +30,11 @@ _OUT_OF_MEMORY = re.compile(r"MemoryError|can't allocate memory|std::bad_alloc")
 
 class Stale(FlatstepError):
     """The stored files no longer do what eager does."""
+
+    def __init__(self, finding: str) -> None:
+        advice = "Undo that change, or run `python -m flatten --restart`, which moves the old files to superseded/."
+        super().__init__(f"{finding}\n{advice}")
+        self.finding = finding
 
 
 def open_gate(session: Session, options: GateOptions) -> "Gate":
@@ -89,6 +97,15 @@ class Gate:
             raise self._stale("optimized", str(rejection)) from None
         return self._result(self.rule.verdict([run.pairs for run in made]) or "inconclusive", made)
 
+    def as_proven(self, files: RankFiles) -> RankFiles:
+        """`files` with a manifest that records the conditions under which they have just passed."""
+        if not self.changes:
+            return files
+        manifest = self.manifest.model_copy(update={"conditions": self.conditions})
+        if self.peak.source == "measured":
+            manifest.measured_peak_tflops = self.peak.tflops
+        return replace(files, support=files.support | {manifest_name(files.name): manifest.text().encode()})
+
     def profile(self, files: RankFiles) -> str:
         """Where rank 0's time goes."""
         steps = max(1, min(5, int(200 / (self.opening.step_time_ms or 1))))
@@ -125,6 +142,12 @@ class Gate:
         # Beside this side's weights: the other side's, both steps, and the outputs that the warm-up holds.
         ranks_per_device = session.stored.target.world_size if session.stored.target.device_type == "cpu" else 1
         self.take_turns = 2.5 * ranks_per_device * peak_bytes > free_bytes
+        # The cap is on the host's memory. A GPU's allocator fails by itself.
+        spare_bytes = int(0.8 * psutil.virtual_memory().available) // session.stored.target.world_size
+        wanted_bytes = self.memory_budget_bytes + (1 << 30)  # with room for held outputs and loaded libraries
+        self._growth_cap_bytes = (
+            min(wanted_bytes, spare_bytes) if session.stored.target.device_type == "cpu" else spare_bytes
+        )
         self._set_timeouts(calls[-1].seconds)
 
     def _read_device(self, side: Contestant) -> None:
@@ -140,17 +163,12 @@ class Gate:
         call_s = self._options.timeout or max(10.0, 20 * step_s)
         setup_s = self._options.setup_timeout or max(60.0, 6 * call_s, 20 * step_s)
         self._generous_limits = Limits(10 * setup_s, 10 * setup_s)  # for code that is not on trial
-        on_cpu = self._session.stored.target.device_type == "cpu"
-        # Room for held outputs and loaded libraries. A GPU's allocator fails by itself, so that cap is the host's.
-        self._limits = Limits(call_s, setup_s, self.memory_budget_bytes + (1 << 30) if on_cpu else 32 << 30)
+        self._limits = Limits(call_s, setup_s, self._growth_cap_bytes)
 
     def _stale(self, which: str, feedback: str) -> Stale:
         stored = self._session.stored
         cause = "; ".join(self.changes) or "the model's code or the files have changed"
-        return Stale(
-            f"The {which} files of {stored} no longer do what eager does ({cause}).\n{feedback}\n"
-            "Undo that change, or run `python -m flatten --restart`, which moves the old files to superseded/."
-        )
+        return Stale(f"The {which} files of {stored} no longer do what eager does ({cause}).\n{feedback}")
 
     def _run(self, reference: RankFiles | None, challenger: RankFiles, limits: Limits, is_first: bool) -> Run:
         session = self._session
@@ -167,14 +185,21 @@ class Gate:
                 theirs.load(staged(challenger))
                 duel = Duel(ours, theirs, self.take_turns)
                 duel.warm_up(self._probes if is_first else ())
-                return duel.time(self.rule, session.say if is_first else None)
+                if is_first:
+                    duel.require_fresh_outputs()
+                run = duel.time(self.rule, session.say if is_first else None)
+                if is_first and reference:  # a candidate may turn to static buffers once it has warmed up
+                    duel.require_fresh_outputs()
+                return run
             except TeamFailure as failure:
+                # Where the sides share a device, either may be the one to find it full.
+                if _OUT_OF_MEMORY.search(str(failure)) and reference:
+                    raise Rejection("over_memory", str(failure)) from None
                 if failure.team is ours.team and session.pool.is_warm:
                     raise FlatstepError(
                         f"The {'incumbent' if reference else 'eager model'} failed. {failure}"
                     ) from None
-                verdict = "over_memory" if _OUT_OF_MEMORY.search(str(failure)) else failure.kind
-                raise Rejection(verdict, str(failure)) from None
+                raise Rejection(failure.kind, str(failure)) from None
 
     def _audit(self, run: Run) -> None:
         """Reject what only a whole run shows."""

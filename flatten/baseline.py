@@ -24,6 +24,9 @@ def ensure_baseline(session: Session) -> None:
     stored = session.stored
     if not _has_files(session, stored.optimized) or _changed_settings(session):
         flatten(session)
+    elif not session.repository.has_commits:  # the files were copied here, and a worktree needs a commit
+        paths = [stored.settings_file, *_own_files(session, stored.flattened), *_own_files(session, stored.optimized)]
+        session.repository.commit({path: path.read_bytes() for path in paths if path.exists()}, f"Add {stored}")
 
 
 def flatten(session: Session, *, restart: bool = False) -> str:
@@ -72,7 +75,7 @@ def _trace_and_check(session: Session) -> RankFiles:
         session.say(f"Running {stored} eagerly")
         layouts = eager.call("layouts")[0]
         expected = [eager.call("sample", seed=seed) for seed in seeds]
-        if reason := next(filter(None, eager.call("vacuous")), None):
+        if reason := next(filter(None, eager.call("unfit_as_reference")), None):
             raise FlatstepError(f"{stored} cannot serve as a reference: on its own inputs {reason}.")
 
     session.say("Tracing forward and backward")

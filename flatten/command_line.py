@@ -50,7 +50,9 @@ def run(commands: Callable[..., None] | dict[str, Any], program: str, about: str
     app = typer.Typer(help=about or None, add_completion=False, pretty_exceptions_enable=False)
     for name, command in commands.items() if isinstance(commands, dict) else [(program, commands)]:
         app.command(name)(command)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind as for Ctrl-C, which exits with 130
+    for number in (signal.SIGTERM, signal.SIGHUP):  # unwind as for Ctrl-C, which exits with 130
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, signal.default_int_handler)
     try:
         app(prog_name=program)
     except (FlatstepError, OSError) as error:

@@ -14,8 +14,11 @@ _CUDA_VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "NVIDIA_TF32_OVERRIDE")
 def fix_conditions(threads: int) -> None:
     torch.set_num_threads(threads)
     torch.use_deterministic_algorithms(True)
-    # Deterministic mode would fill every `empty` tensor, which costs time and decides no bit.
-    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    fill_empty_tensors(False)  # deterministic mode would, which costs time and decides no bit
+
+
+def fill_empty_tensors(fill: bool) -> None:
+    torch.utils.deterministic.fill_uninitialized_memory = fill  # type: ignore[attr-defined]
 
 
 def current_conditions(device: torch.device) -> dict[str, Any]:

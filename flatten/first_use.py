@@ -4,12 +4,15 @@ The files were proven under the conditions in their manifest. This decides wheth
 this model, this torch and this machine.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from flatten import batches
+from flatten.checkpointing import checkpointed
 from flatten.conditions import current_conditions
 from flatten.digest import Digester, rng_states
 from flatten.errors import FlatstepError, some_of
@@ -26,11 +29,11 @@ class CheckedStep(FlatStep):
         if self._eager_loss is None:
             return super().compute(batch, loss_scale)
         # The step goes first, since it is the one to refuse a batch or a mode that was not traced.
-        start = self._state()
+        start, eager_batch = self._state(), batches.map_tensors(torch.clone, batch)  # a step may write to its batch
         loss, grads = super().compute(batch, loss_scale)
         found = self._digests(loss, grads)
         self._restore(start)
-        expected = self._digests(*self._eager(self._eager_loss, batch, loss_scale))
+        expected = self._digests(*self._eager(self._eager_loss, eager_batch, loss_scale))
         if wrong := [name for name in expected | found if expected.get(name) != found.get(name)]:
             self._restore(start)
             changes = changed_conditions(self.manifest.conditions, current_conditions(self.device))
@@ -46,7 +49,10 @@ class CheckedStep(FlatStep):
         self, loss_function: Callable[[Any, Any], Tensor], batch: Any, loss_scale: float | Tensor
     ) -> tuple[Tensor, dict[str, Tensor]]:
         params = {name: param for name, param in self.model.named_parameters() if param.requires_grad}
-        with torch.enable_grad():
+        with torch.enable_grad(), ExitStack() as stack:
+            # Recomputation updates running statistics once more, so the reference must recompute too.
+            for name in self.manifest.blocks if self.manifest.settings.ac != "none" else []:
+                stack.enter_context(_checkpointing(self.model.get_submodule(name), self.manifest.settings.ac))
             loss = loss_function(self.model, batch)
             grads = torch.autograd.grad(loss * loss_scale, list(params.values()), allow_unused=True)
         if all(grad is None for grad in grads):
@@ -71,3 +77,15 @@ class CheckedStep(FlatStep):
         torch.set_rng_state(cpu_rng)
         if device_rng:
             torch.cuda.set_rng_state(device_rng[0], self.device)
+
+
+@contextmanager
+def _checkpointing(block: torch.nn.Module, mode: str) -> Iterator[None]:
+    own = vars(block).get("forward")
+    block.forward = checkpointed(block.forward, mode)
+    try:
+        yield
+    finally:
+        del block.forward
+        if own:
+            block.forward = own

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from flatten import batches, sharding
 from flatten.errors import FlatstepError
 from flatten.manifest import Layout, Manifest
+from flatten.workload import tied_parameters
 
 
 def import_rank_file(path: Path, code: bytes) -> ModuleType:
@@ -27,28 +28,28 @@ class _Slot:
     """Where a module keeps one parameter or buffer. What is there may be replaced between calls."""
 
     def __init__(self, model: nn.Module, name: str) -> None:
-        owner, _, self._key = name.rpartition(".")
+        owner, _, self.key = name.rpartition(".")
         module = model.get_submodule(owner)
-        self._name = name
-        self._table: Any = module._parameters if self._key in module._parameters else module._buffers
-        self.tensor: Any = self._table[self._key]
+        self.name = name
+        self.table = getattr(module, "_parameters" if self.key in module._parameters else "_buffers")
+        self.tensor = self.table[self.key]
         self._is_sharded, self._requires_grad = sharding.is_sharded(self.tensor), self.tensor.requires_grad
         self._layout = Layout.of(sharding.local(self.tensor))
         self._device, self._address = self.tensor.device, -1
 
     def read(self) -> Tensor:
         """This rank's part, outside autograd. The alias is made anew only when the memory has moved."""
-        tensor = self.tensor = self._table[self._key]
+        tensor = self.tensor = self.table[self.key]
         part = sharding.local(tensor) if self._is_sharded else tensor
         if part.data_ptr() != self._address or part.stride() != self._layout.strides:
             if str(Layout.of(part)) != str(self._layout) or part.device != self._device:
                 raise FlatstepError(
-                    f"{self._name} was {self._layout} on {self._device} when the step was loaded, "
+                    f"{self.name} was {self._layout} on {self._device} when the step was loaded, "
                     f"and is {Layout.of(part)} on {part.device} now."
                 )
             self._address, self._alias = part.data_ptr(), part.data.as_strided(*self._layout[1:])
         if tensor.requires_grad is not self._requires_grad:
-            raise FlatstepError(f"requires_grad of {self._name} has changed since the step was loaded.")
+            raise FlatstepError(f"requires_grad of {self.name} has changed since the step was loaded.")
         alias: Tensor = self._alias
         return alias
 
@@ -64,6 +65,11 @@ class FlatStep:
         # Walking the modules on each call would take as long as a small model's layer.
         tensors = [*model.named_parameters(), *model.named_buffers()]
         self._slots = {name: _Slot(model, name) for name, _ in tensors}
+        self._ties = [(_Slot(model, alias), self._slots[name]) for alias, name in tied_parameters(model).items()]
+        eval_modules = set(manifest.eval_modules)
+        self._modules = [
+            (name, module, name not in eval_modules, dict(module._modules)) for name, module in model.named_modules()
+        ]
         self.device = next((param.device for param in model.parameters()), torch.device("cpu"))
 
     def require_traced_model(self) -> None:
@@ -84,6 +90,10 @@ class FlatStep:
                 )
         if (self.device.type == "cpu") != manifest.target.startswith("cpu"):
             raise FlatstepError(f"The model is on {self.device}, and the target is {manifest.target}.")
+        if self.device.type == "cuda" and self.device.index != torch.cuda.current_device():
+            raise FlatstepError(
+                f"Rank files use the current GPU. Call torch.cuda.set_device({self.device.index}) first."
+            )
 
     def __call__(self, batch: Any, loss_scale: float | Tensor = 1.0) -> Tensor:
         """Stands for `(loss * loss_scale).backward()`, and returns the unscaled loss."""
@@ -98,9 +108,7 @@ class FlatStep:
 
     def compute(self, batch: Any, loss_scale: float | Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """The loss and this rank's gradients. Buffers and the random state advance; `.grad` is left alone."""
-        if self.model.training != self.manifest.training:
-            mode = "train" if self.manifest.training else "eval"
-            raise FlatstepError(f"The step was flattened in {mode} mode. Call model.{mode}() first.")
+        self._require_same_modules()
         if torch.is_autocast_enabled(self.device.type):
             raise FlatstepError("Call the step outside autocast: its casts were fixed when it was flattened.")
         weights = {name: slot.read() for name, slot in self._slots.items()}
@@ -112,6 +120,19 @@ class FlatStep:
                 return loss, grads
         raise TypeError("step must return the loss, a tensor, and the gradients, a dict of tensors by name")
 
+    def _require_same_modules(self) -> None:
+        for name, module, training, children in self._modules:
+            if module.training != training:
+                mode, path = "train" if training else "eval", f"model.{name}".rstrip(".")
+                raise FlatstepError(f"The step was flattened with {path} in {mode} mode. Call {path}.{mode}() first.")
+            if module._modules != children:
+                raise FlatstepError(
+                    f"A submodule of {name or 'the model'} has been replaced since the step was loaded."
+                )
+        for alias, first in self._ties:
+            if alias.table[alias.key] is not first.table[first.key]:
+                raise FlatstepError(f"{alias.name} is no longer tied to {first.name}.")
+
     def _conform(self, batch: Any) -> dict[str, Tensor]:
         """The batch's tensors by name, laid out as they were traced."""
         traced, given = self.manifest.batch, batches.tensors(batch)
@@ -121,6 +142,8 @@ class FlatStep:
             raise FlatstepError(f"The step was flattened for a batch of {wanted}, not {found}.")
         for name, tensor in given.items():
             layout = traced[name]
+            if tensor.requires_grad:
+                raise FlatstepError(f"batch[{name!r}] requires grad, and the step gives gradients to the model alone.")
             if Layout.of(tensor) == layout:
                 continue
             # The order in memory can decide the bits of a sum, so only integers are rearranged.

@@ -3,6 +3,7 @@
 import random
 from typing import Any, Literal
 
+import numpy
 import torch
 
 from flatten import batches, sharding
@@ -76,6 +77,8 @@ class Inputs:
 def draw_batch(workload: Workload, mesh: Mesh, seed: int) -> Any:
     """This data-parallel rank's batch, on the device. Also seeds the generators that dropout uses."""
     seed += 2 * mesh.data_rank
+    random.seed(seed)  # a batch function may well use these two
+    numpy.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed + 1)
     if mesh.device.type == "cuda":
         torch.cuda.manual_seed(seed + 1)

@@ -56,7 +56,9 @@ class Manifest(BaseModel):
     """What in the batch is no tensor, by its repr. The trace has these values built in."""
     frozen: list[str]
     """The parameters that do not require a gradient."""
-    training: bool
+    eval_modules: list[str]
+    """The modules that were not in train mode. The model itself is ""."""
+    blocks: list[str]
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":

@@ -1,8 +1,6 @@
 """Lay a workload out over the ranks with torch's own tools: tp, then checkpointing, then fsdp."""
 
 from collections.abc import Iterator
-from functools import partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,23 +8,13 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import parallelize_module
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from flatten import sharding
+from flatten.checkpointing import checkpointed
 from flatten.errors import FlatstepError
 from flatten.settings import Settings
 from flatten.target import Target
-from flatten.workload import Workload
-
-_SAVED_OPS = (
-    "mm",
-    "addmm",
-    "bmm",
-    "_scaled_dot_product_flash_attention",
-    "_scaled_dot_product_flash_attention_for_cpu",
-    "_scaled_dot_product_efficient_attention",
-    "_scaled_dot_product_cudnn_attention",
-)
+from flatten.workload import Workload, tied_parameters
 
 
 class Mesh:
@@ -67,13 +55,9 @@ def apply_checkpointing(workload: Workload, mode: str) -> None:
     blocks = workload.named_blocks()
     if not blocks:
         raise FlatstepError(f"ac = {mode!r} checkpoints each block, and this model has none. Name its blocks.")
-    options: dict[str, Any] = {"use_reentrant": False}
-    if mode == "selective":
-        saved = [getattr(torch.ops.aten, name).default for name in _SAVED_OPS]
-        options["context_fn"] = partial(create_selective_checkpoint_contexts, saved)
     for block in blocks.values():
         # In place of a wrapper module, which would change the names of the parameters.
-        block.forward = partial(checkpoint, block.forward, **options)
+        block.forward = checkpointed(block.forward, mode)
 
 
 def apply_fsdp(workload: Workload, mesh: Mesh, settings: Settings) -> None:
@@ -108,18 +92,21 @@ def fsdp_units(workload: Workload) -> dict[str, list[str]]:
 
 
 def materialize(workload: Workload, device: torch.device) -> None:
-    """Put the model on `device`. Parameters on the meta device get their values here, shard by shard."""
+    """Put the model on `device`. What is on the meta device gets its values here, shard by shard."""
     model = workload.model
-    if not any(param.is_meta for param in model.parameters()):
+    blank = [name for name, tensor in (*model.named_parameters(), *model.named_buffers()) if tensor.is_meta]
+    if not blank:
         model.to(device)
         return
     if workload.init is None:
-        raise FlatstepError("The model has parameters on the meta device, so its Workload needs `init`.")
-    buffers = dict(model.named_buffers())
-    model.to_empty(device=device)
+        raise FlatstepError(f"{blank[0]} is on the meta device, so the Workload needs `init`.")
+    ties = tied_parameters(model)
+    model._apply(lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device))
+    for alias, name in ties.items():  # leaving the meta device makes a new parameter for each module
+        owner, _, key = alias.rpartition(".")
+        setattr(model.get_submodule(owner), key, model.get_parameter(name))
+    tensors = dict([*model.named_parameters(), *model.named_buffers()])
     with torch.no_grad():
-        for name, buffer in buffers.items():
-            model.get_buffer(name).copy_(buffer)
-        for name, param in model.named_parameters():
-            generator = torch.Generator(device).manual_seed(sharding.shard_seed(name, param))
-            workload.init(name, sharding.local(param), generator)
+        for name in blank:
+            generator = torch.Generator(device).manual_seed(sharding.shard_seed(name, tensors[name]))
+            workload.init(name, sharding.local(tensors[name]), generator)

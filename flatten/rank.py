@@ -1,11 +1,13 @@
 """A workload alive on one rank, stepped eagerly or through a rank file. It runs in a worker."""
 
+import random
 from collections.abc import Callable
 from hashlib import sha256
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import numpy
 import torch
 import torch.distributed as dist
 
@@ -52,6 +54,11 @@ class Rank(Job):
 
     def load(self, folder: str, name: str) -> str:
         """Step through this rank's file from now on. Returns the hash of the code that was loaded."""
+        if "fsdp" in self.mesh.axes:
+            # fully_shard has no more to do here, and its pointers would keep weights alive after they have moved.
+            for part in map(sharding.local, self._params.values()):
+                storage, part.data = part.untyped_storage(), part.data.clone()
+                storage.resize_(0)
         self.file = Path(folder, rank_file_name(name, dist.get_rank()))
         code = self.file.read_bytes()
         self.module = import_rank_file(self.file, code)
@@ -80,7 +87,9 @@ class Rank(Job):
 
     def sample(self, seed: int) -> dict[str, str]:
         self.prepare(seed)
+        before = _python_random_state()
         self.run()
+        self._draws_in_python = _python_random_state() != before
         return self.digests()
 
     def outputs(self) -> dict[str, torch.Tensor]:
@@ -99,8 +108,10 @@ class Rank(Job):
     def results(self) -> dict[str, torch.Tensor]:
         return self.outputs() | self.state() | rng_states(self.mesh.device)
 
-    def vacuous(self) -> str | None:
-        """Why the last step's outputs would prove nothing if a candidate matched them."""
+    def unfit_as_reference(self) -> str | None:
+        """Why matching the last `sample` would prove nothing."""
+        if self._draws_in_python:
+            return "the step draws from Python's or numpy's random generator, and a trace would fix one draw"
         outputs = self.outputs()
         for name, tensor in outputs.items():
             if not tensor.isfinite().all():
@@ -113,3 +124,8 @@ class Rank(Job):
         loss = self.workload.loss(self.workload.model, batch)
         (loss if loss_scale == 1 else loss * loss_scale).backward()
         return loss.detach()
+
+
+def _python_random_state() -> object:
+    _, keys, *rest = numpy.random.get_state()
+    return random.getstate(), bytes(keys), rest  # type: ignore[arg-type]

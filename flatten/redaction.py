@@ -3,8 +3,8 @@
 import os
 import re
 
-_NAME = re.compile(r"(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|PAT)(_|$)|_CUSTOM_HEADERS$")
-_URL_PASSWORD = re.compile(r"(?<=://)[^/\s:@]+:[^/\s@]+(?=@)")
+_NAME = re.compile(r"((^|_)(KEYS?|PAT)|API_?KEYS?|TOKEN|SECRETS?|PASSWORD|PASSWD|CREDENTIALS?|CUSTOM_HEADERS)(_|$)")
+_URL_PASSWORD = re.compile(r"(?<=://)([^/\s:@]*:[^/\s@]+|[^/\s:@]{20,})(?=@)")  # or a token as the user's name
 _SHORTEST = 8  # a shorter value, such as "1" or "true", is no key and would match ordinary text
 
 REDACTED = "[redacted]"

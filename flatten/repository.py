@@ -24,6 +24,15 @@ except ImportError:  # GitPython looks for the program as it is imported
     raise FlatstepError("flatstep needs git, and there is none on PATH.") from None
 
 
+_UNFINISHED = {
+    "MERGE_HEAD": "merge",
+    "CHERRY_PICK_HEAD": "cherry-pick",
+    "rebase-merge": "rebase",
+    "rebase-apply": "rebase",
+    "BISECT_LOG": "bisect",
+}
+
+
 class Repository:
     def __init__(self, root: Path, say: Callable[[str], None], own: bool = False) -> None:
         """Open the repository around `root`. Where there is none, make one and say so.
@@ -42,11 +51,17 @@ class Repository:
             raise FlatstepError(f"{root} is in a bare git repository; flatstep needs a working tree.")
         self.top = Path(self._repo.working_tree_dir).resolve()
 
-    def require_ready(self) -> None:
-        """Say now what would make a commit fail after hours of work."""
-        for marker, state in (("MERGE_HEAD", "merge"), ("CHERRY_PICK_HEAD", "cherry-pick")):
+    def require_ready(self, say: Callable[[str], None]) -> None:
+        """Say now what would make a commit fail, or get lost, after hours of work."""
+        for marker, state in _UNFINISHED.items():
             if Path(self._repo.git_dir, marker).exists():
                 raise FlatstepError(f"{self.top} is in the middle of a {state}. Finish or abort it first.")
+        if self._repo.head.is_detached:
+            say("HEAD is detached, so commits will be on no branch. Keep them with: git switch -c NAME")
+
+    @property
+    def has_commits(self) -> bool:
+        return bool(self._repo.git.rev_parse("--verify", "--quiet", "HEAD", with_exceptions=False))
 
     @contextmanager
     def lock(self, stored: StoredWorkload) -> Iterator[None]:

@@ -46,7 +46,7 @@ class Session:
         if settings.mixed_precision and target.fsdp == 1:
             raise FlatstepError(f"mixed_precision is a setting of fsdp, and target {target} has no fsdp.")
         self.repository = Repository(stored.root, say, own_repository)
-        self.repository.require_ready()
+        self.repository.require_ready(say)
         self._digest_key = new_seed()
         preloads += _PRELOADS + (_HF_PRELOADS if self._model.startswith(HF) else ())
         with ExitStack() as stack:

@@ -13,12 +13,17 @@ def commit(top: str, staged: dict[str, str | None], message: str) -> str:
     old = {path: path.read_bytes() if path.exists() else None for path in new}
     paths = [path for path in new if new[path] is not None or repo.ls_files("--", path)]
     untracked = [path for path in paths if not repo.ls_files("--", path)]
+    head = repo.rev_parse("--verify", "--quiet", "HEAD", with_exceptions=False)
     try:
         _write(new)
         if untracked:  # git commits only paths that it knows
             repo.add("--force", "--intent-to-add", "--", *untracked)
         if repo.status("--porcelain", "--", *paths):
             repo.commit("--only", "--message", message, "--", *paths, env=_identity(repo))
+            if any(data is not None and path.read_bytes() != data for path, data in new.items()):
+                repo.update_ref(*(["HEAD", head] if head else ["-d", "HEAD"]))
+                repo.reset("--quiet", "--", *paths)
+                raise OSError("A commit hook rewrote files that had been proven as they were. Have it skip targets/.")
     except (git.GitError, OSError):
         _write(old)
         if untracked:

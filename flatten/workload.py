@@ -33,7 +33,7 @@ class Workload:
     flops: float | None = None
     """The FLOPs of one data-parallel rank's step, for MFU. By default the traced ops are counted."""
     init: Callable[[str, torch.Tensor, torch.Generator], object] | None = None
-    """For parameters on the meta device: `init(name, shard, generator)` fills one rank's part of one."""
+    """For parameters and buffers on the meta device: `init(name, shard, generator)` fills one rank's part of one."""
 
     def named_blocks(self) -> dict[str, nn.Module]:
         if self.blocks is None:
@@ -42,6 +42,13 @@ class Workload:
         if any(block not in names for block in self.blocks):
             raise FlatstepError("Each of the Workload's blocks must be a submodule of its model.")
         return {names[block]: block for block in self.blocks}
+
+
+def tied_parameters(model: nn.Module) -> dict[str, str]:
+    """Each further name of a parameter, with its first."""
+    first = {param: name for name, param in model.named_parameters()}
+    everywhere = model.named_parameters(remove_duplicate=False)
+    return {name: first[param] for name, param in everywhere if first[param] != name}
 
 
 def causal_lm_loss(model: Any, batch: dict[str, torch.Tensor]) -> Any:

@@ -1,5 +1,6 @@
 """Small workloads, as a user would write them for `--model workloads.py:function`."""
 
+import random
 import time
 
 import torch
@@ -135,6 +136,31 @@ def keeps_state_in_python():
 
 def not_repeatable():
     return regression(Stack(), loss=lambda model, batch: model(batch["x"]).sum() * (1 + time.time_ns() % 999_983))
+
+
+def draws_in_python():
+    return regression(Stack(), loss=lambda model, batch: model(batch["x"]).sum() * (2 if random.random() < 1e-9 else 1))
+
+
+def outside_parameter():
+    temperature = nn.Parameter(torch.ones(()))
+    return regression(Stack(), loss=lambda model, batch: (model(batch["x"]) / temperature).sum())
+
+
+def partly_on_meta():
+    with torch.device("meta"):
+        model = Stack()
+        model.blocks[1].up.weight = model.blocks[0].up.weight
+        model.register_buffer("table", torch.empty(3))
+    model.head = nn.Linear(12, 2)
+    nn.init.constant_(model.head.bias, 7)
+    return regression(model, init=lambda name, shard, generator: shard.normal_(std=0.3, generator=generator))
+
+
+def writes_to_its_batch():
+    """And, once checkpointed, to its running statistics twice."""
+    model = nn.Sequential(nn.Linear(5, 2), *(nn.Sequential(nn.BatchNorm1d(2), nn.Tanh()) for _ in range(2)))
+    return regression(model, loss=lambda model, batch: F.mse_loss(model(batch["x"].div_(3)), batch["y"]))
 
 
 def not_finite():

@@ -24,7 +24,7 @@ def apply_reply(incumbent: RankFiles, reply: str) -> RankFiles:
         lines = edit(lines)
     source = split_header("\n".join(lines) + "\n")[1]
     if source.strip() == incumbent.sources[0].strip():
-        raise BadReply("The patch changes nothing.")
+        raise BadReply("The patch changes nothing. A code block counts only if it has top-level definitions.")
     if incumbent.edits_constants(source):
         raise BadReply("The patch edits the rank constants. Compute what differs by rank from RANK, below them.")
     return incumbent.carry_over(source)

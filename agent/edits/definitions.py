@@ -11,7 +11,8 @@ from agent.edits.unified_diff import is_file_header
 from flatten.rank_files import CONSTANTS_BEGIN
 
 _FENCE = re.compile(r"\s*(`{3,}|~{3,})\s*(\w*).*")
-_ELISION = re.compile(r"#.*(\.\.\.|…).*(unchanged|same|rest|existing)|#\s*(the )?rest .*(unchanged|same)", re.I)
+_DEFINES = re.compile(r"^(def |class |import |from \S+ import |[A-Z][A-Z0-9_]* = |\w+ = \w+\.kernel\()", re.M)
+_ELISION = re.compile(r"^\s*#\s*\(?(\.\.\.|…|(the )?rest ).*(unchanged|same|existing|as before)", re.I | re.M)
 
 
 def parse_definitions(lines: list[str], start: int, file_name: str) -> tuple[list[Edit], int] | None:
@@ -26,11 +27,10 @@ def parse_definitions(lines: list[str], start: int, file_name: str) -> tuple[lis
             lines[end] = "." * 3  # the block is another form's, and its closing fence must not open a new one
         return None
     code = textwrap.dedent("\n".join(lines[start + 1 : end]))
-    # Anything else is a snippet that the prose talks about.
-    if fence[2].lower() not in ("", "py", "python", "python3") or not re.search(
-        r"^(def |class |[A-Z_]+ = )", code, re.M
-    ):
+    if fence[2].lower() not in ("", "py", "python", "python3"):
         return [], end + 1
+    if not _DEFINES.search(code):
+        return [partial(_merge_if_known, code=code)], end + 1
     what = f"The code block at line {start + 1} of the reply"
     if end == len(lines):
         raise BadReply(f"{what} is never closed.")
@@ -58,6 +58,16 @@ def _name(node: ast.stmt) -> str:
 
 def _span(node: ast.stmt) -> slice:
     return slice(min(each.lineno for each in (node, *getattr(node, "decorator_list", []))) - 1, node.end_lineno)
+
+
+def _merge_if_known(lines: list[str], code: str) -> list[str]:
+    """Plain assignments are an edit if they assign a top-level name, and else a snippet that prose talks about."""
+    try:
+        tree, present = ast.parse(code), set(map(_name, ast.parse("\n".join(lines)).body))
+    except (SyntaxError, ValueError):
+        return lines
+    is_edit = any(isinstance(node, ast.Assign) and _name(node) in present for node in tree.body)
+    return _merge(lines, code, tree) if is_edit else lines
 
 
 def _merge(lines: list[str], code: str, tree: ast.Module) -> list[str]:

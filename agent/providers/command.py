@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from agent.providers import Reply
 from flatten.errors import FlatstepError
 from flatten.redaction import redact
+from flatten.workers.child import die_with_parent
 
 
 @dataclass
@@ -19,7 +20,16 @@ class Command:
 
     def complete(self, prompt: str) -> Reply:
         pipe = subprocess.PIPE
-        with subprocess.Popen(self.command, shell=True, stdin=pipe, stdout=pipe, stderr=pipe, process_group=0) as shell:
+        # With no terminal, a prompt for a password fails at once and does not wait for ever.
+        with subprocess.Popen(
+            self.command,
+            shell=True,
+            stdin=pipe,
+            stdout=pipe,
+            stderr=pipe,
+            start_new_session=True,
+            preexec_fn=die_with_parent,
+        ) as shell:
             try:
                 reply, errors = (data.decode(errors="replace") for data in shell.communicate(prompt.encode()))
             except BaseException:

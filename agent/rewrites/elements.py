@@ -116,6 +116,8 @@ def _arithmetic(op: Op, result: Layout, layouts: Mapping[str, Layout]) -> Rule |
         formula, args = _POWERS.get(args[1]), args[:1]  # type: ignore[arg-type]
     if formula is None or f"{{{len(args) - 1}}}" not in formula or f"{{{len(args)}}}" in formula:
         return None
+    if result.dtype == "bfloat16" and formula.startswith(("rsqrt", "cube")):
+        return None  # ATen rounds these once in its vector loop, and twice in the tail
     if not all(isinstance(arg, Variable) or (isinstance(arg, int | float) and abs(arg) < 1e38) for arg in args):
         return None
 

@@ -27,6 +27,7 @@ class Group:
 
 
 def find_groups(function: Function) -> list[Group]:
+    """Each group can be fused whether or not the others are."""
     return _Finder(function).groups()
 
 
@@ -53,7 +54,6 @@ class _Finder:
                 group = self._describe(self._grow(last), last)
                 if len(group.statements) > 1 and group.results:  # one op alone is ATen's to do
                     self._taken.update(group.statements)
-                    self._positions.update(dict.fromkeys(group.statements, self._positions[last]))
                     groups.append(group)
         return groups[::-1]
 

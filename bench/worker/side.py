@@ -14,6 +14,7 @@ from bench.worker.difference import describe_difference
 from bench.worker.memory import Meter, steady_allocator
 from bench.worker.profile import summarize_functions, summarize_ops
 from bench.worker.values import Place, watching
+from flatten.conditions import fill_empty_tensors
 from flatten.peak import measure_peak_tflops
 from flatten.rank import Rank
 from flatten.target import Target
@@ -83,10 +84,13 @@ class Side(Rank):
 
         def see(place: Place, name: str, tensor: torch.Tensor) -> None:
             if type(tensor) is torch.Tensor and tensor.layout == torch.strided:
+                torch.ops._c10d_functional.wait_tensor(tensor)  # or a collective may still be writing it
                 values.append((place, name, f"{tensor.dtype}{tensor.shape}", self.digest(tensor)))
 
+        fill_empty_tensors(True)  # or the two sides would differ in each one
         with watching(self.file, see):
             self.run()
+        fill_empty_tensors(False)
         return values
 
     def profile(self, steps: int) -> str:

@@ -60,6 +60,11 @@ class Exporter:
         tensor = getattr(self._module, node.target)
         if not isinstance(tensor, torch.Tensor):
             raise FlatstepError(f"The step uses a {type(tensor).__name__}, which a rank file cannot hold.")
+        if isinstance(tensor, torch.nn.Parameter) or tensor.requires_grad:
+            raise FlatstepError(
+                f"The step uses a parameter of {Layout.of(tensor)} that is not in the Workload's model, "
+                "and a trace would fix its value. Make it part of the model."
+            )
         device, tensor = tensor.device.type, tensor.detach().cpu()
         if 0 < tensor.numel() <= _INLINE_ELEMENTS and tensor.is_contiguous():
             text = f"torch.tensor({_literal(tensor.tolist())}, dtype={tensor.dtype}, device={_literal(device)})"

@@ -82,7 +82,8 @@ class Tracer(Job):
             "batch": {name: Layout.of(tensor) for name, tensor in batch.items()},
             "batch_constants": batches.constants(self._batch),
             "frozen": [name for name, param in model.named_parameters() if not param.requires_grad],
-            "training": model.training,
+            "eval_modules": [name for name, module in model.named_modules() if not module.training],
+            "blocks": list(self.workload.named_blocks()),
         }
         return {"trace": trace.model_dump(), "facts": facts}
 

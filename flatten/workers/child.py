@@ -19,9 +19,13 @@ _NEVER = timedelta(hours=24)  # the controller keeps the deadlines
 _PACKAGES = Path(__file__).resolve().parents[2]
 
 
+def die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
 def serve(address: str, team: int, parent: int) -> None:
     os.setpgid(0, 0)
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()
     if os.getppid() != parent:
         return
     with contextlib.suppress(OSError):  # should the machine run out of memory, let it take this process
@@ -35,7 +39,7 @@ def serve(address: str, team: int, parent: int) -> None:
         try:
             result = None
             if call["method"] == "join":
-                _join(team, **call["arguments"])
+                _join(**call["arguments"])
             elif call["method"] == "start":
                 job = pkgutil.resolve_name(call["arguments"].pop("job"))(**call["arguments"])
             else:
@@ -45,7 +49,7 @@ def serve(address: str, team: int, parent: int) -> None:
             controller.send({"error": _describe(error), "refusal": isinstance(error, FlatstepError)})
 
 
-def _join(team: int, device_type: str) -> None:
+def _join(store: str, device_type: str) -> None:
     import torch
     import torch.distributed as dist
 
@@ -53,10 +57,9 @@ def _join(team: int, device_type: str) -> None:
     if device_type == "cuda":
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
-    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=_NEVER)
     dist.init_process_group(
         "nccl" if device else "gloo",
-        store=dist.PrefixStore(f"flatstep/{team}", store),
+        store=dist.FileStore(store, int(os.environ["WORLD_SIZE"])),
         rank=int(os.environ["RANK"]),
         world_size=int(os.environ["WORLD_SIZE"]),
         timeout=_NEVER,

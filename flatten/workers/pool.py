@@ -66,27 +66,23 @@ class Pool:
         for zygote in self._zygotes:
             zygote.send({"do": "fork", "team": number})
         channels, pids = self._accept(number)
-        zygotes = list(self._zygotes)
-        team = Team(channels, pids, lambda: _end_team(zygotes, number))
-        team.call("join", device_type=self.target.device_type)
+        zygotes, store = list(self._zygotes), self.scratch / f"store-{number}"
+        team = Team(channels, pids, lambda: _end_team(zygotes, number, store))
+        team.call("join", store=str(store), device_type=self.target.device_type)
         return team
 
     def _launch(self) -> None:
         _end_torchrun(self._launched, self._zygotes)
         threads, preloads = self._arguments
-        command = [sys.executable, "-P", "-m", "torch.distributed.run", "--standalone", "--max-restarts=0"]
+        # The rendezvous is a private file. torchrun's default is a TCP store that listens on every interface,
+        # has no authentication, and holds state that torchrun unpickles.
+        rendezvous = self.scratch / "rendezvous"
+        rendezvous.unlink(missing_ok=True)
+        command = [sys.executable, "-P", "-m", "torch.distributed.run", "--nnodes=1", "--max-restarts=0"]
+        command += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={rendezvous}"]
         command += ["--local-addr=127.0.0.1", f"--nproc-per-node={self.target.world_size}"]
-        command += [f"--log-dir={self.scratch / 'torchrun'}", "--no-python"]
-        command += [
-            sys.executable,
-            "-P",
-            "-u",
-            "-m",
-            "flatten.workers.zygote",
-            str(self.scratch),
-            self._address,
-            *preloads,
-        ]
+        command += [f"--log-dir={self.scratch / 'torchrun'}", "--no-python", sys.executable, "-P", "-u"]
+        command += ["-m", "flatten.workers.zygote", str(self.scratch), self._address, *preloads]
         with (self.scratch / "torchrun.log").open("wb") as log:
             self._launched.append(
                 subprocess.Popen(
@@ -128,11 +124,12 @@ def _environment(threads: int) -> dict[str, str]:
         "OPENBLAS_NUM_THREADS": "1",  # numpy's, which would start a thread pool before the fork
         "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # lets imports ask for CUDA without spoiling the fork
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",  # or torchrun would open one for the workers
         "PYTHONDONTWRITEBYTECODE": "1",
     }
 
 
-def _end_team(zygotes: list[Channel], team: int) -> list[dict[str, Any]]:
+def _end_team(zygotes: list[Channel], team: int, store: Path) -> list[dict[str, Any]]:
     for zygote in zygotes:
         with contextlib.suppress(OSError):
             zygote.send({"do": "end", "team": team})
@@ -141,6 +138,7 @@ def _end_team(zygotes: list[Channel], team: int) -> list[dict[str, Any]]:
         while (ending := zygote.receive()) and ending["team"] != team:
             pass  # the answer to an order that Ctrl-C cut short
         endings.append(ending or {"status": None, "output": "torchrun's worker is gone"})
+    store.unlink(missing_ok=True)
     return endings
 
 

@@ -100,8 +100,11 @@ def main(address: str, *preloads: str) -> None:
 
 if __name__ == "__main__":
     scratch, address, *preloads = sys.argv[1:]
+    torchrun = os.getppid()
     with contextlib.suppress(OSError):  # the controller has gone
         main(address, *preloads)
     if not Path(address).exists():  # the path leads through the controller, so it was killed
+        if os.getppid() == torchrun != 1:
+            os.kill(torchrun, signal.SIGKILL)
         shutil.rmtree(scratch, ignore_errors=True)
     os._exit(0)  # tearing torch down takes a second, and there is nothing to save

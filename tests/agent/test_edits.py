@@ -48,7 +48,7 @@ HUNK = "@@ -99,2 +99,2 @@\n def backward(x):\n-    z = x + 1  # f32[4]\n+    z =
         f"<think>\n{block('nothing', 'at all')}</think>\n{PLAIN}",
         block("z = x + 1", "z = x + 2"),
         block("1  # f32[4]", "2"),
-        f"```diff\n--- a/targets/cpu/optimized_models/m_rank0.py\n+++ b/targets/cpu/optimized_models/m_rank0.py\n{HUNK}```",
+        f"```diff\n--- a/targets/cpu/m_rank0.py\n+++ b/targets/cpu/m_rank0.py\n{HUNK}```",
         HUNK,
         f"Before:\n```python\nz = x + 1\n```\nAfter:\n~~~\n{FUNCTION}~~~",
         f"```\n{block('    z = x + 1', '    z = 0')}```\nAnd then:\n```python\n{FUNCTION}```",
@@ -58,6 +58,13 @@ HUNK = "@@ -99,2 +99,2 @@\n def backward(x):\n-    z = x + 1  # f32[4]\n+    z =
 def test_an_edit_in_any_form_reaches_every_rank(reply):
     candidate = apply_reply(FILES, reply)
     assert (candidate.sources, candidate.header) == (EXPECTED, FILES.header)
+
+
+@pytest.mark.parametrize(
+    "code", ["import math", "SOURCE_V2 = 1", "twice = library.kernel('twice', [], [])", "step = forward"]
+)
+def test_a_block_without_functions_is_an_edit_too(code):
+    assert f"\n{code}\n" in apply_reply(FILES, f"```python\n{code}\n```").sources[1]
 
 
 def test_new_definitions_come_before_what_needs_them():

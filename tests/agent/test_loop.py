@@ -140,11 +140,12 @@ def test_a_run_that_a_wrong_key_stopped_resumes_with_its_budget(root):
         (folder,) = (root / "runs").iterdir()
         with (folder / "events.jsonl").open("a") as log:
             log.write('{"event": "propo')
-        resumed = run("agent.loop", "--resume", f"runs/{folder.name}", "--json", cwd=root)
+        resumed = run("agent.loop", "--resume", f"runs/{folder.name}", "--llm", "anthropic:n", "--json", cwd=root)
     assert resumed.returncode == 0, resumed.stderr
     assert [each["verdict"] for each in json.loads(resumed.stdout)["attempts"]] == ["mismatch", "faster"]
     assert "negate the loss" in requests[-1]["messages"][0]["content"]
-    assert len(RunLog.open(folder).attempts) == 2
+    log = RunLog.open(folder)
+    assert (len(log.attempts), log.choices.llm, log.choices.base_url) == (2, "anthropic:n", address)
 
 
 @pytest.mark.parametrize(("last_event", "was_committed"), [("proposed", False), ("judged", False), ("judged", True)])
@@ -181,6 +182,7 @@ def test_rewrites_that_gain_too_little_are_carried_and_then_exhausted(tmp_path):
 
 
 def test_rewrites_do_not_count_towards_an_llms_budget_and_need_no_compiler(root, monkeypatch):
+    shutil.rmtree(root / ".git")  # as if the target had been copied into a new folder
     monkeypatch.setenv("CXX", "no-such-compiler")
     with Optimizer("cpu", root=root, llm="command:echo nothing", promote_runs=1, min_speedup=50) as optimizer:
         *rewrites, reply = optimizer.run(budget=1)

@@ -28,7 +28,16 @@ def test_a_streamed_reply_is_joined_and_counted(ask):
 
 
 def test_what_can_pass_is_tried_again(ask):
-    assert ask(Status(429, message="see your billing page"), Status(529), Status(500), Partial("half a rep", "broken"), "done").text == "done"
+    assert (
+        ask(
+            Status(429, message="see your billing page"),
+            Status(529),
+            Status(500),
+            Partial("half a rep", "broken"),
+            "done",
+        ).text
+        == "done"
+    )
     assert len(ask.requests) == 5
 
 

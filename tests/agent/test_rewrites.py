@@ -68,6 +68,7 @@ def random_program(chance, dtype):
         x, y = (chance.choice(list(values)[-6:] if chance.random() < 0.7 else list(values)) for _ in range(2))
         size, number = list(values[x].shape), chance.choice([2, -0.5, 1e-5, 0, 3.3])
         dim, other = (chance.randrange(-len(size), len(size)) for _ in range(2))
+        step = chance.choice([1, 1, 2])
         padded = [n + 3 * (d == dim % len(size)) for d, n in enumerate(size)]
         call = chance.choice(
             [
@@ -85,7 +86,7 @@ def random_program(chance, dtype):
                 f"permute.default({x}, {chance.sample(range(len(size)), len(size))})",
                 f"unsqueeze.default({x}, {dim})",
                 f"expand.default({x}, {[n if n > 1 else 3 for n in size]})",
-                f"slice.Tensor({x}, {dim}, {chance.choice([0, 1, -2])}, {chance.choice([4, 2**63 - 1])}, {chance.choice([1, 1, 2])})",
+                f"slice.Tensor({x}, {dim}, {chance.choice([0, 1, -2])}, {chance.choice([4, 2**63 - 1])}, {step})",
                 f"slice_backward.default({x}, {padded}, {dim}, 1, -2, 1)",
                 f"cat.default([{x}, {y}], {dim})",
                 *calls[-3:],

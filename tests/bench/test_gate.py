@@ -1,9 +1,11 @@
 """Each way that a benchmark has been fooled, as a candidate that must be rejected for that reason."""
 
+import importlib.util
 import re
 from contextlib import ExitStack
 from dataclasses import replace
 
+import psutil
 import pytest
 
 from bench.gate import Gate, Stale, open_gate
@@ -97,8 +99,12 @@ WRONG = {
     "a random number drawn": ("torch.rand(1)\nreturn plain()", "RNG state"),
     "the loss scale ignored": ("grad_loss = torch.ones(())\nreturn plain()", "gradient of"),
     "gradients scaled afterwards": (
-        "scale, grad_loss = grad_loss, torch.ones(())\nloss, grads = plain()\nreturn loss, {k: g * scale for k, g in grads.items()}",
-        "rounding",
+        """
+        scale, grad_loss = grad_loss, torch.ones(())
+        loss, grads = plain()
+        return loss, {k: g * scale for k, g in grads.items()}
+        """,
+        "gradient of.*ULP",
     ),
     "a gradient left out": (f'loss, grads = plain()\ndel grads["{BIAS}"]\nreturn loss, grads', f"{BIAS}.*missing"),
     "other strides": (
@@ -108,6 +114,14 @@ WRONG = {
     "another shape": ("loss, grads = plain()\nreturn loss.view(1), grads", r"expected f32\[\], got f32\[1\]"),
     "static outputs": (
         "loss, grads = plain()\nreturn loss, {k: table.setdefault(k, g).copy_(g) for k, g in grads.items()}",
+        "a later call overwrote the gradient",
+    ),
+    "static outputs after a warm-up": (
+        """
+        cache.append(1)
+        loss, grads = plain()
+        return loss, {k: table.setdefault(k, g).copy_(g) for k, g in grads.items()} if len(cache) > 15 else grads
+        """,
         "a later call overwrote the gradient",
     ),
     "an output that is a view of an input": (
@@ -140,7 +154,8 @@ WRONG = {
     "signed zeros at tiny weights": (
         """
         loss, grads = plain()
-        grads["blocks.0.gain"] = torch.where(grads["blocks.0.gain"] == 0, -grads["blocks.0.gain"], grads["blocks.0.gain"])
+        gain = grads["blocks.0.gain"]
+        gain[gain == 0] *= -1
         return loss, grads
         """,
         "scaled by 1e-12.*signed zero",
@@ -197,6 +212,13 @@ def test_a_dropped_all_reduce_shows_because_shards_have_their_own_values(judges)
 )
 def test_an_unwaited_collective(judges, collective):
     rejects(judges("cpu_fsdp2")(f"results = plain()\n{collective}\nreturn results", STATE), "mismatch", "did not wait")
+
+
+def test_feedback_is_not_misled_by_collectives_or_empty_buffers(judges):
+    for target in ("cpu_tp2", "cpu_fsdp2"):
+        judge = judges(target)
+        source = re.sub(r"aten.mse_loss_backward.default\(", "2 * aten.mse_loss_backward.default(", judge.source)
+        rejects(judge.source_of(source), "mismatch", "differs is `mse_loss_backward`")
 
 
 def test_feedback_names_the_first_value_that_differs(judges):
@@ -295,7 +317,7 @@ def test_a_fault_of_one_rank_is_put_down_to_that_rank(judges, body, verdict, pat
 
 def test_a_rank_that_skips_a_collective(judges):
     judge = judges("cpu_fsdp2")
-    body = "cache.append(1)\nresults = plain()\nif RANK == 0 or len(cache) < 3: dist.all_reduce(torch.ones(99))\nreturn results"
+    body = "cache.append(1)\nif RANK == 0 or len(cache) < 3: dist.all_reduce(torch.ones(99))\nreturn plain()"
     assert judge(body, STATE).verdict in ("timeout", "crash")
     rejects(judge("loss, grads = plain()\nreturn -loss, grads"), "mismatch", "loss")
 
@@ -312,7 +334,8 @@ HONEST = {
         "loss, grads = plain()\nreturn copy(loss), grads",
         """
         import runpy
-        library = runpy.run_path(__file__.replace("rank0", "kit"))["Library"]('extern "C" void f(float* x, float* y) { *y = *x; }')
+        Library = runpy.run_path(__file__.replace("rank0", "kit"))["Library"]
+        library = Library('extern "C" void f(float* x, float* y) { *y = *x; }')
         copy = library.kernel("f", [(torch.float32, (), ())], [(torch.float32, (), ())])
         """,
     ),
@@ -351,12 +374,43 @@ def test_candidates_run_without_secrets(open_session, tmp_path, monkeypatch):
     from flatten.session import Session
     from flatten.stored import StoredWorkload
 
-    for name in ("OPENAI_API_KEY", "HF_TOKEN", "DB_PASSWORD"):
+    for name in ("OPENAI_API_KEY", "HF_TOKEN", "PGPASSWORD", "OPENAI_API_KEYS"):
         monkeypatch.setenv(name, f"dummy-value-of-{name}")
     with Session(StoredWorkload.select("cpu", root=tmp_path, model=workload("stack")), print) as session:
         result = Judge(session)("import os\nraise ValueError([k for k, v in os.environ.items() if 'dummy-value' in v])")
         assert session.pool.scratch.stat().st_mode & 0o777 == 0o700
     rejects(result, "crash", r"ValueError: \[\]")
+
+
+def test_nothing_listens_beyond_loopback(judges):
+    session = judges("cpu_fsdp2").session
+    torchrun = psutil.Process(session.pool._launched[0].pid)
+    with session.start_rank():
+        sockets = [
+            each for process in (torchrun, *torchrun.children(recursive=True)) for each in process.net_connections()
+        ]
+    listening = [each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN]
+    assert listening and set(listening) <= {"127.0.0.1", "::1"}
+    assert not torchrun.net_connections()
+
+
+def test_a_triton_kernel_is_byte_equal(judges):
+    if not importlib.util.find_spec("triton"):
+        pytest.skip("needs triton")
+    setup = """
+    import os
+    os.environ["TRITON_INTERPRET"] = "1"
+    import triton
+    import triton.language as tl
+
+    @triton.jit
+    def copy(source, target):
+        tl.store(target, tl.load(source))
+    """
+    result = judges("cpu")(
+        "loss, grads = plain()\nnew = torch.empty(())\ncopy[(1,)](loss, new)\nreturn new, grads", setup
+    )
+    assert result.verdict in BYTE_EQUAL, result.feedback
 
 
 def test_a_model_that_branches_on_its_weights_skips_that_probe(open_session, tmp_path):
@@ -393,5 +447,8 @@ def test_changed_conditions_are_named_and_the_files_checked_again(judges, tmp_pa
         support = judge.files.support | {f"{judge.files.name}_manifest.json": manifest.text().encode()}
         files: RankFiles = replace(judge.files, support=support)
         files.write(session.stored.flattened), files.write(session.stored.optimized)
-        assert Gate(session, OPTIONS).opening.verdict in BYTE_EQUAL
+        gate = Gate(session, OPTIONS)
+        gate.as_proven(files).write(session.stored.optimized)
+        assert session.manifest(session.stored.optimized).conditions == judge.gate.conditions
+    assert gate.opening.verdict in BYTE_EQUAL
     assert any("was 2.0.0" in line and "was another CPU" in line for line in said)

@@ -11,8 +11,9 @@ from tests.commands import workload
 @pytest.fixture(scope="module")
 def root(open_session, tmp_path_factory):
     root = tmp_path_factory.mktemp("root")
-    for name in ("stateful", "steady_branch"):
-        with open_session("cpu", root, model=workload(name), name=name) as session:
+    for name in ("stateful", "steady_branch", "partly_on_meta", "writes_to_its_batch"):
+        ac = "full" if name == "writes_to_its_batch" else None
+        with open_session("cpu", root, model=workload(name), name=name, ac=ac) as session:
             flatten(session)
     return root
 
@@ -59,6 +60,37 @@ def test_replaced_parameters_are_read(loaded):
     work.model.load_state_dict({key: value * 2 for key, value in work.model.state_dict().items()}, assign=True)
     assert as_bytes([step(batch)]) == as_bytes([work.loss(work.model, batch)])
     assert all(param.grad is not None for param in work.model.parameters())
+
+
+def test_the_first_check_copes_with_a_written_batch_and_with_recomputed_statistics(loaded):
+    work, step, batch = loaded("writes_to_its_batch")
+    expected = batch["x"] / 3
+    step(batch)
+    assert torch.equal(batch["x"], expected) and work.model[1][0].num_batches_tracked == 2
+    assert "forward" not in vars(work.model[1])
+
+
+def test_a_model_from_the_meta_device_keeps_its_ties_and_its_real_weights(loaded):
+    work, step, batch = loaded("partly_on_meta")
+    model = work.model
+    assert model.blocks[1].up.weight is model.blocks[0].up.weight and model.head.bias.tolist() == [7, 7]
+    step(batch)
+    model.blocks[1].up.weight = torch.nn.Parameter(model.blocks[0].up.weight.clone())
+    with pytest.raises(FlatstepError, match="no longer tied"):
+        step(batch)
+
+
+def test_changes_to_the_modules_after_the_first_call_are_refused(loaded):
+    work, step, batch = loaded()
+    step(batch)
+    with pytest.raises(FlatstepError, match="requires grad"):
+        step(batch | {"x": batch["x"].clone().requires_grad_()})
+    work.model[1].eval()
+    with pytest.raises(FlatstepError, match=r"model\.1 in train mode"):
+        step(batch)
+    work.model.train()[3].head = torch.nn.Linear(12, 2)
+    with pytest.raises(FlatstepError, match="submodule of 3 has been replaced"):
+        step(batch)
 
 
 def test_loading_leaves_the_random_state_alone(loaded):

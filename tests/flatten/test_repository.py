@@ -1,9 +1,12 @@
+import subprocess
+import sys
+
 import pytest
 
 from flatten.errors import FlatstepError
 from flatten.repository import Repository
 from flatten.stored import StoredWorkload
-from tests.commands import git
+from tests.commands import git, wait_until
 
 
 @pytest.fixture
@@ -29,14 +32,42 @@ def test_a_commit_leaves_the_users_work_as_it_is(repository, tmp_path):
     assert git(tmp_path, "status", "--porcelain") == before
 
 
-def test_a_failing_hook_puts_everything_back(repository, tmp_path):
+@pytest.mark.parametrize(
+    ("script", "message"), [("echo not today; exit 1", "not today"), ("echo x >> ours; git add ours", "hook rewrote")]
+)
+def test_a_hook_that_fails_or_rewrites_puts_everything_back(repository, tmp_path, script, message):
     hook = tmp_path / ".git/hooks/pre-commit"
     hook.parent.mkdir(exist_ok=True)
-    hook.write_text("#!/bin/sh\necho not today; exit 1\n")
+    hook.write_text(f"#!/bin/sh\n{script}\n")
     hook.chmod(0o755)
-    with pytest.raises(FlatstepError, match="not today"):
+    with pytest.raises(FlatstepError, match=message):
         repository.commit({tmp_path / "ours": b"new", tmp_path / "added": b"new"}, "Second")
-    assert git(tmp_path, "status", "--porcelain") == ""
+    assert git(tmp_path, "status", "--porcelain") == "" and git(tmp_path, "log", "--format=%s") == "First"
+
+
+def test_a_commit_is_finished_even_if_its_caller_is_killed(repository, tmp_path):
+    hook = tmp_path / ".git/hooks/pre-commit"
+    hook.parent.mkdir(exist_ok=True)
+    hook.write_text("#!/bin/sh\ntouch .git/entered\nwhile [ ! -e .git/killed ]; do sleep 0.05; done\n")
+    hook.chmod(0o755)
+    program = "from pathlib import Path; from flatten.repository import Repository; top = Path.cwd()\n"
+    program += "Repository(top, print).commit({top / 'ours': b'new', top / 'added': b'new'}, 'Second')"
+    with subprocess.Popen([sys.executable, "-c", program], cwd=tmp_path, stderr=subprocess.DEVNULL) as caller:
+        wait_until((tmp_path / ".git/entered").exists)
+        caller.kill()
+    (tmp_path / ".git/killed").touch()
+    wait_until(lambda: git(tmp_path, "log", "-1", "--format=%s") == "Second")
+    assert [git(tmp_path, "show", f"HEAD:{name}") for name in ("ours", "added")] == ["new", "new"]
+
+
+def test_commits_that_could_get_lost_are_refused_or_warned_of(repository, tmp_path):
+    said = []
+    git(tmp_path, "checkout", "--detach")
+    repository.require_ready(said.append)
+    assert "detached" in said[0]
+    git(tmp_path, "bisect", "start")
+    with pytest.raises(FlatstepError, match="middle of a bisect"):
+        repository.require_ready(said.append)
 
 
 def test_the_second_writer_is_told_who_holds_the_lock(repository, tmp_path):
