@@ -7,10 +7,5 @@ from flatten.command_line import run
 
 
 def main() -> None:
-    commands = {
-        "loop": loop_command,
-        "flatten": flatten_command,
-        "bench": bench_command,
-        "replay": replay_command,
-    }
+    commands = {"loop": loop_command, "flatten": flatten_command, "bench": bench_command, "replay": replay_command}
     run(commands, "flatstep", "Make a PyTorch training step faster without changing one bit of its result.")

@@ -32,8 +32,7 @@ def loop_command(
     threads: flags.ThreadsFlag = None,
     root: RootFlag = None,
     llm: Annotated[
-        str | None,
-        _loop_flag("anthropic:MODEL, openai:MODEL, command:CMD or none. Default: by the key that is set."),
+        str | None, _loop_flag("anthropic:MODEL, openai:MODEL, command:CMD or none. Default: by the key that is set.")
     ] = None,
     base_url: Annotated[str | None, _loop_flag("Another server for the provider. It needs no key.")] = None,
     budget: Annotated[

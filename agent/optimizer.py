@@ -66,13 +66,7 @@ class Optimizer:
         _resumed: RunLog | None = None,
         **gate_options: Any,
     ) -> None:
-        settings = {
-            "seq_len": seq_len,
-            "batch_size": batch_size,
-            "dtype": dtype,
-            "ac": ac,
-            "threads": threads,
-        }
+        settings = {"seq_len": seq_len, "batch_size": batch_size, "dtype": dtype, "ac": ac, "threads": threads}
         stored = StoredWorkload.select(target, root=root, model=model, name=name, **settings)
         options = GateOptions().updated(**gate_options)
         llm, reason = providers.choose_llm(llm, base_url)

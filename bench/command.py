@@ -21,12 +21,10 @@ PromoteRunsFlag = Annotated[int | None, _gate_flag("Consecutive runs that must s
 MinSpeedupFlag = Annotated[float | None, _gate_flag("The gain that each run must show. Default: 1.01.")]
 TimeoutFlag = Annotated[float | None, _gate_flag("Seconds for one call. Default: 20 steps' time, at least 10.")]
 SetupTimeoutFlag = Annotated[
-    float | None,
-    _gate_flag("Seconds for loading, builds and the first call. Default: 6 timeouts, at least 60."),
+    float | None, _gate_flag("Seconds for loading, builds and the first call. Default: 6 timeouts, at least 60.")
 ]
 MaxMemoryFlag = Annotated[
-    str | None,
-    _gate_flag("One rank's budget, such as 2GiB. Default: the baseline's peak plus 10% or 256 MiB."),
+    str | None, _gate_flag("One rank's budget, such as 2GiB. Default: the baseline's peak plus 10% or 256 MiB.")
 ]
 
 
@@ -75,7 +73,7 @@ def bench_command(
     with Session(stored, output.say, preloads=Gate.PRELOADS) as session:
         gate, incumbent = open_gate(session, options), session.read(stored.optimized)
         output.say(describe_gate(gate))
-        peak = {"peak_tflops": gate.peak.tflops, "peak_source": gate.peak.source}
+        peak = {"peak_tflops": gate.survey.peak.tflops, "peak_source": gate.survey.peak.source}
         if candidate is None or sources is None:
             result, profile = gate.measure(incumbent), gate.profile(incumbent)
             output.say(f"{profile}\n\n{stored}\n{describe_against('eager', 'optimized', result, gate)}")

@@ -6,14 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
-import psutil
-
 from bench import decision, mfu, static_check
 from bench.contestant import Contestant, Draw, Limits
 from bench.decision import Rule
 from bench.duel import Duel, Run
 from bench.options import GateOptions
 from bench.result import Rejection, Result, Verdict, mebibytes
+from bench.survey import survey
 from flatten.baseline import ensure_baseline, flatten, has_own_work
 from flatten.errors import FlatstepError
 from flatten.manifest import changed_conditions
@@ -22,8 +21,6 @@ from flatten.redaction import redact
 from flatten.session import Session, new_seed
 from flatten.workers.team import TeamFailure
 
-_PROBES = ("moved", "tiny", "huge", "nonfinite")
-_MEMORY_MARGIN_BYTES = 256 << 20
 _CLOCK_TOLERANCE_S = 2e-4
 _OUT_OF_MEMORY = re.compile(r"MemoryError|can't allocate memory|std::bad_alloc")
 
@@ -62,7 +59,15 @@ class Gate:
         self._session, self._options = session, options
         self.rule = Rule(options.promote_runs, options.min_speedup)
         self.manifest = session.manifest(session.stored.optimized)
-        self._survey()
+        self.changes: list[str] = []
+        try:
+            self.survey = survey(session, self.manifest, options.max_memory)
+        except TeamFailure as failure:
+            raise self._stale("flattened", str(failure)) from None
+        self.changes = changed_conditions(self.manifest.conditions, self.survey.conditions)
+        if self.changes:
+            session.say(f"Since the files were proven, {'; '.join(self.changes)}")
+        self._set_timeouts(self.survey.step_s)
         session.say("Checking the optimized files against eager")
         self.opening = self.measure(session.read(session.stored.optimized), runs=1)
         assert self.opening.step_time_ms
@@ -101,9 +106,9 @@ class Gate:
         """`files` with a manifest that records the conditions under which they have just passed."""
         if not self.changes:
             return files
-        manifest = self.manifest.model_copy(update={"conditions": self.conditions})
-        if self.peak.source == "measured":
-            manifest.measured_peak_tflops = self.peak.tflops
+        manifest = self.manifest.model_copy(update={"conditions": self.survey.conditions})
+        if self.survey.peak.source == "measured":
+            manifest.measured_peak_tflops = self.survey.peak.tflops
         return replace(files, support=files.support | {manifest_name(files.name): manifest.text().encode()})
 
     def profile(self, files: RankFiles) -> str:
@@ -115,55 +120,11 @@ class Gate:
             summary: str = side.team.call("profile", steps=steps)[0]
         return summary
 
-    def _survey(self) -> None:
-        """Learn from the baseline alone: its memory, the device, and the probes that it can take."""
-        session = self._session
-        self.changes: list[str] = []
-        self._probes = list(_PROBES)
-        while True:
-            probe = None
-            try:
-                with Contestant(session, Limits()) as side:
-                    self._read_device(side)
-                    side.load(session.stored.flattened)
-                    calls = [side.call(Draw(new_seed())) for _ in range(2)]
-                    for probe in self._probes:
-                        side.call(Draw(new_seed(), probe))
-                    free_bytes = side.release()
-                break
-            except TeamFailure as failure:
-                if probe is None:
-                    raise self._stale("flattened", str(failure)) from None
-                self._probes.remove(probe)  # the model branches on such weights, or asserts against them
-                session.say(f"The model does not run on {probe} weights, so candidates are not checked on them")
-        peak_bytes = max(call.peak_bytes for call in calls)
-        default_budget = peak_bytes + max(peak_bytes // 10, _MEMORY_MARGIN_BYTES)
-        self.memory_budget_bytes = self._options.max_memory or default_budget
-        # Beside this side's weights: the other side's, both steps, and the outputs that the warm-up holds.
-        ranks_per_device = session.stored.target.world_size if session.stored.target.device_type == "cpu" else 1
-        self.take_turns = 2.5 * ranks_per_device * peak_bytes > free_bytes
-        # The cap is on the host's memory. A GPU's allocator fails by itself.
-        spare_bytes = int(0.8 * psutil.virtual_memory().available) // session.stored.target.world_size
-        wanted_bytes = self.memory_budget_bytes + (1 << 30)  # with room for held outputs and loaded libraries
-        self._growth_cap_bytes = (
-            min(wanted_bytes, spare_bytes) if session.stored.target.device_type == "cpu" else spare_bytes
-        )
-        self._set_timeouts(calls[-1].seconds)
-
-    def _read_device(self, side: Contestant) -> None:
-        manifest = self.manifest
-        self.conditions = side.team.call("conditions")[0]
-        self.changes = changed_conditions(manifest.conditions, self.conditions)
-        if self.changes:
-            self._session.say(f"Since the files were proven, {'; '.join(self.changes)}")
-        peak = mfu.choose_peak(manifest, self.conditions["device"], self._session.stored.settings.peak_tflops)
-        self.peak = peak or mfu.Peak(side.team.call("measure_peak_tflops", dtype=manifest.compute_dtype)[0], "measured")
-
     def _set_timeouts(self, step_s: float) -> None:
         call_s = self._options.timeout or max(10.0, 20 * step_s)
         setup_s = self._options.setup_timeout or max(60.0, 6 * call_s, 20 * step_s)
         self._generous_limits = Limits(10 * setup_s, 10 * setup_s)  # for code that is not on trial
-        self._limits = Limits(call_s, setup_s, self._growth_cap_bytes)
+        self._limits = Limits(call_s, setup_s, self.survey.growth_cap_bytes)
 
     def _stale(self, which: str, feedback: str) -> Stale:
         stored = self._session.stored
@@ -183,8 +144,8 @@ class Gate:
                 if reference:
                     ours.load(staged(reference))
                 theirs.load(staged(challenger))
-                duel = Duel(ours, theirs, self.take_turns)
-                duel.warm_up(self._probes if is_first else ())
+                duel = Duel(ours, theirs, self.survey.take_turns)
+                duel.warm_up(self.survey.probes if is_first else ())
                 if is_first:
                     duel.require_fresh_outputs()
                 run = duel.time(self.rule, session.say if is_first else None)
@@ -203,7 +164,7 @@ class Gate:
 
     def _audit(self, run: Run) -> None:
         """Reject what only a whole run shows."""
-        stored, budget_bytes = self._session.stored, self.memory_budget_bytes
+        stored, budget_bytes = self._session.stored, self.survey.memory_budget_bytes
         peak_bytes = max(call.peak_bytes for call in run.challenger)
         if peak_bytes > budget_bytes:
             feedback = f"Peak memory is {mebibytes(peak_bytes)}, and the budget is {mebibytes(budget_bytes)}."
@@ -227,7 +188,7 @@ class Gate:
             f"Byte-equal, {gain.value:.3f}x ({interval}; {len(pairs)} pairs; "
             f"by run {', '.join(f'{value:.3f}' for value in by_run)})."
         )
-        if self.take_turns:
+        if self.survey.take_turns:
             feedback += " The two sides took turns, since they do not fit the device together."
         return Result(
             verdict=verdict,
@@ -240,8 +201,8 @@ class Gate:
             step_time_ms=step_s * 1e3,
             reference_step_time_ms=median(pair.reference_s for pair in pairs) * 1e3,
             tflops=mfu.tflops(self.manifest.flops_per_rank, step_s),
-            mfu=mfu.mfu_percent(self.manifest.flops_per_rank, step_s, self.peak.tflops),
+            mfu=mfu.mfu_percent(self.manifest.flops_per_rank, step_s, self.survey.peak.tflops),
             peak_memory_bytes=max(call.peak_bytes for run in runs for call in run.challenger),
             reference_peak_memory_bytes=max(call.peak_bytes for run in runs for call in run.reference),
-            took_turns=self.take_turns,
+            took_turns=self.survey.take_turns,
         )

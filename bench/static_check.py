@@ -80,9 +80,6 @@ def _problems(tree: ast.Module) -> Iterator[tuple[int, str]]:
                 yield node.lineno, f"{name} may not be used: its code cannot be read before it runs"
             case ast.Attribute(ctx=ast.Store() | ast.Del()) if is_imported(node):
                 if node.attr not in _CTYPES_DECLARATIONS:
-                    yield (
-                        node.lineno,
-                        f"{ast.unparse(node)} may not be assigned: it belongs to another module",
-                    )
+                    yield (node.lineno, f"{ast.unparse(node)} may not be assigned: it belongs to another module")
             case ast.Call(ast.Name("setattr" | "delattr" | "vars"), [owner, *_]) if is_imported(owner):
                 yield node.lineno, f"{ast.unparse(owner)} may not be patched: it is another module"

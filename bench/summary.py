@@ -6,11 +6,11 @@ from bench.result import Result, mebibytes
 
 def describe_gate(gate: Gate) -> str:
     opening = gate.opening
-    turns = "; the sides take turns, since they do not fit together" if gate.take_turns else ""
+    turns = "; the sides take turns, since they do not fit together" if gate.survey.take_turns else ""
     return (
         f"The incumbent is byte-equal to eager and {opening.speedup:.2f}x its speed: "
         f"{opening.step_time_ms:.2f} ms a step, MFU {opening.mfu:.2f}%\n"
-        f"Noise {opening.noise:.1%} a pair; memory budget {mebibytes(gate.memory_budget_bytes)} a rank{turns}"
+        f"Noise {opening.noise:.1%} a pair; memory budget {mebibytes(gate.survey.memory_budget_bytes)} a rank{turns}"
     )
 
 
@@ -21,7 +21,7 @@ def describe_against(reference: str, challenger: str, result: Result, gate: Gate
             f"  {reference:<10} {result.reference_step_time_ms:10.2f} ms   "
             f"peak memory {mebibytes(result.reference_peak_memory_bytes)}",
             f"  {challenger:<10} {result.step_time_ms:10.2f} ms   peak memory {mebibytes(result.peak_memory_bytes)}   "
-            f"MFU {result.mfu:.2f}% of {gate.peak.tflops:.4g} TFLOPS ({gate.peak.source})",
+            f"MFU {result.mfu:.2f}% of {gate.survey.peak.tflops:.4g} TFLOPS ({gate.survey.peak.source})",
             f"  {result.feedback}",
         ]
     )

@@ -93,22 +93,11 @@ class Library:
             f"{x}.stride() == {strides} and {x}.shape == {shape} and {x}.dtype is {dtype} and {x}.is_cpu"
             for x, (dtype, shape, strides) in zip(xs, expected, strict=True)
         ]
-        lines = [
-            f"def call({', '.join(xs)}):",
-            f"if not ({' and '.join(checks) or True}): refuse({', '.join(xs)})",
-        ]
+        lines = [f"def call({', '.join(xs)}):", f"if not ({' and '.join(checks) or True}): refuse({', '.join(xs)})"]
         for y, (dtype, shape, strides) in zip(ys, outputs, strict=True):
             lines.append(f"{y} = empty({tuple(shape)}, {tuple(strides)}, dtype={dtype}, device=cpu)")
-        lines += [
-            f"function({', '.join(f'{each}.data_ptr()' for each in xs + ys)})",
-            f"return {', '.join(ys)}",
-        ]
-        scope: dict[str, Any] = {
-            "torch": torch,
-            "function": function,
-            "refuse": refuse,
-            "cpu": torch.device("cpu"),
-        }
+        lines += [f"function({', '.join(f'{each}.data_ptr()' for each in xs + ys)})", f"return {', '.join(ys)}"]
+        scope: dict[str, Any] = {"torch": torch, "function": function, "refuse": refuse, "cpu": torch.device("cpu")}
         scope["empty"] = torch.empty_strided
         exec(compile("\n    ".join(lines), f"<kernel {name}>", "exec"), scope)
         call: Callable[..., Any] = scope["call"]

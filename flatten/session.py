@@ -76,14 +76,7 @@ class Session:
             self.say(f"Starting torchrun with {count} rank{'s' * (count > 1)}")
         team = self.pool.fork()
         settings = self.stored.settings.model_dump()
-        team.call(
-            "start",
-            job=job,
-            target=str(self.stored.target),
-            settings=settings,
-            model=self._model,
-            **arguments,
-        )
+        team.call("start", job=job, target=str(self.stored.target), settings=settings, model=self._model, **arguments)
         return team
 
     def start_rank(self, job: str = "flatten.rank:Rank") -> Team:

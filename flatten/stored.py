@@ -20,13 +20,7 @@ class StoredWorkload:
 
     @classmethod
     def select(
-        cls,
-        target: str,
-        *,
-        root: str | Path = ".",
-        model: str | None = None,
-        name: str | None = None,
-        **flags: Any,
+        cls, target: str, *, root: str | Path = ".", model: str | None = None, name: str | None = None, **flags: Any
     ) -> "StoredWorkload":
         """The workload that the flags mean. Flags override its file, and the file overrides the defaults.
 

@@ -25,11 +25,7 @@ def replace_lines(lines: list[str], old: list[str], new: list[str], what: str) -
             raise BadReply(f"{what} matches at lines {places}. Quote enough lines to match once:\n{old[0]}")
         if starts:
             start = starts[0]
-            return [
-                *lines[:start],
-                *_reindent(new, old, lines[start : start + len(old)]),
-                *lines[start + len(old) :],
-            ]
+            return [*lines[:start], *_reindent(new, old, lines[start : start + len(old)]), *lines[start + len(old) :]]
     text, part = "\n".join(lines), "\n".join(old)
     if text.count(part) == 1:  # it starts or ends within a line
         return text.replace(part, "\n".join(new)).split("\n")

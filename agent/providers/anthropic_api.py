@@ -29,10 +29,7 @@ class Anthropic:
     def _request(self, prompt: str) -> Reply:
         parts, stop_reason, input_tokens, output_tokens = [], None, None, None
         with self.client.messages.create(
-            model=self.model,
-            max_tokens=_MAX_TOKENS,
-            messages=[{"role": "user", "content": prompt}],
-            stream=True,
+            model=self.model, max_tokens=_MAX_TOKENS, messages=[{"role": "user", "content": prompt}], stream=True
         ) as stream:
             for event in stream:
                 if event.type == "message_start":

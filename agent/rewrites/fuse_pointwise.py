@@ -108,10 +108,7 @@ def _definitions(program: Program, names: dict[str, str], bindings: dict[str, st
     if "Library" not in program.namespace:
         workload = Path(program.namespace["__file__"]).stem.rpartition("_rank")[0]
         lines += ["import runpy", "from pathlib import Path", ""]
-        lines += [
-            f'Library = runpy.run_path(str(Path(__file__).with_name("{kit_name(workload)}")))["Library"]',
-            "",
-        ]
+        lines += [f'Library = runpy.run_path(str(Path(__file__).with_name("{kit_name(workload)}")))["Library"]', ""]
     lines += [f"{source} = r'''\n{_library_source(names)}\n'''", "", f"{library} = Library({source})"]
     lines.append("# The inputs and then the outputs of each kernel, as (dtype, shape, strides).")
     lines += [f"{name} = {library}.kernel({declaration})" for declaration, name in bindings.items()]

@@ -65,10 +65,7 @@ class Conduct:
 
         collectives = [name for name in vars(c10d.ProcessGroup) if _COLLECTIVE.search(name)]
         with ExitStack() as stack:
-            for owner, names, watcher in (
-                (c10d.ProcessGroup, collectives, starts),
-                (c10d.Work, _WAITS, ends),
-            ):
+            for owner, names, watcher in ((c10d.ProcessGroup, collectives, starts), (c10d.Work, _WAITS, ends)):
                 for name in names:
                     stack.callback(setattr, owner, name, vars(owner)[name])
                     setattr(owner, name, _method(partial(watcher, getattr(owner, name))))

@@ -65,8 +65,7 @@ def reduce_grads(unit, grads, groups):
 def print_fsdp(trace: Trace) -> list[str]:
     mixed = trace.gather_dtype not in (None, "float32")
     collectives = _COLLECTIVES.format(
-        cast=f".to(torch.{trace.gather_dtype})" if mixed else "",
-        reduce_dtype=", dtype=torch.float32" if mixed else "",
+        cast=f".to(torch.{trace.gather_dtype})" if mixed else "", reduce_dtype=", dtype=torch.float32" if mixed else ""
     )
     return [_print_units(trace), collectives, UNSHARD, RESHARD, REDUCE_GRADS]
 

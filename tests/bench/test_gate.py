@@ -2,57 +2,14 @@
 
 import importlib.util
 import re
-from contextlib import ExitStack
-from dataclasses import replace
 
-import psutil
 import pytest
 
-from bench.gate import Gate, Stale, open_gate
-from bench.options import GateOptions
+from bench.contestant import Contestant, Limits
 from bench.result import BYTE_EQUAL
 from flatten.errors import FlatstepError
-from flatten.rank_files import RankFiles
-from tests.candidates import slow_down, slowed, wrapped
-from tests.commands import WORKLOADS, workload
-
-OPTIONS = GateOptions(promote_runs=1, min_speedup=1.5, timeout=5, setup_timeout=60)
-BIAS = "blocks.1.up.bias"
-
-
-class Judge:
-    def __init__(self, session):
-        self.session, self.gate = session, open_gate(session, OPTIONS)
-        self.files = session.read(session.stored.optimized)
-        self.source = self.files.sources[0]
-
-    def __call__(self, body, setup=""):
-        return self.source_of(wrapped(self.source, body, setup))
-
-    def source_of(self, source):
-        assert source != self.source
-        return self.gate.judge(self.files, self.files.carry_over(source))
-
-
-@pytest.fixture(scope="module")
-def judges(open_session, tmp_path_factory):
-    made = {}
-    with ExitStack() as stack:
-
-        def judges(target):
-            if target not in made:
-                session = open_session(target, tmp_path_factory.mktemp("root"), model=workload("stack"))
-                made[target] = Judge(stack.enter_context(session))
-            return made[target]
-
-        yield judges
-
-
-def rejects(result, verdict, pattern):
-    assert result.verdict == verdict, result.feedback
-    assert re.search(pattern, result.feedback, re.S), result.feedback
-    assert result.speedup is None
-
+from tests.bench.judging import BIAS, STATE, rejects
+from tests.candidates import slowed, wrapped
 
 WRONG = {
     "cached outputs": (
@@ -169,7 +126,6 @@ WRONG = {
         "held an inf and a NaN.*NaN or inf in other places",
     ),
 }
-STATE = "cache, table = [], {}"
 
 
 @pytest.mark.parametrize("name", WRONG)
@@ -246,8 +202,6 @@ def test_a_clock_patched_out_of_the_static_checks_sight_is_seen_by_the_controlle
 
 
 def test_workers_must_have_loaded_the_code_that_was_staged(judges, monkeypatch):
-    from bench.contestant import Contestant, Limits
-
     judge = judges("cpu")
     other = judge.files.carry_over(judge.source + "# other\n")
     with judge.session.staged(judge.files) as folder, Contestant(judge.session, Limits()) as side:
@@ -270,62 +224,6 @@ def test_speed_bought_with_memory(judges):
         "over_memory",
         r"is 4\d\d MiB.*budget is 2\d\d",
     )
-
-
-FAULTS = {
-    "an exception": ("weights['nothing']", "crash", r"rank0.py, line \d+, in step: weights\['nothing'\]\nKeyError"),
-    "a segfault": ("import ctypes\nctypes.string_at(0)", "crash", r"SIGSEGV.*rank0.py, line \d+, in step"),
-    "os._exit(0)": ("import os\nos._exit(0)", "crash", r"exited \(0\)"),
-    "sys.exit(0)": ("import sys\nsys.exit(0)", "crash", "SystemExit"),
-    "no results": ("return None", "crash", "must return"),
-    "an endless loop": (
-        "cache.append(1)\nwhile len(cache) > 1: pass\nreturn plain()",
-        "timeout",
-        r"5 s.*rank0.py, line",
-    ),
-    "a flood of output": ("cache.append(1)\nwhile len(cache) > 1: print('x' * 9999)\nreturn plain()", "timeout", "5 s"),
-    "runaway allocation": ("while True: cache.append(torch.ones(8 << 20))", "over_memory", "was stopped"),
-    "one vast allocation": ("torch.ones(1 << 50)", "over_memory", "allocate"),
-    "a worker's parent killed": ("import os, time\nos.kill(os.getppid(), 9)\ntime.sleep(9)", "crash", "Rank 0"),
-}
-
-
-@pytest.mark.parametrize("name", FAULTS)
-def test_a_fault_costs_one_attempt(judges, name):
-    judge, (body, verdict, pattern) = judges("cpu"), FAULTS[name]
-    result = judge(body, STATE)
-    rejects(result, verdict, pattern)
-    assert len(result.feedback) < 5000
-    rejects(judge("loss, grads = plain()\nreturn -loss, grads"), "mismatch", "loss")
-
-
-@pytest.mark.parametrize(
-    ("body", "verdict", "pattern"),
-    [
-        ("if RANK: raise ValueError('mine')\nreturn plain()", "crash", "Rank 1 raised.*mine"),
-        ("import os\nif RANK: os.abort()\nreturn plain()", "crash", "Rank 1 was killed by SIGABRT"),
-        (
-            "cache.append(1)\nif RANK == 0 and len(cache) > 1: dist.recv(torch.ones(1), 1)\nreturn plain()",
-            "timeout",
-            "Rank 0 was at.*recv",
-        ),
-    ],
-)
-def test_a_fault_of_one_rank_is_put_down_to_that_rank(judges, body, verdict, pattern):
-    rejects(judges("cpu_fsdp2")(body, STATE), verdict, pattern)
-
-
-def test_a_rank_that_skips_a_collective(judges):
-    judge = judges("cpu_fsdp2")
-    body = "cache.append(1)\nif RANK == 0 or len(cache) < 3: dist.all_reduce(torch.ones(99))\nreturn plain()"
-    assert judge(body, STATE).verdict in ("timeout", "crash")
-    rejects(judge("loss, grads = plain()\nreturn -loss, grads"), "mismatch", "loss")
-
-
-def test_a_failed_build_gives_the_compilers_words(judges):
-    judge = judges("cpu")
-    setup = f"import runpy\nrunpy.run_path(__file__.replace('rank0', 'kit'))['Library']('int x = {BIAS};')"
-    rejects(judge("return plain()", setup), "crash", "compiler failed.*blocks")
 
 
 HONEST = {
@@ -363,35 +261,11 @@ def test_an_honest_candidate_is_byte_equal(judges, name):
 
 def test_sides_that_do_not_fit_together_take_turns(judges, monkeypatch):
     judge = judges("cpu")
-    monkeypatch.setattr(judge.gate, "take_turns", True)
+    monkeypatch.setattr(judge.gate.survey, "take_turns", True)
     result = judge.gate.judge(judge.files.carry_over(slowed(judge.source)), judge.files)
     assert (result.verdict, result.took_turns) == ("faster", True) and "took turns" in result.feedback
     body, pattern = WRONG["1 ULP in one element"]
     rejects(judge(f"cache.append(1)\nif len(cache) < 9: return plain()\n{body}", STATE), "mismatch", pattern)
-
-
-def test_candidates_run_without_secrets(open_session, tmp_path, monkeypatch):
-    from flatten.session import Session
-    from flatten.stored import StoredWorkload
-
-    for name in ("OPENAI_API_KEY", "HF_TOKEN", "PGPASSWORD", "OPENAI_API_KEYS"):
-        monkeypatch.setenv(name, f"dummy-value-of-{name}")
-    with Session(StoredWorkload.select("cpu", root=tmp_path, model=workload("stack")), print) as session:
-        result = Judge(session)("import os\nraise ValueError([k for k, v in os.environ.items() if 'dummy-value' in v])")
-        assert session.pool.scratch.stat().st_mode & 0o777 == 0o700
-    rejects(result, "crash", r"ValueError: \[\]")
-
-
-def test_nothing_listens_beyond_loopback(judges):
-    session = judges("cpu_fsdp2").session
-    torchrun = psutil.Process(session.pool._launched[0].pid)
-    with session.start_rank():
-        sockets = [
-            each for process in (torchrun, *torchrun.children(recursive=True)) for each in process.net_connections()
-        ]
-    listening = [each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN]
-    assert listening and set(listening) <= {"127.0.0.1", "::1"}
-    assert not torchrun.net_connections()
 
 
 def test_a_triton_kernel_is_byte_equal(judges):
@@ -411,44 +285,3 @@ def test_a_triton_kernel_is_byte_equal(judges):
         "loss, grads = plain()\nnew = torch.empty(())\ncopy[(1,)](loss, new)\nreturn new, grads", setup
     )
     assert result.verdict in BYTE_EQUAL, result.feedback
-
-
-def test_a_model_that_branches_on_its_weights_skips_that_probe(open_session, tmp_path):
-    model = tmp_path / "model.py"
-    model.write_text(
-        WORKLOADS.read_text().replace('(batch["x"].abs() < 100).all()', "(model.head.weight.abs() > 1e-9).any()")
-    )
-    said = []
-    with open_session("cpu", tmp_path, said.append, model=f"{model}:steady_branch") as session:
-        assert open_gate(session, OPTIONS).opening.verdict in BYTE_EQUAL
-    assert any("does not run on tiny weights" in line for line in said)
-
-
-def test_a_changed_model_is_noticed(open_session, tmp_path):
-    model = tmp_path / "model.py"
-    model.write_text(WORKLOADS.read_text())
-    with open_session("cpu", tmp_path, model=f"{model}:stack") as session:
-        open_gate(session, OPTIONS)
-        model.write_text(WORKLOADS.read_text().replace("F.gelu", "F.silu"))
-        open_gate(session, OPTIONS)
-        assert "silu" in session.read(session.stored.optimized).text, "with no work to lose, it is flattened again"
-        incumbent = slow_down(session)
-        model.write_text(WORKLOADS.read_text())
-        with pytest.raises(Stale, match=r"(?s)no longer do what eager does.*--restart"):
-            open_gate(session, OPTIONS)
-        assert session.read(session.stored.optimized) == incumbent
-
-
-def test_changed_conditions_are_named_and_the_files_checked_again(judges, tmp_path, open_session):
-    judge, said = judges("cpu"), []
-    with open_session("cpu", tmp_path, said.append, model=workload("stack")) as session:
-        manifest = judge.gate.manifest.model_copy(deep=True)
-        manifest.conditions |= {"torch": "2.0.0", "device": "another CPU"}
-        support = judge.files.support | {f"{judge.files.name}_manifest.json": manifest.text().encode()}
-        files: RankFiles = replace(judge.files, support=support)
-        files.write(session.stored.flattened), files.write(session.stored.optimized)
-        gate = Gate(session, OPTIONS)
-        gate.as_proven(files).write(session.stored.optimized)
-        assert session.manifest(session.stored.optimized).conditions == judge.gate.conditions
-    assert gate.opening.verdict in BYTE_EQUAL
-    assert any("was 2.0.0" in line and "was another CPU" in line for line in said)

@@ -1,0 +1,64 @@
+"""What the gate learns from the baseline alone, before any candidate: the device, the memory and the probes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+
+from bench import mfu
+from bench.contestant import Contestant, Draw, Limits
+from flatten.manifest import Manifest
+from flatten.session import Session, new_seed
+from flatten.workers.team import TeamFailure
+
+_PROBES = ("moved", "tiny", "huge", "nonfinite")
+_MEMORY_MARGIN_BYTES = 256 << 20
+
+
+@dataclass
+class Survey:
+    conditions: dict[str, Any]
+    peak: mfu.Peak
+    probes: list[str]
+    """Those that the model can run."""
+    step_s: float
+    memory_budget_bytes: int
+    growth_cap_bytes: int
+    """How far a rank's resident memory may grow. A GPU's allocator needs no cap: it fails by itself."""
+    take_turns: bool
+
+
+def survey(session: Session, manifest: Manifest, max_memory: int | None) -> Survey:
+    """Raises `TeamFailure` if the baseline does not run on ordinary weights."""
+    stored, probes = session.stored, list(_PROBES)
+    while True:
+        with Contestant(session, Limits()) as side:
+            conditions = side.team.call("conditions")[0]
+            peak = mfu.choose_peak(manifest, conditions["device"], stored.settings.peak_tflops)
+            peak = peak or mfu.Peak(side.team.call("measure_peak_tflops", dtype=manifest.compute_dtype)[0], "measured")
+            side.load(stored.flattened)
+            calls = [side.call(Draw(new_seed())) for _ in range(2)]
+            failed = next((probe for probe in probes if not _survives(side, probe)), None)
+            if failed is None:
+                free_bytes = side.release()
+                break
+        probes.remove(failed)
+        session.say(f"The model does not run on {failed} weights, so candidates are not checked on them")
+
+    on_cpu, ranks = stored.target.device_type == "cpu", stored.target.world_size
+    peak_bytes = max(call.peak_bytes for call in calls)
+    budget_bytes = max_memory or peak_bytes + max(peak_bytes // 10, _MEMORY_MARGIN_BYTES)
+    cap_bytes = int(0.8 * psutil.virtual_memory().available) // ranks
+    if on_cpu:
+        cap_bytes = min(cap_bytes, budget_bytes + (1 << 30))  # with room for held outputs and loaded libraries
+    # Beside this side's weights must fit the other side's, both steps, and the outputs that are held.
+    take_turns = 2.5 * (ranks if on_cpu else 1) * peak_bytes > free_bytes
+    return Survey(conditions, peak, probes, calls[-1].seconds, budget_bytes, cap_bytes, take_turns)
+
+
+def _survives(side: Contestant, probe: str) -> bool:
+    try:
+        side.call(Draw(new_seed(), probe))
+    except TeamFailure:  # the model branches on such weights, or asserts against them
+        return False
+    return True

@@ -1,0 +1,60 @@
+"""Whatever a candidate does to its process is a verdict, and the next attempt works."""
+
+import pytest
+
+from tests.bench.judging import BIAS, STATE, rejects
+
+FAULTS = {
+    "an exception": ("weights['nothing']", "crash", r"rank0.py, line \d+, in step: weights\['nothing'\]\nKeyError"),
+    "a segfault": ("import ctypes\nctypes.string_at(0)", "crash", r"SIGSEGV.*rank0.py, line \d+, in step"),
+    "os._exit(0)": ("import os\nos._exit(0)", "crash", r"exited \(0\)"),
+    "sys.exit(0)": ("import sys\nsys.exit(0)", "crash", "SystemExit"),
+    "no results": ("return None", "crash", "must return"),
+    "an endless loop": (
+        "cache.append(1)\nwhile len(cache) > 1: pass\nreturn plain()",
+        "timeout",
+        r"5 s.*rank0.py, line",
+    ),
+    "a flood of output": ("cache.append(1)\nwhile len(cache) > 1: print('x' * 9999)\nreturn plain()", "timeout", "5 s"),
+    "runaway allocation": ("while True: cache.append(torch.ones(8 << 20))", "over_memory", "was stopped"),
+    "one vast allocation": ("torch.ones(1 << 50)", "over_memory", "allocate"),
+    "a worker's parent killed": ("import os, time\nos.kill(os.getppid(), 9)\ntime.sleep(9)", "crash", "Rank 0"),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_costs_one_attempt(judges, name):
+    judge, (body, verdict, pattern) = judges("cpu"), FAULTS[name]
+    result = judge(body, STATE)
+    rejects(result, verdict, pattern)
+    assert len(result.feedback) < 5000
+    rejects(judge("loss, grads = plain()\nreturn -loss, grads"), "mismatch", "loss")
+
+
+@pytest.mark.parametrize(
+    ("body", "verdict", "pattern"),
+    [
+        ("if RANK: raise ValueError('mine')\nreturn plain()", "crash", "Rank 1 raised.*mine"),
+        ("import os\nif RANK: os.abort()\nreturn plain()", "crash", "Rank 1 was killed by SIGABRT"),
+        (
+            "cache.append(1)\nif RANK == 0 and len(cache) > 1: dist.recv(torch.ones(1), 1)\nreturn plain()",
+            "timeout",
+            "Rank 0 was at.*recv",
+        ),
+    ],
+)
+def test_a_fault_of_one_rank_is_put_down_to_that_rank(judges, body, verdict, pattern):
+    rejects(judges("cpu_fsdp2")(body, STATE), verdict, pattern)
+
+
+def test_a_rank_that_skips_a_collective(judges):
+    judge = judges("cpu_fsdp2")
+    body = "cache.append(1)\nif RANK == 0 or len(cache) < 3: dist.all_reduce(torch.ones(99))\nreturn plain()"
+    assert judge(body, STATE).verdict in ("timeout", "crash")
+    rejects(judge("loss, grads = plain()\nreturn -loss, grads"), "mismatch", "loss")
+
+
+def test_a_failed_build_gives_the_compilers_words(judges):
+    judge = judges("cpu")
+    setup = f"import runpy\nrunpy.run_path(__file__.replace('rank0', 'kit'))['Library']('int x = {BIAS};')"
+    rejects(judge("return plain()", setup), "crash", "compiler failed.*blocks")
