@@ -28,9 +28,8 @@ _OUT_OF_MEMORY = re.compile(r"MemoryError|can't allocate memory|std::bad_alloc")
 class Stale(FlatstepError):
     """The stored files no longer do what eager does."""
 
-    def __init__(self, finding: str) -> None:
-        advice = "Undo that change, or run `python -m flatten --restart`, which moves the old files to superseded/."
-        super().__init__(f"{finding}\n{advice}")
+    def __init__(self, finding: str, restart: str) -> None:
+        super().__init__(f"{finding}\nUndo that change, or move the old files to superseded/ and begin anew: {restart}")
         self.finding = finding
 
 
@@ -129,7 +128,8 @@ class Gate:
     def _stale(self, which: str, feedback: str) -> Stale:
         stored = self._session.stored
         cause = "; ".join(self.changes) or "the model's code or the files have changed"
-        return Stale(f"The {which} files of {stored} no longer do what eager does ({cause}).\n{feedback}")
+        finding = f"The {which} files of {stored} no longer do what eager does ({cause}).\n{feedback}"
+        return Stale(finding, stored.flatten_command("--restart"))
 
     def _run(self, reference: RankFiles | None, challenger: RankFiles, limits: Limits, is_first: bool) -> Run:
         session = self._session

@@ -39,8 +39,8 @@ def flatten(session: Session, *, restart: bool = False) -> str:
     if keep and not restart and (changes := _changed_settings(session)):
         raise FlatstepError(
             f"The optimized files of {stored} were made with other settings ({'; '.join(changes)}). "
-            "Give the new settings a --name of their own, or pass them to `python -m flatten --restart`, "
-            "which moves the old files to superseded/."
+            "Give the new settings a --name of their own, or move the old files to superseded/ by passing the "
+            f"settings to: {stored.flatten_command('--restart')}"
         )
     files = _trace_and_check(session)
     text = settings_text(stored.settings, stored.settings_file)
@@ -72,7 +72,7 @@ def _trace_and_check(session: Session) -> RankFiles:
     seeds = [new_seed() for _ in range(_CHECKS)]
     # One team at a time: eager and the trace may not fit the device together.
     with session.start_rank() as eager:
-        session.say(f"Running {stored} eagerly")
+        session.say(f"Flattening {stored.settings.model} as {stored}: running it eagerly")
         layouts = eager.call("layouts")[0]
         expected = [eager.call("sample", seed=seed) for seed in seeds]
         if reason := next(filter(None, eager.call("unfit_as_reference")), None):

@@ -59,4 +59,8 @@ def run(commands: Callable[..., None] | dict[str, Any], program: str, about: str
         print(f"Error: {error}", file=sys.stderr)
         Output("--json" in sys.argv).result({"error": str(error)})
         sys.exit(2)
+    except SystemExit as ending:
+        if ending.code == 2:  # the parser has said what is wrong
+            Output("--json" in sys.argv).result({"error": "Bad command line; stderr says why."})
+        raise
     sys.exit(0)

@@ -44,7 +44,10 @@ def apply_tp(workload: Workload, mesh: Mesh) -> None:
     if "tp" not in mesh.axes:
         return
     if not workload.tp_plan:
-        raise FlatstepError(f"Target {mesh.target} needs a tensor-parallel plan, and this workload has none.")
+        raise FlatstepError(
+            f"Target {mesh.target} needs a tensor-parallel plan: a Workload's tp_plan, or an hf: model's own "
+            "if that has only colwise and rowwise entries. This workload has no such plan; fsdp needs none."
+        )
     # Every rank built the same weights, so each keeps its own part and nothing is sent.
     parallelize_module(workload.model, mesh.axes["tp"], dict(workload.tp_plan), src_data_rank=None)
 
@@ -63,6 +66,7 @@ def apply_checkpointing(workload: Workload, mode: str) -> None:
 def apply_fsdp(workload: Workload, mesh: Mesh, settings: Settings) -> None:
     if "fsdp" not in mesh.axes:
         return
+    fsdp_units(workload)  # for its refusal, which is clearer than fully_shard's
     policy = MixedPrecisionPolicy()
     if settings.mixed_precision and settings.dtype:
         policy = MixedPrecisionPolicy(getattr(torch, settings.dtype), torch.float32, cast_forward_inputs=False)
@@ -87,7 +91,10 @@ def fsdp_units(workload: Workload) -> dict[str, list[str]]:
     for prefix, unit_names in members.items():
         for name in unit_names:
             if owners.setdefault(name, prefix) != prefix:
-                raise FlatstepError(f"fsdp cannot shard {name}, which {prefix[:-1]} shares with another unit.")
+                raise FlatstepError(
+                    f"fsdp cannot shard {name}, which the block {prefix[:-1]} shares with the rest of the model. "
+                    "Give the Workload `blocks` that share nothing."
+                )
     return members
 
 

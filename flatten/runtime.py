@@ -31,12 +31,14 @@ def load_step(
     With `check`, the first call also runs eagerly, and raises if a bit differs. That takes the
     workload's loss function, so a workload of your own is built once more here.
     """
+    if not (isinstance(target, str) and isinstance(model, nn.Module)):
+        raise TypeError("load_step takes a target, such as 'cpu', and then an nn.Module")
     stored = StoredWorkload.select(target, root=root, name=name)
     if stored.target.world_size > 1:
         raise FlatstepError(f"load_step runs targets of one rank; {target} has {stored.target.world_size}.")
     file = stored.optimized / rank_file_name(stored.name, 0)
     if not file.exists():
-        raise FlatstepError(f"There is no {file}. Make it with: python -m flatten --target {target}")
+        raise FlatstepError(f"There is no {file}. Make it with: {stored.flatten_command()}")
     manifest = Manifest.read(stored.optimized / manifest_name(stored.name))
     function = import_rank_file(file, file.read_bytes()).step
     if check:

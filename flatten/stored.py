@@ -1,11 +1,12 @@
 """A workload as it lies under `targets/`, and how flags select or create one."""
 
 import re
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from flatten.errors import FlatstepError
+from flatten.errors import FlatstepError, did_you_mean
 from flatten.models.spec import canonical_model, default_settings, workload_name
 from flatten.settings import Settings, read_settings, validate_settings
 from flatten.target import Target
@@ -38,7 +39,14 @@ class StoredWorkload:
             raise FlatstepError(f"A workload's name is made of letters, digits, _, . and -; {name!r} is not.")
 
         stored: dict[str, Any] = {}
-        if name in names:
+        if names and name not in names and model is None:  # other settings for the workload that is there
+            if len(names) > 1:
+                raise FlatstepError(
+                    f"Target {parsed} has no workload {name!r}.{did_you_mean(name, names)} "
+                    f"It holds {', '.join(names)}; a new one needs --model."
+                )
+            stored = read_settings(folder / f"{names[0]}.toml").model_dump(exclude_unset=True)
+        elif name in names:
             stored = read_settings(folder / f"{name}.toml").model_dump(exclude_unset=True)
             if model not in (None, stored["model"]):
                 raise FlatstepError(
@@ -67,6 +75,11 @@ class StoredWorkload:
     @property
     def optimized(self) -> Path:
         return self.folder / "optimized_models"
+
+    def flatten_command(self, *flags: str) -> str:
+        """The command that flattens this workload, ready to paste."""
+        root = [] if self.root == Path.cwd().resolve() else ["--root", str(self.root)]
+        return shlex.join(["python", "-m", "flatten", "--target", str(self.target), "--name", self.name, *root, *flags])
 
     def __str__(self) -> str:
         return f"{self.name} on {self.target}"

@@ -59,7 +59,9 @@ def causal_lm_loss(model: Any, batch: dict[str, torch.Tensor]) -> Any:
 def _find_blocks(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
     """The members of each outermost container in which a class with parameters repeats."""
     children = list(module.named_children())
-    if isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict):
+    # A ModuleDict with named members is a namespace, not a stack.
+    is_numbered = isinstance(module, nn.ModuleDict) and all(name.isdigit() for name, _ in children)
+    if is_numbered or isinstance(module, nn.ModuleList | nn.Sequential):
         members = [(name, child) for name, child in children if _can_be_block(child)]
         classes = [type(child) for _, child in members]
         repeated = [(name, child) for name, child in members if classes.count(type(child)) > 1]
@@ -70,5 +72,5 @@ def _find_blocks(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Modul
 
 
 def _can_be_block(module: nn.Module) -> bool:
-    has_forward = not isinstance(module, nn.ModuleList | nn.ModuleDict)
-    return has_forward and next(module.parameters(), None) is not None
+    is_layer = not isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Embedding)
+    return is_layer and next(module.parameters(), None) is not None

@@ -53,6 +53,11 @@ def test_bad_input_gets_one_message_and_changes_nothing(tmp_path, arguments, mes
     assert snapshot(tmp_path) == before
 
 
+def test_a_bad_command_line_is_json_too(tmp_path):
+    process = run("agent.loop", "--target", "cpu", "--budget", -1, "--json", cwd=tmp_path)
+    assert process.returncode == 2 and "error" in json.loads(process.stdout) and "budget" in process.stderr
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_the_h100_target_says_what_it_needs_and_what_to_try():
     before = snapshot(PROJECT / "targets")

@@ -101,6 +101,30 @@ def convolutions():
     return Workload(model, lambda g: torch.randn(2, 3, 8, 8, generator=g), lambda model, x: model(x).square().mean())
 
 
+def lstm():
+    model = nn.LSTM(4, 6, num_layers=2)
+    return Workload(model, lambda g: torch.randn(5, 2, 4, generator=g), lambda model, x: model(x)[0].square().mean())
+
+
+class TiedGPT(nn.Module):
+    def __init__(self):
+        super().__init__()
+        layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(2))
+        self.parts = nn.ModuleDict({"wte": nn.Embedding(11, 8), "wpe": nn.Embedding(4, 8), "h": layers})
+        self.head = nn.Linear(8, 11, bias=False)
+        self.head.weight = self.parts.wte.weight
+
+    def forward(self, tokens):
+        x = self.parts.wte(tokens) + self.parts.wpe(torch.arange(4))
+        for layer in self.parts.h:
+            x = layer(x)
+        return self.head(x)
+
+
+def tied_gpt():
+    return Workload(TiedGPT(), lambda g: torch.randint(11, (4,), generator=g), lambda m, x: F.cross_entropy(m(x), x))
+
+
 def steady_branch():
     def loss(model, batch):
         scale = 2.0 if (batch["x"].abs() < 100).all() else 3.0

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -61,9 +62,10 @@ def locate_model(model: str, root: Path, tp: int) -> str:
         _require_divisible(model, tp, sizes.get("num_attention_heads"), sizes.get("num_key_value_heads"))
         return f"{HF}{path}"
     file, function = _split_file_spec(model)
-    if not (root / file).is_file():
-        raise FlatstepError(f"Model {model}: there is no file {root / file}.")
-    return f"{root / file}:{function}"
+    path = (root / file).resolve()
+    if not path.is_file():
+        raise FlatstepError(f"Model {model}: there is no file {path}.")
+    return f"{path}:{function}"
 
 
 def _split_file_spec(model: str) -> tuple[str, str]:
@@ -79,8 +81,9 @@ def _split_file_spec(model: str) -> tuple[str, str]:
 
 
 def _from_root(path: Path, root: Path) -> str:
-    path = path.resolve()
-    return str(path.relative_to(root) if path.is_relative_to(root) else path)
+    """Relative within the root's repository, so that a clone uses its own copy."""
+    path, top = path.resolve(), next((each for each in (root, *root.parents) if (each / ".git").exists()), root)
+    return os.path.relpath(path, root) if path.is_relative_to(top) else str(path)
 
 
 def _require_divisible(model: str, tp: int, heads: int | None, kv_heads: int | None) -> None:
@@ -94,8 +97,8 @@ def _locate_hf(name: str, root: Path) -> Path:
         raise FlatstepError("Give a hub id or a folder after hf:, as in hf:openai-community/gpt2.")
     if importlib.util.find_spec("transformers") is None:
         raise FlatstepError("hf: models need transformers. Install flatstep with its extra: '.[hf]'.")
-    if (root / name).exists():
-        return root / name
+    if (path := (root / name).resolve()).exists():
+        return path
     from huggingface_hub import snapshot_download
 
     try:

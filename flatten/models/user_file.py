@@ -4,6 +4,7 @@ import importlib.util
 import inspect
 import sys
 from pathlib import Path
+from types import ModuleType
 
 from torch import nn
 
@@ -13,11 +14,7 @@ from flatten.workload import Workload
 
 def file_workload(path: Path, function_name: str, sizes: dict[str, int]) -> Workload:
     """Call the function, passing the `sizes` that were set (seq_len, batch_size) as keywords."""
-    sys.path.append(str(path.parent))  # for the file's own imports
-    spec = importlib.util.spec_from_file_location(f"flatstep_workload_{path.stem}", path)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    module = _import_once(path.resolve())
     function = getattr(module, function_name, None)
     if not callable(function):
         hint = did_you_mean(function_name, (name for name, item in vars(module).items() if callable(item)))
@@ -37,3 +34,19 @@ def file_workload(path: Path, function_name: str, sizes: dict[str, int]) -> Work
     if not (isinstance(workload.model, nn.Module) and callable(workload.batch) and callable(workload.loss)):
         raise FlatstepError("A Workload takes an nn.Module and two functions: batch and loss.")
     return workload
+
+
+def _import_once(path: Path) -> ModuleType:
+    """A second import would make new classes, and a model of the first could no longer be pickled."""
+    name = f"flatstep_workload_{path.stem}"
+    if getattr(sys.modules.get(name), "__file__", None) != str(path):
+        sys.path.append(str(path.parent))  # for the file's own imports
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

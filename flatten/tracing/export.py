@@ -15,6 +15,7 @@ from flatten.trace import Node, Trace, Value
 
 _NAMESPACES = {"aten": "aten", "_c10d_functional": "c10d"}
 _DEFAULT_KEYWORDS = {"pin_memory": False, "layout": torch.strided}
+_READS_GRAD_MODE = ("mkldnn_rnn_layer",)  # it keeps its workspace for backward only in grad mode
 _INLINE_ELEMENTS = 16
 
 
@@ -91,7 +92,9 @@ class Exporter:
             if key not in _DEFAULT_KEYWORDS or value != _DEFAULT_KEYWORDS[key]:
                 texts.append(f"{key}={self._argument(node, name, key, value)}")
         namespace = _NAMESPACES.get(op.namespace, f"torch.ops.{op.namespace}")
-        node.template = f"{namespace}.{name}.{overload}({', '.join(texts)})"
+        function = f"{namespace}.{name}.{overload}"
+        function = f"torch.enable_grad()({function})" if name in _READS_GRAD_MODE else function
+        node.template = f"{function}({', '.join(texts)})"
         self._trace.nodes.append(node)
 
         what, expected, where = source.meta.get("expect", (None, None, None))

@@ -68,16 +68,16 @@ def _join(store: str, device_type: str) -> None:
 
 
 def _describe(error: BaseException) -> str:
-    """The error with the frames of the user's or the candidate's code, where there are any."""
+    """The error, and then the frames of the user's or the candidate's code, where there are any."""
     if isinstance(error, FlatstepError):
         return str(error)
     frames = traceback.extract_tb(error.__traceback__)
     theirs = [frame for frame in frames if not _is_library(frame.filename)]
     lines = [
-        f"{Path(frame.filename).name}, line {frame.lineno}, in {frame.name}: {frame.line}"
+        f"{Path(frame.filename).name}, line {frame.lineno}, in {frame.name}: {(frame.line or '')[:300]}"
         for frame in (theirs or frames)[-6:]
     ]
-    return "\n".join([*lines, "".join(traceback.format_exception_only(error)).strip()[:4000]])
+    return "\n".join(["".join(traceback.format_exception_only(error)).strip()[:4000], *lines])
 
 
 def _is_library(filename: str) -> bool:

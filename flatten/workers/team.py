@@ -91,7 +91,7 @@ class Team:
             return TeamFailure(self, "crash", f"Rank {dead[0]} {how}.\n{_innermost(output)}".strip())
         errors = {rank: reply for rank, reply in sorted(replies.items()) if "result" not in reply}
         rank = min(errors, key=lambda rank: bool(_PEER_LOST.search(errors[rank]["error"])))
-        prefix = "" if errors[rank]["refusal"] else f"Rank {rank} raised:\n"
+        prefix = "" if errors[rank]["refusal"] else f"Rank {rank} raised "
         return TeamFailure(self, "crash", prefix + errors[rank]["error"])
 
     def _timeout(self, waiting: list[int], timeout_s: float) -> TeamFailure:

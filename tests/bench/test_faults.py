@@ -5,7 +5,7 @@ import pytest
 from tests.bench.judging import BIAS, STATE, rejects
 
 FAULTS = {
-    "an exception": ("weights['nothing']", "crash", r"rank0.py, line \d+, in step: weights\['nothing'\]\nKeyError"),
+    "an exception": ("weights['nothing']", "crash", r"^Rank 0 raised KeyError.*rank0.py, line \d+, in step: weights"),
     "a segfault": ("import ctypes\nctypes.string_at(0)", "crash", r"SIGSEGV.*rank0.py, line \d+, in step"),
     "os._exit(0)": ("import os\nos._exit(0)", "crash", r"exited \(0\)"),
     "sys.exit(0)": ("import sys\nsys.exit(0)", "crash", "SystemExit"),

@@ -39,7 +39,7 @@ def test_ten_times_the_layers_do_not_grow_the_file(flattened):
     assert len(deep) < 1.05 * len(shallow)
 
 
-@pytest.mark.parametrize("name", ["stateful", "tied_frozen_and_unused", "autocast", "convolutions"])
+@pytest.mark.parametrize("name", ["stateful", "tied_frozen_and_unused", "autocast", "convolutions", "lstm"])
 def test_what_models_ordinarily_do_keeps_its_bits(flattened, name):
     assert "def step(" in flattened("cpu", workload(name)).sources[0]
 
@@ -86,6 +86,11 @@ def test_fsdp_packs_as_fully_shard_does_where_the_packing_shows(flattened, targe
     assert source.count("unshard(layer, ") == 2, "each layer is gathered in forward, and again in backward"
 
 
+def test_embeddings_beside_the_layers_are_no_blocks(flattened):
+    source = flattened("cpu_fsdp2", workload("tied_gpt")).sources[0]
+    assert 'UNITS |= {f"parts.h.{i}.": H_SHAPES for i in range(2)}' in source and source.count("UNITS |=") == 1
+
+
 def test_fsdp_with_mixed_precision_and_checkpointing(flattened, tmp_path):
     (tmp_path / "targets/cpu_fsdp3").mkdir(parents=True)
     settings = 'model = "llama3_tiny"\nseq_len = 8\ndtype = "bfloat16"\nmixed_precision = true\nac = "full"\n'
@@ -124,10 +129,11 @@ def test_hugging_face_models_flatten_from_a_config(flattened, tmp_path, target, 
         ("cpu", "not_finite", "the loss is not finite"),
         ("cpu", "all_zero", "every gradient is zero"),
         ("cpu", "vector_loss", "scalar"),
-        ("cpu", "raises", r"workloads.py, line \d+, in raises(.|\n)*no such checkpoint"),
+        ("cpu", "raises", r"no such checkpoint\nworkloads.py, line \d+, in raises"),
         ("cpu", "no_workload", "must return a flatten.Workload"),
         ("cpu", "stak", "no function stak. Did you mean stack"),
         ("cpu_tp2", "odd_sizes", "needs a tensor-parallel plan"),
+        ("cpu_fsdp2", "tied_frozen_and_unused", "`blocks` that share nothing"),
         ("cpu_fsdp2", "ranks_differ", "Ranks 0 and 1 run different ops"),
     ],
 )

@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import pytest
 import torch
@@ -91,6 +92,10 @@ def test_changes_to_the_modules_after_the_first_call_are_refused(loaded):
     work.model.train()[3].head = torch.nn.Linear(12, 2)
     with pytest.raises(FlatstepError, match="submodule of 3 has been replaced"):
         step(batch)
+
+
+def test_the_model_can_still_be_pickled(loaded):
+    assert pickle.loads(pickle.dumps(loaded()[0].model))[1].num_features == 8
 
 
 def test_loading_leaves_the_random_state_alone(loaded):

@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from flatten.errors import FlatstepError
+from flatten.models.spec import locate_model
 from flatten.settings import settings_text
 from flatten.stored import StoredWorkload
 
@@ -50,6 +51,23 @@ def test_a_models_file_is_stored_from_the_root(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "src")
     stored = StoredWorkload.select("cpu", root=tmp_path, model="my model.py:build")
     assert (stored.name, stored.settings.model) == ("my_model", "src/my model.py:build")
+
+
+def test_a_models_file_beside_the_root_stays_relative_within_the_repository(tmp_path):
+    (tmp_path / ".git").mkdir()
+    (tmp_path / "gpt.py").touch()
+    stored = StoredWorkload.select("cpu", root=tmp_path / "exp/one", model=f"{tmp_path}/gpt.py:build")
+    assert stored.settings.model == "../../gpt.py:build"
+    assert locate_model(stored.settings.model, stored.root, tp=1) == f"{tmp_path}/gpt.py:build"
+
+
+def test_a_new_name_starts_from_the_only_workload_and_never_from_the_default(tmp_path):
+    store(tmp_path, 'model = "llama3_small"\nseq_len = 16')
+    settings = StoredWorkload.select("cpu", root=tmp_path, name="half", dtype="bf16").settings
+    assert (settings.model, settings.seq_len, settings.dtype) == ("llama3_small", 16, "bfloat16")
+    store(tmp_path, 'model = "llama3_debug"', "other")
+    with pytest.raises(FlatstepError, match="a new one needs --model"):
+        StoredWorkload.select("cpu", root=tmp_path, name="half")
 
 
 def test_a_file_saved_on_windows_is_read(tmp_path):
