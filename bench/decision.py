@@ -12,6 +12,7 @@ _WORKING_CONFIDENCE = 0.9  # enough to decide that more pairs would not change a
 
 _PLANNED_S, _PLANNED_PAIRS = 2.0, 60
 _LONGEST_S, _MOST_PAIRS = 10.0, 400
+_CLEAR_GAIN = 0.05
 _FEWEST_PAIRS = 8
 _FEWEST_POOLED_PAIRS = 12  # fewer give no interval at CONFIDENCE
 
@@ -48,7 +49,10 @@ def noise(pairs: Sequence[Pair]) -> float:
 
 @dataclass(frozen=True)
 class Rule:
-    """Faster means: at least `min_speedup` in each of `runs` runs, and a pooled interval above 1."""
+    """Faster means: at least `min_speedup` in each of `runs` runs, and a pooled interval above 1.
+
+    A gain that is small, or within the noise, takes twice as many runs.
+    """
 
     runs: int = 3
     min_speedup: float = 1.01
@@ -74,7 +78,10 @@ class Rule:
         """None while it takes another run. One run can reject; only all of them can accept."""
         pooled = speedup([pair for run in runs for pair in run])
         if all(speedup(run).value >= self.min_speedup for run in runs):
-            if len(runs) < self.runs:
+            # A process can be a few percent luckier than its twin for life, most of all on a busy machine.
+            # More pairs only make that luck look certain. More processes average it out.
+            is_clear = all(speedup(run).value - 1 >= max(_CLEAR_GAIN, noise(run)) for run in runs)
+            if len(runs) < (self.runs if is_clear else 2 * self.runs):
                 return None
             if pooled.low > 1:
                 return "faster"

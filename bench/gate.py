@@ -87,9 +87,7 @@ class Gate:
             return Result(verdict=rejection.verdict, feedback=redact(str(rejection)))
         result = self._result(verdict, runs)
         if verdict == "inconclusive":
-            result.feedback += (
-                f" It takes {self.rule.min_speedup:g}x in each of {self.rule.runs} runs and an interval above 1."
-            )
+            result.feedback += f" It takes {self.rule.min_speedup:g}x in every run and an interval above 1."
             result.feedback += " This is a near miss: combine it with other gains." if (result.speedup or 0) > 1 else ""
         return result
 

@@ -61,9 +61,18 @@ def test_one_run_below_the_threshold_rejects():
     assert RULE.verdict([fast, fast, flat]) == "inconclusive"
 
 
-def test_three_good_medians_are_not_enough_without_the_interval():
+def test_a_small_gain_takes_twice_the_runs():
+    small = [Pair(1.02, 1)] * 50
+    assert [RULE.verdict([small] * count) for count in (3, 5, 6)] == [None, None, "faster"]
+
+
+def test_lucky_processes_are_not_promoted():
+    assert verdicts(1000, gain=1.0, spread=0.02, process_spread=0.012)["faster"] == 0
+
+
+def test_good_medians_are_not_enough_without_the_interval():
     scattered = [Pair(ratio, 1) for ratio in (0.5, 0.6, 0.7, 1.05, 1.05, 1.4, 1.5, 1.6)]
-    assert RULE.verdict([scattered] * 3) == "inconclusive"
+    assert RULE.verdict([scattered] * 6) == "inconclusive"
 
 
 def test_noise_takes_more_pairs_and_a_slow_step_fewer():

@@ -45,7 +45,8 @@ def test_a_hook_that_fails_or_rewrites_puts_everything_back(repository, tmp_path
     assert git(tmp_path, "status", "--porcelain") == "" and git(tmp_path, "log", "--format=%s") == "First"
 
 
-def test_a_commit_is_finished_even_if_its_caller_is_killed(repository, tmp_path):
+def test_a_commit_is_finished_even_if_its_caller_is_killed(repository, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path / ".git"))
     hook = tmp_path / ".git/hooks/pre-commit"
     hook.parent.mkdir(exist_ok=True)
     hook.write_text("#!/bin/sh\ntouch .git/entered\nwhile [ ! -e .git/killed ]; do sleep 0.05; done\n")
