@@ -35,7 +35,7 @@ def replay(log: RunLog, root: Path, options: GateOptions, say: Say) -> Iterator[
     started, target = log.started, Target.parse(log.started.target)
     if not (log.folder / "baseline").is_dir():
         raise FlatstepError(f"{log.folder} has lost its baseline/ folder, so it cannot be replayed.")
-    model = locate_model(started.settings.model, root.resolve(), target.tp)
+    model = locate_model(started.settings.model, root.resolve(), target)
     with tempfile.TemporaryDirectory(prefix="flatstep-replay-") as scratch:
         settings = started.settings.model_copy(update={"model": model})
         stored = StoredWorkload(Path(scratch).resolve(), target, started.name, settings)

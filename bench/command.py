@@ -9,7 +9,7 @@ import typer
 from bench.options import GateOptions
 from flatten import command_line as flags
 from flatten.errors import FlatstepError
-from flatten.rank_files import RankFiles, read_source
+from flatten.rank_files import UNVERIFIED, RankFiles, rank_file_name, read_source
 from flatten.stored import StoredWorkload
 
 
@@ -68,7 +68,11 @@ def bench_command(
     stored = StoredWorkload.select(target, root=root, model=model, name=name, **settings)
     if promote and candidate is None:
         raise FlatstepError("--promote needs a --candidate.")
+    if candidate and candidate.is_dir() and candidate.resolve().name == "dry_runs":  # it has rank 0's file alone
+        candidate = candidate / rank_file_name(stored.name, 0)
     sources = _read_candidate(candidate, stored) if candidate else None
+    if isinstance(sources, str) and UNVERIFIED in sources:  # said here too, since the workload may never fit
+        raise FlatstepError(f"{candidate} is from a dry run. It is unverified, and cannot be judged or promoted.")
 
     with Session(stored, output.say, preloads=Gate.PRELOADS) as session:
         gate, incumbent = open_gate(session, options), session.read(stored.optimized)

@@ -9,8 +9,8 @@ from typing import NamedTuple, Self
 import psutil
 
 from bench.result import mebibytes
-from flatten.baseline import Digests
 from flatten.errors import FlatstepError
+from flatten.proof import Digests
 from flatten.rank_files import rank_file_name
 from flatten.session import Session
 

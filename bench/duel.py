@@ -9,7 +9,7 @@ from bench.contestant import Call, Contestant, Draw
 from bench.decision import Pair, Rule
 from bench.mismatch import explain_mismatch
 from bench.result import Rejection
-from flatten.baseline import differing
+from flatten.proof import differing
 from flatten.session import new_seed
 
 _TURN_CALLS = 4

@@ -6,8 +6,8 @@ from collections import Counter
 from typing import Any
 
 from bench.contestant import Contestant, Draw
-from flatten.baseline import Digests, differing
 from flatten.errors import some_of
+from flatten.proof import Digests, differing
 from flatten.workers.team import TeamFailure
 
 _DETAILED = 4

@@ -6,6 +6,7 @@ ctypes, compilers and Triton stay open: that is how the fastest candidates are w
 import ast
 from collections.abc import Iterator
 
+from flatten.rank_files import UNVERIFIED
 from flatten.redaction import redact
 
 _MODULES = {
@@ -45,6 +46,8 @@ def refusal(source: str, file_name: str) -> str | None:
         return f"{file_name}, line {error.lineno}: SyntaxError: {error.msg}\n{(error.text or '').rstrip()}"
     except (ValueError, RecursionError, MemoryError) as error:
         return f"{file_name} is not Python: {error}"
+    if UNVERIFIED in source:
+        return f"{file_name} is from a dry run, which is unverified and cannot be promoted. Flatten without --dry-run."
     if redact(source) != source:
         return f"{file_name} holds the value of a secret from the environment."
     for line, problem in sorted(_problems(tree)):

@@ -19,6 +19,7 @@ def flatten_command(
     threads: flags.ThreadsFlag = None,
     root: flags.RootFlag = Path(),
     restart: bool = typer.Option(False, "--restart", help="Move the optimized files to superseded/ and begin anew."),
+    dry_run: bool = typer.Option(False, "--dry-run", help="Trace with no weights, and report size and memory."),
     as_json: flags.JsonFlag = False,
 ) -> None:
     """Trace a workload into one file per rank, check it against eager, and commit it."""
@@ -29,6 +30,13 @@ def flatten_command(
     output = flags.Output(as_json)
     settings = {"seq_len": seq_len, "batch_size": batch_size, "dtype": dtype, "ac": ac, "threads": threads}
     stored = StoredWorkload.select(target, root=root, model=model, name=name, **settings)
+    if dry_run:
+        from flatten import dry_run as dry
+
+        report = dry.dry_run(stored, output.say)
+        output.say(str(report))
+        output.result({"target": str(stored.target), "name": stored.name, **report.fields()})
+        return
     with Session(stored, output.say) as session:
         commit = flatten(session, restart=restart)
     files = [str(stored.flattened / rank_file_name(stored.name, rank)) for rank in range(stored.target.world_size)]

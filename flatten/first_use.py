@@ -18,6 +18,7 @@ from flatten.digest import Digester, rng_states
 from flatten.errors import FlatstepError, some_of
 from flatten.flat_step import FlatStep
 from flatten.manifest import changed_conditions
+from flatten.settings import Settings
 
 
 class CheckedStep(FlatStep):
@@ -52,7 +53,7 @@ class CheckedStep(FlatStep):
         with torch.enable_grad(), ExitStack() as stack:
             # Recomputation updates running statistics once more, so the reference must recompute too.
             for name in self.manifest.blocks if self.manifest.settings.ac != "none" else []:
-                stack.enter_context(_checkpointing(self.model.get_submodule(name), self.manifest.settings.ac))
+                stack.enter_context(_checkpointing(self.model.get_submodule(name), self.manifest.settings))
             loss = loss_function(self.model, batch)
             grads = torch.autograd.grad(loss * loss_scale, list(params.values()), allow_unused=True)
         if all(grad is None for grad in grads):
@@ -80,9 +81,9 @@ class CheckedStep(FlatStep):
 
 
 @contextmanager
-def _checkpointing(block: torch.nn.Module, mode: str) -> Iterator[None]:
+def _checkpointing(block: torch.nn.Module, settings: Settings) -> Iterator[None]:
     own = vars(block).get("forward")
-    block.forward = checkpointed(block.forward, mode)
+    block.forward = checkpointed(block.forward, settings)
     try:
         yield
     finally:

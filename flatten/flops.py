@@ -3,12 +3,20 @@
 from typing import Any
 
 
-def flops_per_token(model: Any, *, embedding: Any, layers: int, heads: int, head_dim: int, seq_len: int) -> int:
+def flops_per_token(
+    model: Any, *, embedding: Any, layers: int, heads: int, head_dim: int, seq_len: int, top_k: int | None = None
+) -> int:
     """6 N + 12 x layers x heads x head dim x sequence length.
 
-    N leaves out `embedding`, the input embedding's weight, unless the output head shares it.
+    N leaves out `embedding`, the input embedding's weight, unless the output head shares it. Of routed
+    experts, which are stacked along their first dimension, `top_k` count.
     Causal masks and grouped queries earn no discount, and recomputation does not count.
     """
     uses = sum(param is embedding for _, param in model.named_parameters(remove_duplicate=False))
-    count: int = sum(param.numel() for param in model.parameters() if param is not embedding or uses > 1)
+    count = 0
+    for name, param in model.named_parameters():
+        if top_k and name.split(".")[-2:-1] == ["experts"]:
+            count += param.numel() // len(param) * top_k
+        elif param is not embedding or uses > 1:
+            count += param.numel()
     return 6 * count + 6 * layers * heads * (2 * head_dim) * seq_len

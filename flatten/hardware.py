@@ -37,25 +37,27 @@ def name_words(device_name: str) -> list[str]:
     return re.findall(r"[a-z0-9]+", device_name.lower())
 
 
-def require_hardware(target: Target) -> None:
+def require_hardware(target: Target, cards: int | None = None) -> None:
+    """`cards` is how many are needed, if not one for each rank."""
     if target.device_type == "cpu":
         return
     probe = subprocess.run([sys.executable, "-P", "-c", _PROBE], capture_output=True, text=True)
     if probe.returncode:
         raise FlatstepError(f"torch could not list this machine's GPUs:\n{probe.stderr[-500:]}")
-    torch_version, cards = json.loads(probe.stdout.splitlines()[-1])
-    check_cards(target, [Card(*card) for card in cards], torch_version)
+    torch_version, found = json.loads(probe.stdout.splitlines()[-1])
+    check_cards(target, [Card(*card) for card in found], torch_version, cards)
 
 
-def check_cards(target: Target, cards: list[Card], torch_version: str) -> None:
+def check_cards(target: Target, cards: list[Card], torch_version: str, needed: int | None = None) -> None:
     """Rank i runs on card i, so the first `world_size` visible cards must all be the named one."""
-    used = cards[: target.world_size]
-    if len(used) == target.world_size and all(card.has_label(target.hardware) for card in used):
+    needed = needed or target.world_size
+    used = cards[:needed]
+    if len(used) == needed and all(card.has_label(target.hardware) for card in used):
         return
     found = ", ".join(f"{n} x {card.name} ({card.architecture})" for card, n in Counter(cards).items())
     model, architecture = target.hardware.split("-")
     raise FlatstepError(
-        f"Target {target} needs {target.world_size} x {model.upper()} ({architecture}); "
+        f"Target {target} needs {needed} x {model.upper()} ({architecture}); "
         f"found {found or 'no GPU'} with torch {torch_version}. "
         f"To run the same parallelism on this machine's CPU, try --target {replace(target, hardware='cpu')}."
     )

@@ -7,7 +7,7 @@ import numpy
 import torch
 
 from flatten import batches, sharding
-from flatten.parallel import Mesh
+from flatten.mesh import Mesh
 from flatten.workload import Workload
 
 Probe = Literal["ordinary", "moved", "tiny", "huge", "nonfinite"]
@@ -40,7 +40,7 @@ class Inputs:
         """The memory that is held here and that training would not need."""
         return sum(base.nbytes for base in self._base.values())
 
-    def draw(self, seed: int, probe: Probe = "ordinary") -> tuple[Any, float]:
+    def draw(self, seed: int, probe: Probe = "ordinary", keep_buffers: bool = False) -> tuple[Any, float]:
         """Set the model's weights, buffers and random state, and return a batch and a loss scale."""
         chance = random.Random(seed)
         spoilt = chance.choice(list(self._amplitudes)) if probe == "nonfinite" else None
@@ -57,7 +57,7 @@ class Inputs:
                 if name == spoilt:
                     weight[(0,) * weight.dim()] = float("inf")
                     weight[(-1,) * weight.dim()] = float("nan")
-        for name, buffer in self._workload.model.named_buffers():
+        for name, buffer in [] if keep_buffers else self._workload.model.named_buffers():
             buffer.data.copy_(self._base[name])
             if name in self._persistent and buffer.is_floating_point():
                 buffer.data.mul_(chance.uniform(1 - _NOISE, 1 + _NOISE))  # zeros and signs stay

@@ -4,7 +4,7 @@ import time
 
 import torch
 
-from flatten.parallel import Mesh
+from flatten.mesh import Mesh
 
 _ROUNDS = 40  # a shared machine can be slow for half a second at a time
 

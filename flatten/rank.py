@@ -1,13 +1,13 @@
 """A workload alive on one rank, stepped eagerly or through a rank file. It runs in a worker."""
 
-import random
 from collections.abc import Callable
+from contextlib import nullcontext
 from hashlib import sha256
+from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import numpy
 import torch
 import torch.distributed as dist
 
@@ -17,22 +17,31 @@ from flatten.digest import Digester, rng_states
 from flatten.flat_step import FlatStep, import_rank_file
 from flatten.inputs import Inputs, Probe
 from flatten.manifest import Layout, Manifest
+from flatten.materialize import materialize, parameters_on_meta
+from flatten.mesh import Mesh
 from flatten.models.build import build_workload
+from flatten.python_random import line_that_draws, python_random_state
 from flatten.rank_files import manifest_name, rank_file_name
 from flatten.settings import Settings
 from flatten.target import Target
 
 
 class Job:
-    """What every worker job starts from: fixed conditions, the mesh, and the workload under tp."""
+    """What every worker job starts from: fixed conditions, the mesh, and the workload under tp and ep."""
 
-    def __init__(self, target: str, settings: dict[str, Any], model: str) -> None:
-        self.settings = Settings(**settings)
+    def __init__(self, target: str, settings: dict[str, Any], model: str, dry_run: bool = False) -> None:
+        """In a dry run this process is rank 0 of a group whose collectives do nothing."""
+        self.settings, parsed = Settings(**settings), Target.parse(target)
         fix_conditions(self.settings.threads)
-        self.mesh = parallel.Mesh(Target.parse(target))
-        self.workload = build_workload(model, self.settings)
-        parallel.apply_tp(self.workload, self.mesh)
-        parallel.apply_checkpointing(self.workload, self.settings.ac)
+        if dry_run:
+            import_module("torch.testing._internal.distributed.fake_pg")
+            dist.destroy_process_group()
+            dist.init_process_group("fake", rank=0, world_size=parsed.world_size, store=dist.HashStore())
+        self.mesh = Mesh(parsed)
+        with parameters_on_meta() if dry_run else nullcontext():
+            self.workload = build_workload(model, self.settings, parsed)
+        parallel.apply_plans(self.workload, self.mesh)
+        parallel.apply_checkpointing(self.workload, self.settings)
 
     def conditions(self) -> dict[str, Any]:
         return current_conditions(self.mesh.device)
@@ -43,8 +52,8 @@ class Rank(Job):
 
     def __init__(self, key: int, **job: Any) -> None:
         super().__init__(**job)
-        parallel.apply_fsdp(self.workload, self.mesh, self.settings)
-        parallel.materialize(self.workload, self.mesh.device)
+        parallel.apply_data_parallel(self.workload, self.mesh, self.settings)
+        materialize(self.workload, self.mesh.device)
         self.inputs = Inputs(self.workload, self.mesh)
         self.digest = Digester(key, self.mesh.device)
         self.step: Callable[..., torch.Tensor] = self._eager_step
@@ -54,7 +63,7 @@ class Rank(Job):
 
     def load(self, folder: str, name: str) -> str:
         """Step through this rank's file from now on. Returns the hash of the code that was loaded."""
-        if "fsdp" in self.mesh.axes:
+        if self.mesh.dense:
             # fully_shard has no more to do here, and its pointers would keep weights alive after they have moved.
             for part in map(sharding.local, self._params.values()):
                 storage, part.data = part.untyped_storage(), part.data.clone()
@@ -73,10 +82,10 @@ class Rank(Job):
             "buffers": {name: Layout.of(buffer) for name, buffer in model.named_buffers()},
         }
 
-    def prepare(self, seed: int, probe: Probe = "ordinary") -> None:
-        if probe == "moved" and self.module is None and "fsdp" in self.mesh.axes:
+    def prepare(self, seed: int, probe: Probe = "ordinary", keep_buffers: bool = False) -> None:
+        if probe == "moved" and self.module is None and self.mesh.dense:
             probe = "ordinary"  # fully_shard keeps pointers of its own; the values are the same either way
-        self.batch, self.loss_scale = self.inputs.draw(seed, probe)
+        self.batch, self.loss_scale = self.inputs.draw(seed, probe, keep_buffers)
 
     def run(self) -> Any:
         self.loss = self.step(self.batch, loss_scale=self.loss_scale)
@@ -85,12 +94,18 @@ class Rank(Job):
         """The layout and checksum of everything that a step returns or could have touched."""
         return {name: f"{Layout.of(tensor)} {self.digest(tensor)}" for name, tensor in self.results().items()}
 
-    def sample(self, seed: int) -> dict[str, str]:
-        self.prepare(seed)
-        before = _python_random_state()
+    def sample(self, seed: int, keep_buffers: bool = False) -> dict[str, str]:
+        self.prepare(seed, keep_buffers=keep_buffers)
+        before = python_random_state()
         self.run()
-        self._draws_in_python = _python_random_state() != before
+        self._has_drawn = python_random_state() != before
         return self.digests()
+
+    def has_drawn_in_python(self) -> bool:
+        return self._has_drawn
+
+    def line_that_draws(self) -> str:
+        return line_that_draws(self.run)
 
     def outputs(self) -> dict[str, torch.Tensor]:
         found = {"loss": self.loss}
@@ -110,8 +125,6 @@ class Rank(Job):
 
     def unfit_as_reference(self) -> str | None:
         """Why matching the last `sample` would prove nothing."""
-        if self._draws_in_python:
-            return "the step draws from Python's or numpy's random generator, and a trace would fix one draw"
         outputs = self.outputs()
         for name, tensor in outputs.items():
             if not tensor.isfinite().all():
@@ -124,8 +137,3 @@ class Rank(Job):
         loss = self.workload.loss(self.workload.model, batch)
         (loss if loss_scale == 1 else loss * loss_scale).backward()
         return loss.detach()
-
-
-def _python_random_state() -> object:
-    _, keys, *rest = numpy.random.get_state()
-    return random.getstate(), bytes(keys), rest  # type: ignore[arg-type]

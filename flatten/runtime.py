@@ -1,9 +1,10 @@
 """Use a target's result from your own program."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy
 import torch
@@ -13,11 +14,13 @@ from flatten.errors import FlatstepError
 from flatten.first_use import CheckedStep
 from flatten.flat_step import FlatStep, import_rank_file
 from flatten.manifest import Manifest
+from flatten.materialize import materialize
 from flatten.models.spec import HF, locate_model
 from flatten.rank_files import manifest_name, rank_file_name
 from flatten.settings import Settings
 from flatten.stored import StoredWorkload
-from flatten.workload import Workload, causal_lm_loss
+from flatten.target import Target
+from flatten.workload import Workload, hf_loss, under_autocast
 
 
 def load_step(
@@ -42,8 +45,7 @@ def load_step(
     manifest = Manifest.read(stored.optimized / manifest_name(stored.name))
     function = import_rank_file(file, file.read_bytes()).step
     if check:
-        loss = causal_lm_loss if manifest.settings.model.startswith(HF) else _build(manifest.settings, stored.root).loss
-        step: FlatStep = CheckedStep(function, manifest, model, {}, loss=loss)
+        step: FlatStep = CheckedStep(function, manifest, model, {}, loss=_loss(manifest.settings, stored.root))
     else:
         step = FlatStep(function, manifest, model, {})
     step.require_traced_model()
@@ -52,19 +54,24 @@ def load_step(
 
 def load_workload(target: str, *, root: str | Path = ".", name: str | None = None) -> Workload:
     """The target's workload on the CPU, whole and unwrapped: its model, `batch` and `loss`."""
-    from flatten.parallel import materialize
-
     stored = StoredWorkload.select(target, root=root, name=name)
     workload = _build(stored.settings.model_copy(update={"mixed_precision": False}), stored.root)
-    materialize(workload, torch.device("cpu"))
+    with _keeping_random_state():
+        materialize(workload, torch.device("cpu"))
     return workload
+
+
+def _loss(settings: Settings, root: Path) -> Callable[[Any, Any], torch.Tensor]:
+    if settings.model.startswith(HF):  # known without building the model
+        return under_autocast(hf_loss) if settings.autocast else hf_loss
+    return _build(settings, root).loss
 
 
 def _build(settings: Settings, root: Path) -> Workload:
     from flatten.models.build import build_workload
 
     with _keeping_random_state():
-        return build_workload(locate_model(settings.model, root, tp=1), settings)
+        return build_workload(locate_model(settings.model, root, Target("cpu")), settings, Target("cpu"))
 
 
 @contextmanager

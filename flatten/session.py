@@ -7,20 +7,21 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
-from flatten.errors import FlatstepError
 from flatten.hardware import require_hardware
 from flatten.manifest import Manifest
+from flatten.models.presets import PRESETS
 from flatten.models.spec import HF, locate_model
 from flatten.rank_files import RankFiles, manifest_name
 from flatten.repository import Repository
+from flatten.room import COPIES, free_host_bytes, require_room
 from flatten.stored import StoredWorkload
 from flatten.workers.pool import Pool
 from flatten.workers.team import Team
 
 Say = Callable[[str], None]
 
-_PRELOADS = ("torch._dynamo", "flatten.tracing.tracer")
-_HF_PRELOADS = ("transformers.modeling_utils", "transformers.models.auto.modeling_auto", "flatten.models.hf")
+PRELOADS = ("torch._dynamo", "flatten.tracing.tracer")
+HF_PRELOADS = ("transformers.modeling_utils", "transformers.models.auto.modeling_auto", "flatten.models.hf")
 
 
 def new_seed() -> int:
@@ -41,14 +42,16 @@ class Session:
         """Workers import `preloads` before they fork. A `pool` that is given outlives the session."""
         self.stored, self.say = stored, say
         target, settings = stored.target, stored.settings
-        self._model = locate_model(settings.model, stored.root, target.tp)
+        self._model = locate_model(settings.model, stored.root, target)
         require_hardware(target)
-        if settings.mixed_precision and target.fsdp == 1:
-            raise FlatstepError(f"mixed_precision is a setting of fsdp, and target {target} has no fsdp.")
+        if self._model in PRESETS and target.device_type == "cpu":  # the workers would say so too, but later
+            itemsize = 2 if settings.dtype == "bfloat16" and not settings.mixed_precision else 4
+            rank_bytes = PRESETS[self._model].config.parameters * itemsize // (target.tp * max(target.fsdp, target.ep))
+            require_room(target, COPIES * rank_bytes, free_host_bytes())
         self.repository = Repository(stored.root, say, own_repository)
         self.repository.require_ready(say)
         self._digest_key = new_seed()
-        preloads += _PRELOADS + (_HF_PRELOADS if self._model.startswith(HF) else ())
+        preloads += PRELOADS + (HF_PRELOADS if self._model.startswith(HF) else ())
         with ExitStack() as stack:
             stack.enter_context(self.repository.lock(stored))
             self.pool = pool or stack.enter_context(Pool(target, settings.threads, preloads))

@@ -1,5 +1,7 @@
 """A workload's settings, and the TOML file that stores them."""
 
+import codecs
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -8,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from tomlkit.exceptions import TOMLKitError
 
 from flatten.errors import FlatstepError, did_you_mean
+from flatten.models.spec import spell_model
 
 FORMAT = 1
 
@@ -30,7 +33,11 @@ class Settings(BaseModel):
     mixed_precision: bool = False
     """With fsdp: keep shards and reduce gradients in float32, and compute in `dtype`."""
     ac: Literal["none", "selective", "full"] = "none"
-    """Activation checkpointing of each block. `selective` saves matmuls and attention."""
+    """Activation checkpointing of each block. `selective` saves the results of some ops."""
+    ac_save: tuple[str, ...] | None = None
+    """Those ops: ATen's names, `matmul` or `attention`. Unset, it is the last two."""
+    autocast: bool = False
+    """Run the forward pass and the loss under bfloat16 autocast."""
     threads: Count = 1
     """Threads per rank. On a CPU the bits depend on it."""
     peak_tflops: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
@@ -43,6 +50,19 @@ class Settings(BaseModel):
             return value
         word = value.strip().lower().removeprefix("torch.")
         return _DTYPE_ALIASES.get(word, word)
+
+    @field_validator("model")
+    @classmethod
+    def _spell_model(cls, value: str) -> str:
+        return spell_model(value)
+
+    @field_validator("ac_save", mode="before")
+    @classmethod
+    def _list_ops(cls, value: Any) -> Any:
+        words = value.replace(",", " ").split() if isinstance(value, str) else value
+        if not isinstance(words, list | tuple):
+            return value
+        return [str(word).strip().lower().removeprefix("aten.").removesuffix(".default") for word in words]
 
     def differences(self, other: "Settings") -> list[str]:
         """What would make a trace under `other` another trace, as `key: ours -> theirs`."""
@@ -67,7 +87,8 @@ def validate_settings(values: dict[str, Any], origin: str) -> Settings:
 
 
 def read_settings(path: Path) -> Settings:
-    values = _parse(path).unwrap()
+    document = _parse(path)
+    values = {key: document.unwrap()[typed] for key, typed in _keys(document, path).items()}
     version = values.pop("format", FORMAT)
     if version != FORMAT:
         raise FlatstepError(f"{path} has format {version!r}; this flatstep reads format {FORMAT}.")
@@ -80,13 +101,26 @@ def settings_text(settings: Settings, path: Path) -> str:
     if not path.exists():
         return tomlkit.dumps({"format": FORMAT, **values})
     document, stored = _parse(path), read_settings(path).model_dump()
-    document.update({key: value for key, value in values.items() if value != stored[key]})
+    typed = _keys(document, path)
+    document.update({typed.get(key, key): value for key, value in values.items() if value != stored[key]})
     return document.as_string()
+
+
+def _keys(document: tomlkit.TOMLDocument, path: Path) -> dict[str, str]:
+    """Each key as it was typed, by its own spelling: `Seq-Len` is seq_len."""
+    keys: dict[str, str] = {}
+    for typed in document:
+        key = re.sub(r"[- ]", "_", typed.strip().lower())
+        if keys.setdefault(key, typed) != typed:
+            raise FlatstepError(f"{path} sets {key} twice, as {keys[key]} and as {typed}.")
+    return keys
 
 
 def _parse(path: Path) -> tomlkit.TOMLDocument:
     try:
-        return tomlkit.parse(path.read_bytes().decode("utf-8-sig"))
+        data = path.read_bytes()
+        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes
+        return tomlkit.parse(data.decode("utf-16" if is_wide else "utf-8-sig"))
     except UnicodeDecodeError:
         raise FlatstepError(f"{path} is not UTF-8 text, as TOML must be.") from None
     except TOMLKitError as error:

@@ -16,6 +16,19 @@ def local(tensor: Any) -> torch.Tensor:
     return part
 
 
+def axes(tensor: Any) -> tuple[str, ...]:
+    return tuple(tensor.device_mesh.mesh_dim_names) if is_sharded(tensor) else ()
+
+
+def own_part(param: Any, whole: torch.Tensor) -> torch.Tensor:
+    """This rank's part of `whole`, split as `param` is."""
+    if not is_sharded(param):
+        return whole
+    from torch.distributed.tensor import distribute_tensor
+
+    return local(distribute_tensor(whole, param.device_mesh, param.placements, src_data_rank=None))
+
+
 def like(param: Any, part: torch.Tensor) -> torch.Tensor:
     """`part` as this rank's part of a tensor that is laid out over the mesh as `param` is."""
     if not is_sharded(param):

@@ -1,5 +1,6 @@
 """A workload as it lies under `targets/`, and how flags select or create one."""
 
+import contextlib
 import re
 import shlex
 from dataclasses import dataclass
@@ -28,13 +29,14 @@ class StoredWorkload:
         Nothing is written: a new workload is stored once it has been flattened.
         """
         parsed, root = Target.parse(target), Path(root).expanduser().resolve()
-        folder = root / "targets" / str(parsed)
-        names = sorted(path.stem for path in folder.glob("*.toml") if not path.name.startswith("."))
+        folder = _folder(root, parsed)
+        files = _settings_files(folder)
+        names = list(files)
         if name is None and model in names:
             name, model = model, None
         if model is not None:
             model = canonical_model(model, root)
-        name = name or _choose_name(folder, names, model) or _default_model(parsed)
+        name = name or _choose_name(folder, files, model) or _default_model(parsed)
         if not re.fullmatch(r"\w[\w .-]*", name):
             raise FlatstepError(f"A workload's name is made of letters, digits, _, . and -; {name!r} is not.")
 
@@ -45,28 +47,29 @@ class StoredWorkload:
                     f"Target {parsed} has no workload {name!r}.{did_you_mean(name, names)} "
                     f"It holds {', '.join(names)}; a new one needs --model."
                 )
-            stored = read_settings(folder / f"{names[0]}.toml").model_dump(exclude_unset=True)
+            stored = read_settings(files[names[0]]).model_dump(exclude_unset=True)
         elif name in names:
-            stored = read_settings(folder / f"{name}.toml").model_dump(exclude_unset=True)
+            stored = read_settings(files[name]).model_dump(exclude_unset=True)
             if model not in (None, stored["model"]):
-                raise FlatstepError(
-                    f"{folder / name}.toml is a workload of {stored['model']}. Give {model} its own --name."
-                )
+                raise FlatstepError(f"{files[name]} is a workload of {stored['model']}. Give {model} its own --name.")
         model = stored.get("model") or model or _default_model(parsed)
         given = {key: value for key, value in flags.items() if value is not None}
         defaults = default_settings(model)
         if parsed.fsdp == 1:
             defaults = {key: value for key, value in defaults.items() if key != "mixed_precision"}
         values = {"model": model, **defaults, **stored, **given}
-        return cls(root, parsed, name, validate_settings(values, "Bad setting"))
+        settings = validate_settings(values, "Bad setting")
+        if settings.mixed_precision and parsed.fsdp == 1:
+            raise FlatstepError(f"mixed_precision is a setting of fsdp, and target {parsed} has no fsdp.")
+        return cls(root, parsed, name, settings)
 
     @property
     def folder(self) -> Path:
-        return self.root / "targets" / str(self.target)
+        return _folder(self.root, self.target)
 
     @property
     def settings_file(self) -> Path:
-        return self.folder / f"{self.name}.toml"
+        return _settings_files(self.folder).get(self.name, self.folder / f"{self.name}.toml")
 
     @property
     def flattened(self) -> Path:
@@ -85,15 +88,32 @@ class StoredWorkload:
         return f"{self.name} on {self.target}"
 
 
+def _folder(root: Path, target: Target) -> Path:
+    """The target's folder, which someone may have made under another spelling of the fingerprint."""
+    canonical = root / "targets" / str(target)
+    for folder in [] if canonical.exists() else sorted(canonical.parent.glob("*/")):
+        with contextlib.suppress(FlatstepError):
+            if Target.parse(folder.name) == target:
+                return folder
+    return canonical
+
+
+def _settings_files(folder: Path) -> dict[str, Path]:
+    return {path.stem: path for path in sorted(folder.glob("[!.]*.[tT][oO][mM][lL]"))}
+
+
 def _default_model(target: Target) -> str:
+    if target.ep > 1:
+        return "moe_tiny"
     return "llama3_tiny" if target.device_type == "cpu" else "llama3_8b"
 
 
-def _choose_name(folder: Path, names: list[str], model: str | None) -> str | None:
+def _choose_name(folder: Path, files: dict[str, Path], model: str | None) -> str | None:
+    names = list(files)
     if model is not None:
         if workload_name(model) in names:
             return workload_name(model)
-        names = [name for name in names if _model_of(folder / f"{name}.toml") == model]
+        names = [name for name in names if _model_of(files[name]) == model]
         if not names:
             return workload_name(model)
     if len(names) > 1:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from flatten.errors import FlatstepError
 
 AXES = ("tp", "fsdp", "dp", "pp", "cp", "ep")
-OFFERED_AXES = ("tp", "fsdp")
+OFFERED_AXES = ("tp", "fsdp", "dp", "ep")
 
 _LABEL = re.compile(r"cpu|[a-z0-9]+-(sm\d+|gfx[0-9a-f]+)")
 _DEGREE = re.compile(rf"({'|'.join(AXES)})([0-9]{{1,6}})")
@@ -17,6 +17,9 @@ class Target:
     hardware: str
     tp: int = 1
     fsdp: int = 1
+    dp: int = 1
+    ep: int = 1
+    """Experts are spread over data-parallel ranks: those of fsdp, or else of dp, or else ranks of their own."""
 
     @classmethod
     def parse(cls, fingerprint: str) -> "Target":
@@ -47,16 +50,25 @@ class Target:
             degrees[axis] = degree
         for axis, degree in degrees.items():
             if degree > 1 and axis not in OFFERED_AXES:
-                raise FlatstepError(f"Target {fingerprint}: {axis} is not offered yet; use tp, fsdp or both.")
-        return cls(hardware, degrees.get("tp", 1), degrees.get("fsdp", 1))
+                raise FlatstepError(f"Target {fingerprint}: {axis} is not offered yet; use {', '.join(OFFERED_AXES)}.")
+        target = cls(hardware, *(degrees.get(axis, 1) for axis in OFFERED_AXES))
+        lender = "fsdp" if target.fsdp > 1 else "dp"
+        if target.mesh.get(lender, 1) % target.ep:
+            raise FlatstepError(f"Target {fingerprint}: ep takes its ranks from {lender}, so it must divide {lender}.")
+        return target
 
     def __str__(self) -> str:
         degrees = {axis: getattr(self, axis) for axis in OFFERED_AXES}
         return "_".join([self.hardware, *(f"{axis}{n}" for axis, n in degrees.items() if n > 1)])
 
     @property
+    def data_ranks(self) -> int:
+        """How many different batches the ranks take."""
+        return max(self.dp * self.fsdp, self.ep)
+
+    @property
     def world_size(self) -> int:
-        return self.tp * self.fsdp
+        return self.data_ranks * self.tp
 
     @property
     def device_type(self) -> str:
@@ -65,4 +77,16 @@ class Target:
     @property
     def mesh(self) -> dict[str, int]:
         """The axes in use, outermost first, so that a tp group is neighbouring ranks."""
-        return {axis: n for axis, n in (("fsdp", self.fsdp), ("tp", self.tp)) if n > 1}
+        return _in_use(dp=self.data_ranks // self.fsdp, fsdp=self.fsdp, tp=self.tp)
+
+    @property
+    def expert_mesh(self) -> dict[str, int]:
+        """The same ranks as the experts see them: `edp` and `efsdp` are what ep leaves of dp and fsdp."""
+        if self.ep == 1:
+            return {}
+        efsdp = max(self.fsdp // self.ep, 1)
+        return _in_use(edp=self.data_ranks // (efsdp * self.ep), efsdp=efsdp, ep=self.ep, tp=self.tp)
+
+
+def _in_use(**degrees: int) -> dict[str, int]:
+    return {axis: degree for axis, degree in degrees.items() if degree > 1}

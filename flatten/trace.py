@@ -4,11 +4,25 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+Mode = Literal["real", "weightless", "symbolic"]
+"""What a step is traced on.
+
+real: real tensors. A value that Python reads is fixed, and the file checks it on each call.
+weightless: the same, but with fake parameters, so that none is allocated. Libraries still see a real
+    batch; on a fake one, transformers takes another attention path, with other bits.
+symbolic: fake tensors. A value that Python reads stays a variable, and no branch may depend on it.
+"""
+
 
 class Value(BaseModel):
     hint: str
     """What to call it: its op, or its name in the model."""
     layout: str
+    """With ? for a size that depends on the data."""
+    nbytes: int = 0
+    """The memory that it adds: none for a view, or if a size is unknown."""
+    base: int | None = None
+    """The value whose memory it shares."""
 
 
 class Node(BaseModel):
@@ -28,6 +42,32 @@ class Node(BaseModel):
     """Whether the expression gives a sequence. An output that nothing reads is None."""
     region: int = 0
     backward: bool = False
+    line: str = ""
+    """Of the model's code."""
+
+
+class Packing(BaseModel):
+    """The units that `fully_shard` handles on one mesh."""
+
+    shards: int
+    replicas: int
+    cast: str | None
+    """Under mixed precision: what the shards are cast to."""
+    experts: bool = False
+    divisor: int | None = None
+    """What the summed gradients are divided by, where that is not the mesh's size."""
+    units: dict[str, dict[str, str]] = {}
+    """Each unit's parameters in packing order, with their gathered shapes."""
+
+    @property
+    def gathers(self) -> bool:
+        """Whether the step computes on other tensors than the rank holds."""
+        return self.shards > 1 or self.cast is not None
+
+    @property
+    def suffix(self) -> str:
+        """Of its functions in a rank file."""
+        return "_experts" * self.experts
 
 
 class Trace(BaseModel):
@@ -39,7 +79,4 @@ class Trace(BaseModel):
     loss: int
     constants: list[str]
     """The expression that makes each tensor constant."""
-    units: dict[str, dict[str, str]] = {}
-    """Under fsdp: each unit's parameters in packing order, with their gathered shapes."""
-    gather_dtype: str | None = None
-    """Under fsdp's mixed precision: what the shards are cast to."""
+    packings: list[Packing] = []

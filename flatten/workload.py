@@ -1,5 +1,6 @@
 """What a training step is made of."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -34,6 +35,10 @@ class Workload:
     """The FLOPs of one data-parallel rank's step, for MFU. By default the traced ops are counted."""
     init: Callable[[str, torch.Tensor, torch.Generator], object] | None = None
     """For parameters and buffers on the meta device: `init(name, shard, generator)` fills one rank's part of one."""
+    checkpoint: Callable[[], Mapping[str, torch.Tensor]] | None = None
+    """For a model on the meta device: returns whole tensors by name, best memory-mapped. Each rank copies its part."""
+    ep_plan: Mapping[str, Any] | None = None
+    """As `tp_plan`, for targets with ep. The modules whose parameters it splits are the experts."""
 
     def named_blocks(self) -> dict[str, nn.Module]:
         if self.blocks is None:
@@ -51,9 +56,23 @@ def tied_parameters(model: nn.Module) -> dict[str, str]:
     return {name: first[param] for name, param in everywhere if first[param] != name}
 
 
-def causal_lm_loss(model: Any, batch: dict[str, torch.Tensor]) -> Any:
+def set_parameter(model: nn.Module, name: str, param: nn.Parameter) -> None:
+    owner, _, key = name.rpartition(".")
+    setattr(model.get_submodule(owner), key, param)
+
+
+def hf_loss(model: Any, batch: dict[str, torch.Tensor]) -> Any:
     """The loss of `hf:` workloads."""
-    return model(**batch, use_cache=False).loss
+    has_cache = hasattr(model.config.get_text_config(), "use_cache")
+    return model(**batch, **({"use_cache": False} if has_cache else {})).loss
+
+
+def under_autocast(loss: Callable[[Any, Any], torch.Tensor]) -> Callable[[Any, Any], torch.Tensor]:
+    def cast_loss(model: nn.Module, batch: Any) -> torch.Tensor:
+        with torch.autocast(next(model.parameters()).device.type, torch.bfloat16):
+            return loss(model, batch)
+
+    return cast_loss
 
 
 def _find_blocks(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
@@ -63,10 +82,14 @@ def _find_blocks(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Modul
     is_numbered = isinstance(module, nn.ModuleDict) and all(name.isdigit() for name, _ in children)
     if is_numbered or isinstance(module, nn.ModuleList | nn.Sequential):
         members = [(name, child) for name, child in children if _can_be_block(child)]
-        classes = [type(child) for _, child in members]
-        repeated = [(name, child) for name, child in members if classes.count(type(child)) > 1]
-        yield from ((prefix + name, child) for name, child in repeated)
-        children = [child for child in children if child not in repeated]
+        classes = Counter(type(child) for _, child in members)
+        repeated = {name: child for name, child in members if classes[type(child)] > 1}
+        # Stages that all differ in size, as a ResNet's do, would not fold. The layers inside them do.
+        sizes = {tuple(param.shape for param in child.parameters()) for child in repeated.values()}
+        for name, child in repeated.items():
+            inner = list(_find_blocks(child, f"{prefix}{name}.")) if len(sizes) == len(repeated) else []
+            yield from inner or [(prefix + name, child)]
+        children = [(name, child) for name, child in children if name not in repeated]
     for name, child in children:
         yield from _find_blocks(child, f"{prefix}{name}.")
 

@@ -5,7 +5,7 @@ import pytest
 
 from agent.rewrites.proposer import Rewrites
 from bench.gate import Gate
-from flatten.session import Session
+from flatten.session import HF_PRELOADS, PRELOADS, Session
 from flatten.stored import StoredWorkload
 from flatten.workers.pool import Pool
 
@@ -28,16 +28,17 @@ def clean_environment(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def open_session(clean_environment):
-    """Opens a workload. Sessions on one target share its workers, since launching torchrun takes seconds."""
+    """Opens a workload. Targets of one size share their workers, since launching torchrun takes seconds."""
     pools = {}
     with ExitStack() as stack:
 
         def open_session(target, root, say=lambda _: None, **flags):
             stored = StoredWorkload.select(target, root=root, **flags)
-            key = (stored.target, stored.settings.threads)
+            key = (stored.target.hardware, stored.target.world_size, stored.settings.threads)
             if key not in pools:
-                preloads = ("torch._dynamo", "flatten.tracing.tracer", *Gate.PRELOADS, *Rewrites.PRELOADS)
-                pools[key] = stack.enter_context(Pool(*key, preloads))
+                preloads = (*PRELOADS, *Gate.PRELOADS, *Rewrites.PRELOADS)
+                preloads += HF_PRELOADS if stored.target.world_size <= 2 else ()
+                pools[key] = stack.enter_context(Pool(stored.target, stored.settings.threads, preloads))
             return Session(stored, say, pool=pools[key])
 
         yield open_session

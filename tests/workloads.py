@@ -7,7 +7,9 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+from torch.utils.checkpoint import checkpoint
 
 from flatten import Workload
 
@@ -131,6 +133,113 @@ def steady_branch():
         return F.mse_loss(model(batch["x"]), batch["y"]) * scale
 
     return regression(Stack(), loss=loss)
+
+
+def unsteady_branch():
+    def loss(model, batch):
+        out = model(batch["x"]).sum()
+        for value in batch["y"].flatten():
+            out = out * 2 if value > 0 else out + 1
+        return out
+
+    return regression(Stack(), loss=loss)
+
+
+def selects_by_mask():
+    def loss(model, batch):
+        wanted = batch["x"].repeat(9, 1)[:, 0] + torch.linspace(-2, 2, 54) > 0
+        return F.mse_loss(model(batch["x"].repeat(9, 1))[wanted], batch["y"].repeat(9, 1)[wanted])
+
+    return regression(Stack(), loss=loss)
+
+
+class Averaging(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(5, 5)
+        self.register_buffer("average", torch.ones(5))
+
+    def forward(self, x):
+        y = self.linear(x) * self.average  # backward needs the old value
+        self.average = 0.9 * self.average + y.detach().mean(0)
+        return y + self.average
+
+
+def assigns_buffers():
+    return regression(nn.Sequential(*(Averaging() for _ in range(3)), Stack()))
+
+
+def grows_a_buffer():
+    def loss(model, batch):
+        model.seen = torch.cat([model.seen, batch["y"]])
+        return model(batch["x"]).sum()
+
+    model = Stack()
+    model.register_buffer("seen", torch.zeros(1, 2))
+    return regression(model, loss=loss)
+
+
+def counts_its_batches():
+    return regression(nn.Sequential(nn.BatchNorm1d(5, momentum=None), Stack()))
+
+
+def dropout():
+    return regression(Stack(dropout=0.3))
+
+
+def checkpoints_itself(reentrant=False):
+    def loss(model, batch):
+        return checkpoint(model, batch["x"].exp() * model.head.bias[0], use_reentrant=reentrant).square().mean()
+
+    return regression(Stack(dropout=0.3), loss=loss)
+
+
+def reentrant():
+    return checkpoints_itself(reentrant=True)
+
+
+def own_generator():
+    generator = torch.Generator()
+    return regression(Stack(), loss=lambda model, batch: (model(batch["x"]) * torch.rand(2, generator=generator)).sum())
+
+
+def unused_draw():
+    def loss(model, batch):
+        torch.rand(3)
+        return model(batch["x"]).sum()
+
+    return regression(Stack(dropout=0.3), loss=loss)
+
+
+class ComplexRope(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(5, 8)
+        self.register_buffer("turns", torch.polar(torch.ones(6, 4), torch.randn(6, 4)), persistent=False)
+
+    def forward(self, x):
+        pairs = torch.view_as_complex(self.linear(x).float().view(6, 4, 2))
+        return torch.view_as_real(pairs * self.turns).flatten(1).to(x.dtype)[:, 1:3]
+
+
+def complex_rope():
+    return regression(ComplexRope())
+
+
+def uneven_vocabulary():
+    layers = [nn.Linear(8, 8) for _ in range(2)]
+    model = nn.Sequential(nn.Embedding(13, 8), *layers, nn.Linear(8, 13, bias=False))
+    model[3].weight = model[0].weight
+    plan = {"0": RowwiseParallel(input_layouts=Replicate()), "3": ColwiseParallel(output_layouts=Replicate())}
+    return Workload(
+        model, lambda g: torch.randint(13, (9,), generator=g), lambda m, x: F.cross_entropy(m(x), x), tp_plan=plan
+    )
+
+
+def unties():
+    workload = uneven_vocabulary()
+    del workload.tp_plan["0"]
+    return workload
 
 
 def reads_an_item():

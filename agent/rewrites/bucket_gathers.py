@@ -30,7 +30,7 @@ def unshard(unit, weights, shards, groups, held):
     for name in unit_shapes(*filter(None, held)):
         del weights[name]
     held[:] = [each for each in GATHER_BUCKETS[unit] if each or not unit]
-    weights.update(all_gather(shards, unit_shapes(*held), groups["fsdp"]))'''
+    weights.update(gather(shards, unit_shapes(*held), groups))'''
 
 
 def rewrite(program: Program) -> str:

@@ -14,7 +14,7 @@ def reduce_grads(unit, grads, groups, pending):
     pending.append(unit)
     shapes = unit_shapes(*pending)
     if not unit or sum(map(math.prod, shapes.values())) >= {BUCKET_ELEMENTS:_}:
-        reduce_scatter(grads, shapes, groups["fsdp"])
+        reduce(grads, shapes, groups)
         pending.clear()'''
 
 

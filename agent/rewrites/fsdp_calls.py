@@ -14,9 +14,9 @@ BUCKET_ELEMENTS = 8 << 20
 
 def require_as_flattened(program: Program, *texts: str) -> list[ast.FunctionDef]:
     """The functions with these texts. Only `step` may call them, and two neighbouring units must fit a bucket."""
-    if "UNITS" not in program.namespace:
-        raise NotApplicable("the file has no fsdp")
     names = [text.removeprefix("def ").partition("(")[0] for text in texts]
+    if not {"UNITS", names[0]} <= program.namespace.keys():
+        raise NotApplicable("the file has no fsdp")
     nodes = [program.definitions.get(name) for name in names]
     step = program.definitions.get("step")
     inside = set(ast.walk(step)) if step else set()

@@ -2,10 +2,12 @@
 
 import re
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from flatten.folding.functions import Call
 from flatten.folding.names import Names
+from flatten.folding.segments import Segment
 from flatten.listing import INDENT
 from flatten.trace import Trace
 
@@ -21,27 +23,31 @@ class _Run:
 
 def print_step(trace: Trace, calls: list[Call]) -> str:
     driver = _Driver(trace, calls)
-    if trace.units:
+    head = ["def step(weights, batch, grad_loss, groups):", "saved, grads = {}, {}"]
+    if any(packing.gathers for packing in trace.packings):
         head = ["def step(shards, batch, grad_loss, groups):", "weights, saved, grads = dict(shards), {}, {}"]
-        body = ['unshard("", weights, shards, groups)', *driver.lines(), 'reduce_grads("", grads, groups)']
-    else:
-        head = ["def step(weights, batch, grad_loss, groups):", "saved, grads = {}, {}"]
-        body = driver.lines()
+    body = driver.lines()
+    for dense in trace.packings[:1]:
+        body = [*['unshard("", weights, shards, groups)'] * dense.gathers, *body, 'reduce_grads("", grads, groups)']
     lines = [head[1], *body, f"return {driver.names[trace.loss]}, grads"]
     return "\n".join(["@torch.no_grad()", head[0], *(INDENT + line for line in lines)])
 
 
 def print_prefixes(prefixes: list[str]) -> tuple[str, str]:
     """A `for` clause over these blocks, and the expression for one block's prefix inside it."""
-    matches = [re.fullmatch(r"((?:[\w.]*\.)?)(0|[1-9]\d*)\.", prefix) for prefix in prefixes]
-    indices = [int(match[2]) for match in matches if match and matches[0] and match[1] == matches[0][1]]
-    if matches[0] and len(indices) == len(prefixes):
-        span = range(min(indices), max(indices) + 1)
-        text = f"range({span.start}, {span.stop})" if span.start else f"range({span.stop})"
-        for order, spelling in ((span, text), (reversed(span), f"reversed({text})")):
-            if indices == list(order):
-                return f"for i in {spelling}", f'f"{matches[0][1]}{{i}}."'
+    for number in re.finditer(r"(?<![^.])\d+(?=\.)", prefixes[0]):
+        stem, first, rest = prefixes[0][: number.start()], int(number[0]), prefixes[0][number.end() :]
+        for direction in (1, -1):
+            indices = range(first, first + direction * len(prefixes), direction)
+            if prefixes == [f"{stem}{index}{rest}" for index in indices] and re.fullmatch(r"[\w.]*", stem + rest):
+                span = f"range({min(indices)}, {max(indices) + 1})".replace("(0, ", "(")
+                return f"for i in {span if direction > 0 else f'reversed({span})'}", f'f"{stem}{{i}}{rest}"'
     return f"for layer in {prefixes}", "layer"
+
+
+def units_of(segment: Segment, kind: str, owners: Mapping[str, str]) -> list[str]:
+    """The units whose weights a segment reads, or whose gradients it writes. The root stays gathered."""
+    return list(dict.fromkeys(filter(None, (owners.get(node.key) for node in segment.nodes if node.kind == kind))))
 
 
 class _Driver:
@@ -50,8 +56,10 @@ class _Driver:
         self.names = {trace.grad_loss: "grad_loss"}
         self._namer = Names(["grad_loss", *(call.function for call in calls)])
         self._readers = Counter([trace.loss, *(value for call in calls for value in call.segment.arguments)])
-        self._unit_of = {name: prefix for prefix, shapes in trace.units.items() for name in shapes}
-        self._last_to_write = {unit: call.segment for call in calls for unit in self._units(call, "grad")}
+        self._packings = {unit: packing for packing in trace.packings for unit in packing.units}
+        self._owners = {name: unit for unit, packing in self._packings.items() for name in packing.units[unit]}
+        segments = [call.segment for call in calls]
+        self._last_to_write = {unit: each for each in segments for unit in units_of(each, "grad", self._owners)}
 
     def lines(self) -> list[str]:
         runs: list[_Run] = []
@@ -114,19 +122,18 @@ class _Driver:
             body = [f"{clause}:", *(INDENT + line for line in body)]
         return [*lines, *body, *([f"del {', '.join(spent)}"] if spent else [])]
 
-    def _units(self, call: Call, kind: str) -> list[str]:
-        """The blocks whose weights a call reads or whose gradients it writes. The root stays gathered."""
-        units = (self._unit_of.get(node.key) for node in call.segment.nodes if node.kind == kind)
-        return list(dict.fromkeys(filter(None, units)))
+    def _sharding(self, call: Call, layer: str) -> tuple[list[str], list[str]]:
+        """The statements of fsdp and dp before and after a call."""
+        segment = call.segment
 
-    def _sharding(self, call: Call, own_unit: str) -> tuple[list[str], list[str]]:
-        """The fsdp statements before and after a call."""
+        def statement(function: str, unit: str, arguments: str) -> str:
+            spelt = f'"{unit}"'
+            if segment.prefix and unit.startswith(segment.prefix):
+                spelt = f'{layer} + "{unit.removeprefix(segment.prefix)}"'.removesuffix(' + ""')
+            return f"{function}{self._packings[unit].suffix}({spelt}, {arguments})"
 
-        def spell(unit: str) -> str:
-            return own_unit if unit == call.segment.prefix else f'"{unit}"'
-
-        read = [spell(unit) for unit in self._units(call, "weight")]
-        done = [spell(unit) for unit in self._units(call, "grad") if self._last_to_write[unit] is call.segment]
-        before = [f"unshard({unit}, weights, shards, groups)" for unit in read]
-        after = [f"reshard({unit}, weights)" for unit in read]
-        return before, after + [f"reduce_grads({unit}, grads, groups)" for unit in done]
+        read = [unit for unit in units_of(segment, "weight", self._owners) if self._packings[unit].gathers]
+        done = [unit for unit in units_of(segment, "grad", self._owners) if self._last_to_write[unit] is segment]
+        before = [statement("unshard", unit, "weights, shards, groups") for unit in read]
+        after = [statement("reshard", unit, "weights") for unit in read]
+        return before, after + [statement("reduce_grads", unit, "grads, groups") for unit in done]

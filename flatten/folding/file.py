@@ -17,7 +17,7 @@ step(weights, batch, grad_loss, groups) returns (loss, grads).
 weights: this rank's parameters and buffers by name. batch: the batch's tensors by name.
 grad_loss: the loss's own gradient, a scalar tensor. groups: process groups by mesh axis.
 grads: this rank's gradients by parameter name.
-A comment gives each value's dtype and shape on rank 0, and its strides unless it is contiguous.
+A comment gives each value's dtype and shape on rank 0, and its strides unless it is contiguous.{dynamic}
 """'''
 
 _EXPECT = '''\
@@ -33,21 +33,24 @@ def print_rank_files(traces: Sequence[Trace], name: str, target: str) -> tuple[s
     code = "\n".join(functions)
     has_stored = any(text.startswith("STORED") for text in trace.constants)
 
-    standard = ["import math"] * bool(trace.units) + ["from pathlib import Path"] * has_stored
-    imports = ["import torch"] + ["import torch.distributed as dist"] * bool(trace.units)
+    standard = ["import math"] * bool(trace.packings or "math." in code) + ["from pathlib import Path"] * has_stored
+    imports = ["import torch"] + ["import torch.distributed as dist"] * bool(trace.packings)
     definitions = ["aten = torch.ops.aten"] + ["c10d = torch.ops._c10d_functional"] * ("c10d." in code)
     if has_stored:
         definitions.append(
             f'STORED = torch.load(Path(__file__).with_name("{constants_name(name)}"), weights_only=True)'
         )
     definitions += [f"CONSTANT_{number} = {text}" for number, text in enumerate(trace.constants)]
-    body = ["\n".join(definitions), *(print_fsdp(trace) if trace.units else [])]
+    body = ["\n".join(definitions), *print_fsdp(trace.packings)]
     body += [*[_EXPECT] * ("expect(" in code), *functions, print_step(trace, calls)]
+
+    is_dynamic = any("?" in value.layout for value in trace.values)
+    docstring = _DOCSTRING.format(name=name, target=target, dynamic="\nA size of ? depends on the data." * is_dynamic)
 
     def for_rank(rank: int) -> str:
         own = [f"{key} = {texts[rank]}" for key, texts in rank_constants.items()]
         block = [CONSTANTS_BEGIN, f"FORMAT = {FORMAT}", f"RANK = {rank}", *own, CONSTANTS_END]
-        head = [_DOCSTRING.format(name=name, target=target), *map("\n".join, (standard, imports, block))]
+        head = [docstring, *map("\n".join, (standard, imports, block))]
         return "\n\n".join(filter(None, head)) + "\n\n" + "\n\n\n".join(body) + "\n"
 
     return tuple(map(for_rank, range(len(traces))))

@@ -112,7 +112,7 @@ class _Printer:
             return Line(expression, reads)
         targets = ", ".join("_" if output is None else self.names[output] for output in node.outputs)
         targets += "," if node.unpacks and len(node.outputs) == 1 else ""
-        layouts = ", ".join(self._trace.values[value].layout or "None" for value in outputs)
+        layouts = ", ".join(self._trace.values[value].layout for value in outputs)
         return Line(f"{targets} = {expression}", reads, [self.names[value] for value in outputs], layouts)
 
     def _hint(self, node: Node, value: int, of_input: bool) -> str:

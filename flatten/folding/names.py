@@ -10,7 +10,7 @@ _RESERVED = {
     *keyword.kwlist,
     *("torch", "aten", "c10d", "dist", "math", "runpy", "expect", "step", "i"),
     *("weights", "shards", "batch", "groups", "layer", "saved", "grads"),
-    *("all_gather", "reduce_scatter", "unshard", "reshard", "reduce_grads", "unit_shapes", "padded_numels"),
+    *("gather", "reduce", "unshard", "reshard", "reduce_grads", "unit_shapes", "padded_numels"),
 }
 
 

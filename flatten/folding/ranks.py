@@ -1,48 +1,119 @@
-"""Make one body of all ranks' traces, by naming the literals that differ between them."""
+"""Make one body of all ranks' traces.
 
-from collections.abc import Sequence
+Literals that differ between ranks get names. An op that only some ranks run, as the padding of a
+shorter shard is, gets a condition on the rank.
+"""
+
+from collections.abc import Iterator, Sequence
 
 from flatten.errors import FlatstepError
 from flatten.folding.names import Names
 from flatten.trace import Node, Trace
 
+_REARRANGEMENTS = ("aten.constant_pad_nd.", "aten.clone.", "aten._unsafe_view.")
+
+_Same = tuple[int, ...]
+"""One value of the merged trace: its number on each rank."""
+
 
 def merge_ranks(traces: Sequence[Trace]) -> tuple[Trace, dict[str, tuple[str, ...]]]:
-    """Rank 0's trace with names in place of the differing literals, and each name's text by rank."""
-    for rank, trace in enumerate(traces):
-        _require_same_ops(traces[0], trace, rank)
-    merged = traces[0].model_copy(deep=True)
-    names, found = Names(["RANK", "FORMAT", "STORED", "UNITS"]), dict[tuple[str, ...], str]()
+    """The one trace, with rank 0's layouts, and the text of each name by rank."""
+    merger = _Merger(traces)
+    return merger.merge(), {name: texts for texts, name in merger.constants.items()}
 
-    def shared(texts: tuple[str, ...], hint: str) -> str:
+
+class _Merger:
+    def __init__(self, traces: Sequence[Trace]) -> None:
+        self._traces = traces
+        self.constants: dict[tuple[str, ...], str] = {}
+        self._names = Names(["RANK", "FORMAT", "STORED", "UNITS", "EXPERT_UNITS"])
+        self._merged = traces[0].model_copy(update={"nodes": [], "values": []}).model_copy(deep=True)
+        self._numbers: dict[_Same, int] = {}
+
+    def merge(self) -> Trace:
+        traces, merged = self._traces, self._merged
+        merged.grad_loss = self._define(tuple(trace.grad_loss for trace in traces))
+        streams: list[Iterator[Node]] = [iter(trace.nodes) for trace in traces]
+        heads = [next(stream, None) for stream in streams]
+        while any(heads):
+            ranks = self._take_from_all(heads) or self._take_from_some(heads)
+            for rank in ranks:
+                heads[rank] = next(streams[rank], None)
+        merged.loss = self._numbers[tuple(trace.loss for trace in traces)]
+        if len({len(trace.constants) for trace in traces}) > 1:
+            raise FlatstepError("The ranks use different tensor constants. Register them as buffers.")
+        merged.constants = [self._shared(texts, "tensor") for texts in zip(*(t.constants for t in traces), strict=True)]
+        for packing, *peers in zip(merged.packings, *(trace.packings for trace in traces), strict=True):
+            for prefix, shapes in packing.units.items():
+                for name in shapes:
+                    shapes[name] = self._shared(tuple(peer.units[prefix][name] for peer in peers), "shape")
+        return merged
+
+    def _take_from_all(self, heads: list[Node | None]) -> list[int]:
+        nodes = [node for node in heads if node]
+        if len(nodes) < len(heads) or len(set(map(_structure, nodes))) > 1:
+            return []
+        inputs = list(zip(*(node.inputs for node in nodes), strict=True))
+        if not all(same in self._numbers for same in inputs):
+            return []
+        literals = zip(*(node.literals for node in nodes), strict=True)
+        outputs = zip(*(node.outputs for node in nodes), strict=True)
+        update = {
+            "inputs": [self._numbers[same] for same in inputs],
+            "literals": list(map(self._shared, literals, nodes[0].literal_hints)),
+            "outputs": [None if same[0] is None else self._define(same) for same in outputs],
+        }
+        self._merged.nodes.append(nodes[0].model_copy(update=update))
+        return list(range(len(heads)))
+
+    def _take_from_some(self, heads: list[Node | None]) -> list[int]:
+        """On the other ranks the op's result is its input, so each rank still runs just its own ops."""
+        for node in sorted(filter(_is_rearrangement, heads), key=lambda node: node.kind == "view"):  # type: ignore[union-attr]
+            assert node
+            takers = {rank: head for rank, head in enumerate(heads) if head and _structure(head) == _structure(node)}
+            sources = (s for s in reversed(self._numbers) if all(s[r] == head.inputs[0] for r, head in takers.items()))
+            if len(takers) == len(heads) or (source := next(sources, None)) is None:
+                continue
+            by_rank = [takers.get(rank, node) for rank in range(len(heads))]
+            literals = zip(*(each.literals for each in by_rank), strict=True)
+            result = tuple(takers[rank].outputs[0] or 0 if rank in takers else x for rank, x in enumerate(source))
+            update = {
+                "kind": "op",
+                "template": f"{node.template} if RANK in {list(takers)} else {{v[0]}}",
+                "inputs": [self._numbers[source]],
+                "literals": list(map(self._shared, literals, node.literal_hints)),
+                "outputs": [self._define(result)],
+            }
+            self._merged.nodes.append(node.model_copy(update=update))
+            return list(takers)
+        texts = [
+            f"{node.template.partition('(')[0] or node.key} ({node.line})" if node else "nothing" for node in heads
+        ]
+        rank = next((rank for rank, text in enumerate(texts) if text != texts[0]), 1)
+        raise FlatstepError(
+            f"Ranks 0 and {rank} run different ops, and all ranks must share one file: {texts[0]} against "
+            f"{texts[rank]}. A branch on the rank or on a tensor's value does this."
+        )
+
+    def _define(self, same: _Same) -> int:
+        self._numbers[same] = len(self._merged.values)
+        self._merged.values.append(self._traces[0].values[same[0]])
+        return self._numbers[same]
+
+    def _shared(self, texts: tuple[str, ...], hint: str) -> str:
         if len(set(texts)) == 1:
             return texts[0]
         if any(text.startswith("STORED") for text in texts):
             raise FlatstepError("A large tensor constant differs between ranks. Register it as a buffer.")
-        if texts not in found:  # the same values get the same name, so that layers still fold
-            found[texts] = names.new(hint.upper())
-        return found[texts]
-
-    for node, *peers in zip(merged.nodes, *(trace.nodes for trace in traces), strict=True):
-        by_literal = zip(*(peer.literals for peer in peers), strict=True)
-        node.literals = list(map(shared, by_literal, node.literal_hints))
-    by_constant = zip(*(trace.constants for trace in traces), strict=True)
-    merged.constants = [shared(texts, "tensor") for texts in by_constant]
-    for prefix, shapes in merged.units.items():
-        for name in shapes:
-            shapes[name] = shared(tuple(trace.units[prefix][name] for trace in traces), "shape")
-    return merged, {name: texts for texts, name in found.items()}
+        if texts not in self.constants:  # the same values get the same name, so that layers still fold
+            self.constants[texts] = self._names.new(hint.upper())
+        return self.constants[texts]
 
 
-def _require_same_ops(first: Trace, other: Trace, rank: int) -> None:
-    def structure(node: Node) -> tuple[object, ...]:
-        return node.kind, node.key, node.template, node.inputs, node.outputs
+def _structure(node: Node) -> tuple[object, ...]:
+    return node.kind, node.key, node.template, tuple(output is None for output in node.outputs)
 
-    pairs = zip(first.nodes, other.nodes, strict=False)
-    differing = next(((a, b) for a, b in pairs if structure(a) != structure(b)), None)
-    if differing or len(first.nodes) != len(other.nodes):
-        ours, theirs = (node.template or node.key for node in differing or (first.nodes[-1], other.nodes[-1]))
-        raise FlatstepError(
-            f"Ranks 0 and {rank} run different ops, and all ranks must share one file: {ours} against {theirs}. "
-            "A branch on the rank or on a tensor's value does this, and so can shards of uneven size under tp."
-        )
+
+def _is_rearrangement(node: Node | None) -> bool:
+    is_unary = node and len(node.inputs) == len(node.outputs) == 1 and not node.unpacks
+    return bool(node and is_unary and (node.kind == "view" or node.template.startswith(_REARRANGEMENTS)))

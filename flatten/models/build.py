@@ -14,11 +14,17 @@ from flatten.models.presets import PRESETS
 from flatten.models.spec import HF
 from flatten.models.user_file import file_workload
 from flatten.settings import Settings
-from flatten.workload import Workload
+from flatten.target import Target
+from flatten.workload import Workload, under_autocast
 
 
-def build_workload(located_model: str, settings: Settings) -> Workload:
+def build_workload(located_model: str, settings: Settings, target: Target) -> Workload:
     """`located_model` comes from `locate_model`. This seeds the global random generators."""
+    workload = _build(located_model, settings, target)
+    return replace(workload, loss=under_autocast(workload.loss)) if settings.autocast else workload
+
+
+def _build(located_model: str, settings: Settings, target: Target) -> Workload:
     for seed in (torch.manual_seed, random.seed, numpy.random.seed):
         seed(0)
     sizes = settings.model_dump(include={"seq_len", "batch_size"}, exclude_none=True)
@@ -28,7 +34,7 @@ def build_workload(located_model: str, settings: Settings) -> Workload:
 
         # transformers casts the weights itself, and keeps in float32 the tables that need it.
         stored_dtype = torch.float32 if settings.mixed_precision else dtype
-        return hf_workload(Path(located_model.removeprefix(HF)), dtype=stored_dtype, **sizes)
+        return hf_workload(Path(located_model.removeprefix(HF)), dtype=stored_dtype, target=target, **sizes)
     if located_model in PRESETS:
         workload = llama_workload(PRESETS[located_model].config, **sizes)
     else:

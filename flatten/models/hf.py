@@ -1,56 +1,47 @@
-"""Hugging Face's dense causal language models."""
+"""A workload from a Hugging Face model's folder or config."""
 
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+from torch import Tensor
 
 from flatten.errors import FlatstepError
 from flatten.flops import flops_per_token
-from flatten.workload import Workload, causal_lm_loss
+from flatten.materialize import parameters_on_meta
+from flatten.models import hf_tasks
+from flatten.models.hf_plan import tp_plan
+from flatten.target import Target
+from flatten.workload import Workload, hf_loss
 
-_TP_STYLES = {"colwise": ColwiseParallel, "rowwise": RowwiseParallel}
 
-
-def hf_workload(path: Path, seq_len: int, batch_size: int, dtype: torch.dtype) -> Workload:
-    """Next-token prediction. A batch is `{"input_ids": ..., "labels": ...}`, with no padding.
-
-    A folder with a config and no weights, or a config file alone, gives random weights.
-    """
+def hf_workload(path: Path, seq_len: int, batch_size: int, dtype: torch.dtype, target: Target) -> Workload:
+    """The model is built without weights. They come from its files, which are mapped and not read whole,
+    or are random if it has none."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    auto: Any = transformers.AutoModelForCausalLM
     try:
         config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
-        _require_dense_and_long_enough(config, seq_len)
-        if path.is_dir() and any([*path.glob("*.safetensors"), *path.glob("pytorch_model*.bin")]):
-            model = auto.from_pretrained(path, dtype=dtype, trust_remote_code=False)
-        else:
-            model = auto.from_config(config, dtype=dtype, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        reason = str(error).splitlines()[0]
-        raise FlatstepError(f"{path} does not load as a causal language model: {reason}") from None
-    model.train()
-
-    def batch(generator: torch.Generator) -> dict[str, torch.Tensor]:
-        tokens = torch.randint(model.config.vocab_size, (batch_size, seq_len), generator=generator)
-        return {"input_ids": tokens, "labels": tokens.clone()}
-
-    return Workload(model, batch, causal_lm_loss, tp_plan=_tp_plan(model), flops=step_flops(model, seq_len, batch_size))
-
-
-def _require_dense_and_long_enough(config: Any, seq_len: int) -> None:
-    if any(getattr(config, key, None) for key in ("num_experts", "num_local_experts", "n_routed_experts")):
-        raise FlatstepError(f"{config.model_type} is a mixture of experts; hf: takes dense models only.")
-    positions = getattr(config, "max_position_embeddings", None)
-    if positions and seq_len > positions and not getattr(config, "rope_parameters", None):
-        raise FlatstepError(f"seq_len {seq_len} is more than the {positions} positions that the model has.")
+        task = hf_tasks.choose_task(config)
+        with parameters_on_meta():
+            model = task.auto_class.from_config(config, dtype=dtype, trust_remote_code=False)
+    except (OSError, ValueError, KeyError) as error:
+        raise FlatstepError(f"transformers does not load {path}: {str(error).splitlines()[0]}") from None
+    workload = Workload(model.train(), task.batches(model, batch_size, seq_len), hf_loss, init=_init)
+    if path.is_dir() and any([*path.glob("*.safetensors"), *path.glob("pytorch_model*.bin")]):
+        workload.checkpoint = lambda: task.auto_class.from_pretrained(path, trust_remote_code=False).state_dict()
+    elif target.world_size == 1:  # the model's own way to draw weights needs all of them at once
+        workload.checkpoint = lambda: _drawn_weights(task.auto_class, config, dtype)
+    if target.tp > 1:
+        workload.tp_plan = tp_plan(model)
+    if task.name == "CausalLM":
+        workload.flops = step_flops(model, seq_len, batch_size)
+    return workload
 
 
 def step_flops(model: Any, seq_len: int, batch_size: int) -> int | None:
-    config = model.config
+    config = model.config.get_text_config()
     heads = getattr(config, "num_attention_heads", None)
     if not heads:
         return None
@@ -61,13 +52,19 @@ def step_flops(model: Any, seq_len: int, batch_size: int) -> int | None:
         heads=heads,
         head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
         seq_len=seq_len,
+        top_k=getattr(config, "num_experts_per_tok", None),
     )
     return per_token * seq_len * batch_size
 
 
-def _tp_plan(model: Any) -> dict[str, Any] | None:
-    """The model's own plan for its layers, if it is all columns and rows."""
-    plan = model.config.base_model_tp_plan or {}
-    if not plan or not set(plan.values()) <= set(_TP_STYLES):
-        return None
-    return {f"{model.base_model_prefix}.{path}": _TP_STYLES[style]() for path, style in plan.items()}
+def _drawn_weights(auto_class: Any, config: Any, dtype: torch.dtype) -> Any:
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)
+        return auto_class.from_config(config, dtype=dtype, trust_remote_code=False).state_dict()
+
+
+def _init(name: str, shard: Tensor, generator: torch.Generator) -> None:
+    if shard.dim() > 1:
+        shard.normal_(std=0.02, generator=generator)
+    else:
+        shard.fill_(not name.endswith("bias"))

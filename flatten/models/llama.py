@@ -1,12 +1,19 @@
-"""Llama 3, as the presets build it."""
+"""The presets' model: Llama 3, with Qwen3's norms of queries and keys or with experts if the config says so."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import Replicate
-from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, PrepareModuleInput, RowwiseParallel
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    ParallelStyle,
+    PrepareModuleInput,
+    RowwiseParallel,
+    SequenceParallel,
+)
 
 from flatten.flops import flops_per_token
+from flatten.models.moe import ExpertParallel, MoE
 from flatten.models.presets import LlamaConfig
 from flatten.workload import Workload
 
@@ -24,11 +31,15 @@ class Attention(nn.Module):
         self.wk = nn.Linear(config.dim, config.kv_heads * self.head_dim, bias=False)
         self.wv = nn.Linear(config.dim, config.kv_heads * self.head_dim, bias=False)
         self.wo = nn.Linear(config.heads * self.head_dim, config.dim, bias=False)
+        self.q_norm, self.k_norm = (
+            nn.RMSNorm(self.head_dim, config.norm_eps) if config.qk_norm else nn.Identity() for _ in range(2)
+        )
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         batch, length, _ = x.shape
         # -1 heads, because under tp a rank has only its share of them
         q, k, v = (w(x).view(batch, length, -1, self.head_dim) for w in (self.wq, self.wk, self.wv))
+        q, k = self.q_norm(q), self.k_norm(k)
         q, k, v = (each.transpose(1, 2) for each in (rotate(q, cos, sin), rotate(k, cos, sin), v))
         out = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         result: Tensor = self.wo(out.transpose(1, 2).reshape(batch, length, -1))
@@ -53,7 +64,7 @@ class Block(nn.Module):
         self.attention_norm = nn.RMSNorm(config.dim, config.norm_eps)
         self.attention = Attention(config)
         self.ffn_norm = nn.RMSNorm(config.dim, config.norm_eps)
-        self.feed_forward = FeedForward(config)
+        self.feed_forward = MoE(config) if config.experts else FeedForward(config)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         x = x + self.attention(self.attention_norm(x), cos, sin)
@@ -99,9 +110,11 @@ def llama_workload(config: LlamaConfig, seq_len: int, batch_size: int) -> Worklo
         heads=config.heads,
         head_dim=config.head_dim,
         seq_len=seq_len,
+        top_k=config.top_k,
     )
     flops = per_token * seq_len * batch_size
-    return Workload(model, batch, _loss, list(model.layers), _tp_plan(), flops, _init)
+    ep_plan = {"layers.*.feed_forward.experts": ExpertParallel()} if config.experts else None
+    return Workload(model, batch, _loss, list(model.layers), _tp_plan(config), flops, _init, ep_plan=ep_plan)
 
 
 def _loss(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
@@ -116,19 +129,23 @@ def _init(name: str, shard: Tensor, generator: torch.Generator) -> None:
         shard.normal_(std=1.0 if name.startswith("tok_embeddings") else 0.02, generator=generator)
 
 
-def _tp_plan() -> dict[str, ParallelStyle]:
+def _tp_plan(config: LlamaConfig) -> dict[str, ParallelStyle]:
     def one_reduction(*other_inputs: None) -> ParallelStyle:
         """Sum the input's partial gradients first, and all-reduce once for all its projections."""
         layouts = (Replicate(), *other_inputs)
         return PrepareModuleInput(input_layouts=layouts, desired_input_layouts=layouts)
 
-    return {
+    plan = {
         "tok_embeddings": RowwiseParallel(input_layouts=Replicate()),
         "layers.*.attention": one_reduction(None, None),
         "layers.*.attention.w[qkv]": ColwiseParallel(),
         "layers.*.attention.wo": RowwiseParallel(),
-        "layers.*.feed_forward": one_reduction(),
-        "layers.*.feed_forward.w[13]": ColwiseParallel(),
-        "layers.*.feed_forward.w2": RowwiseParallel(),
         "output": ColwiseParallel(output_layouts=Replicate()),
     }
+    if config.qk_norm:  # each rank has its own heads, so the weight's gradient is a sum over the ranks
+        plan["layers.*.attention.[qk]_norm"] = SequenceParallel(sequence_dim=2, use_local_output=True)
+    if not config.experts:
+        plan["layers.*.feed_forward"] = one_reduction()
+        plan["layers.*.feed_forward.w[13]"] = ColwiseParallel()
+        plan["layers.*.feed_forward.w2"] = RowwiseParallel()
+    return plan

@@ -14,10 +14,20 @@ class LlamaConfig:
     vocab_size: int
     rope_base: float = 500_000.0
     norm_eps: float = 1e-5
+    qk_norm: bool = False
+    experts: int = 0
+    """With experts, each feed-forward layer is a mixture of them, and a token takes `top_k`."""
+    top_k: int = 0
 
     @property
     def head_dim(self) -> int:
         return self.dim // self.heads
+
+    @property
+    def parameters(self) -> int:
+        """Those of the matrices, which is nearly all."""
+        layer = 2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.ffn_dim * max(self.experts, 1)
+        return (self.layers * layer + 2 * self.vocab_size) * self.dim
 
 
 @dataclass(frozen=True)
@@ -42,5 +52,13 @@ PRESETS = {
     "llama3_8b": Preset(
         LlamaConfig(dim=4096, layers=32, heads=32, kv_heads=8, ffn_dim=14_336, vocab_size=128_256),
         {"seq_len": 8192, "batch_size": 1, "dtype": "bfloat16", "mixed_precision": True, "ac": "full"},
+    ),
+    "qwen3_8b": Preset(
+        LlamaConfig(4096, 36, 32, 8, ffn_dim=12_288, vocab_size=151_936, rope_base=1e6, norm_eps=1e-6, qk_norm=True),
+        {"seq_len": 2048, "batch_size": 1, "dtype": "bfloat16", "mixed_precision": True, "ac": "full"},
+    ),
+    "moe_tiny": Preset(
+        LlamaConfig(dim=64, layers=4, heads=4, kv_heads=2, ffn_dim=96, vocab_size=512, experts=8, top_k=2),
+        {"seq_len": 64, "batch_size": 2, "dtype": "float32"},
     ),
 }

@@ -9,17 +9,26 @@ from typing import Any
 
 from flatten.errors import FlatstepError, did_you_mean
 from flatten.models.presets import PRESETS
+from flatten.target import Target
 
 HF = "hf:"
 _HF_DEFAULTS = {"seq_len": 64, "batch_size": 1, "dtype": "float32"}
 _HF_FILES = ["config.json", "model*.safetensors", "model.safetensors.index.json"]
 
 
+def spell_model(model: str) -> str:
+    """Presets and `hf:` are known in any letter case. Paths and hub ids stay as they are."""
+    model = model.strip()
+    if model.lower().startswith(HF):
+        return HF + model[len(HF) :].strip()
+    return model.lower() if model.lower() in PRESETS else model
+
+
 def canonical_model(model: str, root: Path) -> str:
     """`model` as it is stored: a path typed from the current folder is made to start at the root."""
-    model = model.strip()
-    if model.lower() in PRESETS:
-        return model.lower()
+    model = spell_model(model)
+    if model in PRESETS:
+        return model
     if model.startswith(HF):
         folder = Path(model.removeprefix(HF)).expanduser()
         return HF + _from_root(folder, root) if model != HF and folder.exists() else model
@@ -41,28 +50,30 @@ def workload_name(model: str) -> str:
 
 
 def default_settings(model: str) -> dict[str, Any]:
-    if model.lower() in PRESETS:
-        return PRESETS[model.lower()].defaults
+    if model in PRESETS:
+        return PRESETS[model].defaults
     return _HF_DEFAULTS if model.startswith(HF) else {}
 
 
-def locate_model(model: str, root: Path, tp: int) -> str:
+def locate_model(model: str, root: Path, target: Target, with_weights: bool = True) -> str:
     """`model` with an absolute path, downloaded if need be: workers need no network and no token."""
-    if model.lower() in PRESETS:
-        config = PRESETS[model.lower()].config
-        _require_divisible(model, tp, config.heads, config.kv_heads)
-        return model.lower()
+    if model in PRESETS:
+        config = PRESETS[model].config
+        _require_divisible(model, target.tp, config.heads, config.kv_heads)
+        if target.ep > 1 and (config.experts % target.ep or not config.experts):
+            raise FlatstepError(f"ep{target.ep} needs a multiple of {target.ep} experts; {model} has {config.experts}.")
+        return model
     if model.startswith(HF):
-        path = _locate_hf(model.removeprefix(HF), root)
+        path = _locate_hf(model.removeprefix(HF), root, with_weights)
         config_file = path if path.is_file() else path / "config.json"
         try:
             sizes = json.loads(config_file.read_text("utf-8-sig"))
         except (OSError, ValueError) as error:
             raise FlatstepError(f"Cannot read the config of {model}: {error}") from None
-        _require_divisible(model, tp, sizes.get("num_attention_heads"), sizes.get("num_key_value_heads"))
+        _require_divisible(model, target.tp, sizes.get("num_attention_heads"), sizes.get("num_key_value_heads"))
         return f"{HF}{path}"
     file, function = _split_file_spec(model)
-    path = (root / file).resolve()
+    path = (root / Path(file).expanduser()).resolve()
     if not path.is_file():
         raise FlatstepError(f"Model {model}: there is no file {path}.")
     return f"{path}:{function}"
@@ -92,20 +103,20 @@ def _require_divisible(model: str, tp: int, heads: int | None, kv_heads: int | N
             raise FlatstepError(f"tp{tp} does not divide the {count} {kind} of {model}.")
 
 
-def _locate_hf(name: str, root: Path) -> Path:
+def _locate_hf(name: str, root: Path, with_weights: bool) -> Path:
     if not name:
         raise FlatstepError("Give a hub id or a folder after hf:, as in hf:openai-community/gpt2.")
     if importlib.util.find_spec("transformers") is None:
         raise FlatstepError("hf: models need transformers. Install flatstep with its extra: '.[hf]'.")
-    if (path := (root / name).resolve()).exists():
+    if (path := (root / Path(name).expanduser()).resolve()).exists():
         return path
     from huggingface_hub import snapshot_download
 
     try:
-        folder = Path(snapshot_download(name, allow_patterns=_HF_FILES))
+        folder = Path(snapshot_download(name, allow_patterns=_HF_FILES if with_weights else _HF_FILES[:1]))
     except Exception as error:  # the hub client raises its own, httpx's and the system's errors
         reason = str(error).strip().splitlines()[0]
         raise FlatstepError(f"Unknown model {HF}{name}: no such folder, and the hub says: {reason}") from None
-    if not any(folder.glob("*.safetensors")):
+    if with_weights and not any(folder.glob("*.safetensors")):
         raise FlatstepError(f"{HF}{name} has no safetensors weights. Download it and name the folder.")
     return folder

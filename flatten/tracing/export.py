@@ -12,11 +12,19 @@ from torch import fx
 from flatten.errors import FlatstepError
 from flatten.manifest import Layout
 from flatten.trace import Node, Trace, Value
+from flatten.tracing import rng
 
 _NAMESPACES = {"aten": "aten", "_c10d_functional": "c10d"}
 _DEFAULT_KEYWORDS = {"pin_memory": False, "layout": torch.strided}
 _READS_GRAD_MODE = ("mkldnn_rnn_layer",)  # it keeps its workspace for backward only in grad mode
+_HIDDEN_ALIASES = ("_unsafe_view", "wait_tensor")
 _INLINE_ELEMENTS = 16
+_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%"}
+_OPERATORS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "and_": "&", "or_": "|"}
+ARITHMETIC: dict[Any, str] = {getattr(operator, name): f"{{}} {sign} {{}}" for name, sign in _OPERATORS.items()}
+ARITHMETIC |= {operator.neg: "-{}", torch.sym_not: "not {}", torch.sym_float: "float({})"}
+ARITHMETIC |= {torch.sym_max: "max({}, {})", torch.sym_min: "min({}, {})", torch.sym_sum: "sum({})"}
+ARITHMETIC[operator.pow], ARITHMETIC[math.trunc] = "pow({}, {})", "int({})"
 
 
 class Exporter:
@@ -46,24 +54,31 @@ class Exporter:
             elif "gradient" in node.meta:
                 inputs = [self._numbers[node.args[0]]]
                 trace.nodes.append(Node(kind="grad", key=node.meta["gradient"], inputs=inputs, **_place(node)))
+            elif node.target in ARITHMETIC:
+                self._arithmetic(node)
             elif node.target is not operator.getitem and getattr(node.target, "namespace", "") != "profiler":
                 self._call(node)
         return trace
 
     def _value(self, node: fx.Node, hint: str) -> int:
         example = node.meta.get("val")
-        layout = str(Layout.of(example)) if isinstance(example, torch.Tensor) else ""
+        value = Value(hint=hint, layout=describe(example))
+        maker: Any = node.args[0] if node.target is operator.getitem else node
+        if maker.args and _shares_memory(maker.target):
+            value.base = self._numbers.get(maker.args[0])
+        elif isinstance(example, torch.Tensor) and "?" not in value.layout:
+            value.nbytes = example.numel() * example.itemsize
         self._numbers[node] = len(self._trace.values)
-        self._trace.values.append(Value(hint=hint, layout=layout))
+        self._trace.values.append(value)
         return self._numbers[node]
 
     def _constant(self, node: Any) -> None:
-        tensor = getattr(self._module, node.target)
+        tensor, line = getattr(self._module, node.target), node.meta["line"]
         if not isinstance(tensor, torch.Tensor):
-            raise FlatstepError(f"The step uses a {type(tensor).__name__}, which a rank file cannot hold.")
+            raise FlatstepError(f"{line} uses a {type(tensor).__name__} of its own, which a rank file cannot hold.")
         if isinstance(tensor, torch.nn.Parameter) or tensor.requires_grad:
             raise FlatstepError(
-                f"The step uses a parameter of {Layout.of(tensor)} that is not in the Workload's model, "
+                f"{line} uses a parameter of {Layout.of(tensor)} that is not in the Workload's model, "
                 "and a trace would fix its value. Make it part of the model."
             )
         device, tensor = tensor.device.type, tensor.detach().cpu()
@@ -78,12 +93,19 @@ class Exporter:
         if text not in constants:  # equal constants are one, or the layers that use them would not fold
             constants.append(text)
         key = str(constants.index(text))
-        self._trace.nodes.append(Node(kind="constant", key=key, outputs=[self._value(node, "constant")]))
+        self._trace.nodes.append(Node(kind="constant", key=key, outputs=[self._value(node, "constant")], line=line))
+
+    def _arithmetic(self, source: Any) -> None:
+        """On numbers that Python read from tensors."""
+        node = Node(kind="op", **_place(source))
+        node.template = ARITHMETIC[source.target].format(*(self._argument(node, "", "n", x) for x in source.args))
+        node.outputs = [self._value(source, "number")]
+        self._trace.nodes.append(node)
 
     def _call(self, source: Any) -> None:
         op = source.target
         if not isinstance(op, torch._ops.OpOverload):
-            raise FlatstepError(f"The step calls {op}, which is no ATen op, on a value that depends on its data.")
+            raise FlatstepError(f"{_place(source)['line']} calls {op} on a number that depends on the data.")
         name, overload = op.__name__.split(".")
         node = Node(kind="view" if op.is_view else "op", **_place(source))
         parameters = [argument.name for argument in op._schema.arguments]
@@ -94,11 +116,11 @@ class Exporter:
         namespace = _NAMESPACES.get(op.namespace, f"torch.ops.{op.namespace}")
         function = f"{namespace}.{name}.{overload}"
         function = f"torch.enable_grad()({function})" if name in _READS_GRAD_MODE else function
-        node.template = f"{function}({', '.join(texts)})"
+        node.template = rng.template(source) or f"{function}({', '.join(texts)})"
         self._trace.nodes.append(node)
 
-        what, expected, where = source.meta.get("expect", (None, None, None))
-        guard = f"{_literal(expected)}, {_literal(where)}".replace("{", "{{").replace("}", "}}")
+        what, expected = source.meta.get("expect", (None, None))
+        guard = f"{_literal(expected)}, {_literal(node.line)}".replace("{", "{{").replace("}", "}}")
         if what == "value":
             node.template = f"expect({node.template}, {guard})"
             return
@@ -136,15 +158,35 @@ class Exporter:
             return f"[{', '.join(self._argument(node, op, key, item) for item in value)}]"
         if key == "group_name":  # a group's own name is a counter, and means another group next time
             if value not in self._axes:
-                raise FlatstepError(f"The step calls {op} on a process group that is no axis of the target.")
+                raise FlatstepError(f"{node.line} calls {op} on a process group that is no axis of the target.")
             return f'groups["{self._axes[value]}"].group_name'
-        node.literals.append(_literal(value))
+        try:
+            node.literals.append(_literal(value))
+        except TypeError:
+            raise FlatstepError(
+                f"{node.line} passes a {type(value).__name__} to {op}, and a rank file cannot hold one."
+            ) from None
         node.literal_hints.append(f"{op}_{key}")
         return f"{{c[{len(node.literals) - 1}]}}"
 
 
 def _place(node: fx.Node) -> dict[str, Any]:
-    return {"region": node.meta["region"], "backward": node.meta["backward"]}
+    return {key: node.meta[key] for key in ("region", "backward", "line")}
+
+
+def describe(example: Any) -> str:
+    if not isinstance(example, torch.Tensor):
+        return {torch.SymInt: "int", torch.SymFloat: "float", torch.SymBool: "bool"}.get(type(example), "None")
+    layout = Layout.of(example)
+    if all(type(number) is int for number in (*layout.shape, *layout.strides)):
+        return str(layout)
+    sizes = ", ".join(str(size) if type(size) is int else "?" for size in layout.shape)
+    return f"{str(Layout(layout.dtype, (), ()))[:-2]}[{sizes}]"
+
+
+def _shares_memory(op: Any) -> bool:
+    returns = op._schema.returns if isinstance(op, torch._ops.OpOverload) else []
+    return bool(returns) and (returns[0].alias_info is not None or op.__name__.startswith(_HIDDEN_ALIASES))
 
 
 def _literal(value: Any) -> str:
@@ -160,4 +202,4 @@ def _literal(value: Any) -> str:
         return repr(value) if '"' in value else f'"{repr(value)[1:-1]}"'
     if value is None or isinstance(value, bool | int | float | torch.dtype | torch.layout | torch.memory_format):
         return repr(value)
-    raise FlatstepError(f"The step passes a {type(value).__name__} to an op, which a rank file cannot hold.")
+    raise TypeError(value)

@@ -2,16 +2,15 @@
 
 import bisect
 import math
-import traceback
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import is_fake
 from torch.distributed.tensor import DTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
@@ -19,23 +18,26 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-_OWN_FOLDERS = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+from flatten.source_lines import current_line
+
 _ACCUMULATE_GRAD = 2**64 - 1  # the sequence number of every AccumulateGrad node
 
 
 class Recorder(TorchDispatchMode):
-    """Tags each new node's `meta` with `region` and `backward`, and with `expect` where it needs a guard.
+    """Tags each new node's `meta` with `region`, `backward` and `line`, and with `expect` where it needs a guard.
 
     The forward pass is cut into regions at the borders of the blocks. Autograd numbers its nodes in
     the order it makes them, so the number of the running node says whose backward this is.
     """
 
-    def __init__(self, blocks: dict[str, nn.Module], shard_blocks: bool) -> None:
+    def __init__(self, blocks: dict[str, nn.Module], units: Sequence[nn.Module]) -> None:
+        """`units` are the inner modules that `fully_shard` would wrap."""
         super().__init__()
         self.regions: list[str | None] = [None]
         self.backward = False
         self.flops_by_dtype: Counter[torch.dtype] = Counter()
-        self._blocks, self._shard_blocks = blocks, shard_blocks
+        self._blocks, self._units = blocks, units
+        self._entered: set[str] = set()
         self._borders: list[int] = []
         self._region = 0
 
@@ -44,28 +46,27 @@ class Recorder(TorchDispatchMode):
         proxy_mode: Any = get_proxy_mode()
         self._graph = proxy_mode.tracer.graph
         with ExitStack() as stack:
+            for unit in self._units:
+                stack.enter_context(unit.register_forward_pre_hook(self._enter_unit, prepend=True, with_kwargs=True))
             for name, block in self._blocks.items():
                 enter = partial(self._enter_block, f"{name}.")
-                stack.enter_context(block.register_forward_pre_hook(enter, prepend=True, with_kwargs=True))
+                stack.enter_context(block.register_forward_pre_hook(enter, prepend=True))
                 stack.enter_context(block.register_forward_hook(lambda *_: self._begin_region(None)))
             with _GuardedReads(), self:
                 yield
 
-    def mark_seed(self) -> None:
-        """Say that the last node stands for the loss's gradient, which is an input of the step."""
-        next(reversed(self._graph.nodes)).meta["seed"] = True
+    def mark(self, tensor: torch.Tensor, **tags: Any) -> torch.Tensor:
+        """Put a node with these tags into the graph: an alias of `tensor`."""
+        alias: torch.Tensor = torch.ops.aten.alias.default(tensor)
+        next(reversed(self._graph.nodes)).meta.update(tags)
+        return alias
 
-    def mark_gradient(self, name: str, grad: torch.Tensor) -> None:
-        """Put a node into the graph at the moment that a gradient is complete."""
-        torch.ops.aten.alias.default(grad)
-        next(reversed(self._graph.nodes)).meta["gradient"] = name
+    def _enter_block(self, prefix: str, *_: Any) -> None:
+        self._begin_region(None if prefix in self._entered else prefix)  # a second call is left unfolded
+        self._entered.add(prefix)
 
-    def _enter_block(self, prefix: str, _: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        # A block's second call is left unfolded.
-        self._begin_region(None if prefix in self.regions else prefix)
-        if self._shard_blocks and not self.backward:
-            return _pass_through_one_node(args, kwargs)
-        return args, kwargs
+    def _enter_unit(self, _: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        return (args, kwargs) if self.backward else _pass_through_one_node(args, kwargs)
 
     def _begin_region(self, prefix: str | None) -> None:
         if not self.backward:  # checkpointing runs blocks again during backward
@@ -83,7 +84,7 @@ class Recorder(TorchDispatchMode):
         for node in reversed(self._graph.nodes):
             if "region" in node.meta:
                 break
-            node.meta.update(region=self._region, backward=self.backward)
+            node.meta.update(region=self._region, backward=self.backward, line=current_line())
             if node.target is func:
                 self._guard(node, args, result)
                 self._count(func, args, kwargs or {}, result)
@@ -92,11 +93,12 @@ class Recorder(TorchDispatchMode):
     def _guard(self, node: Any, args: Any, result: Any) -> None:
         """Python goes on with this call's number or shape, so the trace holds only while it is the same."""
         if isinstance(result, bool | int | float | complex):
-            node.meta["expect"] = ("value", result, _caller())
+            node.meta["expect"] = ("value", result)
         elif torch.Tag.dynamic_output_shape in node.target.tags:
             by_mask = any(getattr(arg, "dtype", None) == torch.bool for arg in pytree.tree_leaves(args[1:]))
-            if by_mask or node.target is not torch.ops.aten.index.Tensor:
-                node.meta["expect"] = ("shape", list(pytree.tree_leaves(result)[0].shape), _caller())
+            shape = list(pytree.tree_leaves(result)[0].shape)
+            if (by_mask or node.target is not torch.ops.aten.index.Tensor) and all(type(n) is int for n in shape):
+                node.meta["expect"] = ("shape", shape)
 
     def _count(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
         if self.backward and torch.is_grad_enabled():
@@ -111,14 +113,16 @@ class Recorder(TorchDispatchMode):
             self.flops_by_dtype[query.dtype] += (4 if is_backward else 2) * pairs * width
         elif func.overloadpacket in flop_registry:
             flops = flop_registry[func.overloadpacket](*args, **kwargs, out_val=result)
-            self.flops_by_dtype[args[0].dtype] += flops
+            self.flops_by_dtype[args[0].dtype] += flops if isinstance(flops, int) else 0
+        elif name == "_grouped_mm":
+            self.flops_by_dtype[args[0].dtype] += 2 * args[0].numel() * args[1].shape[-1]
 
 
 class _GuardedReads(TorchFunctionMode):
     """`tolist` and `numpy` read a tensor without any op. Add one, so that the read gets its guard."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__):
+        if func in (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__) and not is_fake(args[0]):
             tensor = args[0].detach()
             seen = torch.tensor(tensor.tolist(), dtype=tensor.dtype, device=tensor.device)
             torch.equal(tensor, seen.view(tensor.shape))
@@ -144,11 +148,3 @@ def _pass_through_one_node(args: Any, kwargs: Any) -> tuple[Any, Any]:
             leaves[place] = tensor
     args, kwargs = pytree.tree_unflatten(leaves, spec)
     return args, kwargs
-
-
-def _caller() -> str:
-    """The innermost line outside torch and the tracer."""
-    for frame in reversed(traceback.extract_stack()):
-        if not frame.filename.startswith(_OWN_FOLDERS):
-            return f"{Path(frame.filename).name}, line {frame.lineno}"
-    return "the model"

@@ -4,88 +4,117 @@ import contextlib
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils.stateless import _reparametrize_module
+from torch.utils.checkpoint import CheckpointFunction, _CheckpointFrame
 
 from flatten import batches, parallel, sharding
 from flatten.errors import FlatstepError
 from flatten.inputs import draw_batch
 from flatten.manifest import Layout
+from flatten.materialize import materialize
 from flatten.peak import measure_peak_tflops
 from flatten.rank import Job
+from flatten.room import COPIES, free_host_bytes, require_room
+from flatten.source_lines import current_line
+from flatten.trace import Mode, Packing, Trace
+from flatten.tracing import rebinding, rng
 from flatten.tracing.export import Exporter
 from flatten.tracing.recorder import Recorder
+from flatten.tracing.scaffolding import drop_scaffolding
+from flatten.tracing.stand_ins import StandIns
 
 
 class Tracer(Job):
-    """Traces the model under tp and checkpointing. `fully_shard`'s hooks do not trace, so the step is
-    traced on gathered weights, and the folder puts the gathers and reductions around each block.
+    """Traces the model under tp, ep and checkpointing. `fully_shard`'s hooks do not trace, so the step is
+    traced on gathered weights, and the folder puts the gathers and reductions around each block."""
 
-    A model with weights is traced on them, since libraries take other paths when they see fake tensors.
-    A model on the meta device is traced on fake tensors, and no weight is allocated.
-    """
+    def modes(self) -> list[Mode]:
+        """Those to try, in order. Real weights come last for a model that has not allocated any."""
+        return ["weightless", "symbolic", "real"] if self._is_on_meta() else ["real", "symbolic"]
 
-    def trace(self, constants_file: str) -> dict[str, Any]:
-        model, device = self.workload.model, self.mesh.device
+    def trace(self, mode: Mode, constants_file: str | None = None, seed: int = 0) -> dict[str, Any]:
+        model = self.workload.model
         if not any(param.requires_grad for param in model.parameters()):
             raise FlatstepError("The model has no parameter that requires a gradient.")
-        fake_mode = None
-        if any(param.is_meta for param in model.parameters()):
-            fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
-        # Under mixed precision the step computes on cast copies of the shards.
-        gather_dtype = self.settings.dtype if self.settings.mixed_precision else None
-
-        def stand_in(tensor: Tensor, dtype: str | None = None) -> Tensor:
-            cast = getattr(torch, dtype) if dtype and tensor.is_floating_point() else tensor.dtype
-            if fake_mode is None:
-                return tensor.detach().to(device, cast)
-            with fake_mode:
-                return torch.empty_strided(tensor.shape, tensor.stride(), dtype=cast, device=device)
-
-        self._batch = draw_batch(self.workload, self.mesh, seed=0)
+        if mode == "real" and self._is_on_meta():
+            needed = COPIES * sum(sharding.local(param).nbytes for param in model.parameters())
+            require_room(self.mesh.target, needed, self.free_bytes(), "the whole weights that a real trace takes")
+            materialize(self.workload, self.mesh.device)
+        self._batch = draw_batch(self.workload, self.mesh, seed)
         if not batches.tensors(self._batch):
             raise FlatstepError("The batch has no tensors. Give them alone, or in tuples, lists and dicts.")
-        params = {name: stand_in(sharding.local(each), gather_dtype) for name, each in model.named_parameters()}
-        buffers = {name: stand_in(buffer) for name, buffer in model.named_buffers()}
-        batch = {name: stand_in(tensor) for name, tensor in batches.tensors(self._batch).items()}
-        self._recorder = Recorder(self.workload.named_blocks(), shard_blocks="fsdp" in self.mesh.axes)
-        graph = make_fx(
+        stand_ins = StandIns(mode, self.mesh.device)
+        params = {
+            name: stand_ins.of(sharding.local(param), is_parameter=True, dtype=self._gather_dtype())
+            for name, param in model.named_parameters()
+        }
+        buffers = {name: stand_ins.of(buffer) for name, buffer in model.named_buffers()}
+        batch = {name: stand_ins.of(tensor) for name, tensor in batches.tensors(self._batch).items()}
+        blocks, experts = self.workload.named_blocks(), parallel.expert_modules(self.workload, self.mesh)
+        self._recorder = Recorder(blocks, [*blocks.values(), *experts.values()] if self.mesh.dense else [])
+        module = make_fx(
             lambda *tensors: self._step(*tensors),
-            tracing_mode="real" if fake_mode is None else "fake",
+            tracing_mode="fake" if mode == "symbolic" else "real",
             _allow_non_fake_inputs=True,
             _error_on_data_dependent_ops=False,
         )(params, buffers, batch)
 
-        exporter = Exporter(graph, self.mesh.groups, weights=[*params, *buffers], batch=list(batch))
+        placeholders = module.graph.find_nodes(op="placeholder")
+        rebinding.turn_into_copies(module.graph, dict(zip(buffers, placeholders[len(params) :], strict=False)))
+        rng.drop_if_nothing_is_drawn(module.graph)
+        drop_scaffolding(module.graph)
+        exporter = Exporter(module, self.mesh.groups, weights=[*params, *buffers], batch=list(batch))
         trace = exporter.export(self._recorder.regions)
-        if exporter.large_constants and dist.get_rank() == 0:
+        if constants_file and exporter.large_constants and dist.get_rank() == 0:
             torch.save(exporter.large_constants, Path(constants_file))
-        if "fsdp" in self.mesh.axes:
-            trace.gather_dtype = gather_dtype
-            for prefix, names in parallel.fsdp_units(self.workload).items():
-                trace.units[prefix] = {name: str(tuple(params[name].shape)) for name in names}
+        self._add_packings(trace, params)
+        return trace.model_dump()
 
-        counted = self._recorder.flops_by_dtype
+    def facts(self) -> dict[str, Any]:
+        """Of the last trace, for the manifest."""
+        model, counted = self.workload.model, self._recorder.flops_by_dtype
         compute_dtype = counted.most_common(1)[0][0] if counted else self._loss_dtype
-        flops = self.workload.flops / self.mesh.target.tp if self.workload.flops else counted.total()
-        facts = {
+        return {
             "conditions": self.conditions(),
-            "flops_per_rank": flops,
+            "flops_per_rank": self.workload.flops / self.mesh.target.tp if self.workload.flops else counted.total(),
             "measured_peak_tflops": measure_peak_tflops(self.mesh, compute_dtype),
             "compute_dtype": str(compute_dtype).removeprefix("torch."),
             "loss_dtype": str(self._loss_dtype).removeprefix("torch."),
-            "batch": {name: Layout.of(tensor) for name, tensor in batch.items()},
+            "batch": {name: Layout.of(tensor) for name, tensor in batches.tensors(self._batch).items()},
             "batch_constants": batches.constants(self._batch),
             "frozen": [name for name, param in model.named_parameters() if not param.requires_grad],
             "eval_modules": [name for name, module in model.named_modules() if not module.training],
             "blocks": list(self.workload.named_blocks()),
         }
-        return {"trace": trace.model_dump(), "facts": facts}
+
+    def free_bytes(self) -> int:
+        return torch.cuda.mem_get_info()[0] if self.mesh.device.type == "cuda" else free_host_bytes()
+
+    def _is_on_meta(self) -> bool:
+        return any(param.is_meta for param in self.workload.model.parameters())
+
+    def _gather_dtype(self) -> str | None:
+        """Under mixed precision the step computes on cast copies of the shards."""
+        return self.settings.dtype if self.settings.mixed_precision and self.settings.dtype != "float32" else None
+
+    def _add_packings(self, trace: Trace, params: dict[str, Tensor]) -> None:
+        if self.mesh.dense is None:
+            return
+        target, cast = self.mesh.target, self._gather_dtype()
+        dense = Packing(shards=target.fsdp, replicas=target.mesh.get("dp", 1), cast=cast)
+        sizes = {"shards": target.expert_mesh.get("efsdp", 1), "replicas": target.expert_mesh.get("edp", 1)}
+        sparse = Packing(**sizes, cast=cast, experts=True, divisor=target.data_ranks)  # type: ignore[arg-type]
+        experts = parallel.expert_modules(self.workload, self.mesh)
+        for prefix, names in parallel.units(self.workload, self.mesh).items():
+            packing = sparse if prefix[:-1] in experts else dense
+            packing.units[prefix] = {name: str(tuple(params[name].shape)) for name in names}
+        trace.packings = [packing for packing in (dense, sparse) if packing.units]
 
     def _step(self, params: dict[str, Tensor], buffers: dict[str, Tensor], batch: dict[str, Tensor]) -> Tensor:
         model, recorder = self.workload.model, self._recorder
@@ -97,24 +126,28 @@ class Tracer(Job):
             for name, param in model.named_parameters()
         }
         trainable = {name: leaf for name, leaf in leaves.items() if leaf.requires_grad}
-        self._storages: list[Any] = []
+        self._storages: set[Any] = set()
         with contextlib.ExitStack() as stack:
             # The swap lasts through backward, where checkpointing reads the module's weights again.
             stack.enter_context(_reparametrize_module(model, leaves | buffers, tie_weights=True))
             # Without this, selective checkpointing sees the tracer and saves everything.
             stack.enter_context(torch.compiler._non_strict_tracing_context())
+            stack.enter_context(mock.patch.object(CheckpointFunction, "apply", _refuse_reentrant))
+            # It cannot tell that a recomputed size which depends on the data is the same. Eager still checks.
+            stack.enter_context(mock.patch.object(_CheckpointFrame, "check_recomputed_tensors_match", lambda *_: None))
+            stack.enter_context(rng.recording_random_state())
+            stack.enter_context(rebinding.marking_assignments(model, recorder))
             stack.enter_context(recorder.recording())
             for name, leaf in trainable.items():
                 stack.enter_context(leaf.register_hook(partial(self._finish_gradient, name, leaf)))
             loss = self.workload.loss(model, traced_batch)
-            if type(loss) is not type(next(iter(batch.values()))) or loss.numel() != 1 or not loss.requires_grad:
+            if not isinstance(loss, Tensor) or sharding.is_sharded(loss) or loss.numel() != 1 or not loss.requires_grad:
                 raise FlatstepError("The loss must be a plain scalar tensor that depends on the parameters.")
             self._loss_dtype = loss.dtype
             result = loss.detach()
             recorder.backward = True
-            grad_loss = torch.ones((), dtype=loss.dtype, device=self.mesh.device)
-            recorder.mark_seed()
-            self._storages.append(grad_loss.untyped_storage())
+            grad_loss = recorder.mark(result.new_ones(()), seed=True)
+            self._storages.add(grad_loss.untyped_storage())
             seed = grad_loss.view(loss.shape) if loss.dim() else grad_loss
             torch.autograd.grad(loss, list(trainable.values()), seed, allow_unused=True)
         return result
@@ -126,8 +159,11 @@ class Tracer(Job):
         if grad.layout != torch.strided:
             raise FlatstepError(f"{name} has a sparse gradient, and only dense ones can be flattened.")
         part, weight = sharding.local_grad(leaf, grad), sharding.local(leaf)
-        shared = any(part.untyped_storage() is storage for storage in self._storages)
-        if shared or str(Layout.of(part)) != str(Layout.of(weight)):
+        if part.untyped_storage() in self._storages or str(Layout.of(part)) != str(Layout.of(weight)):
             part = part.new_empty_strided(weight.shape, weight.stride()).copy_(part)
-        self._storages.append(part.untyped_storage())
-        self._recorder.mark_gradient(name, part)
+        self._storages.add(part.untyped_storage())
+        self._recorder.mark(part, gradient=name)
+
+
+def _refuse_reentrant(*_: Any) -> None:
+    raise FlatstepError(f"{current_line()} checkpoints with use_reentrant=True, which does not trace. Pass False.")

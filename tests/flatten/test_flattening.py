@@ -9,21 +9,11 @@ import torch
 
 from flatten.baseline import ensure_baseline, flatten
 from flatten.errors import FlatstepError
-from flatten.rank_files import CONSTANTS_END
-from tests.commands import git, snapshot, workload
+from tests.commands import snapshot, workload
 
-
-@pytest.fixture
-def flattened(open_session, tmp_path):
-    def flattened(target, model, **flags):
-        with open_session(target, tmp_path, model=model, **flags) as session:
-            flatten(session)
-            files = session.read(session.stored.flattened)
-            assert files == session.read(session.stored.optimized)
-            assert git(tmp_path, "status", "--porcelain", "targets") == ""
-            return files
-
-    return flattened
+ORDINARY = ["stateful", "tied_frozen_and_unused", "autocast", "convolutions", "lstm", "complex_rope"]
+ORDINARY += ["checkpoints_itself", "unused_draw"]
+LINE = r"workloads.py, line \d+"
 
 
 def test_layers_fold_into_one_forward_and_one_backward(flattened):
@@ -39,7 +29,7 @@ def test_ten_times_the_layers_do_not_grow_the_file(flattened):
     assert len(deep) < 1.05 * len(shallow)
 
 
-@pytest.mark.parametrize("name", ["stateful", "tied_frozen_and_unused", "autocast", "convolutions", "lstm"])
+@pytest.mark.parametrize("name", ORDINARY)
 def test_what_models_ordinarily_do_keeps_its_bits(flattened, name):
     assert "def step(" in flattened("cpu", workload(name)).sources[0]
 
@@ -63,6 +53,43 @@ def test_checkpointing_saves_less_for_backward(flattened):
     assert saved("full") == 1 < saved("selective") < saved("none")
 
 
+@pytest.mark.parametrize("ac", ["full", "selective"])
+def test_checkpointing_draws_the_same_dropout_masks_again(flattened, ac):
+    source = flattened("cpu", workload("dropout"), ac=ac).sources[0]
+    assert "torch.set_rng_state(" in source and source.count("def blocks_forward") == 1
+
+
+def test_the_user_names_the_ops_that_selective_checkpointing_saves(flattened):
+    def recomputed(name, ops):
+        source = flattened("cpu", "llama3_tiny", name=name, ac="selective", ac_save=ops, seq_len=8).sources[0]
+        backward = source.partition("def layers_backward")[2]
+        assert "rng_state" not in source, "the model draws nothing"
+        return {
+            op for op in ("silu", "_scaled_dot_product_flash_attention_for_cpu") if f"aten.{op}.default" in backward
+        }
+
+    assert recomputed("a", ["attention"]) == {"silu"}
+    assert recomputed("b", "mm, aten.silu.default") == {"_scaled_dot_product_flash_attention_for_cpu"}
+    with pytest.raises(FlatstepError, match="Did you mean silu"):
+        recomputed("c", ["sillu"])
+
+
+def test_autocast_is_a_setting(flattened):
+    source = flattened("cpu", "llama3_tiny", autocast=True, seq_len=8).sources[0]
+    assert "dtype=torch.bfloat16" in source and 'wq.weight"]  # f32' in source
+
+
+def test_buffers_that_are_assigned_are_updated_and_their_layers_fold(flattened):
+    source = flattened("cpu", workload("assigns_buffers")).sources[0]
+    assert "aten.copy_.default(average" in source and "for i in range(1, 3):" in source
+
+
+@pytest.mark.parametrize("name", ["reads_an_item", "reads_a_list", "selects_by_mask"])
+def test_numbers_and_sizes_that_depend_on_the_data_stay_variables(flattened, name):
+    source = flattened("cpu", workload(name)).sources[0]
+    assert "expect(" not in source and ("[?, 2]" in source or "# float" in source)
+
+
 def test_the_folder_runs_without_flatstep(flattened, tmp_path):
     files = flattened("cpu", workload("constants"))
     assert f"{files.name}_constants.pt" in files.support
@@ -80,61 +107,30 @@ print(bool(loss.isfinite()), sorted(grads), grads["a"].data_ptr() != grads["b"].
     assert result.stdout.strip() == "True ['a', 'b', 'inf.bias', 'inf.weight'] True", result.stderr
 
 
-@pytest.mark.parametrize("target", ["cpu_fsdp3", "cpu_fsdp4"])
-def test_fsdp_packs_as_fully_shard_does_where_the_packing_shows(flattened, target):
-    source = flattened(target, workload("odd_sizes")).sources[0]
-    assert source.count("unshard(layer, ") == 2, "each layer is gathered in forward, and again in backward"
-
-
-def test_embeddings_beside_the_layers_are_no_blocks(flattened):
-    source = flattened("cpu_fsdp2", workload("tied_gpt")).sources[0]
-    assert 'UNITS |= {f"parts.h.{i}.": H_SHAPES for i in range(2)}' in source and source.count("UNITS |=") == 1
-
-
-def test_fsdp_with_mixed_precision_and_checkpointing(flattened, tmp_path):
-    (tmp_path / "targets/cpu_fsdp3").mkdir(parents=True)
-    settings = 'model = "llama3_tiny"\nseq_len = 8\ndtype = "bfloat16"\nmixed_precision = true\nac = "full"\n'
-    (tmp_path / "targets/cpu_fsdp3/mixed.toml").write_text(settings)
-    assert ".to(torch.bfloat16)" in flattened("cpu_fsdp3", "mixed").sources[0]
-
-
-@pytest.mark.parametrize("target", ["cpu_tp2", "cpu_tp2_fsdp2"])
-def test_ranks_differ_in_their_constants_alone(flattened, target):
-    sources = flattened(target, "llama3_tiny", seq_len=8).sources
-    heads, bodies = zip(*(source.split(CONSTANTS_END) for source in sources), strict=True)
-    assert len(set(bodies)) == 1 and len(set(heads)) == len(sources)
-    assert " = 256\n" in heads[1], "rank 1 has the second half of the vocabulary"
-    assert 'groups["tp"]' in bodies[0]
-
-
-@pytest.mark.parametrize(("target", "kind"), [("cpu", "llama"), ("cpu", "gpt2"), ("cpu_tp2", "llama")])
-def test_hugging_face_models_flatten_from_a_config(flattened, tmp_path, target, kind):
-    sizes = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 4, "vocab_size": 50}
-    sizes |= {"intermediate_size": 24, "num_key_value_heads": 2, "tie_word_embeddings": True}
-    (tmp_path / "tiny").mkdir()
-    (tmp_path / "tiny/config.json").write_text(json.dumps({"model_type": kind, **sizes}))
-    assert "in reversed(range(" in flattened(target, f"hf:{tmp_path / 'tiny'}", seq_len=8).sources[0]
-
-
 @pytest.mark.parametrize(
     ("target", "name", "message"),
     [
-        ("cpu", "reads_an_item", r"workloads.py, line \d+ reads a value"),
-        ("cpu", "reads_a_list", r"workloads.py, line \d+ reads a value"),
-        ("cpu", "counts_nonzeros", r"workloads.py, line \d+ reads a value"),
-        ("cpu", "keeps_state_in_python", "does not repeat itself"),
-        ("cpu", "not_repeatable", "does not repeat itself"),
-        ("cpu", "draws_in_python", "Python's or numpy's random generator"),
-        ("cpu", "outside_parameter", "not in the Workload's model"),
+        ("cpu", "unsteady_branch", f"{LINE} reads a value"),
+        ("cpu", "counts_nonzeros", f"{LINE} reads a value"),
+        ("cpu", "counts_its_batches", "reads a value that was 1"),
+        ("cpu", "keeps_state_in_python", f"does not repeat itself.*{LINE} uses a value from outside torch"),
+        ("cpu", "not_repeatable", f"does not repeat itself.*{LINE}"),
+        ("cpu", "draws_in_python", f"{LINE} draws from Python's or numpy's random generator"),
+        ("cpu", "outside_parameter", f"{LINE} uses a parameter .* not in the Workload's model"),
+        ("cpu", "grows_a_buffer", rf"{LINE} sets the buffer seen to f32\[7, 2\]"),
+        ("cpu", "reentrant", f"{LINE} checkpoints with use_reentrant=True"),
+        ("cpu", "own_generator", f"{LINE} .*Generator"),
         ("cpu", "not_finite", "the loss is not finite"),
         ("cpu", "all_zero", "every gradient is zero"),
         ("cpu", "vector_loss", "scalar"),
         ("cpu", "raises", r"no such checkpoint\nworkloads.py, line \d+, in raises"),
         ("cpu", "no_workload", "must return a flatten.Workload"),
         ("cpu", "stak", "no function stak. Did you mean stack"),
-        ("cpu_tp2", "odd_sizes", "needs a tensor-parallel plan"),
+        ("cpu_tp2", "odd_sizes", "has no tp_plan"),
+        ("cpu_tp2", "unties", "3.weight is tied to 0.weight"),
+        ("cpu_ep2", "stack", "has no ep_plan"),
         ("cpu_fsdp2", "tied_frozen_and_unused", "`blocks` that share nothing"),
-        ("cpu_fsdp2", "ranks_differ", "Ranks 0 and 1 run different ops"),
+        ("cpu_fsdp2", "ranks_differ", f"Ranks 0 and 1 run different ops.*{LINE}"),
     ],
 )
 def test_what_cannot_be_proven_is_refused_and_leaves_no_file(flattened, tmp_path, target, name, message):

@@ -6,6 +6,7 @@ from flatten.errors import FlatstepError
 from flatten.models.spec import locate_model
 from flatten.settings import settings_text
 from flatten.stored import StoredWorkload
+from flatten.target import Target
 
 
 def store(root, text, name="mine"):
@@ -58,7 +59,7 @@ def test_a_models_file_beside_the_root_stays_relative_within_the_repository(tmp_
     (tmp_path / "gpt.py").touch()
     stored = StoredWorkload.select("cpu", root=tmp_path / "exp/one", model=f"{tmp_path}/gpt.py:build")
     assert stored.settings.model == "../../gpt.py:build"
-    assert locate_model(stored.settings.model, stored.root, tp=1) == f"{tmp_path}/gpt.py:build"
+    assert locate_model(stored.settings.model, stored.root, Target("cpu")) == f"{tmp_path}/gpt.py:build"
 
 
 def test_a_new_name_starts_from_the_only_workload_and_never_from_the_default(tmp_path):
@@ -85,7 +86,7 @@ def test_a_file_saved_on_windows_is_read(tmp_path):
         ('model = "llama3_tiny"\nac = "some"', "'none', 'selective' or 'full'"),
         ('format = 2\nmodel = "llama3_tiny"', "has format 2"),
         ("", "'model' is missing"),
-        (b"\xff\xfem\x00", "not UTF-8"),
+        (b"caf\xe9", "not UTF-8"),
     ],
 )
 def test_a_broken_file_is_named_with_its_fault(tmp_path, text, message):
@@ -98,3 +99,23 @@ def test_a_changed_setting_keeps_the_files_comments(tmp_path):
     path = store(tmp_path, '# mine\nmodel = "llama3_tiny"\nseq_len = 16  # short\n')
     text = settings_text(StoredWorkload.select("cpu", root=tmp_path, seq_len=32).settings, path)
     assert text.startswith('# mine\nmodel = "llama3_tiny"\nseq_len = 32  # short\n')
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_workload_file_is_read_as_people_type_it_and_keeps_their_spelling(tmp_path, encoding):
+    file = tmp_path / "mes modèles/targets/H100-SM90_FSDP4_TP2/Modèle un.TOML"
+    file.parent.mkdir(parents=True)
+    file.write_bytes(
+        'Model = " LLAMA3_8B"\r\nSeq-Len = 16  # short\r\nDTYPE = "BF16"\r\nac = "Full"\r\n'.encode(encoding)
+    )
+    stored = StoredWorkload.select("h100-sm90_tp2_fsdp4", root=file.parents[2], seq_len=32)
+    assert (stored.name, stored.settings_file) == ("Modèle un", file)
+    assert (stored.settings.model, stored.settings.dtype, stored.settings.ac) == ("llama3_8b", "bfloat16", "full")
+    assert "Seq-Len = 32  # short" in settings_text(stored.settings, file)
+
+
+def test_a_key_that_is_set_in_two_spellings_is_refused(tmp_path):
+    (tmp_path / "targets/cpu").mkdir(parents=True)
+    (tmp_path / "targets/cpu/a.toml").write_text('model = "llama3_tiny"\nseq_len = 8\nSEQ_LEN = 16\n')
+    with pytest.raises(FlatstepError, match="sets seq_len twice"):
+        StoredWorkload.select("cpu", root=tmp_path)

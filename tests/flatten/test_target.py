@@ -15,6 +15,9 @@ H100 = Card("NVIDIA H100 80GB HBM3", "sm90")
         ("cpu_tp2_fsdp4", "cpu_tp2_fsdp4", 8),
         ("H100-SM90_FSDP4_TP2", "h100-sm90_tp2_fsdp4", 8),
         ("mi300x-gfx942_fsdp8", "mi300x-gfx942_fsdp8", 8),
+        ("h100-sm90_ep8_fsdp8", "h100-sm90_fsdp8_ep8", 8),
+        ("cpu_dp3_fsdp2", "cpu_fsdp2_dp3", 6),
+        ("cpu_ep2", "cpu_ep2", 2),
     ],
 )
 def test_a_fingerprint_has_one_spelling(typed, canonical, ranks):
@@ -30,10 +33,17 @@ def test_a_malformed_fingerprint_is_refused(typed):
         Target.parse(typed)
 
 
-@pytest.mark.parametrize("axis", ["pp", "cp", "dp", "ep"])
+@pytest.mark.parametrize("axis", ["pp", "cp"])
 def test_other_axes_are_not_offered_yet(axis):
     with pytest.raises(FlatstepError, match=f"{axis} is not offered yet"):
         Target.parse(f"cpu_{axis}2")
+
+
+def test_ep_borrows_the_data_parallel_ranks():
+    assert Target.parse("cpu_tp2_fsdp4_dp3_ep2").expert_mesh == {"edp": 3, "efsdp": 2, "ep": 2, "tp": 2}
+    assert Target.parse("cpu_dp4_ep2").expert_mesh == {"edp": 2, "ep": 2}
+    with pytest.raises(FlatstepError, match="must divide fsdp"):
+        Target.parse("cpu_fsdp2_ep4")
 
 
 @pytest.mark.parametrize(

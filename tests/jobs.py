@@ -1,0 +1,58 @@
+"""Worker jobs that look at what the product's own jobs do not report."""
+
+import ctypes
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from flatten import sharding
+from flatten.rank import Rank
+
+
+class MallocInfo(ctypes.Structure):
+    _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+
+mallinfo = ctypes.CDLL(None).mallinfo2
+mallinfo.restype = MallocInfo
+
+
+def allocated_bytes():
+    counts = mallinfo().counts
+    return counts[4] + counts[7]  # mapped blocks, and the heap's
+
+
+class Sampler(TorchDispatchMode):
+    peak = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        self.peak = max(self.peak, allocated_bytes())
+        return result
+
+
+class Inspector(Rank):
+    def allocated_peak(self):
+        """The most that malloc has out after any op, weights included. Resident memory would be noisy."""
+        self.sample(seed=0)
+        self.prepare(seed=1)
+        before = allocated_bytes()
+        with Sampler() as sampler:
+            self.run()
+        return sampler.peak - before + self.inputs.own_bytes
+
+    def gradient_norms(self, batches):
+        """Of the mean loss over `batches` batches, from whole weights that are the same on any target."""
+        model, generator = self.workload.model, torch.Generator().manual_seed(0)
+        for param in model.parameters():
+            whole = torch.randn(param.shape, generator=generator) / 5
+            sharding.local(param).data.copy_(sharding.own_part(param, whole))
+        own = range(self.mesh.data_rank, batches, self.mesh.target.data_ranks)
+        for seed in own:
+            self.step(self.workload.batch(torch.Generator().manual_seed(seed)), loss_scale=1 / len(own))
+        grads = {name: param.grad for name, param in model.named_parameters()}
+        return {name: float((g.full_tensor() if sharding.is_sharded(g) else g).norm()) for name, g in grads.items()}
+
+    def weight_sums(self):
+        params = self.workload.model.named_parameters()
+        return {name: float((p.full_tensor() if sharding.is_sharded(p) else p).double().sum()) for name, p in params}
