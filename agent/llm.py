@@ -9,7 +9,7 @@ from agent.proposal import Context, Proposal
 from agent.providers import Provider
 from bench.gate import Gate
 from bench.result import mebibytes
-from flatten import kit
+from flatten.kit import library
 from flatten.rank_files import kit_name, rank_file_name
 from flatten.redaction import redact
 from flatten.session import Session
@@ -52,7 +52,7 @@ class LLM:
             conditions=self._gate.survey.conditions,
             memory_budget=mebibytes(self._gate.survey.memory_budget_bytes),
             rule=self._gate.rule,
-            compiler_flags=kit.FLAGS if kit.find_compiler() else None,
+            compiler_flags=library.FLAGS if library.find_compiler() else None,
             kit_name=kit_name(stored.name),
             file_name=rank_file_name(stored.name, 0),
             file=incumbent.text,

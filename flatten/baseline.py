@@ -6,8 +6,9 @@ from pathlib import Path
 
 from flatten.errors import FlatstepError
 from flatten.manifest import Manifest
+from flatten.kit import kit_files
 from flatten.proof import proven_files
-from flatten.rank_files import RankFiles, constants_name, kit_name, manifest_name, rank_file_name
+from flatten.rank_files import RankFiles, constants_name, manifest_name, rank_file_name
 from flatten.session import Session
 from flatten.settings import settings_text
 
@@ -65,12 +66,12 @@ def _keep_measured_peak(session: Session, files: RankFiles, manifest: Manifest) 
 def _own_files(session: Session, folder: Path) -> list[Path]:
     name = session.stored.name
     names = [rank_file_name(name, rank) for rank in range(session.stored.target.world_size)]
-    names += [manifest_name(name), kit_name(name), constants_name(name)]
+    names += [manifest_name(name), *kit_files(name), constants_name(name)]
     return [folder / file for file in names if (folder / file).exists()]
 
 
 def _has_files(session: Session, folder: Path) -> bool:
-    return any(path.name != kit_name(session.stored.name) for path in _own_files(session, folder))
+    return any(path.name not in kit_files(session.stored.name) for path in _own_files(session, folder))
 
 
 def has_own_work(session: Session) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from flatten.kit import cpu_info
+from flatten.kit.library import cpu_info
 
 _VARIABLES = ("ATEN_CPU_CAPABILITY", "MKL_CBWR", "ONEDNN_MAX_CPU_ISA")
 _CUDA_VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "NVIDIA_TF32_OVERRIDE")

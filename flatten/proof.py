@@ -5,12 +5,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from flatten import kit
 from flatten.errors import FlatstepError, some_of
 from flatten.estimate import estimate
 from flatten.folding.file import print_rank_files
+from flatten.kit import kit_files
 from flatten.manifest import Manifest
-from flatten.rank_files import RankFiles, constants_name, kit_name, manifest_name
+from flatten.rank_files import RankFiles, constants_name, manifest_name
 from flatten.room import require_room
 from flatten.session import Session, new_seed
 from flatten.trace import Mode, Trace
@@ -80,7 +80,7 @@ class _Proof:
         stored, name = self._stored, self._stored.name
         layouts, expected = self._eager
         manifest = Manifest(target=str(stored.target), settings=stored.settings, **layouts, **facts)
-        support = {manifest_name(name): manifest.text().encode(), kit_name(name): Path(kit.__file__).read_bytes()}
+        support = {manifest_name(name): manifest.text().encode(), **kit_files(name)}
         if self.constants.exists():
             support[self.constants.name] = self.constants.read_bytes()
         try:

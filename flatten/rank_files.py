@@ -28,6 +28,10 @@ def kit_name(name: str) -> str:
     return f"{name}_kit.py"
 
 
+def kit_header_name(name: str) -> str:
+    return f"{name}_kit.h"
+
+
 def constants_name(name: str) -> str:
     return f"{name}_constants.pt"
 
@@ -61,7 +65,7 @@ class RankFiles:
     @classmethod
     def read(cls, folder: Path, name: str, world_size: int) -> "RankFiles":
         parts = [read_source(folder / rank_file_name(name, rank)) for rank in range(world_size)]
-        beside = [folder / spell(name) for spell in (manifest_name, kit_name, constants_name)]
+        beside = [folder / spell(name) for spell in (manifest_name, kit_name, kit_header_name, constants_name)]
         support = {path.name: path.read_bytes() for path in beside if path.exists()}
         return cls(name, tuple(source for _, source in parts), support, header=parts[0][0])
 

@@ -9,8 +9,9 @@ REWRITES = {
     "bucket_gathers": "bucket gathers",
     "bucket_reductions": "bucket reductions",
     "clean_up": "clean up the graph",
-    "direct_calls": "call ATen directly",
     "fuse_pointwise": "fuse pointwise chains",
+    "native_driver": "run matmuls, sums and attention from C++, in planned buffers",
+    "direct_calls": "call ATen directly",
 }
 
 

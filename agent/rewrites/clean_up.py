@@ -17,7 +17,7 @@ def rewrite(program: Program) -> str:
         _save_each_value_once(stores, pops)
     for function in program.functions:
         _simplify(function)
-        _drop_dead_code(function)
+        function.drop_dead_code()
     return program.render()
 
 
@@ -79,17 +79,6 @@ def _exposed(function: Function) -> set[str]:
         if not op or op.writes or (op.may_alias and exposed.intersection(statement.writes)):
             exposed.update(statement.reads)
     return exposed
-
-
-def _drop_dead_code(function: Function) -> None:
-    needed: set[str] = set()
-    for statement in reversed(list(function.statements)):
-        op = function.op(statement)
-        is_pure = op.is_pure if op else statement.code.partition(" = ")[2].startswith(("weights[", "batch["))
-        if is_pure and statement.writes and needed.isdisjoint(statement.writes) and len(function.statements) > 1:
-            function.statements.remove(statement)
-        else:
-            needed.update(statement.reads)
 
 
 _Ends = list[tuple[Function, Statement]]

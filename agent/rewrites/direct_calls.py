@@ -48,11 +48,7 @@ def _respell(statement: Statement, op: Op, function: Function, namespace: dict[s
         if len(op.args) == 2 and isinstance(op.args[1], list):  # x.view(2, 3) parses in half the time of a list
             methods.insert(0, f"{op.source}.{name}({rest[1:-1]})")
         spellings = methods + spellings if name in RELAYOUTS else spellings + methods
-    tensors = {
-        read: torch.empty_strided(layout.shape, layout.strides, dtype=getattr(torch, layout.dtype), device="meta")
-        for read in statement.reads
-        if (layout := function.layouts.get(read))
-    }
+    tensors = {read: function.layouts[read].on_meta() for read in statement.reads if read in function.layouts}
     expected = _first_dispatch(call, namespace, tensors)
     for spelling in spellings:
         if expected and _first_dispatch(spelling, namespace, tensors) == expected:

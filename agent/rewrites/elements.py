@@ -1,7 +1,7 @@
 """How one element of an op's result follows from elements of its arguments, as C++.
 
 Only ops that IEEE 754 pins down are here, with ATen's order of operations. Reductions and
-transcendentals depend on the library's own code, and stay ATen calls.
+transcendentals depend on the library's own code; see `recipes`.
 """
 
 import math
@@ -14,23 +14,6 @@ from agent.rewrites.ops import Op, Variable
 from flatten.manifest import Layout
 
 C_TYPES = {"float32": "float", "float64": "double", "bfloat16": "bf16"}
-
-PRELUDE = """\
-#define FOR(i, begin, end) for (long i = begin; i < end; ++i)
-template <class T> inline T square(T x) { return x * x; }
-template <class T> inline T cube(T x) { return x * x * x; }
-inline float rsqrt(float x) { return 1 / __builtin_sqrtf(x); }
-inline double rsqrt(double x) { return 1 / __builtin_sqrt(x); }"""
-
-BF16 = """\
-struct bf16 {  // computes as a float, and rounds to nearest even
-  unsigned short bits;
-  bf16(float x) {
-    unsigned u = __builtin_bit_cast(unsigned, x);
-    bits = x != x ? 0x7fc0 : (u + 0x7fff + (u >> 16 & 1)) >> 16;
-  }
-  operator float() const { return __builtin_bit_cast(float, unsigned(bits) << 16); }
-};"""
 
 
 class Position(NamedTuple):

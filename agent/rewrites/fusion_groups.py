@@ -3,13 +3,10 @@
 import math
 from dataclasses import dataclass, replace
 
-import torch
-
 from agent.rewrites.elements import VIEWS, Rule, rule_for
 from agent.rewrites.loops import Kernel
 from agent.rewrites.ops import RELAYOUTS, Op
 from agent.rewrites.program import Function, Statement
-from flatten.manifest import Layout
 
 _MOST_STATEMENTS = 32
 
@@ -44,7 +41,7 @@ class _Finder:
             op, layout = function.op(statement), self._layouts.get(statement.target or "")
             if op and layout:
                 self._ops[statement] = op = self._out_of_place(statement, op)
-                if (op.name in VIEWS or _is_dense(layout)) and (rule := rule_for(op, layout, self._layouts)):
+                if (op.name in VIEWS or layout.is_dense) and (rule := rule_for(op, layout, self._layouts)):
                     self._rules[statement] = rule
 
     def groups(self) -> list[Group]:
@@ -52,7 +49,7 @@ class _Finder:
         for last in reversed(self._function.statements):
             if last in self._rules and last not in self._taken and self._ops[last].name not in VIEWS:
                 group = self._describe(self._grow(last), last)
-                if len(group.statements) > 1 and group.results:  # one op alone is ATen's to do
+                if group.results:
                     self._taken.update(group.statements)
                     groups.append(group)
         return groups[::-1]
@@ -114,8 +111,3 @@ class _Finder:
             return None
         view, source = self._layouts[statement.writes[0]], self._layouts[op.source]
         return op.source if (view.dtype, math.prod(view.shape)) == (source.dtype, math.prod(source.shape)) else None
-
-
-def _is_dense(layout: Layout) -> bool:
-    tensor = torch.empty_strided(layout.shape, layout.strides, device="meta")
-    return tensor.untyped_storage().nbytes() == tensor.nbytes and 0 not in layout.strides

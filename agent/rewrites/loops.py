@@ -1,5 +1,6 @@
 """Print a kernel: a loop nest for each output, with every value that is no output computed in place."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ from agent.rewrites.elements import C_TYPES, Index, Position, Rule
 from flatten.manifest import Layout
 
 _MOST_NESTS = 16
+_GRAIN = 32768  # fewer elements are not worth a second thread
 
 
 class TooIntricate(Exception):
@@ -23,7 +25,7 @@ class Kernel:
     """How to compute each value that the kernel makes, its outputs included."""
     layouts: Mapping[str, Layout]
 
-    def source(self) -> str:
+    def source(self, threads: int) -> str:
         """The C++ after the function's name. It names no variable of the file, so that like kernels are equal."""
         pointers = {name: f"in{n}" for n, name in enumerate(self.inputs)}
         results = {name: f"out{n}" for n, name in enumerate(self.outputs)}
@@ -37,7 +39,7 @@ class Kernel:
             while boxes:
                 box = boxes.pop(0)
                 try:
-                    nests.append(_Nest(self, pointers, box).text(output, results[output]))
+                    nests.append(_Nest(self, pointers, box).text(output, results[output], threads))
                 except _Split as split:
                     loop, at = split.args
                     halves = ((box[loop][0], at), (at, box[loop][1]))
@@ -80,7 +82,7 @@ class _Nest:
             raise _Split(position.loop, border - position.offset)
         return begin + position.offset < border
 
-    def text(self, output: str, pointer: str) -> str:
+    def text(self, output: str, pointer: str, threads: int) -> str:
         layout = self._kernel.layouts[output]
         index = tuple(Position(dim if size > 1 else None) for dim, size in enumerate(layout.shape))
         root = self._kernel.rules[output](self, index)
@@ -107,9 +109,13 @@ class _Nest:
             terms = [f"{strides[d]} * {i}" if strides[d] != 1 else i for d, i in counters.items() if strides[d]]
             return " + ".join([*terms, *([str(offset)] if offset or not terms else [])]).replace("+ -", "- ")
 
-        head = "".join(f"FOR({counters[dim]}, {begin}, {end}) " for dim, (begin, end) in loops.items())
+        heads = [f"FOR({counters[dim]}, {begin}, {end}) " for dim, (begin, end) in loops.items()]
         body = re.sub(r"@(\d+)@", address, "".join(f"    {statement}\n" for statement in statements))
-        return f"  {head}{{\n{body}  }}\n"
+        if threads == 1 or math.prod(end - begin for begin, end in loops.values()) <= _GRAIN:
+            return f"  {''.join(heads)}{{\n{body}  }}\n"
+        begin, end = next(iter(loops.values()))
+        heads[0] = f"parallel({begin}, {end}, 1, [=](long first, long last) {{ FOR(i, first, last) "
+        return f"  {''.join(heads)}{{\n{body}  }} }});\n"
 
     def _access(self, pointer: str, name: str, index: Index) -> str:
         strides, offset = [0] * len(self._box), 0

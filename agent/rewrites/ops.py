@@ -53,6 +53,7 @@ class Op:
         """Whether the result follows from the arguments, and making it has no other effect."""
         overloads = _overloads(self.name)
         is_random = any(torch.Tag.nondeterministic_seeded in each.tags for each in overloads)
+        is_random = is_random and (self.by_name() or {}).get("dropout_p") != 0
         returns = all(each._schema.returns for each in overloads)
         return returns and not (self.writes or is_random or "empty" in self.name)
 
@@ -63,6 +64,17 @@ class Op:
             each.is_view or each.has_kernel_for_dispatch_key("CompositeImplicitAutograd")
             for each in _overloads(self.name)
         )
+
+    def by_name(self) -> dict[str, Any] | None:
+        """The arguments by their names in the first schema that takes them, with its defaults filled in."""
+        for overload in _overloads(self.name):
+            formals = overload._schema.arguments
+            positional = [each.name for each in formals if not each.kwarg_only]
+            given = {each.name: each.default_value for each in formals if each.has_default_value()}
+            given |= dict(zip(positional, self.args, strict=False)) | self.kwargs
+            if len(self.args) <= len(positional) and given.keys() == {each.name for each in formals}:
+                return {each.name: given[each.name] for each in formals}
+        return None
 
     @property
     def source(self) -> str | None:

@@ -92,6 +92,16 @@ class Function:
                 users.setdefault(name, []).append(statement)
         return users
 
+    def drop_dead_code(self) -> None:
+        needed: set[str] = set()
+        for statement in reversed(list(self.statements)):
+            op = self.op(statement)
+            is_pure = op.is_pure if op else statement.code.partition(" = ")[2].startswith(("weights[", "batch["))
+            if is_pure and statement.writes and needed.isdisjoint(statement.writes) and len(self.statements) > 1:
+                self.statements.remove(statement)
+            else:
+                needed.update(statement.reads)
+
     def lines(self) -> list[str]:
         lines = [Line(each.code, each.reads, each.writes, each.comment) for each in self.statements]
         # What the closing lines read goes on return anyway.

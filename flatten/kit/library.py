@@ -1,10 +1,10 @@
 """Build C++ source into a library, and call its kernels on tensors.
 
 A copy of this file lies beside the rank files, so it imports only torch and the standard library.
+The source may start with `#include "kit.h"`, which is the header of the same name as this file.
 
     library = Library('extern "C" void twice(const float* x, float* y) { ... }')
-    vector = (torch.float32, (64,), (1,))  # dtype, shape, strides
-    twice = library.kernel("twice", inputs=[vector], outputs=[vector])
+    twice = library.kernel("twice", "f32[4, 8] strides [1, 4] -> f32[4, 8]")
     y = twice(x)
 """
 
@@ -14,17 +14,22 @@ import functools
 import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 # Nothing here may change a result: no contraction to FMA, no reassociation, no flush to zero.
 FLAGS = "-std=c++17 -O3 -march=native -ffp-contract=off -fno-math-errno -fno-trapping-math -shared -fPIC"
+FLAGS += " -fvisibility-inlines-hidden" + " -mprefer-vector-width=512" * (platform.machine() == "x86_64")
+INCLUDE = '#include "kit.h"'
 
 Layout = tuple[Any, tuple[int, ...], tuple[int, ...]]
+_LAYOUT = re.compile(r"\s*(\w+)\[([\d, ]*)\](?: strides \[([\d, ]*)\])?\s*(?:,|$)")
+_DTYPES = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint"}
 
 
 def find_compiler() -> list[str] | None:
@@ -47,6 +52,10 @@ def cpu_info(*keys: str) -> str:
 
 def build(source: str) -> Path:
     """The shared library for `source`. Of several ranks that ask at once, one builds and the rest wait."""
+    if INCLUDE in source:
+        above, _, below = source.partition(INCLUDE)
+        header, line = Path(__file__).with_suffix(".h").read_text("utf-8"), above.count("\n") + 1
+        source = f'{above}#line 1 "kit.h"\n{header}\n#line {line} "source"\n{below}'
     # -march=native ties a binary to this CPU, and machines may share the cache.
     key = "\0".join([source, FLAGS, cpu_info("flags", "Features")])
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "flatstep")
@@ -67,35 +76,52 @@ def build(source: str) -> Path:
     return library
 
 
+def parse_layouts(text: str) -> list[Layout]:
+    """`f32[4, 8], i64[2, 3] strides [1, 2]` as each tensor's dtype, shape and strides."""
+    import torch
+
+    if _LAYOUT.sub("", text).strip():
+        raise ValueError(f"Write layouts as in 'f32[4, 8], i64[2, 3] strides [1, 2]', not {text!r}")
+    layouts = []
+    for found in _LAYOUT.finditer(text):
+        dtype = getattr(torch, re.sub(r"^(b?f|i|u)(?=\d)", lambda short: _DTYPES[short[0]], found[1]))
+        shape, strides = (tuple(map(int, re.findall(r"\d+", numbers or ""))) for numbers in found.groups()[1:])
+        layouts.append((dtype, shape, strides or torch.empty(shape, device="meta").stride()))
+    return layouts
+
+
 class Library:
     def __init__(self, source: str) -> None:
         self.cdll = ctypes.CDLL(str(build(source)))
 
-    def kernel(self, name: str, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> Callable[..., Any]:
+    def kernel(self, name: str, signature: str) -> Callable[..., Any]:
         """Wrap `void name(input pointers..., output pointers...)` as a function of the input tensors.
 
-        It checks each input's layout, and returns new tensors: one, or a tuple of several.
+        `signature` is `input layouts -> output layouts`. The function checks each input's layout, and
+        returns new tensors: one, or a tuple of several.
         """
         import torch
 
+        takes, _, gives = signature.partition("->")
+        inputs, outputs = parse_layouts(takes), parse_layouts(gives)
         function = self.cdll[name]
         function.argtypes = [ctypes.c_void_p] * (len(inputs) + len(outputs))
         function.restype = None
-        expected = [(dtype, tuple(shape), tuple(strides)) for dtype, shape, strides in inputs]
 
         def refuse(*tensors: Any) -> None:
-            found = [(x.dtype, tuple(x.shape), x.stride(), x.device.type) for x in tensors]
-            raise ValueError(f"{name} takes CPU tensors of (dtype, shape, strides) {expected}, not {found}")
+            for number, (x, layout) in enumerate(zip(tensors, inputs, strict=True)):
+                if (found := (x.dtype, tuple(x.shape), x.stride())) != layout or not x.is_cpu:
+                    raise ValueError(f"Input {number} of {name} is {found} on {x.device}, not {layout} on cpu")
 
         # Written out for this kernel: on small tensors, loops over the arguments cost more than the kernel.
         xs, ys = [f"x{n}" for n in range(len(inputs))], [f"y{n}" for n in range(len(outputs))]
         checks = [
             f"{x}.stride() == {strides} and {x}.shape == {shape} and {x}.dtype is {dtype} and {x}.is_cpu"
-            for x, (dtype, shape, strides) in zip(xs, expected, strict=True)
+            for x, (dtype, shape, strides) in zip(xs, inputs, strict=True)
         ]
         lines = [f"def call({', '.join(xs)}):", f"if not ({' and '.join(checks) or True}): refuse({', '.join(xs)})"]
         for y, (dtype, shape, strides) in zip(ys, outputs, strict=True):
-            lines.append(f"{y} = empty({tuple(shape)}, {tuple(strides)}, dtype={dtype}, device=cpu)")
+            lines.append(f"{y} = empty({shape}, {strides}, dtype={dtype}, device=cpu)")
         lines += [f"function({', '.join(f'{each}.data_ptr()' for each in xs + ys)})", f"return {', '.join(ys)}"]
         scope: dict[str, Any] = {"torch": torch, "function": function, "refuse": refuse, "cpu": torch.device("cpu")}
         scope["empty"] = torch.empty_strided

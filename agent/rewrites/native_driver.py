@@ -1,0 +1,135 @@
+"""Turn each run of kernels, matmuls, sums, activations and attention into one C++ function.
+
+Its views become addresses and its temporaries share planned scratch memory. Only what the rest of the
+file reads is still a tensor.
+"""
+
+import ast
+import re
+import textwrap
+from collections import Counter
+from string import Template
+
+from agent.rewrites.buffers import Life, plan_buffers
+from agent.rewrites.elements import C_TYPES
+from agent.rewrites.kernels import Kernels, signature
+from agent.rewrites.native_ops import native_code
+from agent.rewrites.native_runs import Address, Run, find_views, schedule
+from agent.rewrites.program import Function, Program, Statement
+
+_CPP_WORDS = """alignas alignof asm auto bf16 bitand bitor case catch char compl const constexpr decltype default delete
+do double enum explicit export extern false friend goto inline linux long mutable namespace new noexcept nullptr operator
+private protected public register scratch short signed sizeof static struct switch template this throw true typedef
+typeid typename union unix unsigned using virtual void volatile xor"""
+
+
+def rewrite(program: Program) -> str:
+    kernels = Kernels(program)
+    code = native_code(program, kernels)
+    sources, bindings, absorbed = [], {}, Counter[str]()
+    for function in program.functions:
+        known = {each for each in function.statements if each in code and _has_c_types(function, each)}
+        views = find_views(function, program.namespace)
+        drivers, statements = [], []
+        for each in schedule(function, known, views):
+            if isinstance(each, Statement):
+                statements.append(each)
+            elif len(each.members) == 1 and not function.op(each.members[0]):
+                statements += each.members  # already one call
+            else:
+                drivers.append(_Driver(function, each, views))
+                statements.append(drivers[-1].call)
+        if not drivers:
+            continue
+        function.statements = statements
+        function.drop_dead_code()
+        for driver in drivers:
+            absorbed.update(name for member in driver.run.members for name in member.reads)
+            name = kernels.new_name(f"{function.node.name}_native")
+            if driver.connect(name):
+                sources.append(driver.source(name, code))
+                bindings[name] = (name, driver.signature())
+    if not sources:
+        return program.source
+    uses = Counter(node.id for node in ast.walk(program.tree) if isinstance(node, ast.Name))
+    for name in kernels.bound:
+        if absorbed[name] and uses[name] == absorbed[name] + 1:
+            kernels.unbind(name)
+    kernels.add(sources, bindings)
+    return program.render()
+
+
+def _has_c_types(function: Function, statement: Statement) -> bool:
+    names = (name for name in (*statement.reads, *statement.writes) if name in function.layouts)
+    return all(function.layouts[name].dtype in C_TYPES for name in names)
+
+
+class _Driver:
+    def __init__(self, function: Function, run: Run, views: dict[str, Address]) -> None:
+        self._function, self._layouts, self.run, self._views = function, function.layouts, run, views
+        bases = (self._address(name).base for member in run.members for name in member.reads if name in self._layouts)
+        self._inputs = [name for name in dict.fromkeys(bases) if name not in run.made]
+        self._outputs: dict[str, str] = {}  # the name that the file has for each
+        self.call = Statement(f"run({', '.join(self._inputs)})")
+
+    def connect(self, name: str) -> bool:
+        """Make `call` give what the function still reads. False if that is nothing."""
+        function, users = self._function, self._function.users()
+        for member in self.run.members:
+            self._outputs |= {made: self._last_view(made, users) for made in member.writes if users.get(made)}
+        if not self._outputs:
+            function.statements.remove(self.call)
+            return False
+        self.call.set_code(f"{', '.join(self._outputs.values())} = {name}({', '.join(self._inputs)})")
+        return True
+
+    def signature(self) -> str:
+        return signature(*([self._layouts[name] for name in side] for side in (self._inputs, self._outputs.values())))
+
+    def source(self, name: str, code: dict[Statement, str]) -> str:
+        members = self.run.members
+        taken = {*_CPP_WORDS.split(), *re.findall(r"(?<![$\w])\w+", " ".join(code[each] for each in members))}
+        spelt = {each: self._outputs.get(each, each) for each in (*self._inputs, *self.run.made)}
+        spelt = {each: f"{text}_" if text in taken else text for each, text in spelt.items()}
+
+        def pointer(each: str) -> str:
+            return f"{'const ' * (each in self._inputs)}{C_TYPES[self._layouts[each].dtype]}* {spelt[each]}"
+
+        def address(each: str) -> str:
+            base, offset = self._address(each)
+            return f"({spelt[base]} + {offset})" if offset else spelt[base]
+
+        offsets, nbytes = plan_buffers(self._temporaries())
+        lines = [f"Scratch scratch({nbytes});"] * bool(offsets)
+        for member in members:
+            for each in filter(offsets.__contains__, member.writes):
+                kind = f"<{C_TYPES[self._layouts[each].dtype]}>".replace("<float>", "")
+                lines.append(f"{pointer(each)} = scratch.at{kind}({offsets[each]});  // {self._layouts[each]}")
+            tensors = (each for each in (*member.reads, *member.writes) if each in self._layouts)
+            lines += Template(code[member]).substitute({each: address(each) for each in tensors}).split("\n")
+        head = f'extern "C" void {name}({", ".join(map(pointer, [*self._inputs, *self._outputs]))}) {{'
+        return "\n".join([head, textwrap.indent("\n".join(lines), "  "), "}"])
+
+    def _address(self, name: str) -> Address:
+        return self._views.get(name, Address(name, 0))
+
+    def _last_view(self, name: str, users: dict[str, list[Statement]]) -> str:
+        """If all that reads `name` is a view of the whole of it, the kernel gives that view, and so on."""
+        user, *others = users[name]
+        view = user.target or ""
+        if others or self._views.get(view) != Address(self._address(name).base, 0) or not users[view]:
+            return name
+        if not (self._layouts[view].is_dense and self._layouts[view].extent == self._layouts[name].extent):
+            return name
+        self._function.statements.remove(user)
+        return self._last_view(view, users)
+
+    def _temporaries(self) -> dict[str, Life]:
+        lives: dict[str, Life] = {}
+        for step, member in enumerate(self.run.members):
+            for base in (self._address(name).base for name in member.reads):
+                if base in lives:
+                    lives[base] = lives[base]._replace(last=step)
+            made = (name for name in member.writes if name not in self._outputs)
+            lives |= {name: Life(self._layouts[name].nbytes, step, step) for name in made}
+        return lives

@@ -1,0 +1,87 @@
+"""Find the statements that C++ can stand for: calls of the file's kernels, and ops whose recipe passes its probe."""
+
+import ast
+from collections.abc import Iterator
+from string import Template
+from typing import NamedTuple
+
+from agent.rewrites.kernels import Kernels, signature
+from agent.rewrites.probing import Probe
+from agent.rewrites.program import Function, Program, Statement
+from agent.rewrites.recipes import candidates
+
+# Staying in C++ saves more than this, since a call of ATen ends a run.
+_ALLOWANCE_S = 10e-6
+_CLEARLY_SLOWER = 1.05
+
+
+class _Form(NamedTuple):
+    """An op apart from the names of its tensors. Ops of one form share a probe."""
+
+    bodies: tuple[str, ...]
+    inputs: int
+    signature: str
+
+
+def native_code(program: Program, kernels: Kernels) -> dict[Statement, str]:
+    """Each such statement's C++, in which `$name` is a tensor's address."""
+    found: dict[Statement, str] = {}
+    users: dict[_Form, dict[Statement, list[str]]] = {}
+    probes: dict[_Form, Probe] = {}
+    for function in program.functions:
+        layouts = function.layouts
+        found |= _kernel_calls(function, kernels)
+        for statement in function.statements:
+            op = function.op(statement)
+            if not (op and op.is_pure and _binds_all_results(statement)):
+                continue
+            if bodies := candidates(op, statement.writes, layouts):
+                inputs = [name for name in dict.fromkeys(statement.reads) if name in layouts]
+                blanks = {name: f"$x{n}" for n, name in enumerate([*inputs, *statement.writes])}
+                sides = ([layouts[name] for name in side] for side in (inputs, statement.writes))
+                form = _Form(tuple(Template(body).substitute(blanks) for body in bodies), len(inputs), signature(*sides))
+                users.setdefault(form, {})[statement] = list(blanks)
+                probes.setdefault(form, Probe([statement], inputs, statement.writes, layouts, program.namespace))
+    for form, body in _choose(probes, kernels):
+        for statement, names in users[form].items():
+            found[statement] = Template(body).substitute({f"x{n}": f"${name}" for n, name in enumerate(names)})
+    return found
+
+
+def _binds_all_results(statement: Statement) -> bool:
+    match statement.node:
+        case ast.Assign([ast.Name()]):
+            return len(statement.writes) == 1
+        case ast.Assign([ast.Tuple(items) | ast.List(items)]):
+            return len(statement.writes) == len(items) > 1 and all(isinstance(item, ast.Name) for item in items)
+    return False
+
+
+def _kernel_calls(function: Function, kernels: Kernels) -> Iterator[tuple[Statement, str]]:
+    for statement in filter(_binds_all_results, function.statements):
+        match statement.node:
+            case ast.Assign(_, ast.Call(ast.Name(kernel), arguments, [])) if kernel in kernels.bound:
+                names = [*map(ast.unparse, arguments), *statement.writes]
+                if all(name in function.layouts for name in names):
+                    yield statement, f"{kernels.bound[kernel]}({', '.join(f'${name}' for name in names)});"
+
+
+def _choose(probes: dict[_Form, Probe], kernels: Kernels) -> Iterator[tuple[_Form, str]]:
+    """The best body of each form that has one with ATen's bits, and not slower than ATen."""
+    symbols, sources = {}, []
+    for form in probes:
+        count = len(form.signature.split("f32")) - 1
+        parameters = ", ".join(f"{'const ' * (n < form.inputs)}float* x{n}" for n in range(count))
+        for body in form.bodies:
+            symbols[form, body] = f"trial_{len(sources)}"
+            sources.append(f'extern "C" void {symbols[form, body]}({parameters}) {{ {body.replace("$", "")} }}')
+    library = kernels.trial(sources) if sources else None
+    for form, probe in probes.items():
+        assert library
+        bodies = {library.kernel(symbols[form, body], form.signature): body for body in form.bodies}
+        if matching := probe.matching(list(bodies)):
+            aten_s, *times = probe.seconds([probe.aten, *matching])
+            fastest_s = min(*times, aten_s + _ALLOWANCE_S)
+            good = (kernel for kernel, s in zip(matching, times, strict=True) if s <= _CLEARLY_SLOWER * fastest_s)
+            if kernel := next(good, None):
+                yield form, bodies[kernel]

@@ -1,0 +1,28 @@
+// Activations on dense floats.
+
+// ATen cuts an op among its threads, and each takes `stride` elements at a time as vectors and the rest one by
+// one. The two use different exps, so the place of an element decides its bits.
+template <class Vector, class Scalar> void elementwise(long size, long stride, Vector vector, Scalar scalar) {
+  parallel(0, size, 32768, [=](long first, long last) {
+    const long tail = last - (last - first) % stride;
+    for (long i = first; i < tail; i += LANES) vector(i);
+    for (long i = tail; i < last; ++i) scalar(i);
+  });
+}
+
+inline void silu(const float* x, float* y, long size, long stride) {
+  elementwise(
+      size, stride, [=](long i) { store(y + i, load(x + i) / (1 + sleef_exp(-load(x + i)))); },
+      [=](long i) { y[i] = x[i] / (1 + __builtin_expf(-x[i])); });
+}
+
+inline void silu_backward(const float* grad, const float* x, float* y, long size, long stride) {
+  auto vector = [=](long i) {
+    vec sigmoid = 1 / (1 + sleef_exp(-load(x + i)));
+    store(y + i, load(grad + i) * sigmoid * fma(load(x + i), 1 - sigmoid, splat(1)));
+  };
+  elementwise(size, stride, vector, [=](long i) {
+    float sigmoid = 1 / (1 + __builtin_expf(-x[i]));
+    y[i] = grad[i] * sigmoid * __builtin_fmaf(x[i], 1 - sigmoid, 1);
+  });
+}

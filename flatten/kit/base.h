@@ -1,0 +1,86 @@
+// Loops, threads, scratch memory and number formats. The kit includes no header, so that it builds in seconds.
+
+extern "C" {
+void* dlopen(const char*, int) noexcept;
+void* dlsym(void*, const char*) noexcept;
+void* aligned_alloc(unsigned long, unsigned long) noexcept;
+void free(void*) noexcept;
+[[noreturn]] void abort() noexcept;
+}
+
+// No pass of a FOR loop may read what another writes.
+#define FOR(i, begin, end) _Pragma("GCC ivdep") for (long i = (begin); i < (end); ++i)
+#define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); ++i)
+
+inline long least(long a, long b) { return a < b ? a : b; }
+inline long pieces(long count, long size) { return (count + size - 1) / size; }
+template <class T> inline T square(T x) { return x * x; }
+template <class T> inline T cube(T x) { return x * x * x; }
+inline float rsqrt(float x) { return 1 / __builtin_sqrtf(x); }
+inline double rsqrt(double x) { return 1 / __builtin_sqrt(x); }
+
+struct bf16 {  // computes as a float, and rounds to nearest even
+  unsigned short bits;
+  bf16(float x) {
+    unsigned u = __builtin_bit_cast(unsigned, x);
+    bits = x != x ? 0x7fc0 : (u + 0x7fff + (u >> 16 & 1)) >> 16;
+  }
+  operator float() const { return __builtin_bit_cast(float, unsigned(bits) << 16); }
+};
+
+// A function of the libtorch that is already loaded, or null.
+template <class Signature> Signature* torch_symbol(const char* name) {
+  const int lazily_if_loaded = 1 | 4;
+  return (Signature*)dlsym(dlopen("libtorch_cpu.so", lazily_if_loaded), name);
+}
+
+// How many threads may work on what is started from here.
+inline long free_threads() {
+  static auto* count = torch_symbol<int(unsigned*)>("torch_get_num_threads");
+  static auto* is_nested = torch_symbol<int()>("omp_in_parallel");
+  unsigned threads = 1;
+  if (count && !(is_nested && is_nested())) count(&threads);
+  return threads;
+}
+
+// Calls work(first, last) on torch's own threads, for the ranges into which ATen would cut [begin, end).
+template <class Work> void parallel(long begin, long end, long grain, Work work) {
+  using Range = void(long, long, void*);
+  static auto* start = torch_symbol<int(long, long, long, Range*, void*)>("torch_parallel_for");
+  if (!start || end - begin <= grain) return work(begin, end);
+  start(begin, end, grain, [](long first, long last, void* work) { (*(Work*)work)(first, last); }, &work);
+}
+
+// Memory that is yours until the end of the scope. Each thread keeps it for the next call.
+class Scratch {
+  struct Block {
+    char* memory;
+    long bytes;
+  };
+  static constexpr int DEEPEST = 16;
+  struct Stack {
+    Block blocks[DEEPEST];
+    int depth;
+  };
+  static Stack& own_stack() {
+    static thread_local Stack stack;
+    return stack;
+  }
+  Stack& stack = own_stack();
+  char* memory;
+
+ public:
+  explicit Scratch(long bytes) {
+    if (stack.depth == DEEPEST) abort();
+    Block& block = stack.blocks[stack.depth++];
+    if (block.bytes < bytes) {
+      free(block.memory);
+      block = {(char*)aligned_alloc(64, pieces(bytes, 64) * 64), bytes};
+      if (!block.memory) abort();
+    }
+    memory = block.memory;
+  }
+  Scratch(const Scratch&) = delete;
+  ~Scratch() { --stack.depth; }
+  template <class T = float> T* at(long byte = 0) const { return (T*)(memory + byte); }
+};

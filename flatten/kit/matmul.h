@@ -1,0 +1,101 @@
+// Matrix products with the bits of torch's BLAS.
+
+// The library itself, called as ATen calls it. One stride of each matrix must be 1.
+inline void blas(const Product& p) {
+  using Int = const int&;
+  static auto* sgemm = torch_symbol<void(const char*, const char*, Int, Int, Int, const float&, const float*, Int,
+                                         const float*, Int, const float&, float*, Int)>("sgemm_");
+  auto form = [](Matrix x) { return x.column_stride == 1 ? "n" : "t"; };
+  auto lead = [](Matrix x) { return int(x.column_stride == 1 ? x.row_stride : x.column_stride); };
+  if (!sgemm) return multiply(p, {p.k});
+  // Its matrices are column-major, so it is asked for the transposed product.
+  sgemm(form(p.b), form(p.a), p.n, p.m, p.k, p.scale, p.b.data, lead(p.b), p.a.data, lead(p.a), p.accumulate, p.c,
+        p.c_stride);
+}
+
+// Runs products of the same form as `p` on numbers of its own, to learn in which order the library adds.
+class OrderTrial {
+  static long extent(Matrix x, long rows, long columns) {
+    return pieces((rows - 1) * x.row_stride + (columns - 1) * x.column_stride + 1, 16) * 16;
+  }
+  Product p;
+  const long a_size, b_size, c_size;
+  float *a, *b, *start, *theirs, *ours;
+  unsigned state = 1;
+
+  void draw(float* x, long size, float magnitude) {
+    for (long i = 0; i < size; ++i) x[i] = int(state = state * 1664525 + 1013904223) * 0x1p-31f * magnitude;
+  }
+  bool agrees(Order order) {
+    __builtin_memcpy(p.c = ours, start, 4 * c_size);
+    multiply(p, order);
+    return !__builtin_memcmp(ours, theirs, 4 * c_size);
+  }
+  // Where a is small its inner rows are zero, since some CPUs crawl through denormals.
+  void ask_library(float of_a, float of_b) {
+    draw(a, a_size, of_a), draw(b, b_size, of_b), draw(start, c_size, of_a * of_b);
+    for (long row = 1; of_a < 1 && row < p.m - 1; ++row) FOR(term, 0, p.k) *(float*)p.a.at(row, term) = 0;
+    if (of_a * of_b == 0) {  // make each term of those rows -0
+      FOR(i, 0, a_size) a[i] = __builtin_fabsf(a[i]);
+      FOR(i, 0, b_size) b[i] = -__builtin_fabsf(b[i]);
+    }
+    __builtin_memcpy(p.c = theirs, start, 4 * c_size);
+    blas(p);
+  }
+
+ public:
+  explicit OrderTrial(const Product& like)
+      : p(like), a_size(extent(p.a, p.m, p.k)), b_size(extent(p.b, p.k, p.n)),
+        c_size(extent({0, p.c_stride, 1}, p.m, p.n)) {
+    p.a.data = a = (float*)aligned_alloc(64, 4 * (a_size + b_size + 3 * c_size));
+    if (!a) abort();
+    p.b.data = b = a + a_size, start = b + b_size, theirs = start + c_size, ours = theirs + c_size;
+  }
+  OrderTrial(const OrderTrial&) = delete;
+  ~OrderTrial() { free(a); }
+
+  // Its block is 0 if no order that `multiply` knows gives the library's bits.
+  Order find() {
+    Order orders[128];
+    long count = 0;
+    const long blocks[] = {p.k, 192, 384, 256, 128, 512};
+    for (int i = 0; i < 6; ++i)
+      for (int variant = 0; variant < 16 && (i == 0 || blocks[i] < p.k); ++variant) {
+        const Order order = {blocks[i], bool(variant & 2), bool(variant & 1), Order::Scaling(variant / 4)};
+        if (!(order.even_end && i == 0) && !(order.onto_zero && p.accumulate) && !(order.scaling && p.scale == 1))
+          orders[count++] = order;
+      }
+    // Two orders can agree on a few results by chance. Then come zeros, denormal sums and a denormal factor.
+    const float small[][2] = {{0x1p-90f, 0x1p-90f}, {0x1p-68f, 0x1p-68f}, {0x1p-130f, 1}};
+    const long rounds = least(pieces(2048, p.m * p.n), 64);
+    for (long round = 0; round < rounds + (p.scale == 1 ? 1 : 3) && count; ++round) {
+      round < rounds ? ask_library(1, 1) : ask_library(small[round - rounds][0], small[round - rounds][1]);
+      long kept = 0;
+      for (long i = 0; i < count; ++i)
+        if (agrees(orders[i])) orders[kept++] = orders[i];
+      count = kept;
+    }
+    return count ? orders[0] : Order{};
+  }
+};
+
+// The kit's own product wherever a trial, made once for each form, shows it to give the library's bits.
+__attribute__((noinline)) inline void matmul(const Product& p) {
+  struct Known {
+    long form[11];
+    Order order;
+    Known* next;
+  };
+  static thread_local Known* table[64];
+  const long form[] = {p.m, p.n, p.k, p.a.row_stride, p.a.column_stride, p.b.row_stride, p.b.column_stride,
+                       p.c_stride, p.accumulate, __builtin_bit_cast(int, p.scale), free_threads()};
+  unsigned long hash = 0;
+  for (long each : form) hash = (hash + each) * 0x9e3779b97f4a7c15;
+  Known** slot = &table[hash >> 58];
+  while (*slot && __builtin_memcmp((*slot)->form, form, sizeof form)) slot = &(*slot)->next;
+  if (!*slot) {
+    *slot = new Known{{}, OrderTrial(p).find(), nullptr};
+    __builtin_memcpy((*slot)->form, form, sizeof form);
+  }
+  (*slot)->order.block ? multiply(p, (*slot)->order) : blas(p);
+}
