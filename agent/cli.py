@@ -2,10 +2,17 @@
 
 from agent.command import loop_command, replay_command
 from bench.command import bench_command
+from bench.compare.command import compare_command
 from flatten.command import flatten_command
 from flatten.command_line import run
 
 
 def main() -> None:
-    commands = {"loop": loop_command, "flatten": flatten_command, "bench": bench_command, "replay": replay_command}
+    commands = {
+        "loop": loop_command,
+        "flatten": flatten_command,
+        "bench": bench_command,
+        "replay": replay_command,
+        "compare": compare_command,
+    }
     run(commands, "flatstep", "Make a PyTorch training step faster without changing one bit of its result.")

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import psutil
 
@@ -41,15 +41,23 @@ class Call:
     complaint: str | None
 
 
+class Profile(NamedTuple):
+    text: str
+    floor_share: float
+    """Of the step's time, what matmuls, convolutions and attention take."""
+
+
 class Contestant:
-    def __init__(self, session: Session, limits: Limits) -> None:
+    def __init__(self, session: Session, limits: Limits, job: str = "bench.worker.side:Side", **arguments: Any) -> None:
         """Start fresh processes with the workload built. They step eagerly until `load`."""
         self._name, self.limits = session.stored.name, limits
-        self.team = session.start_rank("bench.worker.side:Side")
+        self.team = session.start_rank(job, **arguments)
         self.folder: Path | None = None
         self.calls = 0
         self.draw: Draw | None = None
         """Of the last call, whose results the ranks still hold."""
+        if limits.resident_bytes:
+            self._cap_memory(limits.resident_bytes)
 
     def __enter__(self) -> Self:
         return self
@@ -60,8 +68,6 @@ class Contestant:
     def load(self, folder: Path) -> None:
         files = [folder / rank_file_name(self._name, rank) for rank in range(len(self.team.pids))]
         expected = [sha256(file.read_bytes()).hexdigest() for file in files]
-        if self.limits.resident_bytes:
-            self._cap_memory(self.limits.resident_bytes)
         if self.team.call("load", self.limits.setup_s, folder=str(folder), name=self._name) != expected:
             raise FlatstepError(f"The workers loaded other code than {folder} held. Is something editing it?")
         self.folder = folder
@@ -87,6 +93,10 @@ class Contestant:
             digests=[each["digests"] for each in reports],
             complaint=complaints[0] if complaints else None,
         )
+
+    def profile(self, step_s: float) -> Profile:
+        """Where rank 0's time goes, on the draw of the last call."""
+        return Profile(**self.team.call("profile", steps=max(1, min(10, int(0.2 / step_s))))[0])
 
     def release(self) -> int:
         """Free all but the weights. Returns the free bytes on the fullest device."""

@@ -110,12 +110,10 @@ class Gate:
 
     def profile(self, files: RankFiles) -> str:
         """Where rank 0's time goes."""
-        steps = max(1, min(5, int(200 / (self.opening.step_time_ms or 1))))
         with self._session.staged(files) as folder, Contestant(self._session, self._limits) as side:
             side.load(folder)
             side.call(Draw(new_seed()))
-            summary: str = side.team.call("profile", steps=steps)[0]
-        return summary
+            return side.profile((self.opening.step_time_ms or 1) / 1e3).text
 
     def _set_timeouts(self, step_s: float) -> None:
         call_s = self._options.timeout or max(10.0, 20 * step_s)

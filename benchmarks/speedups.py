@@ -1,43 +1,88 @@
-"""From nothing to a result with the built-in rewrites alone, and that result against eager.
+"""From nothing to a result with the built-in rewrites alone, and that result beside eager and torch.compile.
 
-    python benchmarks/speedups.py [TARGET[:MODEL] ...]
+    python benchmarks/speedups.py [TARGET:WORKLOAD[:THREADS] ...]
 
-Run it with nothing else running. Eager is `fully_shard` and DTensor where the target has fsdp and tp.
+Run it with nothing else running. Every row starts with empty compiler caches. Eager is `fully_shard` and
+DTensor where the target has fsdp and tp. On one rank, torch.compile is the faster of its two orders.
 """
 
+import json
+import os
 import sys
 import tempfile
 import time
+from pathlib import Path
+from typing import Any
 
 from agent import Optimizer
-from bench.result import mebibytes
+from bench.compare import timing
+from bench.compare.results import Comparison, ModeResult
+from bench.decision import Pair, speedup
+from bench.tables import cell
+from flatten.session import Session
+from flatten.stored import StoredWorkload
 
-DEFAULT = ["cpu:llama3_tiny", "cpu:llama3_small", "cpu_fsdp2:llama3_tiny", "cpu_tp2_fsdp4:llama3_tiny"]
+_TINY = {"hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4, "vocab_size": 512}
+_CONFIGS = {
+    "gpt2": _TINY,
+    "bert": _TINY | {"intermediate_size": 256},
+    "qwen3": _TINY | {"intermediate_size": 192, "num_key_value_heads": 2, "head_dim": 16},
+}
+_SMOL = {"model": "hf:HuggingFaceTB/SmolLM2-135M-Instruct", "seq_len": 64, "batch_size": 1}
+_ROWS = [f"cpu:{each}" for each in ("llama3_tiny", "llama3_small", "llama3_small:2", *_CONFIGS, "smollm2")]
+_ROWS += ["cpu_fsdp2:llama3_tiny", "cpu_tp2_fsdp4:llama3_tiny"]
+_HEADINGS = "Workload | Target | Eager, ms | Optimized, ms | Over eager | Over compile | MFU | Floor | "
+_HEADINGS += "Peak MiB, eager / optimized | Seconds to result / to compile"
 
 
-def row(target: str, model: str) -> str:
+def _flags(workload: str, root: Path) -> dict[str, Any]:
+    if workload not in _CONFIGS:
+        return _SMOL if workload == "smollm2" else {"model": workload}
+    (root / workload).mkdir()
+    (root / workload / "config.json").write_text(json.dumps({"model_type": workload, **_CONFIGS[workload]}))
+    return {"model": f"hf:{root / workload}", "seq_len": 64, "batch_size": 2}
+
+
+def _measure(target: str, workload: str, threads: int, root: Path) -> tuple[Comparison, float]:
+    os.environ |= {"XDG_CACHE_HOME": str(root / "cache"), "TORCHINDUCTOR_CACHE_DIR": str(root / "inductor")}
     start = time.monotonic()
-    with tempfile.TemporaryDirectory() as root, Optimizer(target, model=model, llm="none", root=root) as optimizer:
-        attempts = optimizer.run()
-        seconds, result = time.monotonic() - start, optimizer.measure()
-    assert result.interval and result.peak_memory_bytes is not None and result.reference_peak_memory_bytes is not None
+    with Optimizer(target, llm="none", root=root, threads=threads, **_flags(workload, root)) as optimizer:
+        optimizer.run()
+    seconds = time.monotonic() - start
+    modes = ["eager", *["compile-outer"] * (target == "cpu"), "compile", "optimized"]
+    with Session(StoredWorkload.select(target, root=root), lambda _: None, timing.PRELOADS) as session:
+        steps = 20 if workload == "smollm2" else 60
+        return timing.Race(session, modes, warmup=3, steps=steps).run(profiles=root / "profiles"), seconds
+
+
+def _ratio(slow: ModeResult, fast: ModeResult) -> str:
+    pairs = [Pair(a.step_time_ms or 0, b.step_time_ms or 0) for a, b in zip(slow.steps, fast.steps, strict=True)]
+    return "{:.2f}x ({:.2f} to {:.2f})".format(*speedup(pairs, 0.95))
+
+
+def row(target: str, workload: str, threads: str = "1") -> str:
+    with tempfile.TemporaryDirectory() as root:
+        comparison, seconds = _measure(target, workload, int(threads), Path(root))
+    eager, *compiled, ours = comparison.modes.values()
+    assert ours.bitwise, ours
+    best = min(compiled, key=lambda result: result.step_time_ms or float("inf"))
     cells = [
-        f"`{model}`",
+        f"`{workload}`" + f", {threads} threads" * (threads != "1"),
         f"`{target}`",
-        f"{result.reference_step_time_ms:.1f}",
-        f"{result.step_time_ms:.1f}",
-        f"{result.speedup:.2f}x ({result.interval[0]:.2f} to {result.interval[1]:.2f})",
-        f"{result.mfu:.1f}%",
-        f"{mebibytes(result.reference_peak_memory_bytes)} / {mebibytes(result.peak_memory_bytes)}",
-        f"{sum(attempt.promoted for attempt in attempts)} of {len(attempts)}",
-        f"{seconds:.0f} s",
+        *(cell(each.step_time_ms, ".1f") for each in (eager, ours)),
+        _ratio(eager, ours),
+        _ratio(best, ours) if best.steps else f"failed: {str(best.error)[:80]}",
+        f"{ours.mfu:.0f}%",
+        cell(ours.floor_share, ".0%"),
+        " / ".join(cell(each.peak_memory_bytes, ".0f", 2**20) for each in (eager, ours)),
+        f"{seconds:.0f} / {cell(compiled[0].warmup_s, '.0f')}",
     ]
     return f"| {' | '.join(cells)} |"
 
 
 if __name__ == "__main__":
-    print("| Workload | Target | Eager, ms | Optimized, ms | Speed-up | MFU | Peak memory | Promoted | Took |")
-    print("| --- " * 9 + "|", flush=True)
-    for each in sys.argv[1:] or DEFAULT:
-        target, _, model = each.partition(":")
-        print(row(target, model or "llama3_tiny"), flush=True)
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    os.environ.setdefault("HF_HOME", str(cache / "huggingface"))
+    print(f"| {_HEADINGS} |\n{'| --- ' * len(_HEADINGS.split('|'))}|", flush=True)
+    for each in sys.argv[1:] or _ROWS:
+        print(row(*each.split(":")), flush=True)

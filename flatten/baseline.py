@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from flatten.errors import FlatstepError
-from flatten.manifest import Manifest
 from flatten.kit import kit_files
+from flatten.manifest import Manifest
 from flatten.proof import proven_files
 from flatten.rank_files import RankFiles, constants_name, manifest_name, rank_file_name
 from flatten.session import Session

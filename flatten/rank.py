@@ -52,6 +52,7 @@ class Rank(Job):
 
     def __init__(self, key: int, **job: Any) -> None:
         super().__init__(**job)
+        self.before_sharding()
         parallel.apply_data_parallel(self.workload, self.mesh, self.settings)
         materialize(self.workload, self.mesh.device)
         self.inputs = Inputs(self.workload, self.mesh)
@@ -60,6 +61,9 @@ class Rank(Job):
         self.loss = torch.zeros(())
         self.module: ModuleType | None = None
         self._params = dict(self.workload.model.named_parameters())
+
+    def before_sharding(self) -> None:
+        """For subclasses. The plans and checkpointing have been applied."""
 
     def load(self, folder: str, name: str) -> str:
         """Step through this rank's file from now on. Returns the hash of the code that was loaded."""

@@ -1,5 +1,6 @@
 """The files of one workload in one folder: a rank file for each rank, and what lies beside them."""
 
+import difflib
 import re
 from dataclasses import dataclass, replace
 from hashlib import sha256
@@ -90,6 +91,12 @@ class RankFiles:
     def digest(self) -> str:
         """Names the code of all ranks, whatever the header says."""
         return sha256("\0".join(self.sources).encode()).hexdigest()[:16]
+
+    def diff(self, other: "RankFiles") -> str:
+        """The unified diff of rank 0's file that leads to `other`."""
+        file = rank_file_name(self.name, 0)
+        old, new = (files.text.removesuffix("\n").split("\n") for files in (self, other))
+        return "\n".join(difflib.unified_diff(old, new, file, file, lineterm="")) + "\n"
 
     def edits_constants(self, edited: str) -> bool:
         """Whether `edited` changes what `carry_over` would overwrite."""

@@ -82,9 +82,9 @@ class Session:
         team.call("start", job=job, target=str(self.stored.target), settings=settings, model=self._model, **arguments)
         return team
 
-    def start_rank(self, job: str = "flatten.rank:Rank") -> Team:
+    def start_rank(self, job: str = "flatten.rank:Rank", **arguments: Any) -> Team:
         """Start a subclass of `Rank`. The digests of all teams started here can be compared."""
-        return self.start(job, key=self._digest_key)
+        return self.start(job, key=self._digest_key, **arguments)
 
     @contextmanager
     def staged(self, files: RankFiles) -> Iterator[Path]:

@@ -1,4 +1,4 @@
-"""The built-in rewrites. Each is a module with `rewrite(program: Program) -> str`, which runs in a worker.
+"""The built-in rewrites. Each is a module with `rewrite(program: Program, ...) -> str`, run in a worker.
 
 A rewrite reads any rank file, changes what it understands and leaves the rest. It proves nothing:
 its result is a candidate like any other.
@@ -8,11 +8,16 @@ its result is a candidate like any other.
 REWRITES = {
     "bucket_gathers": "bucket gathers",
     "bucket_reductions": "bucket reductions",
+    "overlap_collectives": "prefetch gathers and overlap reductions",
     "clean_up": "clean up the graph",
+    "direct_calls": "call ATen directly",
     "fuse_pointwise": "fuse pointwise chains",
     "native_driver": "run matmuls, sums and attention from C++, in planned buffers",
-    "direct_calls": "call ATen directly",
+    "cuda_graph": "replay a CUDA graph",
 }
+
+# A small gain takes the gate long to prove, so this one goes with the next unless the two are rejected.
+RIDES_ALONG = "clean_up"
 
 
 class NotApplicable(Exception):

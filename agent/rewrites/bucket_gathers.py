@@ -6,7 +6,7 @@ from agent.rewrites.fsdp_calls import BUCKET_ELEMENTS, pass_a_list, require_as_f
 from agent.rewrites.program import Program
 from flatten.folding.fsdp import RESHARD, UNSHARD
 
-_BUCKETS = f'''\
+_BUCKETS = '''\
 def gather_buckets(most_elements):
     """Each unit's bucket: a run of neighbouring units that are gathered together."""
     buckets, run, total = {{}}, [], 0
@@ -20,7 +20,7 @@ def gather_buckets(most_elements):
     return buckets
 
 
-GATHER_BUCKETS = gather_buckets({BUCKET_ELEMENTS:_})'''
+GATHER_BUCKETS = gather_buckets({most_elements:_})'''
 
 _UNSHARD = '''\
 def unshard(unit, weights, shards, groups, held):
@@ -33,9 +33,9 @@ def unshard(unit, weights, shards, groups, held):
     weights.update(gather(shards, unit_shapes(*held), groups))'''
 
 
-def rewrite(program: Program) -> str:
-    unshard, reshard = require_as_flattened(program, UNSHARD, RESHARD)
-    program.replace(unshard, _BUCKETS)
+def rewrite(program: Program, most_elements: int = BUCKET_ELEMENTS) -> str:
+    unshard, reshard = require_as_flattened(program, most_elements, UNSHARD, RESHARD)
+    program.replace(unshard, _BUCKETS.format(most_elements=most_elements))
     program.replace(reshard, _UNSHARD)
     step = program.definitions["step"]
     text = pass_a_list(program.text_of(step), "unshard", program.names.new("held"))

@@ -8,19 +8,19 @@ from agent.rewrites.fsdp_calls import BUCKET_ELEMENTS, pass_a_list, require_as_f
 from agent.rewrites.program import Program
 from flatten.folding.fsdp import REDUCE_GRADS
 
-_REDUCE_GRADS = f'''\
+_REDUCE_GRADS = '''\
 def reduce_grads(unit, grads, groups, pending):
     """Reduce the pending units once they fill a bucket, or with the root, which comes last."""
     pending.append(unit)
     shapes = unit_shapes(*pending)
-    if not unit or sum(map(math.prod, shapes.values())) >= {BUCKET_ELEMENTS:_}:
+    if not unit or sum(map(math.prod, shapes.values())) >= {most_elements:_}:
         reduce(grads, shapes, groups)
         pending.clear()'''
 
 
-def rewrite(program: Program) -> str:
-    (reduce_grads,) = require_as_flattened(program, REDUCE_GRADS)
-    program.replace(reduce_grads, _REDUCE_GRADS)
+def rewrite(program: Program, most_elements: int = BUCKET_ELEMENTS) -> str:
+    (reduce_grads,) = require_as_flattened(program, most_elements, REDUCE_GRADS)
+    program.replace(reduce_grads, _REDUCE_GRADS.format(most_elements=most_elements))
     step = program.definitions["step"]
     program.replace(step, pass_a_list(program.text_of(step), "reduce_grads", program.names.new("pending")))
     return program.render()

@@ -18,7 +18,9 @@ def plan_buffers(lives: Mapping[str, Life]) -> tuple[dict[str, int], int]:
     spans: dict[str, tuple[int, int]] = {}
     for name, life in sorted(lives.items(), key=lambda item: -item[1].nbytes):
         size, offset = -(-life.nbytes // _ALIGNMENT) * _ALIGNMENT, 0
-        rivals = (span for each, span in spans.items() if lives[each].first <= life.last and life.first <= lives[each].last)
+        rivals = (
+            span for each, span in spans.items() if lives[each].first <= life.last and life.first <= lives[each].last
+        )
         for start, end in sorted(rivals):
             if offset + size <= start:
                 break

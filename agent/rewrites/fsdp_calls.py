@@ -12,7 +12,7 @@ from agent.rewrites.program import Program
 BUCKET_ELEMENTS = 8 << 20
 
 
-def require_as_flattened(program: Program, *texts: str) -> list[ast.FunctionDef]:
+def require_as_flattened(program: Program, most_elements: int, *texts: str) -> list[ast.FunctionDef]:
     """The functions with these texts. Only `step` may call them, and two neighbouring units must fit a bucket."""
     names = [text.removeprefix("def ").partition("(")[0] for text in texts]
     if not {"UNITS", names[0]} <= program.namespace.keys():
@@ -24,7 +24,7 @@ def require_as_flattened(program: Program, *texts: str) -> list[ast.FunctionDef]
     if not (step and uses <= inside) or [node and program.text_of(node) for node in nodes] != list(texts):
         raise NotApplicable(f"{names[0]} is no longer as it was flattened")
     sizes = [sum(map(math.prod, shapes.values())) for shapes in program.namespace["UNITS"].values()]
-    if not any(a + b <= BUCKET_ELEMENTS for a, b in pairwise(sizes)):
+    if not any(a + b <= most_elements for a, b in pairwise(sizes)):
         raise NotApplicable("no two neighbouring units fit one bucket")
     return list(filter(None, nodes))
 

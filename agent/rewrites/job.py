@@ -1,5 +1,6 @@
 """The worker job that watches a rank file run, and then rewrites it."""
 
+import inspect
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
@@ -38,13 +39,20 @@ class Rewriter(Rank):
         self.workload.model.zero_grad()
         return layouts
 
-    def rewrite(self, name: str, layouts: dict[str, list[Any]]) -> dict[str, str] | None:
+    def rewrite(self, name: str, layouts: dict[str, list[Any]], arguments: dict[str, Any]) -> dict[str, str] | None:
+        """Any rewrite takes `functions`, the names of the only ones that it may change."""
         if dist.get_rank():
             return None
         known = {key: Layout.from_json(fields) for key, fields in layouts.items()}
         program = Program(self.file.read_text("utf-8"), known, vars(self.module), self.mesh.device.type)
+        function = import_module(f"agent.rewrites.{name}").rewrite
+        takes = ["functions", *list(inspect.signature(function).parameters)[1:]]
         try:
-            text = import_module(f"agent.rewrites.{name}").rewrite(program)
+            if unknown := arguments.keys() - set(takes):
+                raise NotApplicable(f"it takes {' and '.join(takes)}, not {', '.join(unknown)}")
+            if "functions" in arguments:
+                program.restrict(arguments.pop("functions"))
+            text = function(program, **arguments)
         except NotApplicable as reason:
             return {"skipped": str(reason)}
         return {"text": text} if text != program.source else {"skipped": "it found nothing to change"}

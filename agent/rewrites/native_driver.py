@@ -17,10 +17,10 @@ from agent.rewrites.native_ops import native_code
 from agent.rewrites.native_runs import Address, Run, find_views, schedule
 from agent.rewrites.program import Function, Program, Statement
 
-_CPP_WORDS = """alignas alignof asm auto bf16 bitand bitor case catch char compl const constexpr decltype default delete
-do double enum explicit export extern false friend goto inline linux long mutable namespace new noexcept nullptr operator
-private protected public register scratch short signed sizeof static struct switch template this throw true typedef
-typeid typename union unix unsigned using virtual void volatile xor"""
+_CPP_WORDS = """alignas alignof asm auto bf16 bitand bitor case catch char compl const constexpr decltype default
+delete do double enum explicit export extern false friend goto inline linux long mutable namespace new noexcept
+nullptr operator private protected public register scratch short signed sizeof static struct switch template this
+throw true typedef typeid typename union unix unsigned using virtual void volatile xor"""
 
 
 def rewrite(program: Program) -> str:

@@ -39,7 +39,9 @@ def native_code(program: Program, kernels: Kernels) -> dict[Statement, str]:
                 inputs = [name for name in dict.fromkeys(statement.reads) if name in layouts]
                 blanks = {name: f"$x{n}" for n, name in enumerate([*inputs, *statement.writes])}
                 sides = ([layouts[name] for name in side] for side in (inputs, statement.writes))
-                form = _Form(tuple(Template(body).substitute(blanks) for body in bodies), len(inputs), signature(*sides))
+                form = _Form(
+                    tuple(Template(body).substitute(blanks) for body in bodies), len(inputs), signature(*sides)
+                )
                 users.setdefault(form, {})[statement] = list(blanks)
                 probes.setdefault(form, Probe([statement], inputs, statement.writes, layouts, program.namespace))
     for form, body in _choose(probes, kernels):
@@ -68,7 +70,7 @@ def _kernel_calls(function: Function, kernels: Kernels) -> Iterator[tuple[Statem
 
 def _choose(probes: dict[_Form, Probe], kernels: Kernels) -> Iterator[tuple[_Form, str]]:
     """The best body of each form that has one with ATen's bits, and not slower than ATen."""
-    symbols, sources = {}, []
+    symbols, sources = {}, list[str]()
     for form in probes:
         count = len(form.signature.split("f32")) - 1
         parameters = ", ".join(f"{'const ' * (n < form.inputs)}float* x{n}" for n in range(count))

@@ -5,8 +5,6 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
-
 from agent.rewrites.program import Function, Statement
 
 # A run's results are all made at its start and its scratch memory is kept, so this bounds what it adds to the peak.
@@ -44,7 +42,7 @@ def find_views(function: Function, namespace: dict[str, Any]) -> dict[str, Addre
             continue  # it needs the values
         base, offset = views.get(op.source, (op.source, 0))
         for name in statement.writes:
-            if torch._C._is_alias_of(values[name], source) and values[name].dtype == source.dtype:
+            if values[name].untyped_storage() is source.untyped_storage() and values[name].dtype == source.dtype:
                 views[name] = Address(base, offset + int(values[name].storage_offset()))
     return views
 

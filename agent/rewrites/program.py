@@ -2,12 +2,14 @@
 
 import ast
 import io
+import re
 import tokenize
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from agent.rewrites import NotApplicable
 from agent.rewrites.ops import Op, parse_op
 from flatten.folding.names import Names
 from flatten.listing import Line, print_lines
@@ -15,6 +17,7 @@ from flatten.manifest import Layout
 
 _SIMPLE = (ast.Assign, ast.Expr, ast.Delete, ast.Return, ast.Assert)
 _OWN_SCOPE = (ast.Lambda, ast.comprehension, ast.JoinedStr, ast.NamedExpr, ast.Yield, ast.YieldFrom)
+_VARYING = re.compile(r"^ +([\w, ]+) = .*# .*\[.*\?", re.M)  # the size depends on the data
 _CHANGES_LAYOUT = ("t_", "transpose_", "squeeze_", "unsqueeze_", "resize_", "as_strided_", "set_")
 
 
@@ -120,10 +123,18 @@ class Program:
         """Makes names that are new to the file."""
         definitions = [node for node in self.tree.body if isinstance(node, ast.FunctionDef)]
         counts = Counter(node.name for node in ast.walk(self.tree) if isinstance(node, ast.FunctionDef))
+        self._varying = set(re.findall(r"\w+", " ".join(_VARYING.findall(source))))
         self.definitions = {node.name: node for node in definitions if counts[node.name] == 1}
         self.functions = list(filter(None, (self._parse(node, layouts) for node in self.definitions.values())))
         self._as_parsed = {function: function.lines() for function in self.functions}
         self._edits: list[tuple[int, int, list[str]]] = []
+
+    def restrict(self, names: str | Sequence[str]) -> None:
+        """Leave all other functions alone."""
+        names = [names] if isinstance(names, str) else names
+        if missing := set(names) - {function.node.name for function in self.functions}:
+            raise NotApplicable(f"{', '.join(sorted(missing))}: no such function of straight-line code runs in a step")
+        self.functions = [function for function in self.functions if function.node.name in names]
 
     def text_of(self, node: ast.stmt) -> str:
         return "\n".join(self._lines[first_line(node) - 1 : node.end_lineno])
@@ -174,6 +185,7 @@ class Program:
             comment = self._comments.get(end, "")[1:].strip() if end >= line else ""
             line = end + 1
             self._add(function, statement, comment)
+        _forget_varying_layouts(function, self._varying)
         return function
 
     def _add(self, function: Function, node: ast.stmt, comment: str) -> None:
@@ -188,6 +200,14 @@ class Program:
         kept = tuple(name for name in deleted if name not in (*last.reads, *last.writes))
         if kept or comment:  # deleted later than its last use, perhaps for a reason
             function.statements.append(Statement("", comment, keeps=kept))
+
+
+def _forget_varying_layouts(function: Function, varying: set[str]) -> None:
+    """What a run showed of them may hold by chance. A value that was saved has its comment where it was made."""
+    for statement in function.statements:
+        for name in statement.writes:
+            if "?" in statement.comment or (name in varying and "saved" in statement.reads):
+                function.layouts.pop(name, None)
 
 
 def first_line(node: ast.stmt) -> int:

@@ -1,15 +1,17 @@
 """Offer the built-in rewrites, each once in a run."""
 
-import difflib
+from typing import Any
 
 from agent.edits import apply_reply
 from agent.proposal import Context, Proposal
-from agent.rewrites import REWRITES
-from flatten.rank_files import RankFiles, rank_file_name
+from agent.rewrites import REWRITES, RIDES_ALONG, NotApplicable
+from flatten.rank_files import RankFiles, split_header
 from flatten.session import Session, new_seed
+from flatten.target import Target
 from flatten.workers.team import TeamFailure
 
 _PREFIX = "rewrite:"
+_LIMIT_S = 900  # for loading and running a file, which may hold a model's edits that the gate has not seen
 
 
 class Rewrites:
@@ -20,36 +22,54 @@ class Rewrites:
 
     def propose(self, context: Context) -> Proposal | None:
         incumbent, log = context.incumbent, context.log
-        tried = {attempt.source for attempt in log.attempts} | log.skipped
+        tried = set(log.skipped)
+        for attempt in log.attempts:
+            is_kept = attempt.verdict in ("faster", "inconclusive")
+            parts = attempt.source.removeprefix(_PREFIX).split("+") if attempt.is_rewrite and is_kept else []
+            tried |= {attempt.source, *(_PREFIX + part for part in parts)}
         # A correct rewrite that gained too little alone is carried into the next candidate.
         base, ideas = incumbent, []
         for attempt in log.since_promotion():
-            if attempt.source.startswith(_PREFIX) and attempt.verdict == "inconclusive":
+            if attempt.is_rewrite and attempt.verdict == "inconclusive":
                 base, ideas = apply_reply(incumbent, log.read(attempt.number, "patch.diff")), [attempt.idea]
 
+        names: list[str] = []
         for name, idea in REWRITES.items():
-            if _PREFIX + name in tried:
+            if _PREFIX + name in tried or not _is_for(name, self._session.stored.target):
                 continue
             context.status(f"Rewriting: {idea}")
-            outcome = self._rewrite(name, base)
-            if "skipped" in outcome:
-                log.skip(_PREFIX + name, outcome["skipped"])
+            try:
+                base = base.carry_over(split_header(run_rewrite(self._session, base, name, {}))[1])
+            except NotApplicable as reason:
+                log.skip(_PREFIX + name, str(reason))
                 continue
-            file = rank_file_name(incumbent.name, 0)
-            old, new = (text.removesuffix("\n").split("\n") for text in (incumbent.text, outcome["text"]))
-            diff = "\n".join(difflib.unified_diff(old, new, file, file, lineterm=""))
-            return Proposal(reply=diff + "\n", source=_PREFIX + name, idea="; ".join([*ideas, idea]))
-        return None
+            names.append(name)
+            ideas.append(idea)
+            if name != RIDES_ALONG or any(each.startswith(f"{_PREFIX}{name}+") for each in tried):
+                break
+        if not names:
+            return None
+        return Proposal(reply=incumbent.diff(base), source=_PREFIX + "+".join(names), idea="; ".join(ideas))
 
-    def _rewrite(self, name: str, files: RankFiles) -> dict[str, str]:
-        session = self._session
-        try:
-            with session.staged(files) as folder, session.start_rank("agent.rewrites.job:Rewriter") as team:
-                team.call("load", folder=str(folder), name=files.name)
-                first, *others = team.call("observe", seed=new_seed())
-                # One body serves all ranks, so a rewrite may rely only on what holds on all of them.
-                agreed = {key: each for key, each in first.items() if all(o.get(key) == each for o in others)}
-                outcome: dict[str, str] = team.call("rewrite", name=name, layouts=agreed)[0]
-        except TeamFailure as failure:  # a fault of the rewrite is no reason to end the run
-            return {"skipped": f"it failed on this file. {failure}"}
-        return outcome
+
+def run_rewrite(session: Session, files: RankFiles, name: str, arguments: dict[str, Any]) -> str:
+    """Rank 0's text after the rewrite. Raises `NotApplicable`."""
+    try:
+        with session.staged(files) as folder, session.start_rank("agent.rewrites.job:Rewriter") as team:
+            team.call("load", _LIMIT_S, folder=str(folder), name=files.name)
+            first, *others = (each for _ in range(2) for each in team.call("observe", _LIMIT_S, seed=new_seed()))
+            # One body serves all ranks and batches, so a rewrite may rely only on what holds on all of them.
+            agreed = {key: each for key, each in first.items() if all(o.get(key) == each for o in others)}
+            outcome: dict[str, str] = team.call("rewrite", name=name, layouts=agreed, arguments=arguments)[0]
+    except TeamFailure as failure:  # a fault of the rewrite is no reason to end the run
+        raise NotApplicable(f"it failed on this file. {failure}") from None
+    if "skipped" in outcome:
+        raise NotApplicable(outcome["skipped"])
+    return outcome["text"]
+
+
+def _is_for(name: str, target: Target) -> bool:
+    """Those that plainly are not are passed over without a word."""
+    if name in ("bucket_gathers", "bucket_reductions", "overlap_collectives"):
+        return target.data_ranks > 1
+    return name != "cuda_graph" or target.device_type == "cuda"

@@ -1,75 +1,130 @@
 """A summary of where a step's time goes, short enough for a prompt."""
 
+import linecache
+import re
 import time
-from collections import Counter
-from collections.abc import Callable
-from functools import wraps
-from types import FunctionType, ModuleType
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from torch.profiler import ProfilerActivity, profile
 
-_ROWS = 14
-_MATMULS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward")
+from bench.worker.kit_laps import kit_laps
+from bench.worker.line_times import time_lines
+
+_ROWS = 12
+_FLOOR = re.compile(r"^(mm|addmm|bmm|baddbmm|matmul|blas|_grouped_mm|_scaled_mm)$|convolution|attention")
+_COMMUNICATES = re.compile(r"\b(dist|c10d)\.|\.wait\(")
 
 
-def summarize_ops(run: Callable[[], object], steps: int, on_gpu: bool) -> str:
-    """`run` makes one step. Times are each op's own, on the device that does the work."""
-    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]
-    with profile(activities=activities, record_shapes=True, acc_events=True) as profiler:
-        start = time.perf_counter()
-        for _ in range(steps):
-            run()
-        step_ms = (time.perf_counter() - start) * 1e3 / steps
+@dataclass
+class _Cost:
+    seconds: float = 0.0
+    calls: int = 0
+    flops: float = 0.0
 
-    times: dict[str, float] = {}
-    calls: Counter[str] = Counter()
-    matmuls: dict[str, float] = {}
-    for event in profiler.key_averages(group_by_input_shape=True):
-        if event.device_type.name != "CPU":
-            continue  # a GPU kernel, whose time its op already has
-        name = event.key.removeprefix("aten::")
-        ms = (event.self_device_time_total if on_gpu else event.self_cpu_time_total) / 1e3 / steps
-        times[name] = times.get(name, 0) + ms
-        calls[name] += event.count
-        if name in _MATMULS:
-            shapes = " x ".join(str(shape) for shape in event.input_shapes if shape)
-            matmuls[f"{name} {shapes}, {event.count / steps:g} calls"] = ms
-
-    floor_ms = sum(ms for name, ms in times.items() if name in _MATMULS or "attention" in name)
-    lines = [f"Ops by their own time, in a step of {step_ms:.2f} ms under the profiler:"]
-    lines += _rows({f"{name}, {calls[name] / steps:g} calls": ms for name, ms in times.items()}, step_ms)
-    lines += _rows({"outside ATen: Python, dispatch, own kernels, waiting": step_ms - sum(times.values())}, step_ms)
-    lines += _rows({"all matmuls, convolutions and attention together": floor_ms}, step_ms)
-    return "\n".join(lines + (["Matmuls by shape:", *_rows(matmuls, step_ms)] if matmuls else []))
+    def add(self, seconds: float, calls: int, flops: float) -> None:
+        self.seconds, self.calls, self.flops = self.seconds + seconds, self.calls + calls, self.flops + flops
 
 
-def summarize_functions(run: Callable[[], object], steps: int, module: ModuleType) -> str:
-    times: dict[str, float] = {}
-    calls: Counter[str] = Counter()
+class Profile:
+    """`run` makes one step. `module` is the rank file, where the step is one."""
 
-    def timed(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(function)
-        def call(*args: Any, **kwargs: Any) -> Any:
+    def __init__(self, run: Callable[[], object], steps: int, module: ModuleType | None, on_gpu: bool) -> None:
+        self._run, self._steps, self._on_gpu = run, steps, on_gpu
+        self._ops: dict[str, _Cost] = defaultdict(_Cost)
+        self._products: dict[str, _Cost] = defaultdict(_Cost)
+        self._exposed_s = 0.0
+        self._profile_aten()
+        self._aten_s = sum(cost.seconds for cost in self._ops.values())
+        with kit_laps(module) as laps:
             start = time.perf_counter()
-            result = function(*args, **kwargs)
-            times[name] = times.get(name, 0) + (time.perf_counter() - start) * 1e3 / steps
-            calls[name] += 1
-            return result
+            self._repeat()
+            self._seconds = time.perf_counter() - start
+        for lap in laps:
+            self._count(lap.name, "kit ", lap.shape, lap.seconds, lap.calls, lap.flops)
+        self._file = module and module.__file__
+        self._times = time_lines(self._repeat, Path(self._file)) if self._file else None
 
-        return call
+    @property
+    def floor_share(self) -> float:
+        """The share of the step that matmuls, convolutions and attention take."""
+        return sum(cost.seconds for cost in self._products.values()) / self._seconds
 
-    functions = {name: item for name, item in vars(module).items() if isinstance(item, FunctionType)}
-    vars(module).update({name: timed(name, function) for name, function in functions.items()})
-    start = time.perf_counter()
-    for _ in range(steps):
-        run()
-    step_ms = (time.perf_counter() - start) * 1e3 / steps
-    vars(module).update(functions)
-    rows = _rows({f"{name}, {calls[name] / steps:g} calls": ms for name, ms in times.items()}, step_ms)
-    return "\n".join([f"Functions by host time, callees included, in a step of {step_ms:.2f} ms:", *rows])
+    def text(self) -> str:
+        lines = [f"A step takes {self._seconds * 1e3 / self._steps:.2f} ms. Each table is from calls of its own."]
+        lines += self._rows(self._overview().items())
+        if self._times:
+            functions: dict[str, float] = defaultdict(float)
+            for (function, _), seconds in self._times.lines.items():
+                functions[f"{function}, {self._times.calls[function] / self._steps:g} calls"] += seconds
+            lines += ["Functions, by the host's time in their own lines:", *self._largest(functions)]
+            by_line = {f"line {n}: {self._code(n)}": seconds for (_, n), seconds in self._times.lines.items()}
+            lines += ["Lines:", *self._largest(by_line)]
+        for title, costs in (("Ops, by their own time:", self._ops), ("Matmuls and attention:", self._products)):
+            lines += [title, *self._largest({self._label(name, cost): cost.seconds for name, cost in costs.items()})]
+        return "\n".join(lines)
+
+    def _overview(self) -> dict[str, float]:
+        overview = {"the floor: matmuls, convolutions and attention": self.floor_share * self._seconds}
+        kernels_s, exposed_s = 0.0, self._exposed_s
+        if self._times and not self._on_gpu:
+            kernels_s = self._times.in_kernels
+            exposed_s = sum(s for (_, n), s in self._times.lines.items() if _COMMUNICATES.search(self._code(n)))
+        if kernels_s:
+            overview["in the file's C++ kernels, their part of the floor included"] = kernels_s
+        if self._times or self._on_gpu:
+            overview["exposed communication"] = exposed_s
+        overhead_s = self._seconds - self._aten_s - kernels_s - exposed_s
+        return overview | {"dispatch overhead: Python, calls and allocation": max(overhead_s, 0)}
+
+    def _repeat(self) -> None:
+        for _ in range(self._steps):
+            self._run()
+
+    def _profile_aten(self) -> None:
+        """Times are each op's own, on the device that does the work."""
+        with profile(activities=activities(self._on_gpu), record_shapes=True, with_flops=True, acc_events=True) as log:
+            self._repeat()
+        for event in log.key_averages(group_by_input_shape=True):
+            if event.device_type.name == "CPU" and event.key.startswith("aten::"):  # a GPU kernel counts for its op
+                microseconds = event.self_device_time_total if self._on_gpu else event.self_cpu_time_total
+                shapes = " ".join(str(shape) for shape in event.input_shapes[:3] if shape)
+                self._count(event.key.removeprefix("aten::"), "", shapes, microseconds / 1e6, event.count, event.flops)
+        kernels = [event for event in log.events() if event.device_type.name == "CUDA"]
+        computing = [event for event in kernels if "nccl" not in event.name.lower()]
+        self._exposed_s = (_covered(kernels) - _covered(computing)) / 1e6
+
+    def _count(self, name: str, owner: str, shape: str, seconds: float, calls: int, flops: float) -> None:
+        self._ops[owner + name].add(seconds, calls, 0)
+        if _FLOOR.search(name):
+            self._products[f"{owner}{name} {shape}"].add(seconds, calls, flops)
+
+    def _label(self, name: str, cost: _Cost) -> str:
+        rate = f", {cost.flops / cost.seconds / 1e9:,.0f} GFLOPS" if cost.flops and cost.seconds else ""
+        return f"{name}, {cost.calls / self._steps:g} calls{rate}"
+
+    def _code(self, line: int) -> str:
+        code = re.split(r"; del |  # ", linecache.getline(str(self._file), line).strip())[0]
+        return (code.partition(" = ")[2] or code)[:80]
+
+    def _largest(self, seconds: dict[str, float]) -> list[str]:
+        return self._rows(sorted(seconds.items(), key=lambda item: -item[1])[:_ROWS])
+
+    def _rows(self, rows: Iterable[tuple[str, float]]) -> list[str]:
+        return [f"{s * 1e3 / self._steps:10.3f} ms {s / self._seconds:4.0%}  {label}" for label, s in rows]
 
 
-def _rows(times_ms: dict[str, float], step_ms: float) -> list[str]:
-    largest = sorted(times_ms.items(), key=lambda item: -item[1])[:_ROWS]
-    return [f"{ms:10.3f} ms {ms / step_ms:4.0%}  {label}" for label, ms in largest]
+def activities(on_gpu: bool) -> list[ProfilerActivity]:
+    return [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]
+
+
+def _covered(events: list[Any]) -> float:
+    """The microseconds in which at least one of the events is under way."""
+    total = reached = 0.0
+    for start, end in sorted((event.time_range.start, event.time_range.end) for event in events):
+        total, reached = total + max(end - max(start, reached), 0), max(reached, end)
+    return total

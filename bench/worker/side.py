@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from bench.worker.conduct import Conduct
 from bench.worker.difference import describe_difference
 from bench.worker.memory import Meter, steady_allocator
-from bench.worker.profile import summarize_functions, summarize_ops
+from bench.worker.profile import Profile
 from bench.worker.values import Place, watching
 from flatten.conditions import fill_empty_tensors
 from flatten.peak import measure_peak_tflops
@@ -93,16 +93,15 @@ class Side(Rank):
         fill_empty_tensors(False)
         return values
 
-    def profile(self, steps: int) -> str:
-        def run() -> None:
-            self.workload.model.zero_grad()
-            self.run()
-            self.mesh.synchronize()
-
-        assert self.module
-        run()
-        functions = summarize_functions(run, steps, self.module)
-        return f"{functions}\n{summarize_ops(run, steps, on_gpu=self.mesh.device.type == 'cuda')}"
+    def profile(self, steps: int) -> dict[str, Any]:
+        self._whole_step()
+        found = Profile(self._whole_step, steps, self.module, on_gpu=self.mesh.device.type == "cuda")
+        return {"text": found.text(), "floor_share": found.floor_share}
 
     def measure_peak_tflops(self, dtype: str) -> float:
         return measure_peak_tflops(self.mesh, getattr(torch, dtype))
+
+    def _whole_step(self) -> None:
+        self.workload.model.zero_grad()
+        self.run()
+        self.mesh.synchronize()

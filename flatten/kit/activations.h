@@ -11,12 +11,14 @@ template <class Vector, class Scalar> void elementwise(long size, long stride, V
 }
 
 inline void silu(const float* x, float* y, long size, long stride) {
+  Timed timed("silu", size);
   elementwise(
       size, stride, [=](long i) { store(y + i, load(x + i) / (1 + sleef_exp(-load(x + i)))); },
       [=](long i) { y[i] = x[i] / (1 + __builtin_expf(-x[i])); });
 }
 
 inline void silu_backward(const float* grad, const float* x, float* y, long size, long stride) {
+  Timed timed("silu_backward", size);
   auto vector = [=](long i) {
     vec sigmoid = 1 / (1 + sleef_exp(-load(x + i)));
     store(y + i, load(grad + i) * sigmoid * fma(load(x + i), 1 - sigmoid, splat(1)));

@@ -17,6 +17,7 @@ struct Attention {
   Heads q, k, v, out, logsumexp;
   Heads mask = {};
 
+  double product_flops() const { return 2.0 * batches * heads * queries * keys * size; }
   long query_block() const { return least(queries >= 768 ? 256 : queries >= 192 ? 64 : 32, queries); }
   long key_block() const { return least(512, keys); }
   long keys_seen_before(long query) const { return causal ? least(query, keys) : keys; }
@@ -74,6 +75,7 @@ inline void attend(const Attention& a, long batch, long head, long query) {
 }
 
 inline void attention(const Attention& a) {
+  Timed timed("attention", a.batches * a.heads, a.queries, a.size, 2 * a.product_flops());
   const long blocks = pieces(a.queries, a.query_block());
   parallel(0, a.batches * a.heads * blocks, 1, [&](long first, long last) {
     for (long task = first; task < last; ++task)
@@ -129,6 +131,7 @@ inline void attend_backward(const Attention& a, const AttentionGrads& grad, long
 
 // The gradients of q, k and v must be dense.
 inline void attention_backward(const Attention& a, const AttentionGrads& grad) {
+  Timed timed("attention_backward", a.batches * a.heads, a.queries, a.size, 5 * a.product_flops());
   const long group = a.heads / a.kv_heads, kv_bytes = 4 * a.batches * a.kv_heads * a.keys * a.size;
   __builtin_memset(grad.q.at(0, 0, 0), 0, 4 * a.batches * a.heads * a.queries * a.size);
   __builtin_memset(grad.k.at(0, 0, 0), 0, kv_bytes);

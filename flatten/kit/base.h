@@ -8,6 +8,9 @@ void free(void*) noexcept;
 [[noreturn]] void abort() noexcept;
 }
 
+// Or the loader would let all of a process's libraries share one copy of the kit's state.
+#pragma GCC visibility push(hidden)
+
 // No pass of a FOR loop may read what another writes.
 #define FOR(i, begin, end) _Pragma("GCC ivdep") for (long i = (begin); i < (end); ++i)
 #define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); ++i)

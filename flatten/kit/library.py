@@ -24,7 +24,7 @@ from typing import Any
 
 # Nothing here may change a result: no contraction to FMA, no reassociation, no flush to zero.
 FLAGS = "-std=c++17 -O3 -march=native -ffp-contract=off -fno-math-errno -fno-trapping-math -shared -fPIC"
-FLAGS += " -fvisibility-inlines-hidden" + " -mprefer-vector-width=512" * (platform.machine() == "x86_64")
+FLAGS += " -mprefer-vector-width=512" * (platform.machine() == "x86_64")
 INCLUDE = '#include "kit.h"'
 
 Layout = tuple[Any, tuple[int, ...], tuple[int, ...]]
@@ -122,7 +122,8 @@ class Library:
         lines = [f"def call({', '.join(xs)}):", f"if not ({' and '.join(checks) or True}): refuse({', '.join(xs)})"]
         for y, (dtype, shape, strides) in zip(ys, outputs, strict=True):
             lines.append(f"{y} = empty({shape}, {strides}, dtype={dtype}, device=cpu)")
-        lines += [f"function({', '.join(f'{each}.data_ptr()' for each in xs + ys)})", f"return {', '.join(ys)}"]
+        lines.append(f"pointers = [{', '.join(f'{each}.data_ptr()' for each in xs + ys)}]")
+        lines.append(f"function(*pointers); return {', '.join(ys)}")
         scope: dict[str, Any] = {"torch": torch, "function": function, "refuse": refuse, "cpu": torch.device("cpu")}
         scope["empty"] = torch.empty_strided
         exec(compile("\n    ".join(lines), f"<kernel {name}>", "exec"), scope)

@@ -2,6 +2,7 @@
 
 // The library itself, called as ATen calls it. One stride of each matrix must be 1.
 inline void blas(const Product& p) {
+  Timed timed("blas", p.m, p.k, p.n, 2.0 * p.m * p.n * p.k);
   using Int = const int&;
   static auto* sgemm = torch_symbol<void(const char*, const char*, Int, Int, Int, const float&, const float*, Int,
                                          const float*, Int, const float&, float*, Int)>("sgemm_");
@@ -81,6 +82,7 @@ class OrderTrial {
 
 // The kit's own product wherever a trial, made once for each form, shows it to give the library's bits.
 __attribute__((noinline)) inline void matmul(const Product& p) {
+  Timed timed("matmul", p.m, p.k, p.n, 2.0 * p.m * p.n * p.k);
   struct Known {
     long form[11];
     Order order;

@@ -43,6 +43,7 @@ inline float sum_row(const float* x, long size) {
 
 // x is [rows, size], and y is [rows].
 inline void sum_rows(const float* x, float* y, long rows, long size) {
+  Timed timed("sum_rows", rows, size);
   parallel(0, rows, 32768 / size, [=](long first, long last) {
     for (long row = first; row < last; ++row) y[row] = sum_row(x + row * size, size);
   });
@@ -50,6 +51,7 @@ inline void sum_rows(const float* x, float* y, long rows, long size) {
 
 // x is [batches, rows, size], and y is [batches, size].
 inline void sum_columns(const float* x, float* y, long batches, long rows, long size) {
+  Timed timed("sum_columns", batches * rows, size);
   const long group = size < 8 ? 4 : 32, groups = pieces(size, group);
   parallel(0, batches * groups, 32768 / (rows * group), [=](long first, long last) {
     for (long task = first; task < last; ++task) {

@@ -1,7 +1,6 @@
 import random
 import re
 from importlib import import_module
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,45 +9,16 @@ from agent.edits import apply_reply
 from agent.events import Judged, Proposed
 from agent.proposal import Context
 from agent.rewrites import NotApplicable
-from agent.rewrites.job import observe_layouts
 from agent.rewrites.program import Program
 from agent.rewrites.proposer import Rewrites
 from agent.run_log import RunLog
 from bench.gate import open_gate
 from bench.options import GateOptions
 from bench.result import BYTE_EQUAL, Result
-from flatten import kit
-from flatten.digest import Digester
-from flatten.flat_step import import_rank_file
 from tests.commands import workload
 
-CPU = torch.device("cpu")
 HEAD = "import torch\n\naten = torch.ops.aten\n\n\n"
-GRAPH_REWRITES = ("clean_up", "direct_calls", "fuse_pointwise")
-
-
-@pytest.fixture
-def rewrite(tmp_path):
-    """Applies rewrites to a file with one function, `f`, and checks that its results keep their bytes."""
-    (tmp_path / "m_kit.py").write_text(Path(kit.__file__).read_text())
-    file, digest = tmp_path / "m_rank0.py", Digester(0, CPU)
-
-    def results(source, inputs):
-        module = import_rank_file(file, source.encode())
-        inputs = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype).copy_(x) for x in inputs]
-        outputs = []
-        layouts = observe_layouts(file, CPU, lambda: outputs.extend(module.f(*inputs)))
-        return module, layouts, [(x.dtype, x.shape, x.stride(), digest(x)) for x in (*outputs, *inputs)]
-
-    def rewrite(source, inputs, *names):
-        module, layouts, expected = results(source, inputs)
-        for name in names:
-            source = import_module(f"agent.rewrites.{name}").rewrite(Program(source, layouts, vars(module), "cpu"))
-            module, layouts, found = results(source, inputs)
-            assert found == expected, source
-        return source
-
-    return rewrite
+GRAPH_REWRITES = ("clean_up", "direct_calls", "fuse_pointwise", "native_driver")
 
 
 def random_program(chance, dtype):
@@ -79,6 +49,12 @@ def random_program(chance, dtype):
                 f"add_.Scalar({x}, {number})",
                 f"pow.Tensor_Scalar({x}, {chance.choice([1.0, 2, 3, 0.5])})",
                 f"threshold_backward.default({x}, {y}, 0)",
+                f"sum.dim_IntList({x}, [{dim}], True)",
+                f"silu.default({x})",
+                f"silu_backward.default({x}, {y})",
+                f"mm.default({x}, {y})",
+                f"bmm.default({x}, {y})",
+                f"select.int({x}, {dim}, -1)",
                 f"mean.dim({x}, [{dim}], True)",
                 f"_to_copy.default({x}, dtype={chance.choice([dtype, torch.float32])})",
                 f"view.default({x}, {chance.choice([size, [-1], size[::-1]])})",
@@ -96,7 +72,7 @@ def random_program(chance, dtype):
             result = eval(f"torch.ops.aten.{call}", {"torch": torch}, values)
         except (RuntimeError, IndexError):
             continue
-        if 0 < result.numel() < 20_000:
+        if result.dim() and 0 < result.numel() < 20_000:
             values[f"v{len(calls)}"] = result
             calls.append(call)
     used = set(re.findall(r"v\d+", " ".join(calls)))
@@ -110,7 +86,7 @@ def test_random_graphs_keep_their_bytes(rewrite, seed):
     torch.manual_seed(seed)
     chance = random.Random(seed)
     source, inputs = random_program(chance, [torch.float32, torch.bfloat16, torch.float64][seed % 3])
-    assert rewrite(source, inputs, *chance.sample(GRAPH_REWRITES, 3)) != source
+    assert rewrite(source, inputs, *chance.sample(GRAPH_REWRITES, 4)) != source
 
 
 def test_clean_up_drops_what_does_nothing_and_keeps_comments(rewrite):
@@ -183,7 +159,7 @@ def all_rewrites(session, files, folder):
         log.append(Proposed(attempt=log.next_number, source=proposal.source, idea=proposal.idea))
         log.append(Judged(attempt=log.next_number, result=Result(verdict="faster", feedback=""), digest=None))
     assert not [event for event in log.events if "failed" in getattr(event, "reason", "")]
-    return files, [attempt.source.removeprefix("rewrite:") for attempt in log.attempts]
+    return files, [name for attempt in log.attempts for name in attempt.source.removeprefix("rewrite:").split("+")]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,134 @@
+"""Run the modes side by side: in each round all take the same draw, in a new order."""
+
+import random
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from statistics import median
+
+from bench import decision, mfu
+from bench.compare.results import CONFIDENCE, Comparison, Figures, ModeResult
+from bench.contestant import Call, Contestant, Draw, Limits
+from flatten.baseline import ensure_baseline
+from flatten.errors import FlatstepError
+from flatten.proof import differing
+from flatten.session import Session, new_seed
+
+PRELOADS = ("bench.worker.modes",)
+
+_LIMITS = Limits(call_s=3600, setup_s=3600)
+
+
+class Race:
+    """Eager always runs, since it is what the others are held against."""
+
+    def __init__(self, session: Session, modes: list[str], warmup: int, steps: int) -> None:
+        self._session, self._stored, self._modes = session, session.stored, modes
+        self._warmup, self._steps = warmup, steps
+        self._sides: dict[str, Contestant] = {}
+        self._results = {mode: ModeResult() for mode in ("eager", *modes)}
+        self._calls: dict[str, list[Call]] = {mode: [] for mode in self._results}
+        self._flops: float | None = None
+        self._comparison = Comparison(
+            target=str(self._stored.target), name=self._stored.name, settings=self._stored.settings, modes={}
+        )
+
+    def run(self, profiles: Path | None = None) -> Comparison:
+        """With `profiles`, each mode is also profiled, and its traces go into that folder."""
+        with ExitStack() as stack:
+            self._start("eager", stack)
+            self._survey()
+            for mode, result in self._results.items():
+                if mode != "eager" and not result.error:
+                    with self._unless_it_fails(mode):
+                        self._start(mode, stack)
+            self._session.say(f"Timing {self._steps} steps of each mode")
+            self._time()
+            for mode in list(self._sides):
+                with self._unless_it_fails(mode):
+                    self._summarize(mode, profiles)
+        self._comparison.modes = {mode: self._results[mode] for mode in self._modes}
+        return self._comparison
+
+    @contextmanager
+    def _unless_it_fails(self, mode: str) -> Iterator[None]:
+        try:
+            yield
+        except FlatstepError as failure:
+            if mode == "eager":
+                raise
+            self._results[mode] = ModeResult(error=str(failure))
+            if mode in self._sides:
+                self._sides.pop(mode).team.close()
+
+    def _start(self, mode: str, stack: ExitStack) -> None:
+        self._session.say(f"Warming up {mode}")
+        side = stack.enter_context(Contestant(self._session, _LIMITS, "bench.worker.modes:Mode", mode=mode))
+        self._sides[mode], start = side, time.monotonic()
+        if folder := {"flat": self._stored.flattened, "optimized": self._stored.optimized}.get(mode):
+            side.load(folder)
+        peak_bytes = max((side.call(Draw(new_seed())).peak_bytes for _ in range(self._warmup)), default=0)
+        self._results[mode].warmup_s = time.monotonic() - start
+        sharers = self._stored.target.world_size if self._stored.target.device_type == "cpu" else 1
+        self._comparison.took_turns |= len(self._results) * sharers * peak_bytes > side.release()
+
+    def _survey(self) -> None:
+        """The FLOPs and the peak come with the flattened files. Without those, the other modes still run."""
+        session, comparison, eager = self._session, self._comparison, self._sides["eager"].team
+        comparison.device = device = eager.call("conditions")[0]["device"]
+        try:
+            ensure_baseline(session)
+        except FlatstepError as refusal:
+            session.say(f"The workload was not flattened, so there is no MFU. {refusal}")
+            self._results |= {m: ModeResult(error=str(refusal)) for m in ("flat", "optimized") if m in self._modes}
+            return
+        manifest = session.manifest(self._stored.optimized)
+        peak = mfu.choose_peak(manifest, device, self._stored.settings.peak_tflops)
+        peak = peak or mfu.Peak(eager.call("measure_peak_tflops", dtype=manifest.compute_dtype)[0], "measured")
+        self._flops, (comparison.peak_tflops, comparison.peak_source) = manifest.flops_per_rank, peak
+
+    def _time(self) -> None:
+        take_turns = self._comparison.took_turns
+        for number in range(self._steps):
+            draw = Draw(new_seed())
+            for mode in random.sample(list(self._sides), len(self._sides)):
+                with self._unless_it_fails(mode):
+                    side = self._sides[mode]
+                    if self._warmup and (take_turns or not number):  # its allocator has been emptied
+                        side.call(Draw(new_seed()))
+                    self._calls[mode].append(side.call(draw))
+                    if take_turns:
+                        side.release()
+        self._comparison.tokens_per_step = self._sides["eager"].team.call("tokens")[0]
+
+    def _summarize(self, mode: str, profiles: Path | None) -> None:
+        side, calls, eager = self._sides[mode], self._calls[mode], self._calls["eager"]
+        step_s = median(call.seconds for call in calls)
+        overall = self._figures(step_s, max(call.peak_bytes for call in calls))
+        result = self._results[mode] = self._results[mode].model_copy(update=overall.model_dump())
+        result.steps = [self._figures(call.seconds, call.peak_bytes) for call in calls]
+        gain = decision.speedup(
+            [decision.Pair(a.seconds, b.seconds) for a, b in zip(eager, calls, strict=True)], CONFIDENCE
+        )
+        result.speedup, result.interval = gain.value, (gain.low, gain.high) if gain.low else None
+        outputs = {name for name in eager[0].digests[0] if name == "loss" or name.startswith("gradient")}
+        wrong = {name for a, b in zip(eager, calls, strict=True) for name in differing(a.digests, b.digests)}
+        wrong |= outputs if any(call.complaint for call in calls) else set()
+        result.bitwise, result.equal_outputs, result.outputs = not wrong, len(outputs - wrong), len(outputs)
+        if mode.startswith("compile"):
+            result.graph_breaks = side.team.call("graph_breaks")[0]
+        if profiles:
+            profiles.mkdir(parents=True, exist_ok=True)
+            result.profile, result.floor_share = side.profile(step_s)
+            result.traces = side.team.call("write_trace", stem=str(profiles / f"{self._stored.name}_{mode}"))
+            side.release()
+
+    def _figures(self, seconds: float, peak_bytes: int) -> Figures:
+        tokens, peak_tflops = self._comparison.tokens_per_step, self._comparison.peak_tflops
+        figures = Figures(step_time_ms=seconds * 1e3, peak_memory_bytes=peak_bytes)
+        figures.tokens_per_second = tokens / seconds if tokens else None
+        if self._flops and peak_tflops:
+            figures.tflops = mfu.tflops(self._flops, seconds)
+            figures.mfu = mfu.mfu_percent(self._flops, seconds, peak_tflops)
+        return figures

@@ -1,0 +1,150 @@
+import random
+import re
+
+import pytest
+import torch
+
+from agent.rewrites import native_ops
+from agent.rewrites.buffers import Life, plan_buffers
+
+HEAD = "import torch\n\naten = torch.ops.aten\n\n\n"
+FLASH = "aten._scaled_dot_product_flash_attention_for_cpu"
+
+# Elsewhere a recipe may fail its probe, and the op rightly stays with ATen.
+has_known_orders = pytest.mark.skipif(
+    not torch.backends.mkl.is_available() or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"),
+    reason="the recipes follow ATen on x86 with MKL",
+)
+
+
+@pytest.fixture(params=[1, 2], ids=["one thread", "two threads"])
+def threads(request, monkeypatch):
+    monkeypatch.setattr(native_ops, "_ALLOWANCE_S", 100)  # the clock must not decide a test
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield request.param
+    torch.set_num_threads(before)
+
+
+def function_of(calls):
+    """A function with a line for each (call, its inputs, the number of its results), and the inputs of that."""
+    inputs, lines, results = [], [], []
+    for call, tensors, count in calls:
+        names = [f"y{len(results) + n}" for n in range(count)]
+        lines.append(f"    {', '.join(names)} = {call.format(*(f'x{len(inputs) + n}' for n in range(len(tensors))))}\n")
+        inputs, results = inputs + tensors, results + names
+    arguments = ", ".join(f"x{n}" for n in range(len(inputs)))
+    return f"{HEAD}def f({arguments}):\n{''.join(lines)}    return [{', '.join(results)}]\n", inputs
+
+
+def left_to_aten(source):
+    return re.findall(r"= aten\..*", source)
+
+
+@has_known_orders
+def test_sums_and_activations_of_odd_sizes_pass_their_probes(rewrite, threads):
+    chance, calls = random.Random(threads), []
+    for _ in range(12):
+        shape = [chance.choice([2, 3, 7, 8, 33, 64, 70, 300]) for _ in range(2)] + [chance.choice([5, 32, 45])]
+        dims = chance.choice([[2], [0, 1], [1], [1, 2]])
+        calls.append((f"aten.sum.dim_IntList({{}}, {dims}, True)", [torch.randn(shape)], 1))
+    calls.append(("aten.sum.dim_IntList({}, [0])", [torch.randn(5000, 40)], 1))
+    for size in (5, 77, 40_003):
+        calls.append(("aten.silu.default({})", [torch.randn(size)], 1))
+        calls.append(("aten.silu_backward.default({}, {})", [torch.randn(size), torch.randn(size)], 1))
+    assert not left_to_aten(rewrite(*function_of(calls), "native_driver"))
+
+
+@has_known_orders
+def test_products_of_odd_sizes_and_strides_pass_their_probes(rewrite, threads):
+    chance, calls = random.Random(threads), []
+
+    def matrix(*shape):
+        return torch.randn(shape) if chance.random() < 0.5 else torch.randn(*shape[:-2], *shape[:-3:-1]).mT
+
+    for _ in range(10):
+        m, n, k = (chance.choice([2, 7, 16, 50, 64, 130, 420]) for _ in range(3))
+        calls.append(("aten.mm.default({}, {})", [matrix(m, k), matrix(k, n)], 1))
+        calls.append(("aten.addmm.default({}, {}, {})", [torch.randn(n), matrix(m, k), matrix(k, n)], 1))
+    assert not left_to_aten(rewrite(*function_of(calls), "native_driver"))
+
+
+@has_known_orders
+def test_attention_passes_its_probes(rewrite, threads):
+    calls = []
+    for heads, kv_heads, queries, keys, size, causal in [
+        (4, 2, 64, 64, 16, True),
+        (2, 2, 37, 37, 24, True),
+        (2, 2, 37, 53, 8, False),
+        (2, 1, 530, 530, 40, True),
+    ]:
+        q, grad = (torch.randn(2, queries, heads, size).transpose(1, 2) for _ in range(2))
+        k, v = (torch.randn(2, keys, kv_heads, size).transpose(1, 2) for _ in range(2))
+        mask = [] if causal else [torch.randn(2, 1, queries, keys)]
+        rest = "0.0, True" if causal else "attn_mask={}, scale=0.3"
+        out = torch._scaled_dot_product_flash_attention_for_cpu(q, k, v)
+        calls.append((f"{FLASH}.default({{}}, {{}}, {{}}, {rest})", [q, k, v, *mask], 2))
+        rest = rest if causal else f"0.0, False, {rest}"
+        calls.append((f"{FLASH}_backward.default({'{}, ' * 6}{rest})", [grad, q, k, v, *out, *mask], 3))
+    assert not left_to_aten(rewrite(*function_of(calls), "native_driver"))
+
+
+def test_a_recipe_with_other_bits_is_left_to_aten(rewrite, monkeypatch):
+    def in_plain_order(op, results, layouts):
+        return [f"${results[0]}[0] = 0; for (int i = 0; i < 100; ++i) ${results[0]}[0] += ${op.source}[i];"]
+
+    monkeypatch.setattr(native_ops, "candidates", in_plain_order)
+    source, inputs = function_of([("aten.sum.dim_IntList({}, [0], True)", [torch.randn(100)], 1)])
+    assert rewrite(source, inputs, "native_driver") == source
+
+
+@has_known_orders
+def test_a_run_takes_views_and_kernels_and_ends_at_a_write(rewrite, threads):
+    source = HEAD + (
+        "def f(x, w, grads={}):\n"
+        "    w_t = aten.t.default(w)\n"
+        "    double = aten.mm.default(x, w_t)\n"
+        "    rows = aten.slice.Tensor(double, 0, 2, 6)\n"
+        "    silu = aten.silu.default(rows)\n"
+        "    grads['a'] = silu\n"
+        "    square = aten.mul.Tensor(silu, silu)\n"
+        "    total = aten.sum.dim_IntList(square, [0], True)\n"
+        "    flat = aten.view.default(total, [16])\n"
+        "    x.add_(1)\n"
+        "    again = aten.mm.default(x, w_t)\n"
+        "    return [grads['a'], flat, again]\n"
+    )
+    rewritten = rewrite(source, [torch.randn(8, 16), torch.randn(16, 16)], "fuse_pointwise", "native_driver")
+    assert rewritten.partition("grads={}):\n")[2] == (
+        "    silu, flat = f_native(x, w)\n"
+        "    grads['a'] = silu\n"
+        "    x.add_(1)\n"
+        "    again = f_native_1(x, w)\n"
+        "    return [grads['a'], flat, again]\n"
+    )
+    assert rewritten.count("Library(") == 1
+    assert "fused_mul = " not in rewritten
+
+
+def test_a_size_that_depends_on_the_data_is_not_built_in(rewrite):
+    source = HEAD + "def f(x):\n    a = x[x > 0]  # f32[?]\n    y = aten.silu.default(a)  # f32[?]\n    return [y]\n"
+    assert rewrite(source, [torch.randn(64)], "fuse_pointwise", "native_driver") == source
+
+
+def test_large_loops_use_the_threads_and_keep_their_bytes(rewrite, threads):
+    source = HEAD + "def f(x, b):\n    y = aten.add.Tensor(x, b)\n    z = aten.mul.Tensor(y, y)\n    return [z]\n"
+    rewritten = rewrite(source, [torch.randn(301, 130), torch.randn(130)], "fuse_pointwise")
+    assert ("parallel(" in rewritten, left_to_aten(rewritten)) == (threads > 1, [])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_values_that_live_together_never_share_memory(seed):
+    chance, lives = random.Random(seed), {}
+    for step in range(40):
+        lives[f"v{step}"] = Life(chance.choice([4, 100, 4096, 5000]), step, step + chance.randrange(6))
+    offsets, nbytes = plan_buffers(lives)
+    for step in range(46):
+        spans = sorted((offsets[n], offsets[n] + x.nbytes) for n, x in lives.items() if x.first <= step <= x.last)
+        assert all(end <= start for (_, end), (start, _) in zip(spans, [*spans[1:], (nbytes, 0)], strict=False))
+    assert all(offset % 64 == 0 for offset in offsets.values())
+    assert nbytes < sum(life.nbytes for life in lives.values()) / 2
