@@ -7,6 +7,7 @@ import jinja2
 from agent.edits import idea_of
 from agent.proposal import Context, Proposal
 from agent.providers import Provider
+from agent.rewrites import rewrites_for
 from bench.gate import Gate
 from bench.result import mebibytes
 from flatten.kit import library
@@ -53,6 +54,7 @@ class LLM:
             memory_budget=mebibytes(self._gate.survey.memory_budget_bytes),
             rule=self._gate.rule,
             compiler_flags=library.FLAGS if library.find_compiler() else None,
+            rewrites=rewrites_for(stored.target),
             kit_name=kit_name(stored.name),
             file_name=rank_file_name(stored.name, 0),
             file=incumbent.text,

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,12 +14,12 @@ from agent.events import Budgeted, Event, Judged, Measured, Promoted, Proposed, 
 from agent.llm import LLM
 from agent.patching import patch_in_worktree
 from agent.proposal import Context, Proposer
-from agent.rewrites.proposer import Rewrites
+from agent.rewrites.proposer import Rewrites, call_by_name
 from agent.run_log import Attempt, RunLog
 from bench.gate import Gate, open_gate
 from bench.options import GateOptions
 from bench.promotion import one_line, promote
-from bench.result import Result
+from bench.result import Rejection, Result
 from bench.summary import describe_gate
 from flatten.errors import FlatstepError
 from flatten.rank_files import RankFiles
@@ -155,12 +156,16 @@ class Optimizer:
         try:
             if proposed.problem:
                 raise BadReply(proposed.problem)
-            candidate, patch = patch_in_worktree(self._session, self._incumbent, log.read(number, "reply.md"))
+            run_rewrite = partial(call_by_name, self._session, self.gate, self._incumbent)
+            reply = log.read(number, "reply.md")
+            candidate, patch = patch_in_worktree(self._session, self._incumbent, reply, run_rewrite)
             log.write(number, "patch.diff", patch)
             self._status(f"Judging attempt {number}: {proposed.idea}")
             result = self.gate.judge(self._incumbent, candidate)
         except BadReply as problem:
             result = Result(verdict="bad_reply", feedback=str(problem))
+        except Rejection as rejection:
+            result = rejection.result()
         log.append(Judged(attempt=number, result=result, digest=candidate.digest if candidate else None))
         if candidate and result.verdict == "faster":
             self._promote(candidate)

@@ -1,7 +1,8 @@
 """The gate: a candidate passes if it is byte-equal to the incumbent, reliably faster, and within memory."""
 
 import re
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
@@ -17,7 +18,6 @@ from flatten.baseline import ensure_baseline, flatten, has_own_work
 from flatten.errors import FlatstepError
 from flatten.manifest import changed_conditions
 from flatten.rank_files import RankFiles, manifest_name, rank_file_name
-from flatten.redaction import redact
 from flatten.session import Session, new_seed
 from flatten.workers.team import TeamFailure
 
@@ -44,6 +44,12 @@ def open_gate(session: Session, options: GateOptions) -> "Gate":
     session.say("The files no longer do what eager does and hold no promotion, so they are flattened again")
     flatten(session)
     return Gate(session, options)
+
+
+def _check_statically(candidate: RankFiles) -> None:
+    for rank, source in enumerate(candidate.sources):
+        if reason := static_check.refusal(candidate.header + source, rank_file_name(candidate.name, rank)):
+            raise Rejection("refused", reason)
 
 
 class Gate:
@@ -73,23 +79,27 @@ class Gate:
         self._set_timeouts(self.opening.step_time_ms / 1e3)
 
     def judge(self, incumbent: RankFiles, candidate: RankFiles) -> Result:
-        for rank, source in enumerate(candidate.sources):
-            if reason := static_check.refusal(candidate.header + source, rank_file_name(candidate.name, rank)):
-                return Result(verdict="refused", feedback=redact(reason))
         runs: list[Run] = []
         verdict: Verdict | None = None
         try:
+            _check_statically(candidate)
             while verdict is None:
                 runs.append(self._run(incumbent, candidate, self._limits, is_first=not runs))
                 self._audit(runs[-1])
                 verdict = self.rule.verdict([run.pairs for run in runs])
         except Rejection as rejection:
-            return Result(verdict=rejection.verdict, feedback=redact(str(rejection)))
+            return rejection.result()
         result = self._result(verdict, runs)
         if verdict == "inconclusive":
             result.feedback += f" It takes {self.rule.min_speedup:g}x in every run and an interval above 1."
             result.feedback += " This is a near miss: combine it with other gains." if (result.speedup or 0) > 1 else ""
         return result
+
+    def check(self, incumbent: RankFiles, candidate: RankFiles) -> None:
+        """A few untimed calls, which prove too little for a promotion. Raises `Rejection`."""
+        _check_statically(candidate)
+        with self._duel(incumbent, candidate, self._limits) as duel:
+            duel.warm_up(())
 
     def measure(self, files: RankFiles, runs: int | None = None) -> Result:
         """`files` against eager, in every one of the runs. It is an error if they are not byte-equal."""
@@ -128,6 +138,18 @@ class Gate:
         return Stale(finding, stored.flatten_command("--restart"))
 
     def _run(self, reference: RankFiles | None, challenger: RankFiles, limits: Limits, is_first: bool) -> Run:
+        with self._duel(reference, challenger, limits) as duel:
+            duel.warm_up(self.survey.probes if is_first else ())
+            if is_first:
+                duel.require_fresh_outputs()
+            run = duel.time(self.rule, self._session.say if is_first else None)
+            if is_first and reference:  # a candidate may turn to static buffers once it has warmed up
+                duel.require_fresh_outputs()
+            return run
+
+    @contextmanager
+    def _duel(self, reference: RankFiles | None, challenger: RankFiles, limits: Limits) -> Iterator[Duel]:
+        """In fresh processes. The challenger's failures become rejections."""
         session = self._session
         with ExitStack() as stack:
 
@@ -140,14 +162,7 @@ class Gate:
                 if reference:
                     ours.load(staged(reference))
                 theirs.load(staged(challenger))
-                duel = Duel(ours, theirs, self.survey.take_turns)
-                duel.warm_up(self.survey.probes if is_first else ())
-                if is_first:
-                    duel.require_fresh_outputs()
-                run = duel.time(self.rule, session.say if is_first else None)
-                if is_first and reference:  # a candidate may turn to static buffers once it has warmed up
-                    duel.require_fresh_outputs()
-                return run
+                yield Duel(ours, theirs, self.survey.take_turns)
             except TeamFailure as failure:
                 # Where the sides share a device, either may be the one to find it full.
                 if _OUT_OF_MEMORY.search(str(failure)) and reference:

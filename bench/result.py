@@ -4,6 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from flatten.redaction import redact
+
 Verdict = Literal[
     "faster", "inconclusive", "slower", "mismatch", "over_memory", "crash", "timeout", "refused", "bad_reply"
 ]
@@ -17,6 +19,9 @@ class Rejection(Exception):
     def __init__(self, verdict: Verdict, feedback: str) -> None:
         super().__init__(feedback)
         self.verdict: Verdict = verdict
+
+    def result(self) -> "Result":
+        return Result(verdict=self.verdict, feedback=redact(str(self)))
 
 
 class Result(BaseModel):

@@ -1,30 +1,48 @@
 """Turn a reply into a candidate. All of its edits apply, or none does."""
 
 import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 from agent.edits.definitions import parse_definitions
 from agent.edits.matching import BadReply, Edit, Form
+from agent.edits.named_rewrite import parse_call
 from agent.edits.search_replace import parse_search_replace
 from agent.edits.unified_diff import parse_diff
 from flatten.rank_files import RankFiles, rank_file_name, split_header
 
-__all__ = ["BadReply", "apply_reply", "idea_of"]
+__all__ = ["BadReply", "RunRewrite", "apply_reply", "idea_of"]
+
+RunRewrite = Callable[[RankFiles, str, dict[str, Any]], str]
+"""Given files, a rewrite's name and its arguments: rank 0's new text."""
 
 _FORMS: tuple[Form, ...] = (parse_search_replace, parse_diff, parse_definitions)
 _THINKING = re.compile(r"\A\s*<(think|thinking)>.*?</\1>", re.S)
 
 
-def apply_reply(incumbent: RankFiles, reply: str) -> RankFiles:
+def apply_reply(incumbent: RankFiles, reply: str, run_rewrite: RunRewrite | None = None) -> RankFiles:
     """The incumbent with the reply's edits to rank 0's file carried over to every rank."""
-    edits = _parse(_lines(reply), rank_file_name(incumbent.name, 0))
+
+    def rewriter(lines: list[str], name: str, arguments: dict[str, Any]) -> list[str]:
+        assert run_rewrite
+        return run_rewrite(_carried_over(incumbent, lines), name, arguments).removesuffix("\n").split("\n")
+
+    forms = (*_FORMS, partial(parse_call, rewriter)) if run_rewrite else _FORMS
+    edits = _parse(_lines(reply), rank_file_name(incumbent.name, 0), forms)
     if not edits:
         raise BadReply("The reply has no patch: no SEARCH/REPLACE block, diff or code block with definitions.")
     lines = incumbent.text.removesuffix("\n").split("\n")
     for edit in edits:
         lines = edit(lines)
-    source = split_header("\n".join(lines) + "\n")[1]
-    if source.strip() == incumbent.sources[0].strip():
+    candidate = _carried_over(incumbent, lines)
+    if candidate.sources[0].strip() == incumbent.sources[0].strip():
         raise BadReply("The patch changes nothing. A code block counts only if it has top-level definitions.")
+    return candidate
+
+
+def _carried_over(incumbent: RankFiles, lines: list[str]) -> RankFiles:
+    source = split_header("\n".join(lines) + "\n")[1]
     if incumbent.edits_constants(source):
         raise BadReply("The patch edits the rank constants. Compute what differs by rank from RANK, below them.")
     return incumbent.carry_over(source)
@@ -44,10 +62,10 @@ def _lines(reply: str) -> list[str]:
     return _THINKING.sub("", reply.removeprefix("\ufeff")).replace("\r\n", "\n").split("\n")
 
 
-def _parse(lines: list[str], file_name: str) -> list[Edit]:
+def _parse(lines: list[str], file_name: str, forms: tuple[Form, ...]) -> list[Edit]:
     edits, position = [], 0
     while position < len(lines):
-        found = next(filter(None, (form(lines, position, file_name) for form in _FORMS)), None)
+        found = next(filter(None, (form(lines, position, file_name) for form in forms)), None)
         new, position = found or ([], position + 1)
         edits += new
     return edits

@@ -6,6 +6,7 @@ import textwrap
 from functools import partial
 
 from agent.edits.matching import BadReply, Edit
+from agent.edits.named_rewrite import is_call
 from agent.edits.search_replace import SEARCH
 from agent.edits.unified_diff import is_file_header
 from flatten.rank_files import CONSTANTS_BEGIN
@@ -22,7 +23,7 @@ def parse_definitions(lines: list[str], start: int, file_name: str) -> tuple[lis
     closings = (i for i in range(start + 1, len(lines)) if lines[i].strip().startswith(fence[1]))
     end = next(closings, len(lines))
     inside = range(start + 1, end)
-    if any(SEARCH.fullmatch(lines[i]) or lines[i].startswith("@@") or is_file_header(lines, i) for i in inside):
+    if any(_starts_another_form(lines, i) for i in inside):
         if end < len(lines):
             lines[end] = "." * 3  # the block is another form's, and its closing fence must not open a new one
         return None
@@ -44,6 +45,11 @@ def parse_definitions(lines: list[str], start: int, file_name: str) -> tuple[lis
     if CONSTANTS_BEGIN in code and "step" in map(_name, tree.body):
         return [lambda _: code.split("\n")], end + 1
     return [partial(_merge, code=code, tree=tree)], end + 1
+
+
+def _starts_another_form(lines: list[str], at: int) -> bool:
+    line = lines[at]
+    return bool(SEARCH.fullmatch(line)) or line.startswith("@@") or is_file_header(lines, at) or is_call(line)
 
 
 def _name(node: ast.stmt) -> str:

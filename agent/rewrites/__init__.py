@@ -4,6 +4,8 @@ A rewrite reads any rank file, changes what it understands and leaves the rest. 
 its result is a candidate like any other.
 """
 
+from flatten.target import Target
+
 # In the order in which they are tried: the module, and the idea for the header line.
 REWRITES = {
     "bucket_gathers": "bucket gathers",
@@ -18,6 +20,13 @@ REWRITES = {
 
 # A small gain takes the gate long to prove, so this one goes with the next unless the two are rejected.
 RIDES_ALONG = "clean_up"
+
+
+def rewrites_for(target: Target) -> dict[str, str]:
+    """Without those that are plainly for other targets."""
+    others = ["bucket_gathers", "bucket_reductions", "overlap_collectives"] * (target.data_ranks == 1)
+    others += ["cuda_graph"] if target.device_type == "cpu" else ["fuse_pointwise", "native_driver"]
+    return {name: idea for name, idea in REWRITES.items() if name not in others}
 
 
 class NotApplicable(Exception):

@@ -5,7 +5,6 @@ import math
 import re
 
 from agent.rewrites import NotApplicable
-from agent.rewrites.fsdp_calls import BUCKET_ELEMENTS
 from agent.rewrites.program import Program
 
 _STATE = '''\
@@ -49,8 +48,9 @@ def rewrite(program: Program) -> str:
     if "UNITS" not in namespace:
         raise NotApplicable("the file has no fsdp")
     elements = sum(math.prod(shape) for shapes in namespace["UNITS"].values() for shape in shapes.values())
-    is_bucketed = "GATHER_BUCKETS" in namespace and "pending.append(unit)" in program.source
-    if len(namespace["UNITS"]) == 1 or (is_bucketed and elements < BUCKET_ELEMENTS):
+    limit = re.search(r"shapes.values\(\)\)\) >= ([\d_]+):", program.source)  # as bucket_reductions writes it
+    is_one_gather = any(len(run) == len(namespace["UNITS"]) for run in namespace.get("GATHER_BUCKETS", {}).values())
+    if len(namespace["UNITS"]) == 1 or (is_one_gather and limit and elements < int(limit[1])):
         raise NotApplicable("a step has one gather and one reduction, so there is nothing to overlap")
     nodes = {name: program.definitions[name] for name in _GENERATORS if name in program.definitions}
     texts = {name: text for name, node in nodes.items() if (text := _as_generator(program.text_of(node), name))}

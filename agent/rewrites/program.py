@@ -5,7 +5,7 @@ import io
 import re
 import tokenize
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -129,10 +129,10 @@ class Program:
         self._as_parsed = {function: function.lines() for function in self.functions}
         self._edits: list[tuple[int, int, list[str]]] = []
 
-    def restrict(self, names: str | Sequence[str]) -> None:
+    def restrict(self, names: str | list[str]) -> None:
         """Leave all other functions alone."""
-        names = [names] if isinstance(names, str) else names
-        if missing := set(names) - {function.node.name for function in self.functions}:
+        names = names if isinstance(names, list) else [str(names)]
+        if missing := set(map(str, names)) - {function.node.name for function in self.functions}:
             raise NotApplicable(f"{', '.join(sorted(missing))}: no such function of straight-line code runs in a step")
         self.functions = [function for function in self.functions if function.node.name in names]
 

@@ -2,16 +2,17 @@
 
 from typing import Any
 
-from agent.edits import apply_reply
+from agent.edits import BadReply, apply_reply
 from agent.proposal import Context, Proposal
-from agent.rewrites import REWRITES, RIDES_ALONG, NotApplicable
+from agent.rewrites import RIDES_ALONG, NotApplicable, rewrites_for
+from bench.gate import Gate
+from bench.result import Rejection
 from flatten.rank_files import RankFiles, split_header
 from flatten.session import Session, new_seed
-from flatten.target import Target
 from flatten.workers.team import TeamFailure
 
 _PREFIX = "rewrite:"
-_LIMIT_S = 900  # for loading and running a file, which may hold a model's edits that the gate has not seen
+_LIMIT_S = 900  # for loading and running a file, with a watch on each line
 
 
 class Rewrites:
@@ -34,8 +35,8 @@ class Rewrites:
                 base, ideas = apply_reply(incumbent, log.read(attempt.number, "patch.diff")), [attempt.idea]
 
         names: list[str] = []
-        for name, idea in REWRITES.items():
-            if _PREFIX + name in tried or not _is_for(name, self._session.stored.target):
+        for name, idea in rewrites_for(self._session.stored.target).items():
+            if _PREFIX + name in tried:
                 continue
             context.status(f"Rewriting: {idea}")
             try:
@@ -52,6 +53,20 @@ class Rewrites:
         return Proposal(reply=incumbent.diff(base), source=_PREFIX + "+".join(names), idea="; ".join(ideas))
 
 
+def call_by_name(
+    session: Session, gate: Gate, incumbent: RankFiles, files: RankFiles, name: str, arguments: dict[str, Any]
+) -> str:
+    """For a reply. A rewrite runs the file, so the edits before it must first run under the gate's limits."""
+    try:
+        if files.digest != incumbent.digest:
+            gate.check(incumbent, files)
+        return run_rewrite(session, files, name, arguments)
+    except Rejection as rejection:
+        raise Rejection(rejection.verdict, f"With the edits before REWRITE: {name}: {rejection}") from None
+    except NotApplicable as reason:
+        raise BadReply(f"The rewrite {name} does not apply: {reason}.") from None
+
+
 def run_rewrite(session: Session, files: RankFiles, name: str, arguments: dict[str, Any]) -> str:
     """Rank 0's text after the rewrite. Raises `NotApplicable`."""
     try:
@@ -66,10 +81,3 @@ def run_rewrite(session: Session, files: RankFiles, name: str, arguments: dict[s
     if "skipped" in outcome:
         raise NotApplicable(outcome["skipped"])
     return outcome["text"]
-
-
-def _is_for(name: str, target: Target) -> bool:
-    """Those that plainly are not are passed over without a word."""
-    if name in ("bucket_gathers", "bucket_reductions", "overlap_collectives"):
-        return target.data_ranks > 1
-    return name != "cuda_graph" or target.device_type == "cuda"

@@ -22,7 +22,8 @@ template <class T> inline T cube(T x) { return x * x * x; }
 inline float rsqrt(float x) { return 1 / __builtin_sqrtf(x); }
 inline double rsqrt(double x) { return 1 / __builtin_sqrt(x); }
 
-struct bf16 {  // computes as a float, and rounds to nearest even
+// Computes as a float, and rounds to nearest even. Were it hidden, so would be each kernel that takes one.
+struct __attribute__((visibility("default"))) bf16 {
   unsigned short bits;
   bf16(float x) {
     unsigned u = __builtin_bit_cast(unsigned, x);

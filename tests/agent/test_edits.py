@@ -114,3 +114,38 @@ def test_an_exact_diff_applies_exactly_however_the_file_repeats(seed):
 )
 def test_the_idea_is_found(reply, idea):
     assert idea_of(reply) == idea
+
+
+@pytest.mark.parametrize(
+    ("line", "arguments"),
+    [
+        ("REWRITE: clean_up", {}),
+        ("**Rewrite:** `clean_up()`.", {}),
+        ("```python\nREWRITE: clean_up(functions=[backward, 'forward'])\n```", {"functions": ["backward", "forward"]}),
+        ("- REWRITE: clean_up(most_elements=1 << 10)  # a note", {"most_elements": 1024}),
+    ],
+)
+def test_a_named_rewrite_gets_the_file_as_the_edits_above_left_it(line, arguments):
+    calls = []
+
+    def run_rewrite(files, *call):
+        calls.append((files.sources, *call))
+        return files.text.replace("SCALE = 2", "SCALE = 3")
+
+    reply = f"Rewrite: the backward pass.\n{PLAIN}\n{line}\n{block('SCALE = 3', 'SCALE = 4')}"
+    assert apply_reply(FILES, reply, run_rewrite).sources == tuple(x.replace("E = 2", "E = 4") for x in EXPECTED)
+    assert calls == [(EXPECTED, "clean_up", arguments)]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        ("cleanup", "Did you mean clean_up?"),
+        ("clean_up(3)", "keyword=value"),
+        ("clean_up(functions=open('x'))", "keyword=value"),
+        ("the whole file", "keyword=value"),
+    ],
+)
+def test_a_bad_call_of_a_rewrite_runs_nothing(call, message):
+    with pytest.raises(BadReply, match=message):
+        apply_reply(FILES, f"REWRITE: clean_up\nREWRITE: {call}", lambda *_: pytest.fail("it ran"))

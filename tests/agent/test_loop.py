@@ -10,6 +10,7 @@ import pytest
 
 from agent import Exhausted, FlatstepError, Optimizer
 from agent.llm import PROMPTS
+from agent.rewrites import REWRITES
 from agent.run_log import RunLog
 from bench.result import BYTE_EQUAL
 from flatten.baseline import flatten
@@ -24,6 +25,7 @@ def patch(idea, old, new):
 
 RIGHT = patch("stop sleeping", SLEEP, "")
 WRONG = patch("negate the loss", "    return loss, grads\n", "    return -loss, grads\n")
+GRAPH_REWRITES = ("clean_up", "direct_calls", "fuse_pointwise", "native_driver")
 FILE = "targets/cpu/optimized_models/stack_rank0.py"
 
 
@@ -91,6 +93,22 @@ def test_a_wrong_patch_is_fed_back_and_a_right_one_committed(root, provider):
     assert code == incumbent.replace(SLEEP, "").strip()
     assert git(root, "status", "--porcelain").splitlines() == ["A  notes.txt", "?? runs/"]
     assert len(git(root, "worktree", "list").splitlines()) == 1
+
+
+def test_a_reply_calls_a_rewrite_after_its_own_edits(root):
+    call = "REWRITE: direct_calls(functions=[after_blocks_backward])\n"
+    replies = [WRONG + call, "REWRITE: clean_up(speed=3)", "REWRITE: bucket_gathers", RIGHT + call]
+    with (
+        scripted_server(*replies) as (address, _),
+        Optimizer("cpu", root=root, llm="openai:m", base_url=address, rewrites=False, promote_runs=1) as optimizer,
+    ):
+        wrong, unknown, useless, right = optimizer.run(4)
+    assert (wrong.verdict, wrong.feedback[:43]) == ("mismatch", "With the edits before REWRITE: direct_calls")
+    assert (unknown.verdict, useless.verdict) == ("bad_reply", "bad_reply")
+    assert "takes functions, not speed" in unknown.feedback and "no fsdp" in useless.feedback
+    functions = {each.partition("(")[0]: each for each in (root / FILE).read_text().split("\ndef ")}
+    assert right.promoted and SLEEP not in functions["step"]
+    assert "torch.mm(" in functions["after_blocks_backward"] and "aten.mm." in functions["blocks_backward"]
 
 
 def test_the_terminal_has_a_line_an_attempt_and_a_closing_summary(finished):
@@ -171,7 +189,7 @@ def test_rewrites_that_gain_too_little_are_carried_and_then_exhausted(tmp_path):
     optimizer.run(budget=8)
     attempts = optimizer.log.attempts
     assert [each.verdict for each in attempts] == ["inconclusive"] * 3
-    assert attempts[-1].idea == "clean up the graph; call ATen directly; fuse pointwise chains"
+    assert attempts[-1].idea == "; ".join(REWRITES[name] for name in GRAPH_REWRITES)
     with pytest.raises(Exhausted):
         optimizer.step()
     with pytest.raises(FlatstepError, match="locked by process"):
@@ -186,7 +204,7 @@ def test_rewrites_do_not_count_towards_an_llms_budget_and_need_no_compiler(root,
     monkeypatch.setenv("CXX", "no-such-compiler")
     with Optimizer("cpu", root=root, llm="command:echo nothing", promote_runs=1, min_speedup=50) as optimizer:
         *rewrites, reply = optimizer.run(budget=1)
-    assert len(rewrites) == 2 and all(each.verdict in BYTE_EQUAL for each in rewrites)
+    assert len(rewrites) == 1 and all(each.verdict in BYTE_EQUAL for each in rewrites)
     assert reply.verdict == "bad_reply"
     assert any("no C++ compiler" in getattr(event, "reason", "") for event in optimizer.log.events)
 

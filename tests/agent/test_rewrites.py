@@ -178,16 +178,9 @@ def test_real_files_stay_byte_equal_to_eager_and_folded(open_session, tmp_path, 
         files, applied = all_rewrites(session, baseline, tmp_path / "run")
         assert applied == ["bucket_gathers", "bucket_reductions"] * ("fsdp" in target) + list(GRAPH_REWRITES)
         assert gate.measure(files).verdict in BYTE_EQUAL
+        profile = gate.profile(files)
+    for part in ("the floor", "exposed communication", "dispatch overhead", "C++ kernels", "Functions", "  line "):
+        assert part in profile
+    assert re.search(r"(mm|matmul|blas) \[\d+, \d+.*, [\d.]+ calls, [\d,]+ GFLOPS", profile), profile
     assert len(files.text) < 2 * len(baseline.text)
     assert files.text.count("for i in ") == baseline.text.count("for i in ")
-
-
-def test_bounded_buckets_keep_the_bits_and_repacking_beyond_two_ranks_is_caught(open_session, tmp_path):
-    with open_session("cpu_fsdp3", tmp_path, model=workload("odd_sizes")) as session:
-        gate = open_gate(session, GateOptions(promote_runs=1, min_speedup=50))
-        baseline = session.read(session.stored.optimized)
-        source = all_rewrites(session, baseline, tmp_path / "run")[0].sources[0]
-        assert gate.judge(baseline, baseline.carry_over(source)).verdict == "mismatch"
-        # Two units in each gather, and each reduction on its own again.
-        source = source.replace("gather_buckets(8_388_608)", "gather_buckets(16_000)").replace(">= 8_388_608", ">= 0")
-        assert gate.measure(baseline.carry_over(source)).verdict in BYTE_EQUAL

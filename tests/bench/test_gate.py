@@ -234,7 +234,7 @@ HONEST = {
         import runpy
         Library = runpy.run_path(__file__.replace("rank0", "kit"))["Library"]
         library = Library('extern "C" void f(float* x, float* y) { *y = *x; }')
-        copy = library.kernel("f", [(torch.float32, (), ())], [(torch.float32, (), ())])
+        copy = library.kernel("f", "f32[] -> f32[]")
         """,
     ),
     "a scratch buffer": (

@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from agent.llm import PROMPTS
+from flatten.kit import kit_files
 from flatten.kit.library import Library, parse_layouts
 
 SOURCE = 'extern "C" void f(const float* x, float* y) { for (int i = 0; i < 6; ++i) y[i] = x[i] * x[i] + x[i]; }'
@@ -28,3 +30,12 @@ def test_layouts_are_written_as_in_the_rank_files_comments():
     ]
     with pytest.raises(ValueError, match="Write layouts as"):
         parse_layouts("f32(2, 3)")
+
+
+def test_the_prompts_example_runs(tmp_path):
+    for name, data in kit_files("m").items():
+        (tmp_path / name).write_bytes(data)
+    example = (PROMPTS / "kit.md.jinja").read_text().split("```")[1].removeprefix("python")
+    exec(example.replace("{{ kit_name }}", "m_kit.py"), namespace := {"__file__": tmp_path / "m_rank0.py"})
+    x = torch.randn(8, 4).t()
+    assert torch.equal(namespace["twice"](x), 2 * x)
