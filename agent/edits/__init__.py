@@ -28,7 +28,7 @@ def apply_reply(incumbent: RankFiles, reply: str, run_rewrite: RunRewrite | None
         assert run_rewrite
         return run_rewrite(_carried_over(incumbent, lines), name, arguments).removesuffix("\n").split("\n")
 
-    forms = (*_FORMS, partial(parse_call, rewriter)) if run_rewrite else _FORMS
+    forms: tuple[Form, ...] = (*_FORMS, partial(parse_call, rewriter)) if run_rewrite else _FORMS
     edits = _parse(_lines(reply), rank_file_name(incumbent.name, 0), forms)
     if not edits:
         raise BadReply("The reply has no patch: no SEARCH/REPLACE block, diff or code block with definitions.")

@@ -14,7 +14,7 @@ REWRITES = {
     "clean_up": "clean up the graph",
     "direct_calls": "call ATen directly",
     "fuse_pointwise": "fuse pointwise chains",
-    "native_driver": "run matmuls, sums and attention from C++, in planned buffers",
+    "native_driver": "run matmuls and attention from C++",
     "cuda_graph": "replay a CUDA graph",
 }
 

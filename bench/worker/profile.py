@@ -74,6 +74,7 @@ class Profile:
         if self._times and not self._on_gpu:
             kernels_s = self._times.in_kernels
             exposed_s = sum(s for (_, n), s in self._times.lines.items() if _COMMUNICATES.search(self._code(n)))
+            exposed_s *= min(self._seconds / sum(self._times.lines.values()), 1)  # waits differ from call to call
         if kernels_s:
             overview["in the file's C++ kernels, their part of the floor included"] = kernels_s
         if self._times or self._on_gpu:

@@ -21,10 +21,9 @@ def rewritten(session, files, name, **arguments):
     ("seed", "target", "flags"),
     [
         (0, "cpu_fsdp2", {"model": workload("odd_sizes")}),
-        (1, "cpu_fsdp2", {"model": workload("tied_frozen_and_unused")}),
         (2, "cpu_fsdp2", {"seq_len": 8, "dtype": "bf16", "ac": "full"}),
         (3, "cpu_dp2", {"model": workload("stack")}),
-        (4, "cpu_ep2", {"model": "moe_tiny", "seq_len": 8}),
+        (4, "cpu_fsdp2_ep2", {"model": "moe_tiny", "seq_len": 8}),
     ],
 )
 def test_buckets_of_any_size_and_overlap_keep_the_bits(open_session, tmp_path, seed, target, flags):

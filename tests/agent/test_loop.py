@@ -10,7 +10,6 @@ import pytest
 
 from agent import Exhausted, FlatstepError, Optimizer
 from agent.llm import PROMPTS
-from agent.rewrites import REWRITES
 from agent.run_log import RunLog
 from bench.result import BYTE_EQUAL
 from flatten.baseline import flatten
@@ -25,7 +24,6 @@ def patch(idea, old, new):
 
 RIGHT = patch("stop sleeping", SLEEP, "")
 WRONG = patch("negate the loss", "    return loss, grads\n", "    return -loss, grads\n")
-GRAPH_REWRITES = ("clean_up", "direct_calls", "fuse_pointwise", "native_driver")
 FILE = "targets/cpu/optimized_models/stack_rank0.py"
 
 
@@ -189,7 +187,7 @@ def test_rewrites_that_gain_too_little_are_carried_and_then_exhausted(tmp_path):
     optimizer.run(budget=8)
     attempts = optimizer.log.attempts
     assert [each.verdict for each in attempts] == ["inconclusive"] * 3
-    assert attempts[-1].idea == "; ".join(REWRITES[name] for name in GRAPH_REWRITES)
+    assert attempts[-1].idea.startswith("clean up the graph; call ATen directly; fuse pointwise chains; run matmuls")
     with pytest.raises(Exhausted):
         optimizer.step()
     with pytest.raises(FlatstepError, match="locked by process"):

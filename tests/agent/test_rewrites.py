@@ -181,6 +181,6 @@ def test_real_files_stay_byte_equal_to_eager_and_folded(open_session, tmp_path, 
         profile = gate.profile(files)
     for part in ("the floor", "exposed communication", "dispatch overhead", "C++ kernels", "Functions", "  line "):
         assert part in profile
-    assert re.search(r"(mm|matmul|blas) \[\d+, \d+.*, [\d.]+ calls, [\d,]+ GFLOPS", profile), profile
+    assert re.search(r"(mm \[\d+, \d+|(matmul|blas) \d+ x \d+).*, [\d.]+ calls, [\d,]+ GFLOPS", profile), profile
     assert len(files.text) < 2 * len(baseline.text)
     assert files.text.count("for i in ") == baseline.text.count("for i in ")
