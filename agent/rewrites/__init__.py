@@ -18,8 +18,8 @@ REWRITES = {
     "cuda_graph": "replay a CUDA graph",
 }
 
-# A small gain takes the gate long to prove, so this one goes with the next unless the two are rejected.
-RIDES_ALONG = "clean_up"
+# A small gain takes the gate long to prove, so each of these goes with the next unless the two are rejected.
+RIDE_ALONG = ("clean_up", "fuse_pointwise")
 
 
 def rewrites_for(target: Target) -> dict[str, str]:

@@ -4,7 +4,7 @@ from typing import Any
 
 from agent.edits import BadReply, apply_reply
 from agent.proposal import Context, Proposal
-from agent.rewrites import RIDES_ALONG, NotApplicable, rewrites_for
+from agent.rewrites import RIDE_ALONG, NotApplicable, rewrites_for
 from bench.gate import Gate
 from bench.result import Rejection
 from flatten.rank_files import RankFiles, split_header
@@ -46,7 +46,7 @@ class Rewrites:
                 continue
             names.append(name)
             ideas.append(idea)
-            if name != RIDES_ALONG or any(each.startswith(f"{_PREFIX}{name}+") for each in tried):
+            if name not in RIDE_ALONG or any(each.startswith(f"{_PREFIX}{name}+") for each in tried):
                 break
         if not names:
             return None

@@ -88,8 +88,10 @@ class Profile:
 
     def _profile_aten(self) -> None:
         """Times are each op's own, on the device that does the work."""
-        with profile(activities=activities(self._on_gpu), record_shapes=True, with_flops=True, acc_events=True) as log:
-            self._repeat()
+        options: dict[str, Any] = {"record_shapes": True, "with_flops": True, "acc_events": True}
+        for _ in range(2):  # the profiler's records change where tensors lie, so its first round pays for new pages
+            with profile(activities=activities(self._on_gpu), **options) as log:
+                self._repeat()
         for event in log.key_averages(group_by_input_shape=True):
             if event.device_type.name == "CPU" and event.key.startswith("aten::"):  # a GPU kernel counts for its op
                 microseconds = event.self_device_time_total if self._on_gpu else event.self_cpu_time_total

@@ -80,9 +80,8 @@ class OrderTrial {
   }
 };
 
-// The kit's own product wherever a trial, made once for each form, shows it to give the library's bits.
-__attribute__((noinline)) inline void matmul(const Product& p) {
-  Timed timed("matmul", p.m, p.k, p.n, 2.0 * p.m * p.n * p.k);
+// The trial is made once for each form.
+__attribute__((noinline)) inline Order order_of(const Product& p) {
   struct Known {
     long form[11];
     Order order;
@@ -99,5 +98,20 @@ __attribute__((noinline)) inline void matmul(const Product& p) {
     *slot = new Known{{}, OrderTrial(p).find(), nullptr};
     __builtin_memcpy((*slot)->form, form, sizeof form);
   }
-  (*slot)->order.block ? multiply(p, (*slot)->order) : blas(p);
+  return (*slot)->order;
+}
+
+// The kit's own product wherever a trial shows it to give the library's bits.
+__attribute__((noinline)) inline void matmul(const Product& p) {
+  Timed timed("matmul", p.m, p.k, p.n, 2.0 * p.m * p.n * p.k);
+  const Order order = order_of(p);
+  order.block ? multiply(p, order) : blas(p);
+}
+
+// Only the first m rows, n columns and k terms. If that is less than all, the order of `p` must be known.
+inline void matmul_corner(Product p, long m, long n, long k) {
+  if (m == p.m && n == p.n && k == p.k) return matmul(p);
+  Order order = order_of(p);
+  order.left_out = p.k - k, p.m = m, p.n = n, p.k = k;
+  multiply(p, order);
 }

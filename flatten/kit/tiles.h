@@ -24,7 +24,11 @@ struct Order {
   bool even_end;   // the last two blocks are of one length
   bool onto_zero;  // c starts as 0, which turns a result of -0 into 0
   Scaling scaling;
-  long length(long left) const { return left <= block ? left : even_end && left < 2 * block ? left / 2 : block; }
+  long left_out = 0;  // terms after the last that are skipped, but still decide where blocks end
+  long length(long left) const {
+    const long all = left + left_out;
+    return least(left, all <= block ? all : even_end && all < 2 * block ? all / 2 : block);
+  }
 };
 
 constexpr int PANEL = LANES == 16 ? 4 : 2;  // as many vectors as leave six rows of sums in registers

@@ -186,7 +186,7 @@ def test_rewrites_that_gain_too_little_are_carried_and_then_exhausted(tmp_path):
     assert len(optimizer.run(budget=1)) == 1, "with no LLM, the budget caps the rewrites"
     optimizer.run(budget=8)
     attempts = optimizer.log.attempts
-    assert [each.verdict for each in attempts] == ["inconclusive"] * 3
+    assert [each.verdict for each in attempts] == ["inconclusive"] * 2
     assert attempts[-1].idea.startswith("clean up the graph; call ATen directly; fuse pointwise chains; run matmuls")
     with pytest.raises(Exhausted):
         optimizer.step()
