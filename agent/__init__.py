@@ -6,12 +6,16 @@ from typing import TYPE_CHECKING, Any
 from flatten.errors import FlatstepError
 
 if TYPE_CHECKING:
-    from agent.optimizer import Exhausted, Optimizer
+    from agent.limits import Exhausted
+    from agent.optimizer import Optimizer
+    from agent.proposal import Context, Proposal, Proposer
     from agent.run_log import Attempt
+    from agent.usage import Usage
 
-__all__ = ["Attempt", "Exhausted", "FlatstepError", "Optimizer"]
+__all__ = ["Attempt", "Context", "Exhausted", "FlatstepError", "Optimizer", "Proposal", "Proposer", "Usage"]
 
-_MODULES = {"Attempt": "run_log", "Exhausted": "optimizer", "Optimizer": "optimizer"}
+_MODULES = {"Attempt": "run_log", "Exhausted": "limits", "Optimizer": "optimizer", "Usage": "usage"}
+_MODULES |= dict.fromkeys(["Context", "Proposal", "Proposer"], "proposal")
 
 
 def __getattr__(name: str) -> Any:

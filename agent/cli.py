@@ -1,6 +1,7 @@
 """The `flatstep` command."""
 
-from agent.command import loop_command, replay_command
+from agent.command import loop_command
+from agent.replay_command import replay_command
 from bench.command import bench_command
 from bench.compare.command import compare_command
 from flatten.command import flatten_command

@@ -1,10 +1,12 @@
-"""`python -m agent.loop`, and `flatstep replay`."""
+"""`python -m agent.loop`."""
 
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from agent.replay_command import NoBenchFlag, RootFlag, open_run, replay_run
 from bench import command as gate_flags
 from flatten import command_line as flags
 from flatten.errors import FlatstepError
@@ -12,13 +14,15 @@ from flatten.errors import FlatstepError
 if TYPE_CHECKING:
     from agent.display import Display
     from agent.optimizer import Optimizer
+    from agent.run_log import RunLog
 
 
-def _loop_flag(text: str, *names: str, **more: Any) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel="Loop", show_default=False, **more)
+def _loop_flag(text: str, *names: str) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="Loop", show_default=False)
 
 
-RootFlag = Annotated[Path | None, flags.workload_flag(flags.ROOT_HELP)]
+def _llm_flag(text: str, *names: str) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="LLM", show_default=False)
 
 
 def loop_command(
@@ -32,15 +36,32 @@ def loop_command(
     threads: flags.ThreadsFlag = None,
     root: RootFlag = None,
     llm: Annotated[
-        str | None, _loop_flag("anthropic:MODEL, openai:MODEL, command:CMD or none. Default: by the key that is set.")
+        str | None, _llm_flag("anthropic:MODEL, openai:MODEL, command:CMD or none. Default: by the key that is set.")
     ] = None,
-    base_url: Annotated[str | None, _loop_flag("Another server for the provider. It needs no key.")] = None,
-    budget: Annotated[
-        int | None, _loop_flag("The LLM's attempts; with none, the rewrites'. Default: 10.", min=0)
+    base_url: Annotated[str | None, _llm_flag("Another server for the provider. It needs no key.")] = None,
+    effort: Annotated[
+        str | None, _llm_flag("Reasoning, from none to max. Default: high; on other servers, theirs.")
     ] = None,
+    max_output_tokens: Annotated[int | None, _llm_flag("For a reply with its reasoning. Default: 64000.")] = None,
+    context_tokens: Annotated[int | None, _llm_flag("The model's context, to which the prompt is cut.")] = None,
+    price: Annotated[
+        str | None, _llm_flag("Dollars for a million tokens: INPUT,OUTPUT or INPUT,OUTPUT,CACHED.")
+    ] = None,
+    retries: Annotated[int | None, _llm_flag("More tries after a failure that can pass. Default: 10.")] = None,
+    llm_timeout: Annotated[float | None, _llm_flag("Seconds for one whole reply. Default: 3600.")] = None,
+    hint: Annotated[list[str] | None, _llm_flag("Your own words, added to the prompt. May be repeated.")] = None,
+    prompts: Annotated[Path | None, _llm_flag("A folder whose files replace those of prompts/.")] = None,
+    show_prompt: Annotated[
+        bool, _llm_flag("Print the next prompt and its tokens. No LLM is called.", "--show-prompt")
+    ] = False,
+    budget: Annotated[int | None, _loop_flag("The LLM's attempts; with none, the rewrites'. Default: 10.")] = None,
+    max_cost: Annotated[float | None, _loop_flag("Dollars for the whole run.")] = None,
+    max_time: Annotated[str | None, _loop_flag("Start no attempt after this long: seconds, 90m or 8h.")] = None,
+    patience: Annotated[int | None, _loop_flag("Stop after this many attempts in a row with no promotion.")] = None,
     no_rewrites: Annotated[bool, _loop_flag("Skip the built-in rewrites.", "--no-rewrites")] = False,
     resume: Annotated[Path | None, _loop_flag("Go on with runs/ID.")] = None,
     replay: Annotated[Path | None, _loop_flag("Judge the patches of runs/ID again, with no LLM.")] = None,
+    no_bench: NoBenchFlag = False,
     promote_runs: gate_flags.PromoteRunsFlag = None,
     min_speedup: gate_flags.MinSpeedupFlag = None,
     timeout: gate_flags.TimeoutFlag = None,
@@ -58,96 +79,68 @@ def loop_command(
     gate |= {"setup_timeout": setup_timeout, "max_memory": max_memory}
     if (resume and replay) or not (target or resume or replay):
         raise FlatstepError("Give --target to start a run, or one of --resume and --replay. --help lists the flags.")
-    if run := resume or replay:
-        _require_same_workload(_run_folder(run, root), target, workload)
+    if (no_bench and not replay) or (show_prompt and replay):
+        raise FlatstepError("--no-bench goes with --replay, and --show-prompt does not.")
+    log = open_run(run, root) if (run := resume or replay) else None
+    if log:
+        _require_same_workload(log, target, workload)
     if replay:
-        return _replay(replay, root, gate, as_json)
+        return replay_run(replay, no_bench, root, gate, as_json)
 
+    keywords: dict[str, Any] = {"llm": llm, "base_url": base_url, "effort": effort and effort.lower(), **gate}
+    keywords |= {"max_output_tokens": max_output_tokens, "context_tokens": context_tokens, "price": price}
+    keywords |= {"retries": retries, "llm_timeout": llm_timeout, "hint": hint or None, "prompts": prompts}
+    keywords |= {"budget": budget, "max_cost": max_cost, "max_time": max_time, "patience": patience, "root": root}
+    keywords |= {"rewrites": False if no_rewrites else None, **({} if log else workload)}
+    keywords = {key: value for key, value in keywords.items() if value is not None}
+    if show_prompt:
+        return _show_prompt(log.started.target if log else str(target), log, keywords, as_json)
     with Display(as_json) as display:
-        keywords: dict[str, Any] = {"llm": llm, "base_url": base_url, **gate}
         keywords |= {"say": display.say, "status": display.status, "on_event": display.on_event}
-        keywords |= {"rewrites": False} if no_rewrites else {}
-        if resume:
-            optimizer = Optimizer.resume(_run_folder(resume, root), root=root, **keywords)
-        else:
-            optimizer = Optimizer(str(target), root=root or ".", **keywords | workload)
-        with optimizer:
-            summary = _run(optimizer, budget, display)
+        with Optimizer.resume(log.folder, **keywords) if log else Optimizer(str(target), **keywords) as optimizer:
+            summary = _run(optimizer, display)
     display.result(summary)
 
 
-def replay_command(
-    run: Annotated[Path, typer.Argument(help="The run's folder, runs/ID.")],
-    root: RootFlag = None,
-    as_json: flags.JsonFlag = False,
-) -> None:
-    """Judge a run's patches again, with no LLM. Your branch is left alone."""
-    _replay(run, root, {}, as_json)
-
-
-def _run(optimizer: "Optimizer", budget: int | None, display: "Display") -> dict[str, Any]:
-    from agent.events import Budgeted
-    from agent.optimizer import DEFAULT_BUDGET
+def _run(optimizer: "Optimizer", display: "Display") -> dict[str, Any]:
     from bench.summary import describe_against
 
     log = optimizer.log
-    if budget is None:
-        budget = next((each.budget for each in reversed(log.events) if isinstance(each, Budgeted)), DEFAULT_BUDGET)
     display.say(f"Logging to {log.folder}")
     try:
-        optimizer.run(max(budget - optimizer.spent, 0))
+        optimizer.run()
         result = optimizer.measure()
     except (KeyboardInterrupt, FlatstepError):
-        display.say(f"Stopped. To go on: python -m agent.loop --resume {log.folder}")
+        display.totals(log)
+        display.say(f"Stopped. To go on: python -m agent.loop --resume {shlex.quote(str(log.folder))}")
         raise
-    promotions = sum(attempt.promoted for attempt in log.attempts)
-    display.say(f"\n{promotions} of {len(log.attempts)} attempts promoted. Measured afresh against eager:")
-    display.say(describe_against("eager", "optimized", result, optimizer.gate))
-    fields = ("number", "source", "idea", "verdict", "promoted", "speedup", "mfu", "commit", "feedback")
-    attempts = [{field: getattr(attempt, field) for field in fields} for attempt in log.attempts]
-    return result.model_dump() | {"run": str(log.folder), "promotions": promotions, "attempts": attempts}
+    display.totals(log)
+    display.say(f"Measured afresh against eager:\n{describe_against('eager', 'optimized', result, optimizer.gate)}")
+    return result.model_dump() | log.summary()
 
 
-def _replay(run: Path, root: Path | None, gate: dict[str, Any], as_json: bool) -> None:
-    from agent.display import Display
-    from agent.replay import Diverged, replay
-    from agent.run_log import RunLog
+def _show_prompt(target: str, log: "RunLog | None", keywords: dict[str, Any], as_json: bool) -> None:
+    """Only the prompt goes to stdout, so that it can be piped."""
+    from agent.choosing import resumed_keywords
+    from agent.show_prompt import next_prompt
+    from flatten.stored import StoredWorkload
 
-    log = RunLog.open(_run_folder(run, root))
-    root = root or (log.folder.parents[1] if log.folder.parent.name == "runs" else Path())
-    rows, divergences = [], []
-    with Display(as_json) as display:
-        display.say(f"Replaying {len(log.attempts)} attempts on {log.started.name}, with no LLM")
-        try:
-            for each in replay(log, root, log.choices.options.updated(**gate), display.say):
-                old = each.attempt
-                was = f"{old.verdict} {old.speedup:.3f}x" if old.speedup else old.verdict
-                display.attempt(old.number, each.result, f"{old.idea} (was {was}{', promoted' * old.promoted})")
-                rows.append({"number": old.number, "logged": old.result.model_dump(), **each.result.model_dump()})
-                divergences += [f"Attempt {old.number}: {each.divergence}"] if each.divergence else []
-        except Diverged as divergence:
-            divergences.append(str(divergence))
-        display.say(
-            "\n".join(["The replay diverged.", *divergences]) if divergences else "The replay agrees with the log."
-        )
-    display.result(
-        {"run": str(log.folder), "diverged": bool(divergences), "divergences": divergences, "attempts": rows}
-    )
-    raise typer.Exit(1 if divergences else 0)
+    keywords, aside = resumed_keywords(log, keywords) if log else keywords, flags.Output(as_json=True)
+    keywords.pop("rewrites", None)
+    names = ("root", "model", "name", "seq_len", "batch_size", "dtype", "ac", "threads")
+    workload: dict[str, Any] = {"root": "."} | {name: keywords.pop(name) for name in names if name in keywords}
+    prompt = next_prompt(StoredWorkload.select(target, **workload), log, keywords, aside.say)
+    if as_json:
+        aside.result({"prompt": prompt.text, "estimated_tokens": prompt.tokens})
+    else:
+        print(prompt.text, end="", flush=True)
+    aside.say(f"About {prompt.tokens:,} tokens, estimated from {len(prompt.text):,} characters")
 
 
-def _run_folder(run: Path, root: Path | None) -> Path:
-    """As typed, or else under the root."""
-    places = [run, (root or Path()) / run, (root or Path()) / "runs" / run]
-    return next((place for place in places if place.exists()), run)
-
-
-def _require_same_workload(run: Path, target: str | None, workload: dict[str, Any]) -> None:
-    from agent.run_log import RunLog
+def _require_same_workload(log: "RunLog", target: str | None, workload: dict[str, Any]) -> None:
     from flatten.target import Target
 
-    started = RunLog.open(run).started
-    logged = started.settings.model_dump() | {"name": started.name, "target": started.target}
+    logged = log.started.settings.model_dump() | {"name": log.started.name, "target": log.started.target}
     for key, value in (workload | {"target": target and str(Target.parse(target))}).items():
         if value not in (None, logged[key]):
-            raise FlatstepError(f"{run} has {key} {logged[key]}, and a run's workload cannot be changed.")
+            raise FlatstepError(f"{log.folder} has {key} {logged[key]}, and a run's workload cannot be changed.")

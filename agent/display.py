@@ -5,7 +5,9 @@ from typing import Self
 from rich.console import Console
 from rich.text import Text
 
-from agent.events import Event, Judged, Promoted, Proposed, Skipped
+from agent.events import Event, Judged, Promoted, Proposed, Skipped, Stopped, Wasted
+from agent.run_log import RunLog
+from agent.usage import Usage, total
 from bench.promotion import one_line
 from bench.result import BYTE_EQUAL, Result
 from flatten.command_line import Output
@@ -19,6 +21,7 @@ class Display(Output):
         self._console = Console(stderr=as_json, soft_wrap=True, highlight=False, markup=False, emoji=False)
         self._spinner = self._console.status(Text("Working"))
         self._idea = ""
+        self._usage: Usage | None = None
 
     def __enter__(self) -> Self:
         if self._console.is_terminal:
@@ -40,11 +43,21 @@ class Display(Output):
             case Skipped():
                 self.say(Text(f"     skipped {event.source}: {event.reason}", "dim"))
             case Proposed():
-                self._idea = event.idea
+                self._idea, self._usage = event.idea, event.usage
             case Judged():
                 self.attempt(event.attempt, event.result, self._idea)
+                if self._usage:
+                    self.say(Text(f"     {self._usage}", "dim"))
+            case Wasted():
+                self.say(Text(f"     a stream broke: {event.usage}", "dim"))
+            case Stopped():
+                self.say(f"\n{event.reason}")
             case Promoted():
                 self.say(Text(f"     promoted in commit {event.commit[:8]}", "green"))
+
+    def totals(self, log: RunLog) -> None:
+        promoted = f"{sum(attempt.promoted for attempt in log.attempts)} of {len(log.attempts)} attempts promoted."
+        self.say(f"{promoted} In all, {total(log.usages)}." if log.usages else promoted)
 
     def attempt(self, number: int, result: Result, note: str) -> None:
         verdict = Text(f"{result.verdict:<12}", _STYLES.get(result.verdict, "red"))

@@ -1,10 +1,13 @@
 """The lines of `events.jsonl`."""
 
 from datetime import UTC, datetime
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter
 
+from agent.limits import Limits
+from agent.options import LLMOptions
+from agent.usage import Usage
 from bench.options import GateOptions
 from bench.result import Result
 from flatten.settings import Settings
@@ -21,6 +24,14 @@ class Choices(_Event):
     base_url: str | None
     rewrites: bool
     options: GateOptions
+    llm_options: LLMOptions
+    limits: Limits
+    conditions: dict[str, Any]
+
+    @property
+    def rules(self) -> tuple[GateOptions, dict[str, Any]]:
+        """What a verdict depends on, besides the workload and the code."""
+        return self.options, self.conditions
 
 
 class Started(Choices):
@@ -38,10 +49,9 @@ class Resumed(Choices):
     event: Literal["resumed"] = "resumed"
 
 
-class Budgeted(_Event):
-    event: Literal["budgeted"] = "budgeted"
-    budget: int
-    """How many counted attempts the run is to have in all."""
+class Limited(_Event):
+    event: Literal["limited"] = "limited"
+    limits: Limits
 
 
 class Skipped(_Event):
@@ -58,11 +68,17 @@ class Proposed(_Event):
     event: Literal["proposed"] = "proposed"
     attempt: int
     source: str
-    """`rewrite:NAME`, or the LLM's name."""
+    """`rewrite:NAME`, `near-misses`, or the LLM's name."""
     idea: str
     problem: str | None = None
-    input_tokens: int | None = None
-    output_tokens: int | None = None
+    usage: Usage | None = None
+
+
+class Wasted(_Event):
+    """A stream that broke, and may be billed all the same."""
+
+    event: Literal["wasted"] = "wasted"
+    usage: Usage
 
 
 class Judged(_Event):
@@ -81,6 +97,11 @@ class Promoted(_Event):
     """The line that was added to the top of the files."""
 
 
+class Stopped(_Event):
+    event: Literal["stopped"] = "stopped"
+    reason: str
+
+
 class Measured(_Event):
     """The incumbent against eager."""
 
@@ -90,7 +111,8 @@ class Measured(_Event):
 
 
 Event = Annotated[
-    Started | Resumed | Budgeted | Skipped | Proposed | Judged | Promoted | Measured, Field(discriminator="event")
+    Started | Resumed | Limited | Skipped | Wasted | Proposed | Judged | Promoted | Stopped | Measured,
+    Field(discriminator="event"),
 ]
 
 EVENT: TypeAdapter[Event] = TypeAdapter(Event)

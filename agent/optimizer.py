@@ -1,23 +1,30 @@
 """The loop."""
 
 import logging
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from agent import providers
-from agent.edits import BadReply
-from agent.events import Budgeted, Event, Judged, Measured, Promoted, Proposed, Resumed, Started
+from agent.choosing import Chosen, resumed_keywords
+from agent.edits import BadReply, idea_of
+from agent.events import Event, Judged, Limited, Measured, Promoted, Proposed, Resumed, Started, Stopped
+from agent.guard import Guard
+from agent.history import History, before_and_after
+from agent.limits import DEFAULT_BUDGET, Exhausted, Limits
 from agent.llm import LLM
+from agent.near_misses import NearMisses
 from agent.patching import patch_in_worktree
-from agent.proposal import Context, Proposer
+from agent.prompt import Prompter
+from agent.proposal import Context, Proposal, Proposer
+from agent.providers.retrying import Retrier
 from agent.rewrites.proposer import Rewrites, call_by_name
 from agent.run_log import Attempt, RunLog
+from agent.usage import Usage
 from bench.gate import Gate, open_gate
-from bench.options import GateOptions
 from bench.promotion import one_line, promote
 from bench.result import Rejection, Result
 from bench.summary import describe_gate
@@ -27,13 +34,7 @@ from flatten.redaction import REDACTED, redact
 from flatten.session import Say, Session
 from flatten.stored import StoredWorkload
 
-DEFAULT_BUDGET = 10
-
 _logger = logging.getLogger("flatstep")
-
-
-class Exhausted(Exception):
-    """Nothing is left to propose."""
 
 
 class Optimizer:
@@ -42,8 +43,9 @@ class Optimizer:
     >>> with Optimizer("cpu", llm="none") as optimizer:
     ...     attempt = optimizer.step()
 
-    Keywords mirror the flags. `say` gets lines worth keeping, `status` what is going on just now, and
-    `on_event` each event of the log. The workers end with `close`, with the object, or with the process.
+    Keywords mirror the flags. A `proposer` takes the LLM's place. `say` gets lines worth keeping, `status` what
+    is going on just now, and `on_event` each event of the log. The workers end with `close`, with the object,
+    or with the process.
     """
 
     def __init__(
@@ -53,6 +55,7 @@ class Optimizer:
         model: str | None = None,
         llm: str | None = None,
         base_url: str | None = None,
+        proposer: Proposer | None = None,
         rewrites: bool = True,
         root: str | Path = ".",
         name: str | None = None,
@@ -65,67 +68,61 @@ class Optimizer:
         status: Say = _logger.debug,
         on_event: Callable[[Event], None] = lambda _: None,
         _resumed: RunLog | None = None,
-        **gate_options: Any,
+        **flags: Any,
     ) -> None:
+        self._start, self._status = time.monotonic(), status
         settings = {"seq_len": seq_len, "batch_size": batch_size, "dtype": dtype, "ac": ac, "threads": threads}
         stored = StoredWorkload.select(target, root=root, model=model, name=name, **settings)
-        options = GateOptions().updated(**gate_options)
-        llm, reason = providers.choose_llm(llm, base_url)
-        provider = None if llm == providers.NONE else providers.connect(llm, base_url, say)
-        self._status = status
+        if proposer and (llm not in (None, providers.NONE) or not callable(getattr(proposer, "propose", None))):
+            raise FlatstepError("A proposer is an object with a method propose(context), and takes the place of llm.")
+        chosen = self._chosen = Chosen.from_flags(providers.NONE if proposer else llm, base_url, flags, needs_key=True)
+        provider = None if chosen.llm == providers.NONE else providers.connect(chosen.llm, base_url)
+        if provider and chosen.limits.max_cost is not None:
+            chosen.tariff.required_cost(Usage())
         with ExitStack() as stack:
-            self._session = stack.enter_context(Session(stored, say, Gate.PRELOADS + Rewrites.PRELOADS))
-            say(redact(f"Optimizing {stored}. LLM: {llm} ({reason})"))
-            self.gate = (Gate if _resumed else open_gate)(self._session, options)
-            self._incumbent = self._session.read(stored.optimized)
+            session = self._session = stack.enter_context(Session(stored, say, Gate.PRELOADS + Rewrites.PRELOADS))
+            reason = f"{type(proposer).__name__} proposes" if proposer else chosen.reason
+            say(redact(f"Optimizing {stored}. LLM: {chosen.llm} ({reason})"))
+            self.gate = (Gate if _resumed else open_gate)(session, chosen.gate_options)
+            self._incumbent = session.read(stored.optimized)
             say(describe_gate(self.gate))
-            self.log = _resumed or RunLog.create(stored.root / "runs")
-            self.log.on_event = on_event
-            choices: dict[str, Any] = {"llm": llm, "base_url": base_url, "rewrites": rewrites, "options": options}
-            if _resumed:
-                self._catch_up()
-            else:
-                self._session.read(stored.flattened).write(self.log.folder / "baseline" / stored.flattened.name)
-                self._incumbent.write(self.log.folder / "baseline" / stored.optimized.name)
-                choices |= {"target": str(stored.target), "name": stored.name, "settings": stored.settings}
-                choices["digest"] = self._incumbent.digest
-            self.log.append(Resumed(**choices) if _resumed else Started(**choices))
-            self.log.append(Measured(when="opening", result=self.gate.opening))
+            self._history = History(stored, _resumed and _resumed.folder)
+            self._open_log(_resumed, rewrites, on_event)
             stack.pop_all()
-        self._rewrites: list[Proposer] = [Rewrites(self._session)] if rewrites else []
-        self._llm: list[Proposer] = [LLM(llm, provider, self._session, self.gate)] if provider else []
+        options = chosen.completed_llm_options()
+        self._prompter = Prompter(session, self.gate, self._history, chosen.templates, options, status)
+        self._guard = Guard(self.log, chosen.tariff, self._start, has_llm=bool(provider or proposer))
+        if provider:
+            retrier = Retrier(chosen.llm, provider, options.retries, say)
+            proposer = LLM(retrier, self._prompter, options, self._guard.check_request)
+        self._proposers: list[Proposer] = [Rewrites(session)] if rewrites else []
+        self._proposers += [NearMisses(), proposer] if proposer else []
 
     @classmethod
     def resume(cls, run: str | Path, **changes: Any) -> Self:
         """Go on with the run in `runs/ID`, with its own choices but for the keywords given here."""
         log = RunLog.open(Path(run))
-        started, choices = log.started, log.choices
-        keywords: dict[str, Any] = {"root": log.folder.parents[1], "name": started.name, "rewrites": choices.rewrites}
-        keywords |= {"llm": choices.llm, **choices.options.model_dump()}
-        if (changes.get("llm") or choices.llm).partition(":")[0].lower() == choices.llm.partition(":")[0]:
-            keywords["base_url"] = choices.base_url  # another model of the same provider is on the same server
-        keywords |= {key: value for key, value in changes.items() if value is not None}
-        if REDACTED in f"{keywords['llm']} {keywords.get('base_url')}":
+        keywords = resumed_keywords(log, changes)
+        if REDACTED in f"{keywords.get('llm')} {keywords.get('base_url')}":
             raise FlatstepError("The run's --llm or --base-url held a secret, which is not stored. Give both again.")
-        return cls(started.target, _resumed=log, **keywords)
+        return cls(log.started.target, _resumed=log, **keywords)
 
     def step(self) -> Attempt:
         """Make one attempt: the next built-in rewrite, or when those are done, the LLM's next reply."""
-        return self._attempt([*self._rewrites, *self._llm])
+        return self._attempt(self._chosen.limits)
 
-    def run(self, budget: int = DEFAULT_BUDGET) -> list[Attempt]:
-        """Try the rewrites, then make `budget` more attempts with the LLM. With no LLM, it caps the rewrites."""
-        if budget < 0:
-            raise FlatstepError(f"The budget is a number of attempts, and cannot be {budget}.")
-        first, total = len(self.log.attempts), self.spent + budget
-        self.log.append(Budgeted(budget=total))
+    def run(self, budget: int | None = None, **limits: Any) -> list[Attempt]:
+        """Make attempts until a limit is reached: `max_cost`, `max_time`, `patience`, or `budget` more counted ones."""
+        first, chosen = len(self.log.attempts), self._chosen.limits
+        given = chosen.updated(budget=budget, **limits)
+        if budget is not None or chosen.budget is None:
+            given = given.updated(budget=self.spent + (DEFAULT_BUDGET if budget is None else budget))
+        self.log.append(Limited(limits=given))
         try:
-            while self.spent < total:
-                self.step()
-            while self._llm:  # a budget of 0 still leaves the rewrites
-                self._attempt(self._rewrites)
-        except Exhausted:
-            pass
+            while True:
+                self._attempt(given)
+        except Exhausted as reason:
+            self.log.append(Stopped(reason=str(reason)))
         return self.log.attempts[first:]
 
     def measure(self) -> Result:
@@ -138,7 +135,7 @@ class Optimizer:
     @property
     def spent(self) -> int:
         """How many of the run's attempts count towards the budget."""
-        return sum(attempt.is_rewrite != bool(self._llm) for attempt in self.log.attempts)
+        return self._guard.counted(self.log.attempts)
 
     def close(self) -> None:
         self._session.close()
@@ -149,42 +146,62 @@ class Optimizer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _attempt(self, proposers: list[Proposer]) -> Attempt:
-        log = self.log
-        proposed = log.unjudged or self._propose(proposers)
-        number, candidate = proposed.attempt, None
+    def _attempt(self, limits: Limits) -> Attempt:
+        if self._session.is_closed:
+            raise FlatstepError("This Optimizer has been closed.")
+        log, candidate = self.log, None
+        proposed = log.awaiting_verdict() or self._propose(limits)
         try:
-            if proposed.problem:
-                raise BadReply(proposed.problem)
-            run_rewrite = partial(call_by_name, self._session, self.gate, self._incumbent)
-            reply = log.read(number, "reply.md")
-            candidate, patch = patch_in_worktree(self._session, self._incumbent, reply, run_rewrite)
-            log.write(number, "patch.diff", patch)
-            self._status(f"Judging attempt {number}: {proposed.idea}")
-            result = self.gate.judge(self._incumbent, candidate)
-        except BadReply as problem:
-            result = Result(verdict="bad_reply", feedback=str(problem))
+            candidate = self._apply(proposed)
+            self._status(f"Judging attempt {proposed.attempt}: {proposed.idea}")
+            result = self._history.repeated(log, candidate) or self.gate.judge(self._incumbent, candidate)
         except Rejection as rejection:
             result = rejection.result()
-        log.append(Judged(attempt=number, result=result, digest=candidate.digest if candidate else None))
+        log.append(Judged(attempt=proposed.attempt, result=result, digest=candidate.digest if candidate else None))
         if candidate and result.verdict == "faster":
             self._promote(candidate)
         return log.attempts[-1]
 
-    def _propose(self, proposers: list[Proposer]) -> Proposed:
-        if self._session.is_closed:
-            raise FlatstepError("This Optimizer has been closed.")
-        context = Context(self._incumbent, self.log, self._status)
-        proposal = next(filter(None, (proposer.propose(context) for proposer in proposers)), None)
-        if proposal is None:
-            raise Exhausted("The built-in rewrites are done, and there is no LLM to ask.")
-        fields: dict[str, Any] = asdict(proposal) | {"attempt": self.log.next_number, "idea": one_line(proposal.idea)}
-        if redact(proposal.reply) != proposal.reply:
-            fields["problem"] = "The reply holds a secret from the environment, or a URL with a password."
-        self.log.write(fields["attempt"], "reply.md", fields.pop("reply"))
-        proposed = Proposed(**fields)
-        self.log.append(proposed)
+    def _propose(self, limits: Limits) -> Proposed:
+        log, incumbent, prompter = self.log, self._incumbent, self._prompter
+        context = Context(incumbent, log, self._status, lambda: prompter.prompt(incumbent, log).text)
+        for proposer in self._proposers:
+            self._guard.check(limits, is_counted=proposer is self._proposers[-1])
+            if (proposal := proposer.propose(context)) is not None:
+                break
+        else:
+            raise Exhausted("Nothing is left to propose.")
+        proposal = proposal if isinstance(proposal, Proposal) else Proposal(proposal)
+        has_secret = redact(proposal.reply) != proposal.reply
+        proposed = Proposed(
+            attempt=log.next_number,
+            source=proposal.source,
+            idea=one_line(proposal.idea or idea_of(proposal.reply)),
+            problem="The reply holds a secret, or a URL with a password." if has_secret else proposal.problem,
+            usage=proposal.usage,
+        )
+        log.append_proposal(proposed, proposal.reply)
         return proposed
+
+    def _apply(self, proposed: Proposed) -> RankFiles:
+        log, number, incumbent = self.log, proposed.attempt, self._incumbent
+        if proposed.problem:
+            raise Rejection("bad_reply", proposed.problem)
+        try:
+            candidate, patch = patch_in_worktree(
+                self._session,
+                incumbent,
+                log.read(number, "reply.md"),
+                run_rewrite=partial(call_by_name, self._session, self.gate, incumbent),
+                recall=partial(before_and_after, log),
+            )
+        except BadReply as problem:
+            if problem.rest:
+                log.write(number, "partial.diff", incumbent.diff(problem.rest))
+            advice = f'\n"BASE: {number}" brings back the edits that did apply.' if problem.rest else ""
+            raise Rejection("bad_reply", f"{problem}{advice}") from None
+        log.write(number, "patch.diff", patch)
+        return candidate
 
     def _promote(self, candidate: RankFiles) -> None:
         attempt = self.log.attempts[-1]
@@ -197,6 +214,23 @@ class Optimizer:
         header = self._incumbent.header.partition("\n")[0]
         self.log.append(Promoted(attempt=self.log.attempts[-1].number, commit=commit, header=header))
 
+    def _open_log(self, resumed: RunLog | None, rewrites: bool, on_event: Callable[[Event], None]) -> None:
+        session, stored, chosen = self._session, self._session.stored, self._chosen
+        self.log = resumed or RunLog.create(stored.root / "runs")
+        self.log.on_event = on_event
+        choices: dict[str, Any] = {"llm": chosen.llm, "base_url": chosen.base_url, "rewrites": rewrites}
+        choices |= {"options": chosen.gate_options, "llm_options": chosen.llm_options, "limits": chosen.limits}
+        choices["conditions"] = self.gate.survey.conditions
+        if resumed:
+            self._catch_up()
+        else:
+            session.read(stored.flattened).write(self.log.baseline.with_name(stored.flattened.name))
+            self._incumbent.write(self.log.baseline)
+            choices |= {"target": str(stored.target), "name": stored.name, "settings": stored.settings}
+            choices["digest"] = self._incumbent.digest
+        self.log.append(Resumed(**choices) if resumed else Started(**choices))
+        self.log.append(Measured(when="opening", result=self.gate.opening))
+
     def _catch_up(self) -> None:
         """Finish a promotion that the end of the last process came in the way of."""
         log, stored = self.log, self._session.stored
@@ -207,4 +241,4 @@ class Optimizer:
         elif log.incumbent_digest != self._incumbent.digest or log.started.settings.differences(stored.settings):
             raise FlatstepError(f"{stored} has changed since {log.folder} stopped. Start a new run.")
         elif last and is_cut_short:
-            self._promote(patch_in_worktree(self._session, self._incumbent, log.read(last.number, "patch.diff"))[0])
+            self._promote(patch_in_worktree(self._session, self._incumbent, log.patch(last.number))[0])

@@ -1,16 +1,16 @@
 """Apply a reply in a git worktree, away from the user's files."""
 
-from agent.edits import RunRewrite, apply_reply
+from typing import Any
+
+from agent.edits import apply_reply
 from flatten.rank_files import RankFiles, rank_file_name
 from flatten.session import Session
 
 
-def patch_in_worktree(
-    session: Session, incumbent: RankFiles, reply: str, run_rewrite: RunRewrite | None = None
-) -> tuple[RankFiles, str]:
-    """The candidate as it lies in the worktree, and git's diff of rank 0's file. Raises `BadReply`."""
+def patch_in_worktree(session: Session, incumbent: RankFiles, reply: str, **means: Any) -> tuple[RankFiles, str]:
+    """The candidate as it lies in the worktree, and git's diff of rank 0's file. The rest is as in `apply_reply`."""
     stored, repository = session.stored, session.repository
-    patched = apply_reply(incumbent, reply, run_rewrite)
+    patched = apply_reply(incumbent, reply, **means)
     with repository.worktree(stored) as worktree:
         folder = incumbent.write(worktree.path / stored.optimized.relative_to(repository.top))
         file = folder / rank_file_name(stored.name, 0)

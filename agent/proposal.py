@@ -4,30 +4,38 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from agent.run_log import RunLog
+from agent.run_log import Attempt, RunLog
+from agent.usage import Usage
 from flatten.rank_files import RankFiles
 
 
 @dataclass(frozen=True)
 class Context:
     incumbent: RankFiles
+    """Its `text` is rank 0's file."""
     log: RunLog
     status: Callable[[str], None]
     """Says what is going on just now."""
+    prompt: Callable[[], str] = str
+    """Makes the prompt that an LLM would get."""
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        return self.log.attempts
 
 
 @dataclass(frozen=True)
 class Proposal:
     reply: str
     """Text with edits to rank 0's file, in any of the forms that `agent.edits` reads."""
-    source: str
-    idea: str
+    source: str = "own"
+    idea: str | None = None
+    """Default: the reply's `Idea:` line."""
     problem: str | None = None
     """Why the reply must not be applied."""
-    input_tokens: int | None = None
-    output_tokens: int | None = None
+    usage: Usage | None = None
 
 
 class Proposer(Protocol):
-    def propose(self, context: Context) -> Proposal | None:
-        """None once there is nothing left to propose."""
+    def propose(self, context: Context) -> Proposal | str | None:
+        """A string is a reply. None once there is nothing left to propose."""

@@ -1,8 +1,10 @@
 """Run a logged run again with no LLM, in a scratch repository."""
 
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,10 +15,13 @@ from bench.gate import Gate, Stale
 from bench.options import GateOptions
 from bench.result import BYTE_EQUAL, Result
 from flatten.errors import FlatstepError
+from flatten.kit.library import cpu_info
 from flatten.models.spec import locate_model
 from flatten.session import Say, Session
 from flatten.stored import StoredWorkload
 from flatten.target import Target
+
+_CAPABILITY = "ATEN_CPU_CAPABILITY"
 
 
 @dataclass
@@ -36,7 +41,7 @@ def replay(log: RunLog, root: Path, options: GateOptions, say: Say) -> Iterator[
     if not (log.folder / "baseline").is_dir():
         raise FlatstepError(f"{log.folder} has lost its baseline/ folder, so it cannot be replayed.")
     model = locate_model(started.settings.model, root.resolve(), target)
-    with tempfile.TemporaryDirectory(prefix="flatstep-replay-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="flatstep-replay-") as scratch, _as_logged(log, say):
         settings = started.settings.model_copy(update={"model": model})
         stored = StoredWorkload(Path(scratch).resolve(), target, started.name, settings)
         shutil.copytree(log.folder / "baseline", stored.folder)
@@ -49,17 +54,19 @@ def replay(log: RunLog, root: Path, options: GateOptions, say: Say) -> Iterator[
                 gate = Gate(session, options)
             except Stale as stale:
                 raise Diverged(stale.finding) from None
+            results: dict[tuple[str, str], Result] = {}
             for attempt in log.attempts:
                 if attempt.digest is None:  # the reply gave no candidate
                     yield Replayed(attempt, attempt.result)
                     continue
                 try:
-                    candidate = patch_in_worktree(session, incumbent, log.read(attempt.number, "patch.diff"))[0]
+                    candidate = patch_in_worktree(session, incumbent, log.patch(attempt.number))[0]
                 except BadReply as problem:
                     raise Diverged(f"The patch of attempt {attempt.number} does not apply. {problem}") from None
                 if candidate.digest != attempt.digest:
                     raise Diverged(f"The patch of attempt {attempt.number} gives other code than was judged.")
-                result = gate.judge(incumbent, candidate)
+                pair = (incumbent.digest, candidate.digest)
+                result = results[pair] = results.get(pair) or gate.judge(incumbent, candidate)
                 yield Replayed(attempt, result, _divergence(attempt.result, result))
                 if attempt.promoted and result.verdict not in BYTE_EQUAL:
                     stop = FlatstepError if result.verdict in ("timeout", "over_memory") else Diverged
@@ -68,6 +75,20 @@ def replay(log: RunLog, root: Path, options: GateOptions, say: Say) -> Iterator[
                     )
                 if attempt.promoted:
                     incumbent = replace(candidate, header=f"{attempt.header}\n{incumbent.header}")
+
+
+@contextmanager
+def _as_logged(log: RunLog, say: Say) -> Iterator[None]:
+    """Kernels follow ATen's vectors, so a run that was made with AVX2 is replayed with AVX2 on a wider CPU too."""
+    is_wider = log.started.conditions["cpu_capability"] == "AVX2" and "avx512f" in cpu_info("flags").split()
+    if narrows := is_wider and _CAPABILITY not in os.environ:
+        say(f"Setting {_CAPABILITY}=avx2, as on the run's machine")
+        os.environ[_CAPABILITY] = "avx2"
+    try:
+        yield
+    finally:
+        if narrows:
+            del os.environ[_CAPABILITY]
 
 
 class Diverged(Exception):

@@ -7,24 +7,46 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
-from pydantic import ValidationError
-
-from agent.events import EVENT, FORMAT, Choices, Event, Judged, Promoted, Proposed, Skipped, Started
+from agent.events import (
+    EVENT,
+    FORMAT,
+    Choices,
+    Event,
+    Judged,
+    Limited,
+    Promoted,
+    Proposed,
+    Skipped,
+    Started,
+    Stopped,
+    Wasted,
+)
+from agent.limits import Limits
+from agent.usage import Usage, total
 from bench.result import Result, Verdict
 from flatten.errors import FlatstepError
 from flatten.redaction import redact
+
+NEAR_MISSES = "near-misses"
+
+_UNLOGGED = "unlogged.json"
 
 
 @dataclass
 class Attempt:
     number: int
     source: str
-    """`rewrite:NAME`, or the LLM's name."""
+    """`rewrite:NAME`, `near-misses`, or the LLM's name."""
     idea: str
     result: Result
     digest: str | None
     """Of the candidate's code. None if the reply gave no candidate."""
+    reference: str | None
+    """The digest of the incumbent of its time."""
+    rules: object
+    usage: Usage | None = None
     commit: str | None = None
     header: str | None = None
 
@@ -54,18 +76,26 @@ class Attempt:
     def is_rewrite(self) -> bool:
         return self.source.startswith("rewrite:")
 
+    @property
+    def is_built_in(self) -> bool:
+        return self.is_rewrite or self.source == NEAR_MISSES
+
 
 class RunLog:
     started: Started
     choices: Choices
     """As the run was last started or resumed."""
+    limits: Limits
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.baseline = folder / "baseline" / "optimized_models"
         self.on_event: Callable[[Event], None] = lambda _: None
         self.events: list[Event] = []
         self.attempts: list[Attempt] = []
         self.skipped: set[str] = set()
+        self.usages: list[Usage] = []
+        """Of every request, whatever came of it."""
         self.unjudged: Proposed | None = None
         self._file = folder / "events.jsonl"
         self._whole_bytes = 0
@@ -83,12 +113,13 @@ class RunLog:
         raise AssertionError
 
     @classmethod
-    def open(cls, folder: Path) -> "RunLog":
+    def open(cls, folder: Path, first_line_only: bool = False) -> "RunLog":
         log = cls(folder.resolve())
         if not log._file.is_file():
             raise FlatstepError(f"{folder} is not a run: it has no events.jsonl.")
         # What follows the last newline is a line that a kill cut short.
-        *lines, _ = log._file.read_bytes().split(b"\n")
+        with log._file.open("rb") as file:
+            *lines, _ = (file.readline() if first_line_only else file.read()).split(b"\n")
         for number, line in enumerate(lines, 1):
             log._whole_bytes += len(line) + 1
             try:
@@ -96,7 +127,7 @@ class RunLog:
                 if number == 1 and fields["format"] != FORMAT:
                     raise FlatstepError(f"{log._file} has format {fields['format']}; this flatstep reads {FORMAT}.")
                 log._absorb(EVENT.validate_python(fields))
-            except (ValueError, KeyError, TypeError, IndexError, ValidationError):
+            except (ValueError, LookupError, TypeError, AttributeError):
                 raise FlatstepError(f"{log._file}, line {number}, is not an event that belongs there.") from None
         if not lines:
             raise FlatstepError(f"{log._file} is empty: the run never started.")
@@ -113,6 +144,21 @@ class RunLog:
         self._absorb(event)
         self.on_event(event)
 
+    def append_proposal(self, proposed: Proposed, reply: str) -> None:
+        """The reply has been paid for, so the first thing on disk is enough to go on from."""
+        number = proposed.attempt
+        self.write(number, _UNLOGGED, json.dumps({"event": proposed.model_dump(mode="json"), "reply": redact(reply)}))
+        self.write(number, "reply.md", reply)
+        self.append(proposed)
+        self._path(number, _UNLOGGED).unlink()
+
+    def awaiting_verdict(self) -> Proposed | None:
+        """The proposal that an earlier process left unjudged, even if it never reached the log."""
+        if not self.unjudged and self._path(self.next_number, _UNLOGGED).exists():
+            kept = json.loads(self.read(self.next_number, _UNLOGGED))
+            self.append_proposal(Proposed(**kept["event"]), kept["reply"])
+        return self.unjudged
+
     def skip(self, source: str, reason: str) -> None:
         self.append(Skipped(source=source, reason=reason))
 
@@ -128,10 +174,34 @@ class RunLog:
     def incumbent_digest(self) -> str | None:
         return next((each.digest for each in reversed(self.attempts) if each.promoted), self.started.digest)
 
+    def summary(self) -> dict[str, Any]:
+        """As `--json` prints it."""
+        fields = ("number", "source", "idea", "verdict", "promoted", "speedup", "mfu", "commit", "feedback")
+        attempts = [
+            {field: getattr(each, field) for field in fields} | {"usage": each.usage and each.usage.model_dump()}
+            for each in self.attempts
+        ]
+        return {
+            "run": str(self.folder),
+            "stopped": next((each.reason for each in reversed(self.events) if isinstance(each, Stopped)), None),
+            "promotions": sum(attempt.promoted for attempt in self.attempts),
+            "usage": total(self.usages).model_dump(),
+            "attempts": attempts,
+        }
+
     def write(self, attempt: int, name: str, text: str) -> None:
         path = self._path(attempt, name)
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(redact(text).encode(errors="replace"))
+        with path.with_suffix(".partial").open("wb") as file:
+            file.write(redact(text).encode(errors="replace"))
+            file.flush()
+            os.fsync(file.fileno())
+        path.with_suffix(".partial").replace(path)
+
+    def patch(self, attempt: int) -> str:
+        """The attempt's diff. Of a bad reply, that of the edits that did apply, which may be empty."""
+        name = "patch.diff" if self.attempts[attempt - 1].digest else "partial.diff"
+        return self.read(attempt, name) if name == "patch.diff" or self._path(attempt, name).exists() else ""
 
     def read(self, attempt: int, name: str) -> str:
         try:
@@ -146,6 +216,10 @@ class RunLog:
         self.events.append(event)
         if isinstance(event, Choices):
             self.choices = event
+        if isinstance(event, Choices | Limited):
+            self.limits = event.limits
+        if isinstance(event, Proposed | Wasted) and event.usage:
+            self.usages.append(event.usage)
         match event:
             case Started():
                 self.started = event
@@ -157,6 +231,8 @@ class RunLog:
                 if self.unjudged is None:
                     raise ValueError("a verdict with no proposal")
                 proposed, self.unjudged = self.unjudged, None
-                self.attempts.append(Attempt(event.attempt, proposed.source, proposed.idea, event.result, event.digest))
+                against = (self.incumbent_digest, self.choices.rules)
+                judged = (event.attempt, proposed.source, proposed.idea, event.result, event.digest)
+                self.attempts.append(Attempt(*judged, *against, proposed.usage))
             case Promoted():
                 self.attempts[-1].commit, self.attempts[-1].header = event.commit, event.header

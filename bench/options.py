@@ -3,18 +3,16 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import Field, field_validator
 
-from flatten.errors import FlatstepError
+from flatten.options import Options
 
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 _SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?) *([kmgt])(i?)b?")
 
 
-class GateOptions(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
-
+class GateOptions(Options):
     promote_runs: Annotated[int, Field(ge=1)] = 3
     """Consecutive runs, each in fresh processes, that must all show the gain."""
     min_speedup: Annotated[float, Field(ge=1, allow_inf_nan=False)] = 1.01
@@ -34,14 +32,3 @@ class GateOptions(BaseModel):
             raise ValueError("give a size such as 512MiB or 60GB")
         decimal = value.strip().lower().endswith("b") and not size[3]
         return int(float(size[1]) * (1000 if decimal else 1024) ** ("kmgt".index(size[2]) + 1))
-
-    def updated(self, **flags: Any) -> "GateOptions":
-        """These options, overridden by the flags that are not None."""
-        given = {key: value for key, value in flags.items() if value is not None}
-        try:
-            return GateOptions(**self.model_dump() | given)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            flag = "--" + str(problem["loc"][0]).replace("_", "-")
-            reason = problem["msg"].replace("Input", "it", 1).removeprefix("Value error, ")
-            raise FlatstepError(f"Bad {flag} {problem['input']}: {reason}.") from None

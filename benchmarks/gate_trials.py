@@ -5,7 +5,6 @@
 Run it with nothing else running. All five take about an hour on 2 cores.
 """
 
-import shlex
 import subprocess
 import sys
 import tempfile
@@ -13,7 +12,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from statistics import median
 
 import git
@@ -101,11 +99,9 @@ def speed() -> None:
 
 def leaks() -> None:
     with tempfile.TemporaryDirectory() as root:
-        reply = Path(root, "reply.md")
-        reply.write_text(
-            "<<<<<<< SEARCH\n    return loss, grads\n=======\n    return loss + 1, grads\n>>>>>>> REPLACE\n"
-        )
-        with Optimizer("cpu", root=root, llm=f"command:cat {shlex.quote(str(reply))}", rewrites=False) as optimizer:
+        # Each has its shell's id in it, since code that has been judged is not benchmarked again.
+        reply = "<<<<<<< SEARCH\n    return loss, grads\n=======\n    return loss + $$, grads\n>>>>>>> REPLACE"
+        with Optimizer("cpu", root=root, llm=f'command:echo "{reply}"', rewrites=False) as optimizer:
             for budget in (10, 190):
                 optimizer.run(budget)
                 me, worktrees = psutil.Process(), git.Git(root).worktree("list").splitlines()

@@ -8,7 +8,7 @@ from flatten.estimate import estimate
 from flatten.folding.file import print_rank_files
 from flatten.hardware import require_hardware
 from flatten.models.spec import locate_model
-from flatten.rank_files import UNVERIFIED, rank_file_name
+from flatten.rank_files import UNVERIFIED, estimate_tokens, rank_file_name
 from flatten.room import size_text
 from flatten.session import Say
 from flatten.stored import StoredWorkload
@@ -16,8 +16,6 @@ from flatten.target import Target
 from flatten.trace import Trace
 from flatten.workers.pool import Pool
 from flatten.workers.team import TeamFailure
-
-_CHARACTERS_PER_TOKEN = 2.3  # rank files are dense with digits and brackets
 
 
 @dataclass
@@ -57,7 +55,7 @@ def dry_run(stored: StoredWorkload, say: Say) -> DryRun:
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_bytes(source)
     needs, ops = estimate(trace), sum(node.kind in ("op", "view") for node in trace.nodes)
-    tokens = int(round(len(source) / _CHARACTERS_PER_TOKEN, -2))
+    tokens = round(estimate_tokens(source), -2)
     return DryRun(file, len(source), tokens, ops, needs.collectives, needs.peak_bytes)
 
 

@@ -1,6 +1,7 @@
 """The files of one workload in one folder: a rank file for each rank, and what lies beside them."""
 
 import difflib
+import math
 import re
 from dataclasses import dataclass, replace
 from hashlib import sha256
@@ -15,6 +16,11 @@ CONSTANTS_END = "# End of rank constants."
 
 _CONSTANTS = re.compile(rf"^{re.escape(CONSTANTS_BEGIN)}\n.*?^{re.escape(CONSTANTS_END)}$", re.M | re.S)
 _HEADER = re.compile(r"(# MFU: .*\n)*")
+
+
+def estimate_tokens(text: str) -> int:
+    """Rank files are dense with digits and brackets, so this is on the high side for prose."""
+    return math.ceil(len(text) / 2.3)
 
 
 def rank_file_name(name: str, rank: int) -> str:

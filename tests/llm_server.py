@@ -1,7 +1,9 @@
 """A server on loopback that speaks both providers' streaming APIs, with scripted replies."""
 
+import contextlib
 import json
 import threading
+import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -18,11 +20,19 @@ class Status:
 class Partial:
     text: str
     ending: str
-    """`cut_off`, or `broken` for a stream that just ends."""
+    """`cut_off`, `refused`, `broken` for a stream that just ends, `endless`, or the type of an error in the stream."""
+
+
+_WHOLE = (None, "cut_off", "refused")
+
+
+def prompt_of(request):
+    content = request["messages"][0]["content"]
+    return content if isinstance(content, str) else "".join(block["text"] for block in content)
 
 
 def _messages(text, ending):
-    usage = {"input_tokens": 11, "output_tokens": 0}
+    usage = {"input_tokens": 8, "cache_read_input_tokens": 3, "output_tokens": 1}
     yield {
         "type": "message_start",
         "message": {"id": "m", "type": "message", "role": "assistant", "content": [], "usage": usage},
@@ -32,27 +42,36 @@ def _messages(text, ending):
     yield {"type": "content_block_start", "index": 1, "content_block": {"type": "text", "text": ""}}
     for part in (text[:5], text[5:]):
         yield {"type": "content_block_delta", "index": 1, "delta": {"type": "text_delta", "text": part}}
-    if ending != "broken":
-        delta = {"stop_reason": "max_tokens" if ending else "end_turn"}
+    if ending in _WHOLE:
+        delta = {"stop_reason": {"cut_off": "max_tokens", "refused": "refusal"}.get(ending, "end_turn")}
         yield {"type": "message_delta", "delta": delta, "usage": {"output_tokens": 7}}
         yield {"type": "message_stop"}
+    elif "_" in ending:
+        yield {"type": "error", "error": {"type": ending, "message": "scripted"}}
 
 
 def _completions(text, ending):
     for part in (text[:5], text[5:]):
         yield {"choices": [{"index": 0, "delta": {"content": part}}]}
-    if ending != "broken":
-        yield {"choices": [{"index": 0, "delta": {}, "finish_reason": "length" if ending else "stop"}]}
-        yield {"choices": [], "usage": {"prompt_tokens": 11, "completion_tokens": 7}}
+    if ending in _WHOLE:
+        reason = {"cut_off": "length", "refused": "content_filter"}.get(ending, "stop")
+        yield {"choices": [{"index": 0, "delta": {}, "finish_reason": reason}]}
+        usage = {"prompt_tokens": 11, "completion_tokens": 7, "prompt_tokens_details": {"cached_tokens": 3}}
+        yield {"choices": [], "usage": usage}
+    elif "_" in ending:
+        yield {"error": {"type": ending, "message": "scripted"}}
 
 
 def _responses(text, ending):
     for part in (text[:5], text[5:]):
         yield {"type": "response.output_text.delta", "delta": part}
-    if ending != "broken":
-        response = {"usage": {"input_tokens": 11, "output_tokens": 7}}
-        response["incomplete_details"] = {"reason": "max_output_tokens"} if ending else None
+    if ending in _WHOLE:
+        response = {"usage": {"input_tokens": 11, "output_tokens": 7, "input_tokens_details": {"cached_tokens": 3}}}
+        reason = {"cut_off": "max_output_tokens", "refused": "content_filter"}.get(ending)
+        response["incomplete_details"] = reason and {"reason": reason}
         yield {"type": "response.incomplete" if ending else "response.completed", "response": response}
+    elif "_" in ending:
+        yield {"type": "response.failed", "response": {"error": {"code": ending, "message": "scripted"}}}
 
 
 @contextmanager
@@ -75,7 +94,11 @@ def scripted_server(*script):
                 (f"event: {each['type']}\n" if "type" in each else "") + f"data: {json.dumps(each)}\n\n"
                 for each in events
             )
-            return self.answer(200, "text/event-stream", body)
+            self.answer(200, "text/event-stream", body)
+            with contextlib.suppress(OSError):  # the client hangs up
+                while getattr(reply, "ending", None) == "endless":
+                    self.wfile.write(b": keep-alive\n\n")
+                    time.sleep(0.01)
 
         def answer(self, code, content_type, body):
             self.send_response(code)

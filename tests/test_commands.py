@@ -35,6 +35,10 @@ PROJECT = Path(__file__).parents[1]
         ("agent.loop --target cpu --llm command:no-such-program", "no program no-such-program"),
         ("agent.loop --target cpu --base-url http://127.0.0.1:1", "needs --llm too"),
         ("agent.loop --target cpu --min-speedup 0.5", "Bad --min-speedup 0.5"),
+        ("agent.loop --target cpu --max-time tomorrow", "such as 90m"),
+        ("agent.loop --target cpu --price 5", "INPUT,OUTPUT"),
+        ("agent.loop --target cpu --prompts missing", "takes a folder"),
+        ("agent.loop --target cpu --no-bench", "goes with --replay"),
         ("agent.loop --replay runs/none", "is not a run"),
         ("agent.loop", "Give --target"),
         ("bench --target cpu --promote", "needs a --candidate"),
@@ -54,7 +58,7 @@ def test_bad_input_gets_one_message_and_changes_nothing(tmp_path, arguments, mes
 
 
 def test_a_bad_command_line_is_json_too(tmp_path):
-    process = run("agent.loop", "--target", "cpu", "--budget", -1, "--json", cwd=tmp_path)
+    process = run("agent.loop", "--target", "cpu", "--budget", "many", "--json", cwd=tmp_path)
     assert process.returncode == 2 and "error" in json.loads(process.stdout) and "budget" in process.stderr
 
 
@@ -88,6 +92,6 @@ def test_the_wheel_runs_in_an_empty_folder(tmp_path):
     )
     assert process.returncode == 0, process.stderr
     assert json.loads(process.stdout)["attempts"][0]["idea"] == "# Your task"
-    where = "from agent.llm import PROMPTS; print(PROMPTS)"
+    where = "from agent.templates import PROMPTS; print(PROMPTS)"
     found = subprocess.run([sys.executable, "-c", where], cwd=empty, env=env, capture_output=True, text=True)
     assert found.stdout.strip() == str(site / "prompts")

@@ -7,6 +7,7 @@ from typing import Any
 
 from agent.edits.definitions import parse_definitions
 from agent.edits.matching import BadReply, Edit, Form
+from agent.edits.merging import Recall, parse_base
 from agent.edits.named_rewrite import parse_call
 from agent.edits.search_replace import parse_search_replace
 from agent.edits.unified_diff import parse_diff
@@ -18,25 +19,38 @@ RunRewrite = Callable[[RankFiles, str, dict[str, Any]], str]
 """Given files, a rewrite's name and its arguments: rank 0's new text."""
 
 _FORMS: tuple[Form, ...] = (parse_search_replace, parse_diff, parse_definitions)
+_PROBLEMS_TOLD = 5
 _THINKING = re.compile(r"\A\s*<(think|thinking)>.*?</\1>", re.S)
 
 
-def apply_reply(incumbent: RankFiles, reply: str, run_rewrite: RunRewrite | None = None) -> RankFiles:
+def apply_reply(
+    incumbent: RankFiles, reply: str, run_rewrite: RunRewrite | None = None, recall: Recall | None = None
+) -> RankFiles:
     """The incumbent with the reply's edits to rank 0's file carried over to every rank."""
 
     def rewriter(lines: list[str], name: str, arguments: dict[str, Any]) -> list[str]:
-        assert run_rewrite
+        if problems or not run_rewrite:
+            raise BadReply(f"So REWRITE: {name} was not run.")
         return run_rewrite(_carried_over(incumbent, lines), name, arguments).removesuffix("\n").split("\n")
 
-    forms: tuple[Form, ...] = (*_FORMS, partial(parse_call, rewriter)) if run_rewrite else _FORMS
-    edits = _parse(_lines(reply), rank_file_name(incumbent.name, 0), forms)
+    forms: list[Form] = [*_FORMS, partial(parse_call, rewriter)]
+    forms += [partial(parse_base, recall)] if recall else []
+    edits, problems = _parse(_lines(reply), rank_file_name(incumbent.name, 0), forms), list[str]()
     if not edits:
         raise BadReply("The reply has no patch: no SEARCH/REPLACE block, diff or code block with definitions.")
     lines = incumbent.text.removesuffix("\n").split("\n")
     for edit in edits:
-        lines = edit(lines)
+        try:
+            lines = edit(lines)
+        except BadReply as problem:
+            problems.append(str(problem))
     candidate = _carried_over(incumbent, lines)
-    if candidate.sources[0].strip() == incumbent.sources[0].strip():
+    is_changed = candidate.sources[0].strip() != incumbent.sources[0].strip()
+    if problems:
+        failure = BadReply("\n\n".join(problems[:_PROBLEMS_TOLD]))
+        failure.rest = candidate if is_changed else None
+        raise failure
+    if not is_changed:
         raise BadReply("The patch changes nothing. A code block counts only if it has top-level definitions.")
     return candidate
 
@@ -62,7 +76,7 @@ def _lines(reply: str) -> list[str]:
     return _THINKING.sub("", reply.removeprefix("\ufeff")).replace("\r\n", "\n").split("\n")
 
 
-def _parse(lines: list[str], file_name: str, forms: tuple[Form, ...]) -> list[Edit]:
+def _parse(lines: list[str], file_name: str, forms: list[Form]) -> list[Edit]:
     edits, position = [], 0
     while position < len(lines):
         found = next(filter(None, (form(lines, position, file_name) for form in forms)), None)

@@ -5,15 +5,16 @@ import re
 import textwrap
 from functools import partial
 
-from agent.edits.matching import BadReply, Edit
+from agent.edits.kernel_source import is_kernel_source, merge_kernels
+from agent.edits.matching import ELISION, BadReply, Edit, check_heading
+from agent.edits.merging import is_base
 from agent.edits.named_rewrite import is_call
 from agent.edits.search_replace import SEARCH
 from agent.edits.unified_diff import is_file_header
 from flatten.rank_files import CONSTANTS_BEGIN
 
-_FENCE = re.compile(r"\s*(`{3,}|~{3,})\s*(\w*).*")
+_FENCE = re.compile(r"\s*(`{3,}|~{3,})\s*([\w+]*).*")
 _DEFINES = re.compile(r"^(def |class |import |from \S+ import |[A-Z][A-Z0-9_]* = |\w+ = \w+\.kernel\()", re.M)
-_ELISION = re.compile(r"^\s*#\s*\(?(\.\.\.|…|(the )?rest ).*(unchanged|same|existing|as before)", re.I | re.M)
 
 
 def parse_definitions(lines: list[str], start: int, file_name: str) -> tuple[list[Edit], int] | None:
@@ -28,19 +29,23 @@ def parse_definitions(lines: list[str], start: int, file_name: str) -> tuple[lis
             lines[end] = "." * 3  # the block is another form's, and its closing fence must not open a new one
         return None
     code = textwrap.dedent("\n".join(lines[start + 1 : end]))
-    if fence[2].lower() not in ("", "py", "python", "python3"):
+    what, language = f"The code block at line {start + 1} of the reply", fence[2].lower()
+    is_cpp = language in ("c", "cc", "cpp", "c++", "cxx") or (not language and code.startswith('extern "C"'))
+    if not (is_kernel_source(code) if is_cpp else language in ("", "py", "python", "python3")):
         return [], end + 1
-    if not _DEFINES.search(code):
+    if not is_cpp and not _DEFINES.search(code):
         return [partial(_merge_if_known, code=code)], end + 1
-    what = f"The code block at line {start + 1} of the reply"
     if end == len(lines):
         raise BadReply(f"{what} is never closed.")
+    check_heading(lines, start, file_name)
+    if is_cpp:
+        return [partial(merge_kernels, code=code, file_name=file_name, what=what)], end + 1
     try:
         tree = ast.parse(code)
     except (SyntaxError, ValueError) as error:
         raise BadReply(f"{what} is not valid Python: {error}") from None
     is_elided = any(isinstance(node, ast.Expr) and ast.unparse(node) == "..." for node in ast.walk(tree))
-    if is_elided or _ELISION.search(code):
+    if is_elided or ELISION.search(code):
         raise BadReply(f"{what} leaves code out. Write each function whole, or use SEARCH/REPLACE.")
     if CONSTANTS_BEGIN in code and "step" in map(_name, tree.body):
         return [lambda _: code.split("\n")], end + 1
@@ -49,7 +54,13 @@ def parse_definitions(lines: list[str], start: int, file_name: str) -> tuple[lis
 
 def _starts_another_form(lines: list[str], at: int) -> bool:
     line = lines[at]
-    return bool(SEARCH.fullmatch(line)) or line.startswith("@@") or is_file_header(lines, at) or is_call(line)
+    return (
+        bool(SEARCH.fullmatch(line))
+        or line.startswith("@@")
+        or is_file_header(lines, at)
+        or is_call(line)
+        or is_base(line)
+    )
 
 
 def _name(node: ast.stmt) -> str:

@@ -3,17 +3,31 @@
 import difflib
 import re
 from collections.abc import Callable
+from pathlib import PurePosixPath
+
+from flatten.rank_files import RankFiles
 
 Edit = Callable[[list[str]], list[str]]
 Form = Callable[[list[str], int, str], tuple[list[Edit], int] | None]
 """Given a reply's lines, a position and the file's name: the edits that start there, and where they end."""
 
-_COMMENT = re.compile(r"""\s+#[^"']*$""")
+ELISION = re.compile(
+    r"^\s*(#|//|/\*)\s*\(?((\.\.\.|…|(the )?rest ).*(unchanged|same|existing|as before)|(\.\.\.|…)\)?\s*(\*/)?$)",
+    re.I | re.M,
+)
+
+_HEADING = re.compile(
+    r"[#*`\s]*(?:file(?:name)?:)?[*`\s]*(\S+\.(?:py|h|toml|json|md|txt|sh)|[.~]*/[\w./-]+)[*`:\s]*", re.I
+)
+_COMMENT = re.compile(r"""(\s+#|(?<=[;{}])\s+//)[^"']*$""")
 _LOOSER: tuple[Callable[[str], str], ...] = (str, str.strip, lambda line: _COMMENT.sub("", line).strip())
 
 
 class BadReply(Exception):
     """A reply that gives no candidate. The message is the model's feedback."""
+
+    rest: RankFiles | None = None
+    """The files with those of the reply's edits that did apply."""
 
 
 def replace_lines(lines: list[str], old: list[str], new: list[str], what: str) -> list[str]:
@@ -22,7 +36,9 @@ def replace_lines(lines: list[str], old: list[str], new: list[str], what: str) -
         starts = [start for start in range(len(lines)) if have[start : start + len(want)] == want]
         if len(starts) > 1:
             places = ", ".join(str(start + 1) for start in starts[:8])
-            raise BadReply(f"{what} matches at lines {places}. Quote enough lines to match once:\n{old[0]}")
+            raise BadReply(
+                f"{what} matches at lines {places}. Quote enough lines to match once.{_around(lines, starts)}"
+            )
         if starts:
             start = starts[0]
             return [*lines[:start], *_reindent(new, old, lines[start : start + len(old)]), *lines[start + len(old) :]]
@@ -30,7 +46,8 @@ def replace_lines(lines: list[str], old: list[str], new: list[str], what: str) -
     if text.count(part) == 1:  # it starts or ends within a line
         return text.replace(part, "\n".join(new)).split("\n")
     if part in text:
-        raise BadReply(f"{what} matches in {text.count(part)} places. Quote enough to match once:\n{old[0]}")
+        starts = [text.count("\n", 0, found.start()) for found in re.finditer(re.escape(part), text)]
+        raise BadReply(f"{what} matches in {len(starts)} places. Quote enough to match once.{_around(lines, starts)}")
     raise BadReply(f"{what} matches nothing. {_nearest(lines, old)}")
 
 
@@ -44,6 +61,22 @@ def _reindent(new: list[str], quoted: list[str], actual: list[str]) -> list[str]
     if not shift:
         return new
     return [" " * max(indent(line) + shift, 0) + line.lstrip() if line.strip() else line for line in new]
+
+
+def _around(lines: list[str], starts: list[int]) -> str:
+    return "".join(f"\nAround line {at + 1}:\n" + "\n".join(lines[max(at - 1, 0) : at + 2]) for at in starts[:3])
+
+
+def require_own_file(path: str, file_name: str) -> None:
+    if PurePosixPath(path).name != file_name or ".." in PurePosixPath(path).parts:
+        raise BadReply(f"The edit is for {path}. Only {file_name} may be edited; it reaches every rank.")
+
+
+def check_heading(lines: list[str], start: int, file_name: str) -> None:
+    """A line above an edit, or above its fence, may name the file that it is for."""
+    above = (line for line in reversed(lines[max(start - 2, 0) : start]) if not re.match(r"\s*(```|~~~)", line))
+    if path := _HEADING.fullmatch(next(above, "")):
+        require_own_file(path[1], file_name)
 
 
 def _nearest(lines: list[str], old: list[str]) -> str:

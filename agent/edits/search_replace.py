@@ -3,7 +3,7 @@
 import re
 from functools import partial
 
-from agent.edits.matching import BadReply, Edit, replace_lines
+from agent.edits.matching import ELISION, BadReply, Edit, check_heading, replace_lines
 
 SEARCH = re.compile(r"\s*<{5,9} ?SEARCH\b.*")
 _DIVIDER = re.compile(r"\s*={5,9}\s*")
@@ -13,6 +13,7 @@ _REPLACE = re.compile(r"\s*>{5,9} ?REPLACE\b.*")
 def parse_search_replace(lines: list[str], start: int, file_name: str) -> tuple[list[Edit], int] | None:
     if not SEARCH.fullmatch(lines[start]):
         return None
+    check_heading(lines, start, file_name)
     marks = (
         i for i in range(start + 1, len(lines)) if any(m.fullmatch(lines[i]) for m in (SEARCH, _DIVIDER, _REPLACE))
     )
@@ -23,4 +24,6 @@ def parse_search_replace(lines: list[str], start: int, file_name: str) -> tuple[
     old, new = lines[start + 1 : divider], lines[divider + 1 : end]
     if not "".join(old).strip():
         raise BadReply(f"{what} is empty. To add code, send a code block with the new definitions.")
+    if len(ELISION.findall("\n".join(new))) > len(ELISION.findall("\n".join(old))):
+        raise BadReply(f"{what} leaves code out of its replacement. Write that whole.")
     return [partial(replace_lines, old=old, new=new, what=what)], end + 1

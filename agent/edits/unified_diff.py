@@ -1,9 +1,8 @@
 """Unified diffs. A hunk goes where its line numbers say if it matches there, and else where its text is."""
 
 import re
-from pathlib import PurePosixPath
 
-from agent.edits.matching import BadReply, Edit, replace_lines
+from agent.edits.matching import BadReply, Edit, replace_lines, require_own_file
 
 
 def parse_diff(lines: list[str], start: int, file_name: str) -> tuple[list[Edit], int] | None:
@@ -12,8 +11,7 @@ def parse_diff(lines: list[str], start: int, file_name: str) -> tuple[list[Edit]
         path = lines[start + 1][4:].split("\t")[0].strip().strip('"')
         # git escapes what is not ASCII in a name.
         name = re.sub(rb"\\([0-7]{3})", lambda m: bytes([int(m[1], 8) % 256]), path.encode()).decode(errors="replace")
-        if PurePosixPath(name).name != file_name or ".." in PurePosixPath(name).parts:
-            raise BadReply(f"The diff is for {path}. Only {file_name} may be edited; it reaches every rank.")
+        require_own_file(name, file_name)
         position += 2
     edits = []
     while position < len(lines) and lines[position].startswith("@@"):

@@ -1,10 +1,9 @@
 """Who answers a prompt: `anthropic:MODEL`, `openai:MODEL` or `command:CMD`. Each is a module with `connect`."""
 
 import os
-from collections.abc import Callable
 from importlib import import_module
-from typing import NamedTuple, Protocol
 
+from agent.providers.exchange import Provider
 from flatten.errors import FlatstepError, did_you_mean
 
 NONE = "none"
@@ -14,19 +13,7 @@ _DEFAULT_MODELS = {"anthropic": "claude-opus-5-6", "openai": "gpt-6.2-sol"}
 _MODULES = {"anthropic": "anthropic_api", "openai": "openai_api", "command": "command"}
 
 
-class Reply(NamedTuple):
-    text: str
-    problem: str | None = None
-    """Why the text is not a whole answer: it was cut off, or refused."""
-    input_tokens: int | None = None
-    output_tokens: int | None = None
-
-
-class Provider(Protocol):
-    def complete(self, prompt: str) -> Reply: ...
-
-
-def choose_llm(llm: str | None, base_url: str | None) -> tuple[str, str]:
+def choose_llm(llm: str | None, base_url: str | None, needs_key: bool = True) -> tuple[str, str]:
     """The full name of the LLM to use, and how it came to be chosen."""
     if llm is None:
         found = [(kind, key) for kind, keys in _KEYS.items() for key in keys if os.environ.get(key)]
@@ -46,13 +33,13 @@ def choose_llm(llm: str | None, base_url: str | None) -> tuple[str, str]:
         raise FlatstepError("--base-url takes an http:// or https:// address, and goes with anthropic: or openai:.")
     if kind == NONE:
         return NONE, "only the built-in rewrites run"
-    if kind in _KEYS and not base_url and not any(map(os.environ.get, _KEYS[kind])):
+    if needs_key and kind in _KEYS and not base_url and not any(map(os.environ.get, _KEYS[kind])):
         raise FlatstepError(f"--llm {llm} needs {_KEYS[kind][0]} in the environment. --llm none needs no key.")
     return f"{kind}:{rest or _DEFAULT_MODELS.get(kind, '')}", f"at {base_url}" if base_url else "as asked"
 
 
-def connect(llm: str, base_url: str | None, say: Callable[[str], None]) -> Provider:
+def connect(llm: str, base_url: str | None) -> Provider:
     """`llm` comes from `choose_llm`. Only the chosen provider's SDK is imported."""
     kind, _, rest = llm.partition(":")
-    provider: Provider = import_module(f"agent.providers.{_MODULES[kind]}").connect(rest, base_url, say)
+    provider: Provider = import_module(f"agent.providers.{_MODULES[kind]}").connect(rest, base_url)
     return provider

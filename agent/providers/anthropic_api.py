@@ -1,19 +1,20 @@
 """Anthropic's Messages API, or another server that speaks it."""
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import anthropic
+import httpx2
 
-from agent.providers import Reply
-from agent.providers.retrying import BrokenStream, with_retries
+from agent.providers import deadline
+from agent.providers.exchange import CUT_OFF, REFUSED, BrokenStream, Reply, Request
+from agent.usage import Usage
 
-_MAX_TOKENS = 64_000  # a strong first reply has been 29 kB of kernels, and thinking counts too
 _PROBLEMS = {
-    "max_tokens": "The reply was cut off at the output limit.",
+    "max_tokens": CUT_OFF,
     "model_context_window_exceeded": "The reply was cut off at the end of the model's context.",
-    "refusal": "The model refused to answer.",
+    "refusal": REFUSED,
 }
 
 
@@ -21,29 +22,57 @@ _PROBLEMS = {
 class Anthropic:
     client: anthropic.Anthropic
     model: str
-    say: Callable[[str], None]
+    failures = (anthropic.APIError, httpx2.TransportError)
 
-    def complete(self, prompt: str) -> Reply:
-        return with_retries(lambda: self._request(prompt), f"anthropic:{self.model}", anthropic.APIError, self.say)
-
-    def _request(self, prompt: str) -> Reply:
-        parts, stop_reason, input_tokens, output_tokens = [], None, None, None
+    def ask(self, request: Request, reply: Reply) -> None:
+        blocks: list[Any] = [{"type": "text", "text": part} for part in request.parts if part.strip()]
+        for block in blocks[:-1]:
+            block["cache_control"] = {"type": "ephemeral"}
+        options: dict[str, Any] = {"max_tokens": request.max_output_tokens}
+        if request.effort and request.effort != "none":
+            effort = "low" if request.effort == "minimal" else request.effort
+            options |= {"thinking": {"type": "adaptive"}, "output_config": {"effort": effort}}
+        stop_reason, counts = None, {}
         with self.client.messages.create(
-            model=self.model, max_tokens=_MAX_TOKENS, messages=[{"role": "user", "content": prompt}], stream=True
+            model=self.model,
+            messages=[{"role": "user", "content": blocks}],
+            stream=True,
+            timeout=deadline.timeout(request.timeout_s),
+            **options,
         ) as stream:
             for event in stream:
-                if event.type == "message_start":
-                    input_tokens = event.message.usage.input_tokens
+                reply.has_begun = True
+                if event.type == "message_start" and event.message.usage:
+                    counts = event.message.usage.model_dump(exclude={"output_tokens"}, warnings=False)
                 elif event.type == "content_block_delta" and event.delta.type == "text_delta":
-                    parts.append(event.delta.text)
+                    reply.pieces.append(event.delta.text)
+                elif event.type == "content_block_delta" and event.delta.type == "thinking_delta":
+                    reply.reasoning.append(event.delta.thinking)
                 elif event.type == "message_delta":
-                    stop_reason, output_tokens = event.delta.stop_reason, event.usage.output_tokens
+                    stop_reason = event.delta.stop_reason
+                    counts |= event.usage.model_dump(exclude_none=True, warnings=False) if event.usage else {}
+                reply.usage = _usage(counts)
         if stop_reason is None:
             raise BrokenStream("the stream ended without a stop reason")
-        return Reply("".join(parts), _PROBLEMS.get(stop_reason), input_tokens, output_tokens)
+        reply.problem = _PROBLEMS.get(stop_reason)
 
 
-def connect(model: str, base_url: str | None, say: Callable[[str], None]) -> Anthropic:
+def _usage(counts: dict[str, Any]) -> Usage:
+    """This API leaves cached tokens out of its input count."""
+    fresh, read, written, output = (
+        counts.get(f"{kind}_tokens") or 0 for kind in ("input", "cache_read_input", "cache_creation_input", "output")
+    )
+    return Usage(
+        input_tokens=fresh + read + written, output_tokens=output, cache_read_tokens=read, cache_write_tokens=written
+    )
+
+
+def connect(model: str, base_url: str | None) -> Anthropic:
     has_key = os.environ.get("ANTHROPIC_API_KEY") or os.environ.get("ANTHROPIC_AUTH_TOKEN")
-    client = anthropic.Anthropic(api_key=None if has_key else "no key", base_url=base_url, max_retries=0)
-    return Anthropic(client, model, say)
+    client = anthropic.Anthropic(
+        api_key=None if has_key else "no key",
+        base_url=base_url and base_url.rstrip("/").removesuffix("/v1"),  # the SDK adds that itself
+        max_retries=0,
+        http_client=anthropic.DefaultHttpxClient(event_hooks=deadline.HOOKS),
+    )
+    return Anthropic(client, model)

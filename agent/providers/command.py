@@ -5,10 +5,9 @@ import os
 import re
 import signal
 import subprocess
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from agent.providers import Reply
+from agent.providers.exchange import Reply, Request
 from flatten.errors import FlatstepError
 from flatten.redaction import redact
 from flatten.workers.child import die_with_parent
@@ -17,8 +16,9 @@ from flatten.workers.child import die_with_parent
 @dataclass
 class Command:
     command: str
+    failures = ()  # a command does its own retrying
 
-    def complete(self, prompt: str) -> Reply:
+    def ask(self, request: Request, reply: Reply) -> None:
         pipe = subprocess.PIPE
         # With no terminal, a prompt for a password fails at once and does not wait for ever.
         with subprocess.Popen(
@@ -31,17 +31,21 @@ class Command:
             preexec_fn=die_with_parent,
         ) as shell:
             try:
-                reply, errors = (data.decode(errors="replace") for data in shell.communicate(prompt.encode()))
-            except BaseException:
+                outputs = shell.communicate(request.text.encode(), request.timeout_s)
+            except BaseException as error:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(shell.pid, signal.SIGKILL)
+                if isinstance(error, subprocess.TimeoutExpired):
+                    limit = f"--llm-timeout, {request.timeout_s:g} s"
+                    raise FlatstepError(redact(f"The command {self.command!r} took more than {limit}.")) from None
                 raise
+        text, errors = (data.decode(errors="replace") for data in outputs)
         if shell.returncode:
             raise FlatstepError(redact(f"The command {self.command!r} exited with {shell.returncode}. {errors[-500:]}"))
-        return Reply(reply)
+        reply.pieces.append(text)
 
 
-def connect(command: str, base_url: str | None, say: Callable[[str], None]) -> Command:
+def connect(command: str, base_url: str | None) -> Command:
     if not command:
         raise FlatstepError("Give the command after command:, as in --llm 'command:python my_model.py'.")
     program = command.split()[0]

@@ -1,69 +1,93 @@
 """OpenAI's Responses API, and Chat Completions for other servers, which often have nothing else."""
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
+import httpx2
 import openai
 
-from agent.providers import Reply
-from agent.providers.retrying import BrokenStream, with_retries
-
-_CUT_OFF = "The reply was cut off at the output limit."
-_REFUSED = "The model refused to answer."
+from agent.providers import deadline
+from agent.providers.exchange import CUT_OFF, REFUSED, BrokenStream, Reply, Request
+from agent.usage import Usage
 
 
 @dataclass
 class OpenAI:
     client: openai.OpenAI
     model: str
-    say: Callable[[str], None]
     use_responses: bool
+    failures = (openai.APIError, httpx2.TransportError)
 
-    def complete(self, prompt: str) -> Reply:
-        request = self._respond if self.use_responses else self._chat
-        return with_retries(lambda: request(prompt), f"openai:{self.model}", openai.APIError, self.say)
+    def ask(self, request: Request, reply: Reply) -> None:
+        options = {"model": self.model, "timeout": deadline.timeout(request.timeout_s)}
+        (self._respond if self.use_responses else self._chat)(request, reply, options)
 
-    def _respond(self, prompt: str) -> Reply:
-        parts, problem = [], None
-        with self.client.responses.create(model=self.model, input=prompt, store=False, stream=True) as stream:
+    def _respond(self, request: Request, reply: Reply, options: dict[str, Any]) -> None:
+        options |= {"reasoning": {"effort": request.effort}} if request.effort else {}
+        with self.client.responses.create(
+            input=request.text, max_output_tokens=request.max_output_tokens, store=False, stream=True, **options
+        ) as stream:
             for event in stream:
+                reply.has_begun = True
                 if event.type == "response.output_text.delta":
-                    parts.append(event.delta)
+                    reply.pieces.append(event.delta)
                 elif event.type == "response.refusal.done":
-                    problem = _REFUSED
-                elif event.type == "response.failed":
-                    raise BrokenStream(f"the response failed: {event.response.error}")
-                elif event.type == "response.completed" or event.type == "response.incomplete":
-                    if details := event.response.incomplete_details:
-                        problem = _REFUSED if details.reason == "content_filter" else _CUT_OFF
-                    usage = event.response.usage
-                    tokens = (usage.input_tokens, usage.output_tokens) if usage else (None, None)
-                    return Reply("".join(parts), problem, *tokens)
+                    reply.problem = REFUSED
+                elif event.type == "error":
+                    raise BrokenStream(event.message, {"code": event.code})
+                elif event.type in ("response.completed", "response.incomplete", "response.failed"):
+                    response = event.response
+                    if usage := response.usage:
+                        reply.usage = _usage(usage.input_tokens, usage.output_tokens, usage.input_tokens_details)
+                    if event.type == "response.failed":
+                        error = response.error
+                        raise BrokenStream(f"the response failed: {error}", error and {"code": error.code})
+                    if details := response.incomplete_details:
+                        reply.problem = REFUSED if details.reason == "content_filter" else CUT_OFF
+                    return
         raise BrokenStream("the stream ended before the response did")
 
-    def _chat(self, prompt: str) -> Reply:
-        parts, finish_reason, refused = [], None, False
-        tokens: tuple[int | None, int | None] = (None, None)
+    def _chat(self, request: Request, reply: Reply, options: dict[str, Any]) -> None:
+        options |= {"reasoning_effort": request.effort} if request.effort else {}
+        finish_reason = None
         with self.client.chat.completions.create(
-            model=self.model,
-            messages=[{"role": "user", "content": prompt}],
+            messages=[{"role": "user", "content": request.text}],
+            max_completion_tokens=request.max_output_tokens,
             stream=True,
             stream_options={"include_usage": True},
+            **options,
         ) as stream:
             for chunk in stream:
-                if chunk.usage:
-                    tokens = (chunk.usage.prompt_tokens, chunk.usage.completion_tokens)
+                reply.has_begun = True
+                if usage := chunk.usage:
+                    reply.usage = _usage(usage.prompt_tokens, usage.completion_tokens, usage.prompt_tokens_details)
                 for choice in chunk.choices or []:
-                    parts.append(choice.delta.content or "")
-                    refused |= bool(choice.delta.refusal)
                     finish_reason = choice.finish_reason or finish_reason
+                    if delta := choice.delta:
+                        reply.pieces.append(delta.content or "")
+                        reply.reasoning.append(getattr(delta, "reasoning_content", None) or "")
+                        reply.problem = REFUSED if delta.refusal else reply.problem
         if finish_reason is None:
             raise BrokenStream("the stream ended without a finish reason")
-        problem = {"length": _CUT_OFF, "content_filter": _REFUSED}.get(finish_reason)
-        return Reply("".join(parts), _REFUSED if refused else problem, *tokens)
+        reply.problem = reply.problem or {"length": CUT_OFF, "content_filter": REFUSED}.get(finish_reason)
 
 
-def connect(model: str, base_url: str | None, say: Callable[[str], None]) -> OpenAI:
-    client = openai.OpenAI(api_key=os.environ.get("OPENAI_API_KEY") or "no key", base_url=base_url, max_retries=0)
-    return OpenAI(client, model, say, use_responses=client.base_url.host.endswith("api.openai.com"))
+def _usage(input_tokens: int | None, output_tokens: int | None, details: Any) -> Usage:
+    read, written = (getattr(details, name, None) or 0 for name in ("cached_tokens", "cache_write_tokens"))
+    return Usage(
+        input_tokens=input_tokens or 0,
+        output_tokens=output_tokens or 0,
+        cache_read_tokens=read,
+        cache_write_tokens=written,
+    )
+
+
+def connect(model: str, base_url: str | None) -> OpenAI:
+    client = openai.OpenAI(
+        api_key=os.environ.get("OPENAI_API_KEY") or "no key",
+        base_url=base_url,
+        max_retries=0,
+        http_client=openai.DefaultHttpxClient(event_hooks=deadline.HOOKS),
+    )
+    return OpenAI(client, model, use_responses=client.base_url.host.endswith("api.openai.com"))

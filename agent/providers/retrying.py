@@ -1,59 +1,94 @@
 """Try a request again, but only after a failure that can pass."""
 
+import email.utils
 import re
+import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-import httpx2
 import tenacity
 
-from agent.providers import Reply
+from agent.providers.exchange import BrokenStream, Provider, Reply, Request
+from agent.usage import Usage
 from flatten.errors import FlatstepError
 from flatten.redaction import redact
 
-_TRIES = 8
 _LONGEST_WAIT_S = 120
 _PASSING_STATUSES = (200, 408, 409, 429)  # 200: an error in the middle of a stream
 # No credit is a 429 too. Only a type or a code tells: an ordinary limit's message may speak of billing as well.
-_NO_CREDIT = re.compile(r"'(\w*type|\w*code)': '\w*(insufficient_quota|billing|spend_limit)")
-_BACKOFF = tenacity.wait_random_exponential(multiplier=1, max=60)
+_NO_CREDIT = re.compile(r"'\w*(type|code)': '\w*(insufficient_quota|billing|spend_limit)")
+_OUR_FAULT = re.compile(r"'\w*(type|code)': '\w*(invalid_|authentication|permission|not_found|context_)")
+_TOO_LONG = re.compile(r"context[ _](size|length|window)|prompt is too long|too large", re.I)
+_BACKOFF = tenacity.wait_exponential_jitter(initial=1, max=_LONGEST_WAIT_S)
 
 
-class BrokenStream(Exception):
-    """The stream ended, or reported a failure, before the reply had a stop reason."""
+@dataclass
+class Retrier:
+    name: str
+    provider: Provider
+    retries: int
+    say: Callable[[str], None]
 
+    def ask(self, request: Request, on_waste: Callable[[Usage], None], check_limits: Callable[[], None]) -> Reply:
+        """`on_waste` gets what each broken stream has used, and `check_limits` may raise to end the tries."""
+        failures = (*self.provider.failures, BrokenStream)
 
-def with_retries(
-    request: Callable[[], Reply], name: str, sdk_error: type[Exception], say: Callable[[str], None]
-) -> Reply:
-    """`request` covers the whole stream, and its client must not retry by itself."""
-    failures = (sdk_error, BrokenStream, httpx2.TransportError)
+        def once() -> Reply:
+            check_limits()
+            reply = Reply()
+            try:
+                self.provider.ask(request, reply)
+            except BaseException:
+                if reply.has_begun:
+                    on_waste(reply.counted(request))
+                raise
+            return reply
 
-    def can_pass(error: BaseException) -> bool:
-        status = getattr(error, "status_code", 500)
-        is_final = _NO_CREDIT.search(repr(getattr(error, "body", None)))
-        return isinstance(error, failures) and not is_final and (status >= 500 or status in _PASSING_STATUSES)
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(lambda error: isinstance(error, failures) and _can_pass(error)),
+            stop=tenacity.stop_after_attempt(1 + self.retries),
+            wait=_wait,
+            before_sleep=self._announce,
+            reraise=True,
+        )
+        try:
+            return retrying(once)
+        except failures as error:
+            raise FlatstepError(redact(f"{self.name} gave no reply: {str(error)[:500]}{_advice(error)}")) from None
 
-    def announce(state: tenacity.RetryCallState) -> None:
+    def _announce(self, state: tenacity.RetryCallState) -> None:
         error = state.outcome and state.outcome.exception()
-        say(redact(f"{name} failed ({str(error)[:200]}); trying again in {state.upcoming_sleep:.0f} s"))
+        self.say(redact(f"{self.name} failed ({str(error)[:200]}); trying again in {state.upcoming_sleep:.0f} s"))
 
-    retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(can_pass),
-        stop=tenacity.stop_after_attempt(_TRIES),
-        wait=_wait,
-        before_sleep=announce,
-        reraise=True,
-    )
-    try:
-        return retrying(request)
-    except failures as error:
-        raise FlatstepError(redact(f"{name} gave no reply: {str(error)[:500]}")) from None
+
+def _can_pass(error: BaseException) -> bool:
+    status, body = getattr(error, "status_code", 200), repr(getattr(error, "body", None))
+    if _NO_CREDIT.search(body) or (status == 200 and _OUR_FAULT.search(body)):
+        return False
+    return status >= 500 or status in _PASSING_STATUSES
+
+
+def _advice(error: Exception) -> str:
+    status, text = getattr(error, "status_code", None), str(error)
+    if status in (401, 403):
+        return "\nCheck the key."
+    if _NO_CREDIT.search(repr(getattr(error, "body", None))) or "credit balance" in text:
+        return "\nThe account has no credit left."
+    if status != 429 and _TOO_LONG.search(text):
+        return "\nThe prompt does not fit the model's context. With --context-tokens it is cut to fit, if it can be."
+    if status == 400 and re.search(r"max_\w*tokens", text):
+        return "\n--max-output-tokens sets that limit."
+    return "\n--effort default sends no such setting." if status == 400 and re.search("effort|thinking", text) else ""
 
 
 def _wait(state: tenacity.RetryCallState) -> float:
     response: Any = getattr(state.outcome and state.outcome.exception(), "response", None)
     try:
-        return max(0, min(float(response.headers["retry-after"]), _LONGEST_WAIT_S))
+        text = response.headers["retry-after"]
+        seconds = (
+            float(text) if text[:1].isdigit() else email.utils.parsedate_to_datetime(text).timestamp() - time.time()
+        )
     except (AttributeError, KeyError, ValueError):
         return _BACKOFF(state)
+    return max(0, min(seconds, _LONGEST_WAIT_S))

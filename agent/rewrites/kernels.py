@@ -8,6 +8,7 @@ from typing import Any
 
 from agent.rewrites import NotApplicable
 from agent.rewrites.program import Program
+from flatten.kit import library_lines
 from flatten.kit.library import INCLUDE, find_compiler
 from flatten.manifest import Layout
 from flatten.rank_files import kit_name
@@ -61,11 +62,8 @@ class Kernels:
             program.replace(source, f"{program.text_of(source)[:-3]}\n{text}\n'''")
             program.replace(built, "\n".join([program.text_of(built), *lines]))
             return
-        name = program.names.new("KERNELS")
-        lines[:0] = [f"{name} = r'''\n{INCLUDE}\n\n{text}\n'''", "", f"{library} = Library({name})"]
-        if "Library" not in program.namespace:
-            loading = f'Library = runpy.run_path(str(Path(__file__).with_name("{self._kit.name}")))["Library"]'
-            lines[:0] = ["import runpy", "from pathlib import Path", "", loading, ""]
+        kit_file = None if "Library" in program.namespace else self._kit.name
+        lines[:0] = library_lines(program.names.new("KERNELS"), library, text, kit_file)
         first = next(node for node in program.tree.body if isinstance(node, ast.FunctionDef))
         program.insert_before(first, "\n".join(lines))
 

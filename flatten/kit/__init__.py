@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from flatten.kit.library import INCLUDE
 from flatten.rank_files import kit_header_name, kit_name
 
 _FOLDER = Path(__file__).parent
@@ -15,3 +16,10 @@ def header() -> str:
 def kit_files(name: str) -> dict[str, bytes]:
     """The kit of the workload `name`, by file name."""
     return {kit_name(name): (_FOLDER / "library.py").read_bytes(), kit_header_name(name): header().encode()}
+
+
+def library_lines(source_name: str, library_name: str, source: str, kit_file: str | None) -> list[str]:
+    """A rank file's lines that build `source`. They first load `Library` from `kit_file`, if that is given."""
+    loading = f'Library = runpy.run_path(str(Path(__file__).with_name("{kit_file}")))["Library"]'
+    lines = ["import runpy", "from pathlib import Path", "", loading, ""] if kit_file else []
+    return [*lines, f"{source_name} = r'''\n{INCLUDE}\n\n{source}\n'''", "", f"{library_name} = Library({source_name})"]

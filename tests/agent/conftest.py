@@ -1,3 +1,5 @@
+import shutil
+from functools import partial
 from importlib import import_module
 
 import pytest
@@ -5,9 +7,35 @@ import torch
 
 from agent.rewrites.job import observe_layouts
 from agent.rewrites.program import Program
+from flatten.baseline import flatten
 from flatten.digest import Digester
 from flatten.flat_step import import_rank_file
 from flatten.kit import kit_files
+from flatten.session import Session
+from tests.candidates import slow_down
+from tests.commands import workload
+
+
+@pytest.fixture(scope="session")
+def template(open_session, tmp_path_factory):
+    root = tmp_path_factory.mktemp("template")
+    with open_session("cpu", root, model=workload("stack"), name="stack") as session:
+        flatten(session)
+        slow_down(session)
+    return root
+
+
+@pytest.fixture
+def root(template, tmp_path):
+    """A repository whose incumbent sleeps."""
+    return shutil.copytree(template, tmp_path / "my prójekt")
+
+
+@pytest.fixture
+def warm(open_session, template, monkeypatch):
+    """Lets each `Optimizer` on `cpu` use the workers that are already up."""
+    with open_session("cpu", template) as session:
+        monkeypatch.setattr("agent.optimizer.Session", partial(Session, pool=session.pool))
 
 
 @pytest.fixture

@@ -9,37 +9,13 @@ import psutil
 import pytest
 
 from agent import Exhausted, FlatstepError, Optimizer
-from agent.llm import PROMPTS
 from agent.run_log import RunLog
+from agent.templates import PROMPTS
 from bench.result import BYTE_EQUAL
-from flatten.baseline import flatten
-from tests.candidates import SLEEP, slow_down
-from tests.commands import git, is_alive, run, snapshot, wait_until, workload
-from tests.llm_server import Partial, Status, scripted_server
-
-
-def patch(idea, old, new):
-    return f"Idea: {idea}\n\n<<<<<<< SEARCH\n{old}=======\n{new}>>>>>>> REPLACE\n"
-
-
-RIGHT = patch("stop sleeping", SLEEP, "")
-WRONG = patch("negate the loss", "    return loss, grads\n", "    return -loss, grads\n")
-FILE = "targets/cpu/optimized_models/stack_rank0.py"
-
-
-@pytest.fixture(scope="module")
-def template(open_session, tmp_path_factory):
-    root = tmp_path_factory.mktemp("template")
-    with open_session("cpu", root, model=workload("stack"), name="stack") as session:
-        flatten(session)
-        slow_down(session)
-    return root
-
-
-@pytest.fixture
-def root(template, tmp_path):
-    """A repository whose incumbent sleeps."""
-    return shutil.copytree(template, tmp_path / "my prójekt")
+from tests.agent.patches import FILE, RIGHT, WRONG, patch
+from tests.candidates import SLEEP
+from tests.commands import git, is_alive, run, snapshot, wait_until
+from tests.llm_server import Partial, Status, prompt_of, scripted_server
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +53,7 @@ def test_a_wrong_patch_is_fed_back_and_a_right_one_committed(root, provider):
         workers = psutil.Process(optimizer._session.pool._launched[0].pid).children(recursive=True)
     assert workers and not any(map(is_alive, workers))
 
-    first, second = (request["messages"][0]["content"] for request in requests)
+    first, second = map(prompt_of, requests)
 
     for part in ((PROMPTS / "INSTRUCTIONS.md").read_text(), incumbent, "after_blocks_backward, 1 calls", "f32[6, 5]"):
         assert part in first
@@ -93,7 +69,7 @@ def test_a_wrong_patch_is_fed_back_and_a_right_one_committed(root, provider):
     assert len(git(root, "worktree", "list").splitlines()) == 1
 
 
-def test_a_reply_calls_a_rewrite_after_its_own_edits(root):
+def test_a_reply_calls_a_rewrite_after_its_own_edits(root, warm):
     call = "REWRITE: direct_calls(functions=[after_blocks_backward])\n"
     replies = [WRONG + call, "REWRITE: clean_up(speed=3)", "REWRITE: bucket_gathers", RIGHT + call]
     with (
@@ -114,7 +90,9 @@ def test_the_terminal_has_a_line_an_attempt_and_a_closing_summary(finished):
     assert "LLM: openai:m" in lines[0]
     attempts = [line.split()[:2] for line in lines if line[:3].strip().isdigit() and line[3:5] == "  "]
     assert attempts == [["1", "bad_reply"], ["2", "mismatch"], ["3", "bad_reply"], ["4", "faster"]]
-    assert "1 of 4 attempts promoted. Measured afresh against eager:" in lines
+    assert lines.count("     11 tokens in (3 cached), 7 out, price unknown") == 4
+    assert "1 of 4 attempts promoted. In all, 44 tokens in (12 cached), 28 out, price unknown." in lines
+    assert "--budget 4 is spent." in lines and "Measured afresh against eager:" in lines
 
 
 def test_every_attempt_is_in_the_runs_folder_and_no_key_is(finished):
@@ -140,6 +118,14 @@ def test_a_replay_needs_no_llm_and_leaves_the_branch_alone(finished, tmp_path):
     assert snapshot(finished[0]) == before and not list(tmp_path.iterdir())
 
 
+def test_a_replay_without_the_bench_only_shows_the_run(finished, tmp_path):
+    folder = shutil.copytree(next((finished[0] / "runs").iterdir()), tmp_path / "copy")
+    shutil.rmtree(folder / "baseline")
+    process = run("agent.loop", "--replay", folder, "--no-bench", cwd=tmp_path)
+    assert process.returncode == 0 and "torchrun" not in process.stdout
+    assert next(line for line in finished[1].splitlines() if line.startswith("  4  faster")) in process.stdout
+
+
 def test_a_replay_of_an_altered_patch_diverges(finished, tmp_path):
     folder = shutil.copytree(next((finished[0] / "runs").iterdir()), tmp_path / "copy")
     file = folder / "attempts/002/patch.diff"
@@ -159,13 +145,13 @@ def test_a_run_that_a_wrong_key_stopped_resumes_with_its_budget(root):
         resumed = run("agent.loop", "--resume", f"runs/{folder.name}", "--llm", "anthropic:n", "--json", cwd=root)
     assert resumed.returncode == 0, resumed.stderr
     assert [each["verdict"] for each in json.loads(resumed.stdout)["attempts"]] == ["mismatch", "faster"]
-    assert "negate the loss" in requests[-1]["messages"][0]["content"]
+    assert "negate the loss" in prompt_of(requests[-1])
     log = RunLog.open(folder)
     assert (len(log.attempts), log.choices.llm, log.choices.base_url) == (2, "anthropic:n", address)
 
 
 @pytest.mark.parametrize(("last_event", "was_committed"), [("proposed", False), ("judged", False), ("judged", True)])
-def test_a_resume_asks_for_no_reply_twice_and_doubles_no_promotion(finished, tmp_path, last_event, was_committed):
+def test_a_resume_asks_for_no_reply_twice_and_doubles_no_promotion(finished, tmp_path, warm, last_event, was_committed):
     root = shutil.copytree(finished[0], tmp_path / "root")
     (log,) = root.glob("runs/*/events.jsonl")
     lines = log.read_text().splitlines(keepends=True)

@@ -1,61 +1,106 @@
+import email.utils
+import time
+from types import SimpleNamespace
+
 import pytest
 
-from agent.providers import Reply, choose_llm, connect
+from agent.providers import choose_llm, connect, retrying
+from agent.providers.exchange import Request
+from agent.providers.retrying import Retrier
+from agent.usage import Usage
 from flatten.errors import FlatstepError
 from tests.llm_server import Partial, Status, scripted_server
 
 
+def complete(provider, *parts, effort="high", timeout_s=60, wasted=None):
+    request = Request(parts, 5000, effort, timeout_s)
+    return Retrier("m", provider, 4, print).ask(request, ([] if wasted is None else wasted).append, lambda: None)
+
+
 @pytest.fixture(params=["anthropic", "openai chat", "openai responses"])
 def ask(request, monkeypatch):
-    monkeypatch.setattr("agent.providers.retrying._BACKOFF", lambda _: 0)
+    monkeypatch.setattr(retrying, "_BACKOFF", lambda _: 0)
 
-    def ask(*script):
+    def ask(*script, **options):
         with scripted_server(*script) as (address, requests):
-            provider = connect(f"{request.param.split()[0]}:some-model", address, print)
+            provider = connect(f"{request.param.split()[0]}:some-model", address)
             if "responses" in request.param:
                 provider.use_responses = True
-            ask.requests = requests
-            return provider.complete("the prompt")
+            ask.requests, ask.wasted = requests, []
+            return complete(provider, "the rules", "the file", "the history", wasted=ask.wasted, **options)
 
+    ask.api = request.param
     return ask
 
 
 def test_a_streamed_reply_is_joined_and_counted(ask):
-    assert ask("a whole reply") == Reply("a whole reply", None, 11, 7)
+    reply = ask("a whole reply")
+    assert (reply.text, reply.problem) == ("a whole reply", None)
+    assert reply.usage == Usage(input_tokens=11, output_tokens=7, cache_read_tokens=3)
     (request,) = ask.requests
-    assert request["model"] == "some-model" and "the prompt" in str(request)
-    assert not {"temperature", "top_p", "stop"} & set(request) and not request.get("store")
+    assert not {"temperature", "top_p", "stop"} & set(request)
+    expected = {
+        "anthropic": {"max_tokens": 5000, "thinking": {"type": "adaptive"}, "output_config": {"effort": "high"}},
+        "openai chat": {"max_completion_tokens": 5000, "reasoning_effort": "high"},
+        "openai responses": {"max_output_tokens": 5000, "reasoning": {"effort": "high"}, "store": False},
+    }
+    assert request == request | expected[ask.api] | {"model": "some-model", "stream": True}
+    if ask.api == "anthropic":
+        assert ["cache_control" in block for block in request["messages"][0]["content"]] == [True, True, False]
 
 
-def test_what_can_pass_is_tried_again(ask):
-    assert (
-        ask(
-            Status(429, message="see your billing page"),
-            Status(529),
-            Status(500),
-            Partial("half a rep", "broken"),
-            "done",
-        ).text
-        == "done"
-    )
-    assert len(ask.requests) == 5
+def test_no_effort_sends_none(ask):
+    ask("reply", effort=None)
+    assert not {"thinking", "output_config", "reasoning", "reasoning_effort"} & set(ask.requests[0])
 
 
-@pytest.mark.parametrize("status", [Status(401), Status(400), Status(404), Status(429, "insufficient_quota")])
-def test_what_cannot_pass_stops_at_once(ask, status):
-    with pytest.raises(FlatstepError, match=f"gave no reply.*{status.code}"):
-        ask(status, "never asked for")
+def test_what_can_pass_is_tried_again_and_broken_streams_are_counted(ask):
+    script = [Status(429, message="see your billing page"), Status(529), Partial("x" * 230, "broken")]
+    assert ask(*script, Partial("half", "overloaded_error"), "done").text == "done"
+    assert len(ask.requests) == 5 and len(ask.wasted) == 2
+    assert ask.wasted[0].estimated and ask.wasted[0].input_tokens > 0 and ask.wasted[0].output_tokens >= 100
+
+
+@pytest.mark.parametrize(
+    ("failure", "message"),
+    [
+        (Status(401), "Check the key"),
+        (Status(404), "404"),
+        (Status(429, "insufficient_quota"), "no credit"),
+        (Partial("half", "insufficient_quota"), "no credit"),
+        (Partial("half", "invalid_request_error"), "scripted"),
+        (Status(400, message="prompt is too long"), "--context-tokens"),
+        (Status(400, message="max_tokens: 5000 > 4096"), "--max-output-tokens"),
+    ],
+)
+def test_what_cannot_pass_stops_at_once(ask, failure, message):
+    with pytest.raises(FlatstepError, match=f"(?s)gave no reply.*{message}"):
+        ask(failure, "never asked for")
     assert len(ask.requests) == 1
 
 
 def test_tries_are_limited(ask):
     with pytest.raises(FlatstepError, match="503"):
         ask(*[Status(503)] * 20)
-    assert len(ask.requests) == 8
+    assert len(ask.requests) == 5
 
 
-def test_a_cut_off_is_named(ask):
-    assert "cut off" in ask(Partial("half a rep", "cut_off")).problem
+def test_keep_alives_do_not_hold_a_request_for_ever(ask):
+    with pytest.raises(FlatstepError, match=r"llm-timeout|timed out"):
+        ask(*[Partial("half", "endless")] * 5, timeout_s=0.1)
+
+
+@pytest.mark.parametrize(("header", "seconds"), [("7", 7), ("86400", 120), ("in an hour", 120), ("soon", -1)])
+def test_retry_after_is_followed_up_to_a_cap(monkeypatch, header, seconds):
+    monkeypatch.setattr(retrying, "_BACKOFF", lambda _: -1)
+    header = email.utils.formatdate(time.time() + 3600, usegmt=True) if header == "in an hour" else header
+    error = SimpleNamespace(response=SimpleNamespace(headers={"retry-after": header}))
+    assert retrying._wait(SimpleNamespace(outcome=SimpleNamespace(exception=lambda: error))) == seconds
+
+
+@pytest.mark.parametrize(("ending", "problem"), [("cut_off", "cut off"), ("refused", "refused")])
+def test_a_cut_off_and_a_refusal_are_named(ask, ending, problem):
+    assert problem in ask(Partial("half a rep", ending)).problem
 
 
 def test_a_key_that_the_server_echoes_is_not_shown(ask, monkeypatch):
@@ -73,7 +118,9 @@ def test_the_default_follows_the_keys(monkeypatch):
 
 
 def test_a_command_reads_the_prompt_and_writes_the_reply():
-    assert connect("command:tr a-z A-Z", None, print).complete("é abc").text == "é ABC"
-    assert connect("command:echo hi", None, print).complete("unread" * 100_000).text == "hi\n"
+    assert complete(connect("command:tr a-z A-Z", None), "é ", "abc").text == "é ABC"
+    assert complete(connect("command:echo hi", None), "unread" * 100_000).text == "hi\n"
     with pytest.raises(FlatstepError, match=r"exited with 3\. sorry"):
-        connect("command:echo sorry >&2; exit 3", None, print).complete("")
+        complete(connect("command:echo sorry >&2; exit 3", None), "")
+    with pytest.raises(FlatstepError, match="took more than --llm-timeout"):
+        complete(connect("command:sleep 600", None), "", timeout_s=0.1)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from agent.llm import PROMPTS
+from agent.templates import PROMPTS
 from flatten.kit import kit_files
 from flatten.kit.library import Library, parse_layouts
 

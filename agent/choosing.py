@@ -1,0 +1,66 @@
+"""A run's choices, checked before anything slow starts."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from agent import providers
+from agent.limits import Limits
+from agent.options import LLMOptions
+from agent.run_log import RunLog
+from agent.templates import Templates
+from agent.usage import Tariff
+from bench.options import GateOptions
+from flatten.errors import FlatstepError, did_you_mean
+
+
+@dataclass
+class Chosen:
+    llm: str
+    reason: str
+    """How the LLM came to be chosen."""
+    base_url: str | None
+    llm_options: LLMOptions
+    gate_options: GateOptions
+    limits: Limits
+    templates: Templates
+
+    @classmethod
+    def from_flags(cls, llm: str | None, base_url: str | None, flags: dict[str, Any], needs_key: bool) -> "Chosen":
+        llm_options, gate_options, limits = (
+            LLMOptions().taking(flags),
+            GateOptions().taking(flags),
+            Limits().taking(flags),
+        )
+        if unknown := next(iter(flags), None):
+            known = [*LLMOptions.model_fields, *GateOptions.model_fields, *Limits.model_fields]
+            raise FlatstepError(f"Unknown keyword {unknown}.{did_you_mean(unknown, known)}")
+        llm, reason = providers.choose_llm(llm, base_url, needs_key)
+        return cls(llm, reason, base_url, llm_options, gate_options, limits, Templates(llm_options.prompts))
+
+    @property
+    def tariff(self) -> Tariff:
+        return Tariff(self.llm, self.llm_options.price)
+
+    def completed_llm_options(self) -> LLMOptions:
+        """With the defaults that depend on the model and the server."""
+        options, provider = self.llm_options, self.llm.partition(":")[0]
+        is_own_server = not (self.base_url or os.environ.get(f"{provider.upper()}_BASE_URL"))
+        return options.updated(
+            effort=options.effort or ("high" if is_own_server else "default"),
+            context_tokens=options.context_tokens or self.tariff.context_tokens,
+        )
+
+
+def resumed_keywords(log: RunLog, changes: dict[str, Any]) -> dict[str, Any]:
+    """The keywords of `Optimizer` that go on with a run: its own, but for the `changes` that are not None."""
+    choices, llm = log.choices, changes.get("llm") or log.choices.llm
+    keywords: dict[str, Any] = {"root": log.folder.parents[1], "name": log.started.name, "rewrites": choices.rewrites}
+    keywords |= choices.options.model_dump() | choices.llm_options.model_dump() | log.limits.model_dump()
+    if llm != choices.llm:  # these were the other model's
+        del keywords["price"], keywords["context_tokens"]
+    if not changes.get("proposer"):
+        keywords["llm"] = llm
+        if llm.partition(":")[0].lower() == choices.llm.partition(":")[0]:
+            keywords["base_url"] = choices.base_url  # another model of the same provider is on the same server
+    return keywords | {key: value for key, value in changes.items() if value is not None}

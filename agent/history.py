@@ -1,0 +1,65 @@
+"""What has been tried on a workload, in this run and in earlier ones."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from agent.edits import BadReply, apply_reply
+from agent.run_log import Attempt, RunLog
+from bench.result import Result
+from flatten.errors import FlatstepError
+from flatten.rank_files import RankFiles
+from flatten.stored import StoredWorkload
+
+_RUNS_READ = 50
+
+
+def is_near_miss(attempt: Attempt) -> bool:
+    return attempt.verdict == "inconclusive" and (attempt.speedup or 0) > 1
+
+
+class History:
+    def __init__(self, stored: StoredWorkload, own_folder: Path | None) -> None:
+        self._runs = list(_runs_of(stored, own_folder))[::-1]
+        self.earlier_attempts = [each for log in self._runs for each in log.attempts if not each.is_built_in]
+        """The LLMs' attempts in earlier runs, the oldest first."""
+
+    def repeated(self, log: RunLog, candidate: RankFiles) -> Result | None:
+        """The rejection that this code has already had against today's incumbent, under today's rules."""
+        question = (log.choices.rules, log.incumbent_digest, candidate.digest)
+        for run in (log, *reversed(self._runs)):
+            for attempt in run.attempts if run.started.settings == log.started.settings else ():
+                # A new run tries again what a busy machine may have decided.
+                is_final = attempt.verdict not in (("faster",) if run is log else ("faster", "timeout", "over_memory"))
+                if (attempt.rules, attempt.reference, attempt.digest) == question and is_final:
+                    where = f"attempt {attempt.number}" + f" of run {run.folder.name}" * (run is not log)
+                    feedback = f"This is the code of {where}, so it was not benchmarked again. {attempt.feedback}"
+                    return attempt.result.model_copy(update={"feedback": feedback})
+        return None
+
+
+def _runs_of(stored: StoredWorkload, own_folder: Path | None) -> Iterator[RunLog]:
+    """The newest first. One that cannot be read is no reason to stop another."""
+    found = 0
+    for file in sorted(stored.root.glob("runs/*/events.jsonl"), reverse=True):
+        with contextlib.suppress(FlatstepError, OSError):
+            started = RunLog.open(file.parent, first_line_only=True).started
+            if (started.target, started.name) == (str(stored.target), stored.name) and file.parent != own_folder:
+                yield RunLog.open(file.parent)
+                found += 1
+        if found == _RUNS_READ:
+            return
+
+
+def before_and_after(log: RunLog, number: int) -> tuple[str, str]:
+    """Rank 0's code as attempt `number` found it, and as its edits left it. Raises `BadReply`."""
+    if not 1 <= number <= len(log.attempts):
+        raise BadReply(f"This run has no attempt {number} to build on.")
+    if not (patch := log.patch(number)):
+        raise BadReply(f"No edit of attempt {number} applied, so there is nothing to build on.")
+    files = RankFiles.read(log.baseline, log.started.name, 1)
+    for attempt in log.attempts[: number - 1]:
+        if attempt.promoted:
+            files = replace(apply_reply(files, log.patch(attempt.number)), header=f"{attempt.header}\n{files.header}")
+    return files.sources[0], apply_reply(files, patch).sources[0]

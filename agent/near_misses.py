@@ -1,0 +1,31 @@
+"""Try byte-equal candidates that gained too little alone, together."""
+
+import contextlib
+
+from agent.edits import BadReply
+from agent.edits.merging import merge
+from agent.history import before_and_after, is_near_miss
+from agent.proposal import Context, Proposal
+from agent.run_log import NEAR_MISSES
+
+_MOST = 8
+
+
+class NearMisses:
+    def propose(self, context: Context) -> Proposal | None:
+        """Once after each new one: it, and as many of those before it as change other lines."""
+        log = context.log
+        if not log.attempts or log.attempts[-1].is_built_in or not is_near_miss(log.attempts[-1]):
+            return None
+        lines, chosen = context.incumbent.sources[0].split("\n"), []
+        for attempt in [each for each in log.attempts if is_near_miss(each) and each.source != NEAR_MISSES][::-1][
+            :_MOST
+        ]:
+            with contextlib.suppress(BadReply):
+                merged = merge(lines, *before_and_after(log, attempt.number), f"Attempt {attempt.number}")
+                chosen += [attempt] * (merged != lines)
+                lines = merged
+        if len(chosen) < 2:
+            return None
+        numbers = ", ".join(str(attempt.number) for attempt in chosen)
+        return Proposal(f"BASE: {numbers}\n", NEAR_MISSES, "; ".join(attempt.idea for attempt in reversed(chosen)))

@@ -1,0 +1,64 @@
+"""What a provider is asked, and what it answers."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from agent.usage import Usage
+from flatten.rank_files import estimate_tokens
+
+CUT_OFF = "The reply was cut off at the output limit, which reasoning counts towards. Give a shorter one."
+REFUSED = "The model refused to answer."
+
+
+@dataclass(frozen=True)
+class Request:
+    parts: tuple[str, ...]
+    """The prompt. All but the last recur from one request to the next, and are worth caching."""
+    max_output_tokens: int
+    effort: str | None
+    timeout_s: float
+
+    @property
+    def text(self) -> str:
+        return "".join(self.parts)
+
+
+@dataclass
+class Reply:
+    """Filled as the stream arrives, so that one that breaks is still accounted for."""
+
+    pieces: list[str] = field(default_factory=list)
+    problem: str | None = None
+    """Why the text is not a whole answer: it was cut off, or refused."""
+    usage: Usage = field(default_factory=Usage)
+    has_begun: bool = False
+    reasoning: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+    def counted(self, request: Request) -> Usage:
+        """The usage, with estimates for what the provider did not report."""
+        usage = self.usage.model_copy()
+        usage.input_tokens = usage.input_tokens or estimate_tokens(request.text)
+        usage.output_tokens = usage.output_tokens or estimate_tokens("".join(self.reasoning) + self.text)
+        usage.estimated = usage != self.usage
+        return usage
+
+
+class BrokenStream(Exception):
+    """The stream ended, or reported a failure, before the reply had a stop reason."""
+
+    def __init__(self, message: str, body: object = None) -> None:
+        super().__init__(message)
+        self.body = body
+
+
+class Provider(Protocol):
+    @property
+    def failures(self) -> tuple[type[Exception], ...]:
+        """What a request may raise besides `BrokenStream`."""
+
+    def ask(self, request: Request, reply: Reply) -> None:
+        """One try."""

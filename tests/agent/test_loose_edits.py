@@ -1,0 +1,140 @@
+"""Seeded replies with the flaws that models' replies have, and edits to C++ and on top of earlier attempts."""
+
+import random
+import re
+
+import pytest
+import torch
+
+from agent.edits import BadReply, apply_reply
+from agent.edits.merging import merge
+from flatten.flat_step import import_rank_file
+from flatten.kit import kit_files
+from flatten.rank_files import RankFiles
+
+PROSE = ["", "Here is the change:", "It uses `torch.mm`.", "**m_rank0.py**", "1. First:", "Base: the old loop is slow."]
+
+
+def random_edit(chance, name, old):
+    """The function's new lines, and an edit that gives them."""
+    at = chance.randrange(2, len(old) - 1)
+    line = f"    {name}_new = x - {chance.randrange(99)}"
+    new = [*old[:at], line, *old[at + 1 :]]
+    indent, bare = chance.choice(["", "  ", "    ", "        "]), chance.random() < 0.5
+
+    def loose(text):
+        return indent + (text.partition("  #")[0] if bare else text).strip()
+
+    edit, language = chance.choice(
+        [
+            (new, "python"),
+            (["<<<<<<< SEARCH", loose(old[at]), "=======", loose(line), ">>>>>>> REPLACE"], "python"),
+            (
+                [f"@@ -{chance.randrange(99)},7 +{chance.randrange(99)},1 @@", f"-{loose(old[at])}", f"+{loose(line)}"],
+                "diff",
+            ),
+        ]
+    )
+    fence = chance.choice(["```", "````", "~~~", *[""] * (edit is not new)])
+    return new, [chance.choice(PROSE), fence and fence + chance.choice([language, ""]), *edit, fence, "That is it."]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_loose_edits_apply_exactly_or_not_at_all(seed):
+    chance = random.Random(seed)
+    functions = {
+        name: [
+            f"def {name}(x):",
+            "    x = x + 1",
+            *(f"    {name}_{n} = x * {n}  # f32[{n}]" for n in range(5)),
+            "    return x",
+        ]
+        for name in ("a", "b", "c", "step")
+    }
+
+    def text():
+        return "\n\n\n".join("\n".join(lines) for lines in functions.values()) + "\n"
+
+    files, reply = RankFiles("m", (text(),), {}), ["Idea: several things"]
+    for name in chance.sample(list(functions), chance.randint(1, 4)):
+        functions[name], edit = random_edit(chance, name, functions[name])
+        reply += edit
+    newline = chance.choice(["\n", "\r\n"])
+    assert apply_reply(files, newline.join(reply)).text == text()
+    search = chance.choice(["x = x + 1", "a_9 = x * 9"])
+    with pytest.raises(BadReply, match=r"Around line|nearest lines") as failure:
+        apply_reply(files, newline.join([*reply, "<<<<<<< SEARCH", search, "=======", ">>>>>>> REPLACE"]))
+    assert failure.value.rest.text == text()
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_changes_to_different_lines_merge_and_to_one_line_collide(seed):
+    chance, base = random.Random(seed), [f"line {n}" for n in range(30)]
+    places = chance.sample(range(30), 8)
+    changes = {at: chance.choice([[], [f"new {at}"], [base[at], f"after {at}"]]) for at in places}
+
+    def changed(chosen):
+        return [line for at in range(30) for line in (changes[at] if at in chosen else [base[at]])]
+
+    before, after = "\n".join(base), "\n".join(changed(places[4:]))
+    assert merge(changed(places[:4]), before, after, "It") == changed(places)
+    assert merge(changed(places[4:]), before, after, "It") == changed(places[4:])
+    with pytest.raises(BadReply, match="cannot be built on"):
+        merge(["ours", *base[1:]], before, "\n".join(["theirs", *base[1:]]), "It")
+
+
+FILES = RankFiles("m", ("import torch\n\n\ndef step(x):\n    return x\n",), {})
+FIRST = """
+```cpp
+#include "kit.h"
+constexpr float FACTORS[] = {2, 3};  // not a }
+struct Pair { float a, b; };
+template <int N> __attribute__((noinline)) static float scaled(float x) { return FACTORS[N] * x; }
+extern "C" void scale(const float* x, float* y) { FOR(i, 0, 4) { y[i] = scaled<0>(x[i]); } }
+```
+```python
+scale = library.kernel("scale", "f32[4] -> f32[4]")
+def step(x):
+    return scale(x)
+```
+"""
+SECOND = """
+It was this:
+```cpp
+FOR(i, 0, 4) { y[i] = scaled<0>(x[i]); }
+```
+```c++
+#define ONE 1
+constexpr float FACTORS[] = {2, 5};
+// A helper.
+inline float plus(float x) { return x + ONE; }
+extern "C" void scale(const float* x, float* y) {
+  FOR(i, 0, 4) y[i] = plus(scaled<1>(x[i]));
+}
+```
+"""
+
+
+def test_kernel_source_is_added_and_replaced_by_name(tmp_path):
+    for name, data in kit_files("m").items():
+        (tmp_path / name).write_bytes(data)
+    files, x = FILES, torch.arange(4.0)
+    for reply, expected in [(FIRST, 2 * x), (SECOND, 5 * x + 1)]:
+        files = apply_reply(files, reply)
+        assert torch.equal(import_rank_file(tmp_path / "m_rank0.py", files.text.encode()).step(x), expected), files.text
+    assert [files.text.count(part) for part in ("void scale", "FACTORS[] =", "struct Pair", "kit.h")] == [1] * 4
+
+
+@pytest.mark.parametrize(
+    ("reply", "feedback"),
+    [
+        ('```cpp\nextern "C" void f() { if (1) {\n}\n```', "braces do not match"),
+        ('```cpp\nextern "C" void f() {\n  // ... rest unchanged\n}\n```', "leaves code out"),
+        ("<<<<<<< SEARCH\n    return x\n=======\n    # ...\n>>>>>>> REPLACE", "leaves code out"),
+        ("../../setup.py\n```\n<<<<<<< SEARCH\n    return x\n=======\n>>>>>>> REPLACE\n```", "is for ../../setup.py"),
+        ("File: `m_kit.py`\n```python\ndef build(source):\n    return 1\n```", "is for m_kit.py"),
+    ],
+)
+def test_what_is_wrong_with_it_is_said(reply, feedback):
+    with pytest.raises(BadReply, match=re.escape(feedback)):
+        apply_reply(FILES, reply)
