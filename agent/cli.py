@@ -4,6 +4,8 @@ from agent.command import loop_command
 from agent.replay_command import replay_command
 from bench.command import bench_command
 from bench.compare.command import compare_command
+from bench.recipes.command import recipes_command
+from bench.sweep.command import sweep_command
 from flatten.command import flatten_command
 from flatten.command_line import run
 
@@ -15,5 +17,11 @@ def main() -> None:
         "bench": bench_command,
         "replay": replay_command,
         "compare": compare_command,
+        "sweep": sweep_command,
+        "recipes": recipes_command,
     }
     run(commands, "flatstep", "Make a PyTorch training step faster without changing one bit of its result.")
+
+
+if __name__ == "__main__":
+    main()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from agent.replay_command import NoBenchFlag, RootFlag, open_run, replay_run
-from bench import command as gate_flags
+from bench.command import GATE
 from flatten import command_line as flags
 from flatten.errors import FlatstepError
 
@@ -25,58 +25,50 @@ def _llm_flag(text: str, *names: str) -> Any:
     return typer.Option(*names, help=text, rich_help_panel="LLM", show_default=False)
 
 
-def loop_command(
-    target: Annotated[str | None, flags.workload_flag(flags.TARGET_HELP)] = None,
-    model: flags.ModelFlag = None,
-    name: flags.NameFlag = None,
-    seq_len: flags.SeqLenFlag = None,
-    batch_size: flags.BatchSizeFlag = None,
-    dtype: flags.DtypeFlag = None,
-    ac: flags.AcFlag = None,
-    threads: flags.ThreadsFlag = None,
-    root: RootFlag = None,
-    llm: Annotated[
+_LLM = {
+    "llm": Annotated[
         str | None, _llm_flag("anthropic:MODEL, openai:MODEL, command:CMD or none. Default: by the key that is set.")
-    ] = None,
-    base_url: Annotated[str | None, _llm_flag("Another server for the provider. It needs no key.")] = None,
-    effort: Annotated[
-        str | None, _llm_flag("Reasoning, from none to max. Default: high; on other servers, theirs.")
-    ] = None,
-    max_output_tokens: Annotated[int | None, _llm_flag("For a reply with its reasoning. Default: 64000.")] = None,
-    context_tokens: Annotated[int | None, _llm_flag("The model's context, to which the prompt is cut.")] = None,
-    price: Annotated[
-        str | None, _llm_flag("Dollars for a million tokens: INPUT,OUTPUT or INPUT,OUTPUT,CACHED.")
-    ] = None,
-    retries: Annotated[int | None, _llm_flag("More tries after a failure that can pass. Default: 10.")] = None,
-    llm_timeout: Annotated[float | None, _llm_flag("Seconds for one whole reply. Default: 3600.")] = None,
-    hint: Annotated[list[str] | None, _llm_flag("Your own words, added to the prompt. May be repeated.")] = None,
-    prompts: Annotated[Path | None, _llm_flag("A folder whose files replace those of prompts/.")] = None,
+    ],
+    "base_url": Annotated[str | None, _llm_flag("Another server for the provider. It needs no key.")],
+    "effort": Annotated[str | None, _llm_flag("Reasoning, from none to max. Default: high; on other servers, theirs.")],
+    "max_output_tokens": Annotated[int | None, _llm_flag("For a reply with its reasoning. Default: 64000.")],
+    "context_tokens": Annotated[int | None, _llm_flag("The model's context, to which the prompt is cut.")],
+    "price": Annotated[str | None, _llm_flag("Dollars for a million tokens: INPUT,OUTPUT or INPUT,OUTPUT,CACHED.")],
+    "retries": Annotated[int | None, _llm_flag("More tries after a failure that can pass. Default: 10.")],
+    "llm_timeout": Annotated[float | None, _llm_flag("Seconds for one whole reply. Default: 3600.")],
+    "hint": Annotated[list[str] | None, _llm_flag("Your own words, added to the prompt. May be repeated.")],
+    "prompts": Annotated[Path | None, _llm_flag("A folder whose files replace those of prompts/.")],
+}
+_LIMITS = {
+    "budget": Annotated[int | None, _loop_flag("The LLM's attempts; with none, the rewrites'. Default: 10.")],
+    "max_cost": Annotated[float | None, _loop_flag("Dollars for the whole run.")],
+    "max_time": Annotated[str | None, _loop_flag("Start no attempt after this long: seconds, 90m or 8h.")],
+    "patience": Annotated[int | None, _loop_flag("Stop after this many attempts in a row with no promotion.")],
+}
+
+
+@flags.grouped(workload=flags.WORKLOAD, gate=GATE, asking=_LLM, limits=_LIMITS)
+def loop_command(
+    *,
+    target: Annotated[str | None, flags.workload_flag(flags.TARGET_HELP)] = None,
+    workload: dict[str, Any],
+    gate: dict[str, Any],
+    asking: dict[str, Any],
+    limits: dict[str, Any],
+    root: RootFlag = None,
     show_prompt: Annotated[
         bool, _llm_flag("Print the next prompt and its tokens. No LLM is called.", "--show-prompt")
     ] = False,
-    budget: Annotated[int | None, _loop_flag("The LLM's attempts; with none, the rewrites'. Default: 10.")] = None,
-    max_cost: Annotated[float | None, _loop_flag("Dollars for the whole run.")] = None,
-    max_time: Annotated[str | None, _loop_flag("Start no attempt after this long: seconds, 90m or 8h.")] = None,
-    patience: Annotated[int | None, _loop_flag("Stop after this many attempts in a row with no promotion.")] = None,
     no_rewrites: Annotated[bool, _loop_flag("Skip the built-in rewrites.", "--no-rewrites")] = False,
     resume: Annotated[Path | None, _loop_flag("Go on with runs/ID.")] = None,
     replay: Annotated[Path | None, _loop_flag("Judge the patches of runs/ID again, with no LLM.")] = None,
     no_bench: NoBenchFlag = False,
-    promote_runs: gate_flags.PromoteRunsFlag = None,
-    min_speedup: gate_flags.MinSpeedupFlag = None,
-    timeout: gate_flags.TimeoutFlag = None,
-    setup_timeout: gate_flags.SetupTimeoutFlag = None,
-    max_memory: gate_flags.MaxMemoryFlag = None,
     as_json: flags.JsonFlag = False,
 ) -> None:
     """Make a step faster: propose a patch, judge it, and commit it or feed it back. Flattens first if need be."""
     from agent.display import Display
     from agent.optimizer import Optimizer
 
-    workload: dict[str, Any] = {"model": model, "name": name, "seq_len": seq_len, "batch_size": batch_size}
-    workload |= {"dtype": dtype, "ac": ac, "threads": threads}
-    gate: dict[str, Any] = {"promote_runs": promote_runs, "min_speedup": min_speedup, "timeout": timeout}
-    gate |= {"setup_timeout": setup_timeout, "max_memory": max_memory}
     if (resume and replay) or not (target or resume or replay):
         raise FlatstepError("Give --target to start a run, or one of --resume and --replay. --help lists the flags.")
     if (no_bench and not replay) or (show_prompt and replay):
@@ -87,12 +79,8 @@ def loop_command(
     if replay:
         return replay_run(replay, no_bench, root, gate, as_json)
 
-    keywords: dict[str, Any] = {"llm": llm, "base_url": base_url, "effort": effort and effort.lower(), **gate}
-    keywords |= {"max_output_tokens": max_output_tokens, "context_tokens": context_tokens, "price": price}
-    keywords |= {"retries": retries, "llm_timeout": llm_timeout, "hint": hint or None, "prompts": prompts}
-    keywords |= {"budget": budget, "max_cost": max_cost, "max_time": max_time, "patience": patience, "root": root}
-    keywords |= {"rewrites": False if no_rewrites else None, **({} if log else workload)}
-    keywords = {key: value for key, value in keywords.items() if value is not None}
+    keywords = asking | limits | gate | ({} if log else workload)
+    keywords |= ({"root": root} if root else {}) | ({"rewrites": False} if no_rewrites else {})
     if show_prompt:
         return _show_prompt(log.started.target if log else str(target), log, keywords, as_json)
     with Display(as_json) as display:
@@ -127,7 +115,7 @@ def _show_prompt(target: str, log: "RunLog | None", keywords: dict[str, Any], as
 
     keywords, aside = resumed_keywords(log, keywords) if log else keywords, flags.Output(as_json=True)
     keywords.pop("rewrites", None)
-    names = ("root", "model", "name", "seq_len", "batch_size", "dtype", "ac", "threads")
+    names = ("root", *flags.WORKLOAD)
     workload: dict[str, Any] = {"root": "."} | {name: keywords.pop(name) for name in names if name in keywords}
     prompt = next_prompt(StoredWorkload.select(target, **workload), log, keywords, aside.say)
     if as_json:

@@ -29,9 +29,11 @@ from bench.promotion import one_line, promote
 from bench.result import Rejection, Result
 from bench.summary import describe_gate
 from flatten.errors import FlatstepError
+from flatten.launcher import Say
 from flatten.rank_files import RankFiles
 from flatten.redaction import REDACTED, redact
-from flatten.session import Say, Session
+from flatten.session import Session
+from flatten.settings import Settings
 from flatten.stored import StoredWorkload
 
 _logger = logging.getLogger("flatstep")
@@ -72,6 +74,7 @@ class Optimizer:
     ) -> None:
         self._start, self._status = time.monotonic(), status
         settings = {"seq_len": seq_len, "batch_size": batch_size, "dtype": dtype, "ac": ac, "threads": threads}
+        settings |= {key: flags.pop(key) for key in Settings.model_fields if key in flags}
         stored = StoredWorkload.select(target, root=root, model=model, name=name, **settings)
         if proposer and (llm not in (None, providers.NONE) or not callable(getattr(proposer, "propose", None))):
             raise FlatstepError("A proposer is an object with a method propose(context), and takes the place of llm.")

@@ -16,8 +16,9 @@ from bench.options import GateOptions
 from bench.result import BYTE_EQUAL, Result
 from flatten.errors import FlatstepError
 from flatten.kit.library import cpu_info
+from flatten.launcher import Say
 from flatten.models.spec import locate_model
-from flatten.session import Say, Session
+from flatten.session import Session
 from flatten.stored import StoredWorkload
 from flatten.target import Target
 

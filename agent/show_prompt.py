@@ -8,7 +8,8 @@ from agent.history import History
 from agent.prompt import Prompt, Prompter
 from agent.run_log import RunLog
 from bench.gate import Gate, open_gate
-from flatten.session import Say, Session
+from flatten.launcher import Say
+from flatten.session import Session
 from flatten.stored import StoredWorkload
 
 

@@ -17,37 +17,30 @@ def _gate_flag(text: str) -> Any:
     return typer.Option(help=text, rich_help_panel="Gate", show_default=False)
 
 
-PromoteRunsFlag = Annotated[int | None, _gate_flag("Consecutive runs that must show the gain. Default: 3.")]
-MinSpeedupFlag = Annotated[float | None, _gate_flag("The gain that each run must show. Default: 1.01.")]
-TimeoutFlag = Annotated[float | None, _gate_flag("Seconds for one call. Default: 20 steps' time, at least 10.")]
-SetupTimeoutFlag = Annotated[
-    float | None, _gate_flag("Seconds for loading, builds and the first call. Default: 6 timeouts, at least 60.")
-]
-MaxMemoryFlag = Annotated[
-    str | None, _gate_flag("One rank's budget, such as 2GiB. Default: the baseline's peak plus 10% or 256 MiB.")
-]
+GATE = {
+    "promote_runs": Annotated[int | None, _gate_flag("Consecutive runs that must show the gain. Default: 3.")],
+    "min_speedup": Annotated[float | None, _gate_flag("The gain that each run must show. Default: 1.01.")],
+    "timeout": Annotated[float | None, _gate_flag("Seconds for one call. Default: 20 steps' time, at least 10.")],
+    "setup_timeout": Annotated[
+        float | None, _gate_flag("Seconds for loading, builds and the first call. Default: 6 timeouts, at least 60.")
+    ],
+    "max_memory": Annotated[
+        str | None, _gate_flag("One rank's budget, such as 2GiB. Default: the baseline's peak plus 10% or 256 MiB.")
+    ],
+}
 
 
+@flags.grouped(workload=flags.WORKLOAD, gate_flags=GATE)
 def bench_command(
     target: flags.TargetFlag,
+    workload: dict[str, Any],
+    gate_flags: dict[str, Any],
     candidate: Annotated[
         Path | None, typer.Option(help="An edited copy of rank 0's file, or a folder of rank files.")
     ] = None,
     promote: Annotated[bool, typer.Option("--promote", help="Commit the candidate if it passes.")] = False,
     idea: Annotated[str | None, typer.Option(help="What the candidate does, for its header line.")] = None,
-    model: flags.ModelFlag = None,
-    name: flags.NameFlag = None,
-    seq_len: flags.SeqLenFlag = None,
-    batch_size: flags.BatchSizeFlag = None,
-    dtype: flags.DtypeFlag = None,
-    ac: flags.AcFlag = None,
-    threads: flags.ThreadsFlag = None,
     root: flags.RootFlag = Path(),
-    promote_runs: PromoteRunsFlag = None,
-    min_speedup: MinSpeedupFlag = None,
-    timeout: TimeoutFlag = None,
-    setup_timeout: SetupTimeoutFlag = None,
-    max_memory: MaxMemoryFlag = None,
     as_json: flags.JsonFlag = False,
 ) -> None:
     """Judge a candidate against the optimized files. With no candidate, measure those against eager."""
@@ -57,15 +50,8 @@ def bench_command(
     from flatten.session import Session
 
     output = flags.Output(as_json)
-    options = GateOptions().updated(
-        promote_runs=promote_runs,
-        min_speedup=min_speedup,
-        timeout=timeout,
-        setup_timeout=setup_timeout,
-        max_memory=max_memory,
-    )
-    settings = {"seq_len": seq_len, "batch_size": batch_size, "dtype": dtype, "ac": ac, "threads": threads}
-    stored = StoredWorkload.select(target, root=root, model=model, name=name, **settings)
+    options = GateOptions().updated(**gate_flags)
+    stored = StoredWorkload.select(target, root=root, **workload)
     if promote and candidate is None:
         raise FlatstepError("--promote needs a --candidate.")
     if candidate and candidate.is_dir() and candidate.resolve().name == "dry_runs":  # it has rank 0's file alone

@@ -10,9 +10,9 @@ import psutil
 
 from bench.result import mebibytes
 from flatten.errors import FlatstepError
+from flatten.launcher import Launcher
 from flatten.proof import Digests
 from flatten.rank_files import rank_file_name
-from flatten.session import Session
 
 
 class Draw(NamedTuple):
@@ -48,10 +48,12 @@ class Profile(NamedTuple):
 
 
 class Contestant:
-    def __init__(self, session: Session, limits: Limits, job: str = "bench.worker.side:Side", **arguments: Any) -> None:
+    def __init__(
+        self, launcher: Launcher, limits: Limits, job: str = "bench.worker.side:Side", **arguments: Any
+    ) -> None:
         """Start fresh processes with the workload built. They step eagerly until `load`."""
-        self._name, self.limits = session.stored.name, limits
-        self.team = session.start_rank(job, **arguments)
+        self._name, self.limits = launcher.stored.name, limits
+        self.team = launcher.start_rank(job, **arguments)
         self.folder: Path | None = None
         self.calls = 0
         self.draw: Draw | None = None

@@ -1,6 +1,5 @@
 """The gate: a candidate passes if it is byte-equal to the incumbent, reliably faster, and within memory."""
 
-import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -12,17 +11,17 @@ from bench.contestant import Contestant, Draw, Limits
 from bench.decision import Rule
 from bench.duel import Duel, Run
 from bench.options import GateOptions
-from bench.result import Rejection, Result, Verdict, mebibytes
+from bench.result import OUT_OF_MEMORY, Rejection, Result, Verdict, mebibytes
 from bench.survey import survey
 from flatten.baseline import ensure_baseline, flatten, has_own_work
 from flatten.errors import FlatstepError
+from flatten.launcher import new_seed
 from flatten.manifest import changed_conditions
 from flatten.rank_files import RankFiles, manifest_name, rank_file_name
-from flatten.session import Session, new_seed
+from flatten.session import Session
 from flatten.workers.team import TeamFailure
 
 _CLOCK_TOLERANCE_S = 2e-4
-_OUT_OF_MEMORY = re.compile(r"MemoryError|can't allocate memory|std::bad_alloc")
 
 
 class Stale(FlatstepError):
@@ -165,7 +164,7 @@ class Gate:
                 yield Duel(ours, theirs, self.survey.take_turns)
             except TeamFailure as failure:
                 # Where the sides share a device, either may be the one to find it full.
-                if _OUT_OF_MEMORY.search(str(failure)) and reference:
+                if OUT_OF_MEMORY.search(str(failure)) and reference:
                     raise Rejection("over_memory", str(failure)) from None
                 if failure.team is ours.team and session.pool.is_warm:
                     raise FlatstepError(

@@ -1,5 +1,6 @@
 """What the gate says about a candidate."""
 
+import re
 from typing import Literal
 
 from pydantic import BaseModel
@@ -10,6 +11,7 @@ Verdict = Literal[
     "faster", "inconclusive", "slower", "mismatch", "over_memory", "crash", "timeout", "refused", "bad_reply"
 ]
 
+OUT_OF_MEMORY = re.compile(r"MemoryError|can't allocate memory|std::bad_alloc")
 BYTE_EQUAL: tuple[Verdict, ...] = ("faster", "inconclusive", "slower")
 
 

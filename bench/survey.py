@@ -7,8 +7,9 @@ import psutil
 
 from bench import mfu
 from bench.contestant import Contestant, Draw, Limits
+from flatten.launcher import new_seed
 from flatten.manifest import Manifest
-from flatten.session import Session, new_seed
+from flatten.session import Session
 from flatten.workers.team import TeamFailure
 
 _PROBES = ("moved", "tiny", "huge", "nonfinite")

@@ -11,7 +11,8 @@ from typing import Any
 
 from flatten.baseline import flatten
 from flatten.errors import FlatstepError
-from flatten.session import HF_PRELOADS, PRELOADS, Session
+from flatten.launcher import HF_PRELOADS, PRELOADS
+from flatten.session import Session
 from flatten.stored import StoredWorkload
 from flatten.target import Target
 from flatten.workers.pool import Pool

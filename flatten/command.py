@@ -1,6 +1,7 @@
 """`python -m flatten`."""
 
 from pathlib import Path
+from typing import Any
 
 import typer
 
@@ -8,15 +9,10 @@ from flatten import command_line as flags
 from flatten.stored import StoredWorkload
 
 
+@flags.grouped(workload=flags.WORKLOAD)
 def flatten_command(
     target: flags.TargetFlag,
-    model: flags.ModelFlag = None,
-    name: flags.NameFlag = None,
-    seq_len: flags.SeqLenFlag = None,
-    batch_size: flags.BatchSizeFlag = None,
-    dtype: flags.DtypeFlag = None,
-    ac: flags.AcFlag = None,
-    threads: flags.ThreadsFlag = None,
+    workload: dict[str, Any],
     root: flags.RootFlag = Path(),
     restart: bool = typer.Option(False, "--restart", help="Move the optimized files to superseded/ and begin anew."),
     dry_run: bool = typer.Option(False, "--dry-run", help="Trace with no weights, and report size and memory."),
@@ -28,8 +24,7 @@ def flatten_command(
     from flatten.session import Session
 
     output = flags.Output(as_json)
-    settings = {"seq_len": seq_len, "batch_size": batch_size, "dtype": dtype, "ac": ac, "threads": threads}
-    stored = StoredWorkload.select(target, root=root, model=model, name=name, **settings)
+    stored = StoredWorkload.select(target, root=root, **workload)
     if dry_run:
         from flatten import dry_run as dry
 

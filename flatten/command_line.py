@@ -1,5 +1,7 @@
 """What all commands share: the workload's flags, the two output streams, and the exit statuses."""
 
+import functools
+import inspect
 import json
 import signal
 import sys
@@ -20,15 +22,47 @@ TARGET_HELP = "Hardware and parallelism, such as cpu, cpu_tp2_fsdp4 or h100-sm90
 ROOT_HELP = "The folder that holds targets/ and runs/. Default: this one."
 
 TargetFlag = Annotated[str, workload_flag(TARGET_HELP)]
-ModelFlag = Annotated[str | None, workload_flag("A preset, hf:ID_OR_FOLDER or file.py:function.")]
-NameFlag = Annotated[str | None, workload_flag("The workload's name. Default: taken from the model.")]
-SeqLenFlag = Annotated[int | None, workload_flag("Tokens in a sequence.")]
-BatchSizeFlag = Annotated[int | None, workload_flag("Sequences per data-parallel rank.")]
-DtypeFlag = Annotated[str | None, workload_flag("float32 or bfloat16.")]
-AcFlag = Annotated[str | None, workload_flag("Activation checkpointing: none, selective or full.")]
 ThreadsFlag = Annotated[int | None, workload_flag("Threads per rank. Default: 1.")]
 RootFlag = Annotated[Path, workload_flag(ROOT_HELP)]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on stdout.")]
+
+
+WORKLOAD = {
+    "model": Annotated[str | None, workload_flag("A preset, hf:ID_OR_FOLDER or file.py:function.")],
+    "name": Annotated[str | None, workload_flag("The workload's name. Default: taken from the model.")],
+    "seq_len": Annotated[int | None, workload_flag("Tokens in a sequence.")],
+    "batch_size": Annotated[int | None, workload_flag("Sequences per data-parallel rank.")],
+    "dtype": Annotated[str | None, workload_flag("float32 or bfloat16.")],
+    "ac": Annotated[str | None, workload_flag("Activation checkpointing: none, selective or full.")],
+    "threads": ThreadsFlag,
+    "recipe": Annotated[str | None, workload_flag("Of grouped_mm and moe_layer: bf16 or fp8_rowwise.")],
+    "shape": Annotated[str | None, workload_flag("Of grouped_mm and moe_layer: MxKxNxG.")],
+}
+
+Command = Callable[..., None]
+
+
+def grouped(**groups: dict[str, Any]) -> Callable[[Command], Command]:
+    """Each parameter that is named here stands for a table of flags, and gets a dict of those that were given."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def flat(**given: Any) -> None:
+            tables = {name: {flag: given.pop(flag) for flag in table} for name, table in groups.items()}
+            command(
+                **given, **{name: {k: v for k, v in each.items() if v is not None} for name, each in tables.items()}
+            )
+
+        parameters = []
+        for each in inspect.signature(command).parameters.values():
+            each = each.replace(kind=each.KEYWORD_ONLY)
+            table = groups.get(each.name, {})
+            parameters += [each.replace(name=k, annotation=v, default=None) for k, v in table.items()] or [each]
+        flat.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        flat.__annotations__ = {each.name: each.annotation for each in parameters}
+        return flat
+
+    return decorate
 
 
 class Output:

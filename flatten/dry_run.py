@@ -7,10 +7,10 @@ from flatten.errors import FlatstepError
 from flatten.estimate import estimate
 from flatten.folding.file import print_rank_files
 from flatten.hardware import require_hardware
+from flatten.launcher import Say
 from flatten.models.spec import locate_model
 from flatten.rank_files import UNVERIFIED, estimate_tokens, rank_file_name
 from flatten.room import size_text
-from flatten.session import Say
 from flatten.stored import StoredWorkload
 from flatten.target import Target
 from flatten.trace import Trace

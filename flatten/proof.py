@@ -8,10 +8,11 @@ from flatten.errors import FlatstepError, some_of
 from flatten.estimate import estimate
 from flatten.folding.file import print_rank_files
 from flatten.kit import kit_files
+from flatten.launcher import new_seed
 from flatten.manifest import Manifest
 from flatten.rank_files import RankFiles, constants_name, manifest_name
 from flatten.room import require_room
-from flatten.session import Session, new_seed
+from flatten.session import Session
 from flatten.trace import Mode, Trace
 from flatten.workers.team import TeamFailure
 

@@ -38,12 +38,16 @@ class Settings(BaseModel):
     """Those ops: ATen's names, `matmul` or `attention`. Unset, it is the last two."""
     autocast: bool = False
     """Run the forward pass and the loss under bfloat16 autocast."""
+    recipe: Literal["bf16", "fp8_rowwise"] | None = None
+    """Of `grouped_mm` and `moe_layer`: how their matmuls are computed."""
+    shape: tuple[Count, Count, Count, Count] | None = None
+    """Of the same two: rows or tokens, input width, output or FFN width, and groups or experts."""
     threads: Count = 1
     """Threads per rank. On a CPU the bits depend on it."""
     peak_tflops: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     """One device's peak for MFU, in place of the published or measured figure."""
 
-    @field_validator("dtype", "ac", mode="before")
+    @field_validator("dtype", "ac", "recipe", mode="before")
     @classmethod
     def _spell_canonically(cls, value: Any) -> Any:
         if not isinstance(value, str):
@@ -64,6 +68,14 @@ class Settings(BaseModel):
             return value
         return [str(word).strip().lower().removeprefix("aten.").removesuffix(".default") for word in words]
 
+    @field_validator("shape", mode="before")
+    @classmethod
+    def _list_sizes(cls, value: Any) -> Any:
+        sizes = [int(size) for size in re.findall(r"-?\d+", value)] if isinstance(value, str) else value
+        if sizes is not None and not (isinstance(sizes, list | tuple) and len(sizes) == 4):
+            raise ValueError("give four sizes, as MxKxNxG")
+        return sizes
+
     def differences(self, other: "Settings") -> list[str]:
         """What would make a trace under `other` another trace, as `key: ours -> theirs`."""
         ours, theirs = (settings.model_dump(exclude={"peak_tflops"}) for settings in (self, other))
@@ -82,12 +94,13 @@ def validate_settings(values: dict[str, Any], origin: str) -> Settings:
         elif problem["type"] == "missing":
             reason = f"the key {key!r} is missing."
         else:
-            reason = f"{key} = {problem['input']!r}: {problem['msg'].replace('Input', 'it', 1)}."
+            why = problem["msg"].replace("Input", "it", 1).removeprefix("Value error, ")
+            reason = f"{key} = {problem['input']!r}: {why}."
         raise FlatstepError(f"{origin}: {reason}") from None
 
 
 def read_settings(path: Path) -> Settings:
-    document = _parse(path)
+    document = parse_toml(path)
     values = {key: document.unwrap()[typed] for key, typed in _keys(document, path).items()}
     version = values.pop("format", FORMAT)
     if version != FORMAT:
@@ -100,23 +113,27 @@ def settings_text(settings: Settings, path: Path) -> str:
     values = settings.model_dump(exclude_none=True)
     if not path.exists():
         return tomlkit.dumps({"format": FORMAT, **values})
-    document, stored = _parse(path), read_settings(path).model_dump()
+    document, stored = parse_toml(path), read_settings(path).model_dump()
     typed = _keys(document, path)
     document.update({typed.get(key, key): value for key, value in values.items() if value != stored[key]})
     return document.as_string()
+
+
+def spell_key(typed: str) -> str:
+    return re.sub(r"[- ]", "_", typed.strip().lower())
 
 
 def _keys(document: tomlkit.TOMLDocument, path: Path) -> dict[str, str]:
     """Each key as it was typed, by its own spelling: `Seq-Len` is seq_len."""
     keys: dict[str, str] = {}
     for typed in document:
-        key = re.sub(r"[- ]", "_", typed.strip().lower())
+        key = spell_key(typed)
         if keys.setdefault(key, typed) != typed:
             raise FlatstepError(f"{path} sets {key} twice, as {keys[key]} and as {typed}.")
     return keys
 
 
-def _parse(path: Path) -> tomlkit.TOMLDocument:
+def parse_toml(path: Path) -> tomlkit.TOMLDocument:
     try:
         data = path.read_bytes()
         is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes

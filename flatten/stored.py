@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from flatten.errors import FlatstepError, did_you_mean
+from flatten.models.presets import LAYERS
 from flatten.models.spec import canonical_model, default_settings, workload_name
 from flatten.settings import Settings, read_settings, validate_settings
 from flatten.target import Target
@@ -61,6 +62,7 @@ class StoredWorkload:
         settings = validate_settings(values, "Bad setting")
         if settings.mixed_precision and parsed.fsdp == 1:
             raise FlatstepError(f"mixed_precision is a setting of fsdp, and target {parsed} has no fsdp.")
+        _check_layer_settings(settings)
         return cls(root, parsed, name, settings)
 
     @property
@@ -86,6 +88,19 @@ class StoredWorkload:
 
     def __str__(self) -> str:
         return f"{self.name} on {self.target}"
+
+
+def _check_layer_settings(settings: Settings) -> None:
+    model, shape = settings.model, settings.shape
+    if model not in LAYERS:
+        if shape or settings.recipe:
+            raise FlatstepError(f"recipe and shape are settings of {' and '.join(LAYERS)}, and not of {model}.")
+    elif not shape or settings.seq_len or settings.batch_size or settings.dtype != "bfloat16":
+        raise FlatstepError(f"{model} is in bfloat16, and has a shape in place of seq_len and batch_size.")
+    elif any(size % 16 for size in shape[model == "moe_layer" : 3]):
+        raise FlatstepError(f"The kernels of {model} need sizes that are multiples of 16, not {shape[:3]}.")
+    elif model == "grouped_mm" and shape[0] < 16 * shape[3]:
+        raise FlatstepError(f"Each of the {shape[3]} groups needs 16 rows, and there are {shape[0]} in all.")
 
 
 def _folder(root: Path, target: Target) -> Path:

@@ -5,7 +5,8 @@ import pytest
 
 from agent.rewrites.proposer import Rewrites
 from bench.gate import Gate
-from flatten.session import HF_PRELOADS, PRELOADS, Session
+from flatten.launcher import HF_PRELOADS, PRELOADS
+from flatten.session import Session
 from flatten.stored import StoredWorkload
 from flatten.workers.pool import Pool
 

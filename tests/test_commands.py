@@ -41,6 +41,8 @@ PROJECT = Path(__file__).parents[1]
         ("agent.loop --target cpu --no-bench", "goes with --replay"),
         ("agent.loop --replay runs/none", "is not a run"),
         ("agent.loop", "Give --target"),
+        ("agent.cli compare --target cpu --modes eager,complie", "Did you mean compile?"),
+        ("agent.cli sweep --target cpu --grid batch=1,2", "Unknown grid key"),
         ("bench --target cpu --promote", "needs a --candidate"),
         ("bench --target cpu --candidate missing.py", "Cannot read missing.py"),
         ("bench --target cpu --max-memory lots", "such as 512MiB"),

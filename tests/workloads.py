@@ -322,3 +322,17 @@ def raises():
 
 def no_workload():
     return Stack()
+
+
+def fails_at_three(batch_size=6):
+    assert batch_size != 3, "three is a crowd"
+    return stack(batch_size)
+
+
+def breaks_its_graph():
+    def loss(model, batch):
+        y = model(batch["x"])
+        torch._dynamo.graph_break()
+        return y.sum() * random.random() ** 0
+
+    return regression(nn.Linear(5, 1, bias=False), loss=loss)

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -14,8 +14,10 @@ WarmupFlag = Annotated[int, typer.Option(min=0, help="Untimed steps first.")]
 StepsFlag = Annotated[int, typer.Option(min=1, help="Timed steps.")]
 
 
+@flags.grouped(workload=flags.WORKLOAD)
 def compare_command(
     target: flags.TargetFlag,
+    workload: dict[str, Any],
     modes: Annotated[
         str, typer.Option(help="Any of eager, eager-default, compile, compile-outer, flat and optimized.")
     ] = "eager,compile,flat,optimized",
@@ -25,13 +27,6 @@ def compare_command(
     profile: Annotated[bool, typer.Option("--profile", help="Profile each mode, with traces in profiles/.")] = False,
     baseline: Annotated[Path | None, typer.Option(help="An earlier --json. Exit 1 if a speed-up has fallen.")] = None,
     threshold: Annotated[str, typer.Option(help="How far a speed-up may fall, as 5% or 0.05.")] = "5%",
-    model: flags.ModelFlag = None,
-    name: flags.NameFlag = None,
-    seq_len: flags.SeqLenFlag = None,
-    batch_size: flags.BatchSizeFlag = None,
-    dtype: flags.DtypeFlag = None,
-    ac: flags.AcFlag = None,
-    threads: flags.ThreadsFlag = None,
     root: flags.RootFlag = Path(),
     as_json: flags.JsonFlag = False,
 ) -> None:
@@ -40,8 +35,7 @@ def compare_command(
     from flatten.session import Session
 
     output, chosen, share = flags.Output(as_json), results.parse_modes(modes), _share(threshold)
-    settings = {"seq_len": seq_len, "batch_size": batch_size, "dtype": dtype, "ac": ac, "threads": threads}
-    stored = StoredWorkload.select(target, root=root, model=model, name=name, **settings)
+    stored = StoredWorkload.select(target, root=root, **workload)
     old = results.read_baseline(baseline, stored, chosen) if baseline else None
     with Session(stored, output.say, timing.PRELOADS) as session:
         profiles = stored.root / "profiles" / str(stored.target) if profile else None

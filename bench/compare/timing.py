@@ -12,8 +12,9 @@ from bench.compare.results import CONFIDENCE, Comparison, Figures, ModeResult
 from bench.contestant import Call, Contestant, Draw, Limits
 from flatten.baseline import ensure_baseline
 from flatten.errors import FlatstepError
+from flatten.launcher import new_seed
 from flatten.proof import differing
-from flatten.session import Session, new_seed
+from flatten.session import Session
 
 PRELOADS = ("bench.worker.modes",)
 

@@ -9,8 +9,9 @@ import numpy
 import torch
 
 from flatten import batches
+from flatten.models.layers import layer_workload
 from flatten.models.llama import llama_workload
-from flatten.models.presets import PRESETS
+from flatten.models.presets import LAYERS, PRESETS
 from flatten.models.spec import HF
 from flatten.models.user_file import file_workload
 from flatten.settings import Settings
@@ -37,6 +38,9 @@ def _build(located_model: str, settings: Settings, target: Target) -> Workload:
         return hf_workload(Path(located_model.removeprefix(HF)), dtype=stored_dtype, target=target, **sizes)
     if located_model in PRESETS:
         workload = llama_workload(PRESETS[located_model].config, **sizes)
+    elif located_model in LAYERS:
+        assert settings.shape and settings.recipe
+        workload = layer_workload(located_model, settings.shape, settings.recipe)
     else:
         file, _, function = located_model.rpartition(":")
         workload = file_workload(Path(file), function, sizes)

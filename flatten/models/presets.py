@@ -62,3 +62,10 @@ PRESETS = {
         {"seq_len": 64, "batch_size": 2, "dtype": "float32"},
     ),
 }
+
+# The presets of a single layer, and their default settings.
+LAYERS: dict[str, dict[str, Any]] = {
+    "grouped_mm": {"shape": (256, 128, 256, 4), "recipe": "bf16", "dtype": "bfloat16"},
+    "moe_layer": {"shape": (128, 64, 96, 8), "recipe": "bf16", "dtype": "bfloat16", "mixed_precision": True},
+}
+DEFAULTS = {name: preset.defaults for name, preset in PRESETS.items()} | LAYERS

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from flatten.errors import FlatstepError, did_you_mean
-from flatten.models.presets import PRESETS
+from flatten.models.presets import DEFAULTS, LAYERS, PRESETS
 from flatten.target import Target
 
 HF = "hf:"
@@ -21,13 +21,13 @@ def spell_model(model: str) -> str:
     model = model.strip()
     if model.lower().startswith(HF):
         return HF + model[len(HF) :].strip()
-    return model.lower() if model.lower() in PRESETS else model
+    return model.lower() if model.lower() in DEFAULTS else model
 
 
 def canonical_model(model: str, root: Path) -> str:
     """`model` as it is stored: a path typed from the current folder is made to start at the root."""
     model = spell_model(model)
-    if model in PRESETS:
+    if model in DEFAULTS:
         return model
     if model.startswith(HF):
         folder = Path(model.removeprefix(HF)).expanduser()
@@ -38,7 +38,7 @@ def canonical_model(model: str, root: Path) -> str:
 
 
 def workload_name(model: str) -> str:
-    if model in PRESETS:
+    if model in DEFAULTS:
         return model
     if model.startswith(HF):
         path = Path(model.removeprefix(HF))
@@ -50,13 +50,15 @@ def workload_name(model: str) -> str:
 
 
 def default_settings(model: str) -> dict[str, Any]:
-    if model in PRESETS:
-        return PRESETS[model].defaults
-    return _HF_DEFAULTS if model.startswith(HF) else {}
+    return _HF_DEFAULTS if model.startswith(HF) else DEFAULTS.get(model, {})
 
 
 def locate_model(model: str, root: Path, target: Target, with_weights: bool = True) -> str:
     """`model` with an absolute path, downloaded if need be: workers need no network and no token."""
+    if model in LAYERS:
+        if target.tp > 1 or target.ep > 1:
+            raise FlatstepError(f"{model} runs on one rank, or under fsdp and dp, and not on {target}.")
+        return model
     if model in PRESETS:
         config = PRESETS[model].config
         _require_divisible(model, target.tp, config.heads, config.kv_heads)
@@ -86,8 +88,8 @@ def _split_file_spec(model: str) -> tuple[str, str]:
     if model.endswith(".py"):
         raise FlatstepError(f"Name the function that returns the Workload too, as in {model}:build.")
     raise FlatstepError(
-        f"Unknown model {model!r}.{did_you_mean(model, PRESETS)} "
-        f"Give a preset ({', '.join(PRESETS)}), hf:ID_OR_FOLDER or file.py:function."
+        f"Unknown model {model!r}.{did_you_mean(model, DEFAULTS)} "
+        f"Give a preset ({', '.join(DEFAULTS)}), hf:ID_OR_FOLDER or file.py:function."
     )
 
 

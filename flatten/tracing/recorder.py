@@ -1,7 +1,6 @@
 """Watch a trace being made: which block each node belongs to, and which values Python read."""
 
 import bisect
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -16,8 +15,8 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import flop_registry
 
+from flatten.flop_counting import op_flops
 from flatten.source_lines import current_line
 
 _ACCUMULATE_GRAD = 2**64 - 1  # the sequence number of every AccumulateGrad node
@@ -87,7 +86,8 @@ class Recorder(TorchDispatchMode):
             node.meta.update(region=self._region, backward=self.backward, line=current_line())
             if node.target is func:
                 self._guard(node, args, result)
-                self._count(func, args, kwargs or {}, result)
+                if not (self.backward and torch.is_grad_enabled()):  # recomputation does not count
+                    self.flops_by_dtype.update(op_flops(func, args, kwargs or {}, result))
         return result
 
     def _guard(self, node: Any, args: Any, result: Any) -> None:
@@ -99,23 +99,6 @@ class Recorder(TorchDispatchMode):
             shape = list(pytree.tree_leaves(result)[0].shape)
             if (by_mask or node.target is not torch.ops.aten.index.Tensor) and all(type(n) is int for n in shape):
                 node.meta["expect"] = ("shape", shape)
-
-    def _count(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
-        if self.backward and torch.is_grad_enabled():
-            return  # recomputation
-        name = func.overloadpacket.__name__
-        if name.startswith("_scaled_dot_product"):
-            # By the convention of `flatten.flops`: backward is twice forward, with no discount for a mask.
-            is_backward = name.endswith("backward")
-            query, key, value = args[is_backward : is_backward + 3]
-            pairs = math.prod(query.shape[:-1]) * key.shape[-2]
-            width = query.shape[-1] + value.shape[-1]
-            self.flops_by_dtype[query.dtype] += (4 if is_backward else 2) * pairs * width
-        elif func.overloadpacket in flop_registry:
-            flops = flop_registry[func.overloadpacket](*args, **kwargs, out_val=result)
-            self.flops_by_dtype[args[0].dtype] += flops if isinstance(flops, int) else 0
-        elif name == "_grouped_mm":
-            self.flops_by_dtype[args[0].dtype] += 2 * args[0].numel() * args[1].shape[-1]
 
 
 class _GuardedReads(TorchFunctionMode):

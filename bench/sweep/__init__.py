@@ -1,0 +1,1 @@
+"""`flatstep sweep`: a whole training step, optimizer included, at each point of a grid of settings."""

@@ -1,0 +1,92 @@
+"""Measure points, each in fresh processes of a pool that stays warm."""
+
+import re
+from contextlib import ExitStack
+from statistics import median
+from typing import Any
+
+import psutil
+
+from bench import mfu
+from bench.result import OUT_OF_MEMORY, mebibytes
+from bench.sweep.results import Method, Point
+from flatten.launcher import Launcher, Say, new_pool, new_seed
+from flatten.redaction import redact
+from flatten.stored import StoredWorkload
+from flatten.workers.pool import Pool
+from flatten.workers.team import Team, TeamFailure
+
+_PHASES = ("forward", "backward", "optimizer")
+_KILLED = re.compile(r"Rank \d+ was killed by SIGKILL")  # as the kernel does when the machine is full
+
+
+class Measurer(ExitStack):
+    def __init__(self, method: Method, timeout_s: float, say: Say) -> None:
+        super().__init__()
+        self._method, self._timeout_s, self._say = method, timeout_s, say
+        self._pools: dict[int, Pool] = {}
+        self._peaks: dict[tuple[str, int], float] = {}
+
+    def measure(self, stored: StoredWorkload) -> Point:
+        threads, settings = stored.settings.threads, stored.settings.model_dump(mode="json")
+        if threads not in self._pools:
+            self._pools[threads] = self.enter_context(new_pool(stored, ("bench.worker.phases",)))
+        try:
+            with Launcher(stored, self._say, pool=self._pools[threads]) as launcher:
+                fields = self._figures(launcher)
+        except TeamFailure as failure:
+            reason = redact(str(failure))
+            is_full = failure.kind == "over_memory" or OUT_OF_MEMORY.search(reason) or _KILLED.match(reason)
+            fields = {"status": "oom" if is_full else "error", "reason": reason}
+        return Point(settings=settings, method=self._method, **fields)
+
+    def _figures(self, launcher: Launcher) -> dict[str, Any]:
+        method, stored = self._method, launcher.stored
+        job = {"mode": method.mode, "max_memory": method.max_memory, "on_fork": self._cap_memory}
+        with launcher.start_rank("bench.worker.phases:Phases", **job) as team:
+            steps = []
+            for _ in range(method.warmup + method.steps):
+                steps.append(team.call("train", self._timeout_s, seed=new_seed()))
+                peak_bytes = max(rank["peak_bytes"] for step in steps for rank in step)
+                if method.max_memory and peak_bytes > method.max_memory:
+                    reason = f"A rank took {mebibytes(peak_bytes)}, and --max-memory is {mebibytes(method.max_memory)}."
+                    return {"status": "oom", "reason": reason, "peak_memory_bytes": peak_bytes}
+            team.watch = None
+            facts = team.call("facts", self._timeout_s)[0]
+            peak_tflops = stored.settings.peak_tflops or self._peak_tflops(team, facts, stored.settings.threads)
+        seconds = [[max(rank[phase] for rank in step) for phase in _PHASES] for step in steps[method.warmup :]]
+        step_s = median(map(sum, seconds))
+        return {f"{phase}_ms": median(step[n] for step in seconds) * 1e3 for n, phase in enumerate(_PHASES)} | {
+            "status": "ok",
+            "step_time_ms": step_s * 1e3,
+            "throughput": facts["count"] / step_s,
+            "unit": facts["unit"],
+            "mfu": mfu.mfu_percent(facts["flops"], step_s, peak_tflops),
+            "peak_memory_bytes": peak_bytes,
+            "device": facts["device"],
+        }
+
+    def _peak_tflops(self, team: Team, facts: dict[str, Any], threads: int) -> float:
+        key = (facts["dtype"], threads)
+        if key not in self._peaks:
+            published = mfu.published_peak_tflops(facts["device"], facts["dtype"])
+            self._peaks[key] = published or team.call("measure_peak_tflops", dtype=facts["dtype"])[0]
+        return self._peaks[key]
+
+    def _cap_memory(self, team: Team) -> None:
+        """From before the model is built. On a GPU, --max-memory is the allocator's to enforce."""
+        processes = [psutil.Process(pid) for pid in team.pids]
+        cap_bytes = int(0.8 * psutil.virtual_memory().available) // len(processes)
+        if self._method.max_memory and self._method.target.startswith("cpu"):
+            cap_bytes = min(cap_bytes, self._method.max_memory)
+
+        def own_bytes(process: psutil.Process) -> int:
+            try:
+                memory = process.memory_info()
+            except psutil.NoSuchProcess:
+                return 0
+            return int(memory.rss - memory.shared)
+
+        ceilings = [own_bytes(process) + cap_bytes for process in processes]
+        over = (f"Rank {{}} was stopped when it had taken more than {mebibytes(cap_bytes)}.").format
+        team.watch = lambda: next((over(n) for n, each in enumerate(processes) if own_bytes(each) > ceilings[n]), None)

@@ -1,0 +1,76 @@
+"""A workload with workers at hand, on hardware that has been checked. Nothing is stored."""
+
+import secrets
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, Self
+
+from flatten.hardware import require_hardware
+from flatten.models.spec import HF, locate_model
+from flatten.stored import StoredWorkload
+from flatten.workers.pool import Pool
+from flatten.workers.team import Team
+
+Say = Callable[[str], None]
+
+PRELOADS = ("torch._dynamo", "flatten.tracing.tracer")
+HF_PRELOADS = ("transformers.modeling_utils", "transformers.models.auto.modeling_auto", "flatten.models.hf")
+
+
+def new_seed() -> int:
+    """Drawn from the system, so that no candidate can have been written for it."""
+    return secrets.randbits(48)
+
+
+def new_pool(stored: StoredWorkload, preloads: tuple[str, ...]) -> Pool:
+    """Its workers import `preloads` before they fork."""
+    preloads += PRELOADS + (HF_PRELOADS if stored.settings.model.startswith(HF) else ())
+    return Pool(stored.target, stored.settings.threads, preloads)
+
+
+class Launcher:
+    def __init__(
+        self, stored: StoredWorkload, say: Say, preloads: tuple[str, ...] = (), *, pool: Pool | None = None
+    ) -> None:
+        """A `pool` that is given outlives this."""
+        self.stored, self.say = stored, say
+        self._model = locate_model(stored.settings.model, stored.root, stored.target)
+        require_hardware(stored.target)
+        self._digest_key = new_seed()
+        with ExitStack() as stack:
+            self._open(stack)
+            self.pool = pool or stack.enter_context(new_pool(stored, preloads))
+            self._resources: ExitStack | None = stack.pop_all()
+
+    def close(self) -> None:
+        resources, self._resources = self._resources, None
+        if resources:
+            resources.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def is_closed(self) -> bool:
+        return self._resources is None
+
+    def start(self, job: str, on_fork: Callable[[Team], None] = lambda _: None, **arguments: Any) -> Team:
+        """Fork a team and build `job`, a subclass of `flatten.rank.Job` given as `module:Class`, on each rank."""
+        if not self.pool.is_warm:
+            count = self.stored.target.world_size
+            self.say(f"Starting torchrun with {count} rank{'s' * (count > 1)}")
+        team = self.pool.fork()
+        on_fork(team)
+        settings = self.stored.settings.model_dump()
+        team.call("start", job=job, target=str(self.stored.target), settings=settings, model=self._model, **arguments)
+        return team
+
+    def start_rank(self, job: str = "flatten.rank:Rank", **arguments: Any) -> Team:
+        """Start a subclass of `Rank`. The digests of all teams started here can be compared."""
+        return self.start(job, key=self._digest_key, **arguments)
+
+    def _open(self, stack: ExitStack) -> None:
+        """For subclasses, before any worker starts."""
