@@ -3,7 +3,11 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from flatten.errors import FlatstepError
+import flatstep
+
+flatstep.pin_packages()
+
+from flatten.errors import FlatstepError  # noqa: E402
 
 if TYPE_CHECKING:
     from agent.limits import Exhausted

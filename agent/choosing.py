@@ -57,6 +57,7 @@ def resumed_keywords(log: RunLog, changes: dict[str, Any]) -> dict[str, Any]:
     choices, llm = log.choices, changes.get("llm") or log.choices.llm
     keywords: dict[str, Any] = {"root": log.folder.parents[1], "name": log.started.name, "rewrites": choices.rewrites}
     keywords |= choices.options.model_dump() | choices.llm_options.model_dump() | log.limits.model_dump()
+    keywords |= {} if changes.get("nnodes") == 1 else choices.nodes.model_dump()
     if llm != choices.llm:  # these were the other model's
         del keywords["price"], keywords["context_tokens"]
     if not changes.get("proposer"):

@@ -2,11 +2,12 @@
 
 from agent.command import loop_command
 from agent.replay_command import replay_command
+from agent.report.command import report_command, status_command
 from bench.command import bench_command
 from bench.compare.command import compare_command
 from bench.recipes.command import recipes_command
 from bench.sweep.command import sweep_command
-from flatten.command import flatten_command
+from flatten.command import flatten_command, worker_command
 from flatten.command_line import run
 
 
@@ -19,9 +20,8 @@ def main() -> None:
         "compare": compare_command,
         "sweep": sweep_command,
         "recipes": recipes_command,
+        "status": status_command,
+        "report": report_command,
+        "worker": worker_command,
     }
     run(commands, "flatstep", "Make a PyTorch training step faster without changing one bit of its result.")
-
-
-if __name__ == "__main__":
-    main()

@@ -77,7 +77,7 @@ def loop_command(
     if log:
         _require_same_workload(log, target, workload)
     if replay:
-        return replay_run(replay, no_bench, root, gate, as_json)
+        return replay_run(replay, no_bench, root, gate | workload, as_json)
 
     keywords = asking | limits | gate | ({} if log else workload)
     keywords |= ({"root": root} if root else {}) | ({"rewrites": False} if no_rewrites else {})
@@ -130,5 +130,9 @@ def _require_same_workload(log: "RunLog", target: str | None, workload: dict[str
 
     logged = log.started.settings.model_dump() | {"name": log.started.name, "target": log.started.target}
     for key, value in (workload | {"target": target and str(Target.parse(target))}).items():
-        if value not in (None, logged[key]):
+        if key in logged and value is not None and _spelt(value) != _spelt(logged[key]):
             raise FlatstepError(f"{log.folder} has {key} {logged[key]}, and a run's workload cannot be changed.")
+
+
+def _spelt(value: Any) -> str:
+    return "x".join(map(str, value)) if isinstance(value, tuple) else str(value)

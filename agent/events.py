@@ -10,6 +10,7 @@ from agent.options import LLMOptions
 from agent.usage import Usage
 from bench.options import GateOptions
 from bench.result import Result
+from flatten.nodes import Nodes
 from flatten.settings import Settings
 
 FORMAT = 1
@@ -26,6 +27,7 @@ class Choices(_Event):
     options: GateOptions
     llm_options: LLMOptions
     limits: Limits
+    nodes: Nodes
     conditions: dict[str, Any]
 
     @property
@@ -102,6 +104,12 @@ class Stopped(_Event):
     reason: str
 
 
+class Profiled(_Event):
+    event: Literal["profiled"] = "profiled"
+    digest: str
+    text: str
+
+
 class Measured(_Event):
     """The incumbent against eager."""
 
@@ -111,7 +119,7 @@ class Measured(_Event):
 
 
 Event = Annotated[
-    Started | Resumed | Limited | Skipped | Wasted | Proposed | Judged | Promoted | Stopped | Measured,
+    Started | Resumed | Limited | Skipped | Wasted | Proposed | Judged | Promoted | Stopped | Profiled | Measured,
     Field(discriminator="event"),
 ]
 

@@ -21,7 +21,7 @@ def is_near_miss(attempt: Attempt) -> bool:
 
 class History:
     def __init__(self, stored: StoredWorkload, own_folder: Path | None) -> None:
-        self._runs = list(_runs_of(stored, own_folder))[::-1]
+        self._runs = list(runs_of(stored, own_folder))[::-1]
         self.earlier_attempts = [each for log in self._runs for each in log.attempts if not each.is_built_in]
         """The LLMs' attempts in earlier runs, the oldest first."""
 
@@ -39,7 +39,7 @@ class History:
         return None
 
 
-def _runs_of(stored: StoredWorkload, own_folder: Path | None) -> Iterator[RunLog]:
+def runs_of(stored: StoredWorkload, own_folder: Path | None) -> Iterator[RunLog]:
     """The newest first. One that cannot be read is no reason to stop another."""
     found = 0
     for file in sorted(stored.root.glob("runs/*/events.jsonl"), reverse=True):

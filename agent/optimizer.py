@@ -18,6 +18,7 @@ from agent.limits import DEFAULT_BUDGET, Exhausted, Limits
 from agent.llm import LLM
 from agent.near_misses import NearMisses
 from agent.patching import patch_in_worktree
+from agent.profiler import Profiler
 from agent.prompt import Prompter
 from agent.proposal import Context, Proposal, Proposer
 from agent.providers.retrying import Retrier
@@ -30,6 +31,7 @@ from bench.result import Rejection, Result
 from bench.summary import describe_gate
 from flatten.errors import FlatstepError
 from flatten.launcher import Say
+from flatten.nodes import Nodes
 from flatten.rank_files import RankFiles
 from flatten.redaction import REDACTED, redact
 from flatten.session import Session
@@ -74,7 +76,7 @@ class Optimizer:
     ) -> None:
         self._start, self._status = time.monotonic(), status
         settings = {"seq_len": seq_len, "batch_size": batch_size, "dtype": dtype, "ac": ac, "threads": threads}
-        settings |= {key: flags.pop(key) for key in Settings.model_fields if key in flags}
+        settings |= {key: flags.pop(key) for key in (*Settings.model_fields, *Nodes.model_fields) if key in flags}
         stored = StoredWorkload.select(target, root=root, model=model, name=name, **settings)
         if proposer and (llm not in (None, providers.NONE) or not callable(getattr(proposer, "propose", None))):
             raise FlatstepError("A proposer is an object with a method propose(context), and takes the place of llm.")
@@ -93,7 +95,7 @@ class Optimizer:
             self._open_log(_resumed, rewrites, on_event)
             stack.pop_all()
         options = chosen.completed_llm_options()
-        self._prompter = Prompter(session, self.gate, self._history, chosen.templates, options, status)
+        self._prompter = Prompter(session, self.gate, self._history, chosen.templates, options, self._profiler.of)
         self._guard = Guard(self.log, chosen.tariff, self._start, has_llm=bool(provider or proposer))
         if provider:
             retrier = Retrier(chosen.llm, provider, options.retries, say)
@@ -130,6 +132,7 @@ class Optimizer:
 
     def measure(self) -> Result:
         """The incumbent against eager, afresh. Multiplying the promoted gains would overstate it."""
+        self._profiler.of(self._incumbent)
         self._status("Measuring the result against eager")
         result = self.gate.measure(self._incumbent)
         self.log.append(Measured(when="closing", result=result))
@@ -223,7 +226,7 @@ class Optimizer:
         self.log.on_event = on_event
         choices: dict[str, Any] = {"llm": chosen.llm, "base_url": chosen.base_url, "rewrites": rewrites}
         choices |= {"options": chosen.gate_options, "llm_options": chosen.llm_options, "limits": chosen.limits}
-        choices["conditions"] = self.gate.survey.conditions
+        choices |= {"nodes": stored.nodes, "conditions": self.gate.survey.conditions}
         if resumed:
             self._catch_up()
         else:
@@ -233,6 +236,8 @@ class Optimizer:
             choices["digest"] = self._incumbent.digest
         self.log.append(Resumed(**choices) if resumed else Started(**choices))
         self.log.append(Measured(when="opening", result=self.gate.opening))
+        self._profiler = Profiler(self.gate, self.log, self._status)
+        self._profiler.of(self._incumbent)
 
     def _catch_up(self) -> None:
         """Finish a promotion that the end of the last process came in the way of."""

@@ -55,8 +55,7 @@ class Prompter:
     templates: Templates
     options: LLMOptions
     """With the model's `context_tokens`, if that is known."""
-    status: Callable[[str], None]
-    _profile: tuple[str, str] = ("", "")
+    profile_of: Callable[[RankFiles], str]
 
     def prompt(self, incumbent: RankFiles, log: RunLog) -> Prompt:
         context, output = self.options.context_tokens, self.options.max_output_tokens
@@ -72,11 +71,9 @@ class Prompter:
         )
 
     def _ever_shorter(self, incumbent: RankFiles, log: RunLog) -> Iterator[tuple[str, ...]]:
-        if self._profile[0] != incumbent.digest:
-            self.status("Profiling the incumbent")
-            self._profile = (incumbent.digest, self.gate.profile(incumbent))
+        profile = self.profile_of(incumbent)
         for detail in _DETAILS:
-            values = self._facts | {"file": incumbent.text, "profile": self._profile[1] if detail.profile else None}
+            values = self._facts | {"file": incumbent.text, "profile": profile if detail.profile else None}
             values |= self._history(log, detail)
             names = ("rules", "file", "history")
             yield tuple(redact(self.templates.render(f"{name}.md.jinja", **values)) for name in names)

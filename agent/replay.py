@@ -18,6 +18,7 @@ from flatten.errors import FlatstepError
 from flatten.kit.library import cpu_info
 from flatten.launcher import Say
 from flatten.models.spec import locate_model
+from flatten.nodes import Nodes
 from flatten.session import Session
 from flatten.stored import StoredWorkload
 from flatten.target import Target
@@ -33,7 +34,7 @@ class Replayed:
     """How the code or its bits differ from the log. Timings never make a divergence."""
 
 
-def replay(log: RunLog, root: Path, options: GateOptions, say: Say) -> Iterator[Replayed]:
+def replay(log: RunLog, root: Path, options: GateOptions, nodes: Nodes, say: Say) -> Iterator[Replayed]:
     """Apply the logged patches to the logged baseline, judge each anew, and follow the logged promotions.
 
     `root` is where a relative path in the model's name starts. Nothing under it is written.
@@ -44,7 +45,7 @@ def replay(log: RunLog, root: Path, options: GateOptions, say: Say) -> Iterator[
     model = locate_model(started.settings.model, root.resolve(), target)
     with tempfile.TemporaryDirectory(prefix="flatstep-replay-") as scratch, _as_logged(log, say):
         settings = started.settings.model_copy(update={"model": model})
-        stored = StoredWorkload(Path(scratch).resolve(), target, started.name, settings)
+        stored = StoredWorkload(Path(scratch).resolve(), target, started.name, settings, nodes)
         shutil.copytree(log.folder / "baseline", stored.folder)
         with Session(stored, say, Gate.PRELOADS, own_repository=True) as session:
             incumbent = session.read(stored.optimized)

@@ -32,12 +32,12 @@ def open_run(run: Path, root: Path | None) -> "RunLog":
     return RunLog.open(found.parent if found.name == "events.jsonl" else found)
 
 
-def replay_run(run: Path, no_bench: bool, root: Path | None, gate: dict[str, Any], as_json: bool) -> None:
+def replay_run(run: Path, no_bench: bool, root: Path | None, given: dict[str, Any], as_json: bool) -> None:
     from agent.display import Display
 
     log = open_run(run, root)
     with Display(as_json) as display:
-        fields = _show(log, display) if no_bench else _judge_again(log, root, gate, display)
+        fields = _show(log, display) if no_bench else _judge_again(log, root, given, display)
     display.result(fields)
     raise typer.Exit(1 if fields.get("diverged") else 0)
 
@@ -55,14 +55,15 @@ def _show(log: "RunLog", display: "Display") -> dict[str, Any]:
     return log.summary()
 
 
-def _judge_again(log: "RunLog", root: Path | None, gate: dict[str, Any], display: "Display") -> dict[str, Any]:
+def _judge_again(log: "RunLog", root: Path | None, given: dict[str, Any], display: "Display") -> dict[str, Any]:
     from agent.replay import Diverged, replay
+    from flatten.nodes import Nodes
 
     root = root or (log.folder.parents[1] if log.folder.parent.name == "runs" else Path())
-    rows, divergences = [], []
+    options, rows, divergences = log.choices.options.taking(dict(given)), [], []
     display.say(f"Replaying {len(log.attempts)} attempts on {log.started.name}, with no LLM")
     try:
-        for each in replay(log, root, log.choices.options.updated(**gate), display.say):
+        for each in replay(log, root, options, Nodes().taking(dict(given)), display.say):
             old = each.attempt
             was = f"{old.verdict} {old.speedup:.3f}x, {old.result.step_time_ms:.2f} ms" if old.speedup else old.verdict
             display.attempt(old.number, each.result, f"(was {was}{', promoted' * old.promoted}) {old.idea}")

@@ -18,5 +18,5 @@ def next_prompt(stored: StoredWorkload, log: RunLog | None, flags: dict[str, Any
     chosen = Chosen.from_flags(flags.pop("llm", None), flags.pop("base_url", None), flags, needs_key=False)
     with Session(stored, say, Gate.PRELOADS) as session:
         gate, history = open_gate(session, chosen.gate_options), History(stored, log.folder if log else None)
-        prompter = Prompter(session, gate, history, chosen.templates, chosen.completed_llm_options(), say)
+        prompter = Prompter(session, gate, history, chosen.templates, chosen.completed_llm_options(), gate.profile)
         return prompter.prompt(session.read(stored.optimized), log or RunLog(Path()))

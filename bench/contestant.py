@@ -6,9 +6,6 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-import psutil
-
-from bench.result import mebibytes
 from flatten.errors import FlatstepError
 from flatten.launcher import Launcher
 from flatten.proof import Digests
@@ -54,12 +51,13 @@ class Contestant:
         """Start fresh processes with the workload built. They step eagerly until `load`."""
         self._name, self.limits = launcher.stored.name, limits
         self.team = launcher.start_rank(job, **arguments)
+        self.pool = launcher.pool
         self.folder: Path | None = None
         self.calls = 0
         self.draw: Draw | None = None
         """Of the last call, whose results the ranks still hold."""
         if limits.resident_bytes:
-            self._cap_memory(limits.resident_bytes)
+            self.team.cap_memory(limits.resident_bytes)
 
     def __enter__(self) -> Self:
         return self
@@ -68,7 +66,7 @@ class Contestant:
         self.team.close()
 
     def load(self, folder: Path) -> None:
-        files = [folder / rank_file_name(self._name, rank) for rank in range(len(self.team.pids))]
+        files = [folder / rank_file_name(self._name, rank) for rank in range(self.team.size)]
         expected = [sha256(file.read_bytes()).hexdigest() for file in files]
         if self.team.call("load", self.limits.setup_s, folder=str(folder), name=self._name) != expected:
             raise FlatstepError(f"The workers loaded other code than {folder} held. Is something editing it?")
@@ -105,15 +103,3 @@ class Contestant:
         free_bytes: int = min(self.team.call("release", self.limits.setup_s))
         self.draw = None
         return free_bytes
-
-    def _cap_memory(self, growth_bytes: int) -> None:
-        processes = [psutil.Process(pid) for pid in self.team.pids]
-        ceilings = [process.memory_info().rss + growth_bytes for process in processes]
-
-        def watch() -> str | None:
-            for rank, (process, ceiling) in enumerate(zip(processes, ceilings, strict=True)):
-                if process.is_running() and process.memory_info().rss > ceiling:
-                    return f"Rank {rank} was stopped after it had grown by more than {mebibytes(growth_bytes)}."
-            return None
-
-        self.team.watch = watch

@@ -1,7 +1,6 @@
 """Feedback that locates a mismatch: which results, how they differ, and where the two files first part."""
 
 import contextlib
-import tempfile
 from collections import Counter
 from typing import Any
 
@@ -52,7 +51,8 @@ def _layout_problem(expected: str | None, found: str | None) -> str | None:
 
 def _compare(reference: Contestant, challenger: Contestant, draw: Draw, rank: int, names: list[str]) -> dict[str, str]:
     assert challenger.folder
-    with tempfile.TemporaryDirectory(prefix="flatstep-") as folder:
+    with challenger.pool.shared({}) as path:
+        folder = str(path)
         if challenger.draw != draw:
             challenger.call(draw)
         challenger.team.call("dump", challenger.limits.setup_s, folder=folder, names=names, rank=rank)

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 from datetime import datetime
+from typing import NamedTuple
 
 from bench.result import Result
 from flatten.errors import FlatstepError
@@ -24,6 +25,17 @@ def one_line(idea: str) -> str:
 def header_line(result: Result, fingerprint: str, idea: str, now: datetime) -> str:
     when = f"promoted {now:%Y-%m-%d %H:%M}, fingerprint: {fingerprint}"
     return f"# MFU: {result.mfu:.2f}% ({when}) {result.speedup:.3f}x: {one_line(idea)}\n"
+
+
+class Promotion(NamedTuple):
+    mfu: float
+    speedup: float
+
+
+def read_header(header: str) -> list[Promotion]:
+    """The newest first."""
+    figures = re.findall(r"^# MFU: ([\d.]+)% \([^)]*\) ([\d.]+)x", header, re.M)
+    return [Promotion(float(mfu), float(speedup)) for mfu, speedup in figures]
 
 
 def promote(

@@ -33,11 +33,11 @@ def survey(session: Session, manifest: Manifest, max_memory: int | None) -> Surv
     """Raises `TeamFailure` if the baseline does not run on ordinary weights."""
     stored, probes = session.stored, list(_PROBES)
     while True:
-        with Contestant(session, Limits()) as side:
+        with session.staged(session.read(stored.flattened)) as folder, Contestant(session, Limits()) as side:
             conditions = side.team.call("conditions")[0]
             peak = mfu.choose_peak(manifest, conditions["device"], stored.settings.peak_tflops)
             peak = peak or mfu.Peak(side.team.call("measure_peak_tflops", dtype=manifest.compute_dtype)[0], "measured")
-            side.load(stored.flattened)
+            side.load(folder)
             calls = [side.call(Draw(new_seed())) for _ in range(2)]
             failed = next((probe for probe in probes if not _survives(side, probe)), None)
             if failed is None:
@@ -46,7 +46,7 @@ def survey(session: Session, manifest: Manifest, max_memory: int | None) -> Surv
         probes.remove(failed)
         session.say(f"The model does not run on {failed} weights, so candidates are not checked on them")
 
-    on_cpu, ranks = stored.target.device_type == "cpu", stored.target.world_size
+    on_cpu, ranks = stored.target.device_type == "cpu", stored.nodes.ranks_each(stored.target)
     peak_bytes = max(call.peak_bytes for call in calls)
     budget_bytes = max_memory or peak_bytes + max(peak_bytes // 10, _MEMORY_MARGIN_BYTES)
     cap_bytes = int(0.8 * psutil.virtual_memory().available) // ranks

@@ -1,7 +1,7 @@
 """`python -m flatten`."""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
@@ -37,3 +37,14 @@ def flatten_command(
     files = [str(stored.flattened / rank_file_name(stored.name, rank)) for rank in range(stored.target.world_size)]
     output.say(f"The baseline is {files[0]}, in commit {commit[:8]}")
     output.result({"target": str(stored.target), "name": stored.name, "files": files, "commit": commit})
+
+
+def worker_command(
+    rdzv_endpoint: Annotated[str, typer.Option(help=flags.ENDPOINT_HELP)],
+    root: Annotated[Path, typer.Option(help="Where a relative path to a model's weights starts.")] = Path(),
+) -> None:
+    """Lend this machine to a command that was started with --nnodes. Both need the same FLATSTEP_SECRET."""
+    from flatten.nodes import Nodes
+    from flatten.workers.node import Node
+
+    Node(Nodes().updated(rdzv_endpoint=rdzv_endpoint), root.resolve(), flags.Output(as_json=False).say).serve()

@@ -19,6 +19,7 @@ def workload_flag(text: str, *names: str) -> Any:
 
 
 TARGET_HELP = "Hardware and parallelism, such as cpu, cpu_tp2_fsdp4 or h100-sm90_tp2_fsdp4."
+ENDPOINT_HELP = "HOST:PORT of the controller's machine, where torchrun meets. The next port is used too."
 ROOT_HELP = "The folder that holds targets/ and runs/. Default: this one."
 
 TargetFlag = Annotated[str, workload_flag(TARGET_HELP)]
@@ -37,6 +38,10 @@ WORKLOAD = {
     "threads": ThreadsFlag,
     "recipe": Annotated[str | None, workload_flag("Of grouped_mm and moe_layer: bf16 or fp8_rowwise.")],
     "shape": Annotated[str | None, workload_flag("Of grouped_mm and moe_layer: MxKxNxG.")],
+    "nnodes": Annotated[
+        int | None, workload_flag("Machines to spread the ranks over. The others run flatstep worker.")
+    ],
+    "rdzv_endpoint": Annotated[str | None, workload_flag(ENDPOINT_HELP)],
 }
 
 Command = Callable[..., None]

@@ -24,6 +24,10 @@ def import_rank_file(path: Path, code: bytes) -> ModuleType:
     return module
 
 
+class OtherBatch(FlatstepError):
+    """The batch has the traced tensors' names, and is otherwise not as it was traced."""
+
+
 class _Slot:
     """Where a module keeps one parameter or buffer. What is there may be replaced between calls."""
 
@@ -32,14 +36,14 @@ class _Slot:
         module = model.get_submodule(owner)
         self.name = name
         self.table = getattr(module, "_parameters" if self.key in module._parameters else "_buffers")
-        self.tensor = self.table[self.key]
-        self._is_sharded, self._requires_grad = sharding.is_sharded(self.tensor), self.tensor.requires_grad
-        self._layout = Layout.of(sharding.local(self.tensor))
-        self._device, self._address = self.tensor.device, -1
+        tensor = self.table[self.key]
+        self._is_sharded, self._requires_grad = sharding.is_sharded(tensor), tensor.requires_grad
+        self._layout = Layout.of(sharding.local(tensor))
+        self._device, self._address = tensor.device, -1
 
     def read(self) -> Tensor:
         """This rank's part, outside autograd. The alias is made anew only when the memory has moved."""
-        tensor = self.tensor = self.table[self.key]
+        tensor = self.table[self.key]
         part = sharding.local(tensor) if self._is_sharded else tensor
         if part.data_ptr() != self._address or part.stride() != self._layout.strides:
             if str(Layout.of(part)) != str(self._layout) or part.device != self._device:
@@ -75,17 +79,20 @@ class FlatStep:
     def require_traced_model(self) -> None:
         manifest = self.manifest
 
-        def describe(layout: Layout, trainable: bool) -> str:
-            return f"{layout}, trainable" if trainable else str(layout)
+        def describe(layout: Layout, split: str | None, trainable: bool) -> str:
+            # Ranks' shards may differ in size, so of a split tensor the whole is compared.
+            return f"{split or layout}{', trainable' * trainable}"
 
-        traced = {name: describe(layout, name not in manifest.frozen) for name, layout in manifest.params.items()}
-        traced |= {name: describe(layout, False) for name, layout in manifest.buffers.items()}
+        trainable = manifest.params.keys() - set(manifest.frozen)
+        layouts = (manifest.params | manifest.buffers).items()
+        traced = {name: describe(layout, manifest.splits.get(name), name in trainable) for name, layout in layouts}
         tensors = [*self.model.named_parameters(), *self.model.named_buffers()]
-        given = {name: describe(Layout.of(tensor), tensor.requires_grad) for name, tensor in tensors}
+        given = {name: describe(Layout.of(x), sharding.describe_split(x), x.requires_grad) for name, x in tensors}
         for name in traced | given:
             if traced.get(name) != given.get(name):
+                what = "model, or the mesh," if manifest.splits else "model"
                 raise FlatstepError(
-                    f"This is not the model that was flattened: {name} is {given.get(name, 'missing')} "
+                    f"This is not the {what} that was flattened: {name} is {given.get(name, 'missing')} "
                     f"here and {traced.get(name, 'missing')} there."
                 )
         if (self.device.type == "cpu") != manifest.target.startswith("cpu"):
@@ -99,7 +106,8 @@ class FlatStep:
         """Stands for `(loss * loss_scale).backward()`, and returns the unscaled loss."""
         loss, grads = self.compute(batch, loss_scale)
         for name, grad in grads.items():
-            param = self._slots[name].tensor
+            slot = self._slots[name]
+            param = slot.table[slot.key]
             if param.grad is None:
                 param.grad = sharding.like(param, grad)
             else:
@@ -108,19 +116,22 @@ class FlatStep:
 
     def compute(self, batch: Any, loss_scale: float | Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """The loss and this rank's gradients. Buffers and the random state advance; `.grad` is left alone."""
-        self._require_same_modules()
-        if torch.is_autocast_enabled(self.device.type):
-            raise FlatstepError("Call the step outside autocast: its casts were fixed when it was flattened.")
+        self._require_usable()
+        return self._run(self._conform(batch), loss_scale)
+
+    def _run(self, batch: dict[str, Tensor], loss_scale: float | Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         weights = {name: slot.read() for name, slot in self._slots.items()}
         grad_loss = torch.ones((), dtype=self._loss_dtype, device=self.device)
         if isinstance(loss_scale, Tensor) or loss_scale != 1:
             grad_loss = (grad_loss * loss_scale).to(self._loss_dtype)
-        match self._step(weights, self._conform(batch), grad_loss, self._groups):
+        match self._step(weights, batch, grad_loss, self._groups):
             case Tensor() as loss, dict() as grads:
                 return loss, grads
         raise TypeError("step must return the loss, a tensor, and the gradients, a dict of tensors by name")
 
-    def _require_same_modules(self) -> None:
+    def _require_usable(self) -> None:
+        if torch.is_autocast_enabled(self.device.type):
+            raise FlatstepError("Call the step outside autocast: its casts were fixed when it was flattened.")
         for name, module, training, children in self._modules:
             if module.training != training:
                 mode, path = "train" if training else "eval", f"model.{name}".rstrip(".")
@@ -139,7 +150,8 @@ class FlatStep:
         if given.keys() != traced.keys() or batches.constants(batch) != self.manifest.batch_constants:
             wanted = {name: str(layout) for name, layout in traced.items()} | self.manifest.batch_constants
             found = {name: str(Layout.of(tensor)) for name, tensor in given.items()} | batches.constants(batch)
-            raise FlatstepError(f"The step was flattened for a batch of {wanted}, not {found}.")
+            kind = OtherBatch if given.keys() == traced.keys() else FlatstepError
+            raise kind(f"The step was flattened for a batch of {wanted}, not {found}.")
         for name, tensor in given.items():
             layout = traced[name]
             if tensor.requires_grad:
@@ -149,6 +161,6 @@ class FlatStep:
             # The order in memory can decide the bits of a sum, so only integers are rearranged.
             dense = Layout.of(tensor.clone())
             if str(dense) != str(layout) and (tensor.is_floating_point() or dense[:2] != layout[:2]):
-                raise FlatstepError(f"The step was flattened for batch[{name!r}] of {layout}, not {dense}.")
+                raise OtherBatch(f"The step was flattened for batch[{name!r}] of {layout}, not {dense}.")
             given[name] = tensor.new_empty_strided(layout.shape, layout.strides).copy_(tensor)
         return given

@@ -6,7 +6,9 @@ from contextlib import ExitStack
 from typing import Any, Self
 
 from flatten.hardware import require_hardware
+from flatten.models.shipping import model_by_node
 from flatten.models.spec import HF, locate_model
+from flatten.nodes import read_secret
 from flatten.stored import StoredWorkload
 from flatten.workers.pool import Pool
 from flatten.workers.team import Team
@@ -22,10 +24,10 @@ def new_seed() -> int:
     return secrets.randbits(48)
 
 
-def new_pool(stored: StoredWorkload, preloads: tuple[str, ...]) -> Pool:
+def new_pool(stored: StoredWorkload, preloads: tuple[str, ...], say: Say) -> Pool:
     """Its workers import `preloads` before they fork."""
     preloads += PRELOADS + (HF_PRELOADS if stored.settings.model.startswith(HF) else ())
-    return Pool(stored.target, stored.settings.threads, preloads)
+    return Pool(stored.target, stored.settings.threads, preloads, stored.nodes, say)
 
 
 class Launcher:
@@ -35,11 +37,14 @@ class Launcher:
         """A `pool` that is given outlives this."""
         self.stored, self.say = stored, say
         self._model = locate_model(stored.settings.model, stored.root, stored.target)
-        require_hardware(stored.target)
+        require_hardware(stored.target, stored.nodes.ranks_each(stored.target))
+        if stored.nodes.nnodes > 1:
+            read_secret()  # for its refusal
         self._digest_key = new_seed()
         with ExitStack() as stack:
             self._open(stack)
-            self.pool = pool or stack.enter_context(new_pool(stored, preloads))
+            self.pool = pool or stack.enter_context(new_pool(stored, preloads, say))
+            self._by_node = {"model": model_by_node(self._model, stored, self.pool)}
             self._resources: ExitStack | None = stack.pop_all()
 
     def close(self) -> None:
@@ -65,7 +70,9 @@ class Launcher:
         team = self.pool.fork()
         on_fork(team)
         settings = self.stored.settings.model_dump()
-        team.call("start", job=job, target=str(self.stored.target), settings=settings, model=self._model, **arguments)
+        team.call(
+            "start", job=job, target=str(self.stored.target), settings=settings, by_node=self._by_node, **arguments
+        )
         return team
 
     def start_rank(self, job: str = "flatten.rank:Rank", **arguments: Any) -> Team:

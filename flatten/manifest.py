@@ -84,6 +84,8 @@ class Manifest(BaseModel):
     """Rank 0's parameters (its shards of them), buffers and batch, as `step` takes them."""
     buffers: dict[str, Layout]
     batch: dict[str, Layout]
+    splits: dict[str, str]
+    """How each sharded parameter is laid out over the ranks."""
     batch_constants: dict[str, str]
     """What in the batch is no tensor, by its repr. The trace has these values built in."""
     frozen: list[str]

@@ -44,7 +44,9 @@ def proven_files(session: Session) -> tuple[RankFiles, Manifest]:
             modes = modes or tracer.call("modes")[0]
             mode = modes[len(reasons)]
             proof.constants.unlink(missing_ok=True)
-            free_bytes = min(tracer.call("free_bytes"))
+            free_bytes = min(tracer.call("free_bytes")) * (
+                stored.nodes.nnodes if stored.target.device_type == "cpu" else 1
+            )
             try:
                 traced = tracer.call("trace", mode=mode, constants_file=str(proof.constants))
             except TeamFailure as failure:

@@ -79,11 +79,12 @@ class Rank(Job):
         self.step = FlatStep(self.module.step, manifest, self.workload.model, self.mesh.groups)
         return sha256(code).hexdigest()
 
-    def layouts(self) -> dict[str, dict[str, Layout]]:
+    def layouts(self) -> dict[str, dict[str, Any]]:
         model = self.workload.model
         return {
             "params": {name: Layout.of(sharding.local(param)) for name, param in model.named_parameters()},
             "buffers": {name: Layout.of(buffer) for name, buffer in model.named_buffers()},
+            "splits": {name: split for name, x in model.named_parameters() if (split := sharding.describe_split(x))},
         }
 
     def prepare(self, seed: int, probe: Probe = "ordinary", keep_buffers: bool = False) -> None:

@@ -3,75 +3,79 @@
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from flatten.errors import FlatstepError
-from flatten.first_use import CheckedStep
-from flatten.flat_step import FlatStep, import_rank_file
+from flatten.flat_step import import_rank_file
 from flatten.manifest import Manifest
 from flatten.materialize import materialize
 from flatten.models.spec import HF, locate_model
 from flatten.rank_files import manifest_name, rank_file_name
-from flatten.settings import Settings
 from flatten.stored import StoredWorkload
-from flatten.target import Target
+from flatten.training_step import TrainingStep
 from flatten.workload import Workload, hf_loss, under_autocast
 
 
 def load_step(
     target: str, model: nn.Module, *, root: str | Path = ".", name: str | None = None, check: bool = True
-) -> FlatStep:
+) -> TrainingStep:
     """The target's optimized step, bound to `model`.
 
     >>> step = load_step("cpu", model)
     >>> loss = step(batch)  # loss = loss_fn(model, batch); loss.backward()
 
-    With `check`, the first call also runs eagerly, and raises if a bit differs. That takes the
-    workload's loss function, so a workload of your own is built once more here.
+    With `check`, the first call also runs eagerly, and raises if a bit differs. A batch of another shape
+    runs eagerly. Both take the workload's loss function, for which a workload of your own is built once more.
+    On a target of several ranks, each calls this, with the model sharded as the target has it.
     """
     if not (isinstance(target, str) and isinstance(model, nn.Module)):
         raise TypeError("load_step takes a target, such as 'cpu', and then an nn.Module")
     stored = StoredWorkload.select(target, root=root, name=name)
-    if stored.target.world_size > 1:
-        raise FlatstepError(f"load_step runs targets of one rank; {target} has {stored.target.world_size}.")
-    file = stored.optimized / rank_file_name(stored.name, 0)
+    ranks, found = stored.target.world_size, dist.get_world_size() if dist.is_initialized() else 1
+    if ranks not in (1, found):
+        raise FlatstepError(
+            f"Target {stored.target} has {ranks} ranks, and this program has {found}. Start it under torchrun, "
+            "and call init_process_group and shard the model before load_step."
+        )
+    file = stored.optimized / rank_file_name(stored.name, dist.get_rank() if ranks > 1 else 0)
     if not file.exists():
         raise FlatstepError(f"There is no {file}. Make it with: {stored.flatten_command()}")
     manifest = Manifest.read(stored.optimized / manifest_name(stored.name))
     function = import_rank_file(file, file.read_bytes()).step
-    if check:
-        step: FlatStep = CheckedStep(function, manifest, model, {}, loss=_loss(manifest.settings, stored.root))
-    else:
-        step = FlatStep(function, manifest, model, {})
-    step.require_traced_model()
-    return step
+    return TrainingStep(function, manifest, model, partial(_loss, replace(stored, settings=manifest.settings)), check)
 
 
 def load_workload(target: str, *, root: str | Path = ".", name: str | None = None) -> Workload:
     """The target's workload on the CPU, whole and unwrapped: its model, `batch` and `loss`."""
     stored = StoredWorkload.select(target, root=root, name=name)
-    workload = _build(stored.settings.model_copy(update={"mixed_precision": False}), stored.root)
+    workload = _build(stored)
     with _keeping_random_state():
         materialize(workload, torch.device("cpu"))
     return workload
 
 
-def _loss(settings: Settings, root: Path) -> Callable[[Any, Any], torch.Tensor]:
+def _loss(stored: StoredWorkload) -> Callable[[Any, Any], torch.Tensor]:
+    settings = stored.settings
     if settings.model.startswith(HF):  # known without building the model
         return under_autocast(hf_loss) if settings.autocast else hf_loss
-    return _build(settings, root).loss
+    return _build(stored).loss
 
 
-def _build(settings: Settings, root: Path) -> Workload:
+def _build(stored: StoredWorkload) -> Workload:
     from flatten.models.build import build_workload
 
     with _keeping_random_state():
-        return build_workload(locate_model(settings.model, root, Target("cpu")), settings, Target("cpu"))
+        return build_workload(
+            locate_model(stored.settings.model, stored.root, stored.target), stored.settings, stored.target
+        )
 
 
 @contextmanager

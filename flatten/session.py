@@ -1,8 +1,6 @@
 """A workload opened for work on its files: its lock held, and its repository and its workers at hand."""
 
-import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 
 from flatten.launcher import Launcher, Say
@@ -28,11 +26,9 @@ class Session(Launcher):
         self._own_repository = own_repository
         super().__init__(stored, say, preloads, pool=pool)
 
-    @contextmanager
-    def staged(self, files: RankFiles) -> Iterator[Path]:
+    def staged(self, files: RankFiles) -> AbstractContextManager[Path]:
         """A private folder that holds `files`, for workers to load."""
-        with tempfile.TemporaryDirectory(dir=self.pool.scratch) as folder:
-            yield files.write(Path(folder))
+        return self.pool.shared({str(path): data for path, data in files.contents(Path()).items()})
 
     def read(self, folder: Path) -> RankFiles:
         return RankFiles.read(folder, self.stored.name, self.stored.target.world_size)
@@ -45,7 +41,7 @@ class Session(Launcher):
         if self._model in PRESETS and target.device_type == "cpu":  # the workers would say so too, but later
             itemsize = 2 if settings.dtype == "bfloat16" and not settings.mixed_precision else 4
             rank_bytes = PRESETS[self._model].config.parameters * itemsize // (target.tp * max(target.fsdp, target.ep))
-            require_room(target, COPIES * rank_bytes, free_host_bytes())
+            require_room(target, COPIES * rank_bytes, free_host_bytes() * self.stored.nodes.nnodes)
         self.repository = Repository(self.stored.root, self.say, self._own_repository)
         self.repository.require_ready(self.say)
         stack.enter_context(self.repository.lock(self.stored))

@@ -20,6 +20,18 @@ def axes(tensor: Any) -> tuple[str, ...]:
     return tuple(tensor.device_mesh.mesh_dim_names) if is_sharded(tensor) else ()
 
 
+def describe_split(tensor: Any) -> str | None:
+    """The same on every rank, and whatever the mesh's axes are called. None for a plain tensor."""
+    if not is_sharded(tensor):
+        return None
+    ranks, ways = tensor.device_mesh.mesh, []
+    for axis, placement in enumerate(tensor.placements):
+        if (count := ranks.shape[axis]) > 1:
+            way = "replicated" if placement.is_replicate() else f"split in dim {getattr(placement, 'dim', '?')}"
+            ways.append(f"{way} over {count} ranks {int(ranks.diff(dim=axis).flatten()[0])} apart")
+    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)} {' and '.join(ways)}"
+
+
 def own_part(param: Any, whole: torch.Tensor) -> torch.Tensor:
     """This rank's part of `whole`, split as `param` is."""
     if not is_sharded(param):

@@ -3,13 +3,14 @@
 import contextlib
 import re
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from flatten.errors import FlatstepError, did_you_mean
 from flatten.models.presets import LAYERS
 from flatten.models.spec import canonical_model, default_settings, workload_name
+from flatten.nodes import Nodes
 from flatten.settings import Settings, read_settings, validate_settings
 from flatten.target import Target
 
@@ -20,6 +21,8 @@ class StoredWorkload:
     target: Target
     name: str
     settings: Settings
+    nodes: Nodes = field(default_factory=Nodes)
+    """Where this command runs it, which is not stored."""
 
     @classmethod
     def select(
@@ -30,8 +33,10 @@ class StoredWorkload:
         Nothing is written: a new workload is stored once it has been flattened.
         """
         parsed, root = Target.parse(target), Path(root).expanduser().resolve()
+        nodes = Nodes().taking(flags)
+        nodes.ranks_each(parsed)
         folder = _folder(root, parsed)
-        files = _settings_files(folder)
+        files = settings_files(folder)
         names = list(files)
         if name is None and model in names:
             name, model = model, None
@@ -63,7 +68,7 @@ class StoredWorkload:
         if settings.mixed_precision and parsed.fsdp == 1:
             raise FlatstepError(f"mixed_precision is a setting of fsdp, and target {parsed} has no fsdp.")
         _check_layer_settings(settings)
-        return cls(root, parsed, name, settings)
+        return cls(root, parsed, name, settings, nodes)
 
     @property
     def folder(self) -> Path:
@@ -71,7 +76,7 @@ class StoredWorkload:
 
     @property
     def settings_file(self) -> Path:
-        return _settings_files(self.folder).get(self.name, self.folder / f"{self.name}.toml")
+        return settings_files(self.folder).get(self.name, self.folder / f"{self.name}.toml")
 
     @property
     def flattened(self) -> Path:
@@ -113,7 +118,7 @@ def _folder(root: Path, target: Target) -> Path:
     return canonical
 
 
-def _settings_files(folder: Path) -> dict[str, Path]:
+def settings_files(folder: Path) -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("[!.]*.[tT][oO][mM][lL]"))}
 
 

@@ -1,5 +1,8 @@
 """Run the commands as a user would."""
 
+import contextlib
+import random
+import socket
 import subprocess
 import sys
 import time
@@ -17,6 +20,18 @@ def workload(function):
 def run(module, *arguments, cwd, **options):
     command = [sys.executable, "-m", module, *map(str, arguments)]
     return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=600, **options)
+
+
+def free_port():
+    """The next one is free too. Both are below the range from which the system hands out ports."""
+    while True:
+        port = random.SystemRandom().randrange(20_000, 30_000)
+        with (
+            contextlib.suppress(OSError),
+            socket.create_server(("127.0.0.1", port)),
+            socket.create_server(("127.0.0.1", port + 1)),
+        ):
+            return port
 
 
 def git(root, *arguments):

@@ -41,8 +41,10 @@ PROJECT = Path(__file__).parents[1]
         ("agent.loop --target cpu --no-bench", "goes with --replay"),
         ("agent.loop --replay runs/none", "is not a run"),
         ("agent.loop", "Give --target"),
-        ("agent.cli compare --target cpu --modes eager,complie", "Did you mean compile?"),
-        ("agent.cli sweep --target cpu --grid batch=1,2", "Unknown grid key"),
+        ("flatstep compare --target cpu --modes eager,complie", "Did you mean compile?"),
+        ("flatstep sweep --target cpu --grid batch=1,2", "Unknown grid key"),
+        ("flatten --target cpu_fsdp4 --nnodes 2", "go together"),
+        ("flatten --target cpu --nnodes 2 --rdzv-endpoint localhost", "does not divide"),
         ("bench --target cpu --promote", "needs a --candidate"),
         ("bench --target cpu --candidate missing.py", "Cannot read missing.py"),
         ("bench --target cpu --max-memory lots", "such as 512MiB"),
@@ -78,22 +80,41 @@ def test_the_controller_does_not_import_torch():
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 
-def test_the_wheel_runs_in_an_empty_folder(tmp_path):
-    site, empty = tmp_path / "site-packages", tmp_path / "empty"
-    empty.mkdir()
+OWN_MODEL = """
+import bench
+from agent.sizes import WIDTH
+import torch
+from flatten import Workload
+
+
+def build():
+    return Workload(torch.nn.Linear(WIDTH, 2), lambda generator: torch.randn(3, WIDTH, generator=generator), bench.loss)
+"""
+
+
+def test_the_wheel_runs_in_a_project_with_its_own_bench_and_agent(tmp_path):
+    site, project = tmp_path / "site-packages", tmp_path / "project"
+    (project / "agent").mkdir(parents=True)
+    own = {"bench.py": "def loss(model, x):\n    return model(x).square().sum()\n", "agent/sizes.py": "WIDTH = 5\n"}
+    for name, text in (own | {"agent/__init__.py": "", "model.py": OWN_MODEL}).items():
+        (project / name).write_text(text)
     for command in (
         ["build", "--wheel", "--no-isolation", "--outdir", tmp_path, PROJECT],
         ["pip", "install", "--no-deps", "--no-index", "--find-links", tmp_path, "--target", site, "flatstep"],
     ):
         subprocess.run([sys.executable, "-m", *command], check=True, capture_output=True)
+
+    def flatstep(*arguments):
+        env = os.environ | {"PYTHONPATH": f"{project}:{site}"}
+        process = subprocess.run(
+            [site / "bin/flatstep", *arguments], cwd=project, env=env, capture_output=True, text=True
+        )
+        assert process.returncode == 0, process.stderr
+        return process.stdout
+
     model = "command:python -c 'import sys; print(\"Idea:\", sys.stdin.readline())'".replace("python", sys.executable)
-    flags = ["--target", "cpu", "--seq-len", "8", "--no-rewrites", "--budget", "1", "--promote-runs", "1", "--json"]
-    env = os.environ | {"PYTHONPATH": str(site)}
-    process = subprocess.run(
-        [site / "bin/flatstep", "loop", *flags, "--llm", model], cwd=empty, env=env, capture_output=True, text=True
-    )
-    assert process.returncode == 0, process.stderr
-    assert json.loads(process.stdout)["attempts"][0]["idea"] == "# Your task"
-    where = "from agent.templates import PROMPTS; print(PROMPTS)"
-    found = subprocess.run([sys.executable, "-c", where], cwd=empty, env=env, capture_output=True, text=True)
-    assert found.stdout.strip() == str(site / "prompts")
+    flags = ["--model", "model.py:build", "--no-rewrites", "--budget", "1", "--promote-runs", "1", "--json"]
+    summary = json.loads(flatstep("loop", "--target", "cpu", *flags, "--llm", model))
+    assert summary["attempts"][0]["idea"] == "# Your task"
+    assert Path(flatstep("report", summary["run"]).strip()).exists()
+    assert all((site / name).exists() for name in ("prompts/INSTRUCTIONS.md", "flatten/kit/base.h", "flatstep.py"))

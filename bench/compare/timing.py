@@ -68,10 +68,10 @@ class Race:
         side = stack.enter_context(Contestant(self._session, _LIMITS, "bench.worker.modes:Mode", mode=mode))
         self._sides[mode], start = side, time.monotonic()
         if folder := {"flat": self._stored.flattened, "optimized": self._stored.optimized}.get(mode):
-            side.load(folder)
+            side.load(stack.enter_context(self._session.staged(self._session.read(folder))))
         peak_bytes = max((side.call(Draw(new_seed())).peak_bytes for _ in range(self._warmup)), default=0)
         self._results[mode].warmup_s = time.monotonic() - start
-        sharers = self._stored.target.world_size if self._stored.target.device_type == "cpu" else 1
+        sharers = self._stored.nodes.ranks_each(self._stored.target) if self._stored.target.device_type == "cpu" else 1
         self._comparison.took_turns |= len(self._results) * sharers * peak_bytes > side.release()
 
     def _survey(self) -> None:
@@ -122,7 +122,9 @@ class Race:
         if profiles:
             profiles.mkdir(parents=True, exist_ok=True)
             result.profile, result.floor_share = side.profile(step_s)
-            result.traces = side.team.call("write_trace", stem=str(profiles / f"{self._stored.name}_{mode}"))
+            for rank, trace in enumerate(side.team.call("chrome_trace")):
+                result.traces.append(str(profiles / f"{self._stored.name}_{mode}_rank{rank}.json"))
+                Path(result.traces[-1]).write_text(trace, "utf-8")
             side.release()
 
     def _figures(self, seconds: float, peak_bytes: int) -> Figures:

@@ -41,7 +41,7 @@ def recipes_command(
         StoredWorkload.select(target, root=root, model=model, shape=each, threads=threads)
         for each in shape or _SHAPES[parsed.device_type]
     ]
-    with new_pool(workloads[0], timing.PRELOADS) as pool:
+    with new_pool(workloads[0], timing.PRELOADS, output.say) as pool:
         rows = [timing.measure(each, pool, output.say, warmup, steps) for each in workloads]
     output.say(f"\n{model} on {parsed}, forward and backward\n{timing.describe(rows)}")
     output.result(

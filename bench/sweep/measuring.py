@@ -5,13 +5,12 @@ from contextlib import ExitStack
 from statistics import median
 from typing import Any
 
-import psutil
-
 from bench import mfu
 from bench.result import OUT_OF_MEMORY, mebibytes
 from bench.sweep.results import Method, Point
 from flatten.launcher import Launcher, Say, new_pool, new_seed
 from flatten.redaction import redact
+from flatten.room import free_host_bytes
 from flatten.stored import StoredWorkload
 from flatten.workers.pool import Pool
 from flatten.workers.team import Team, TeamFailure
@@ -30,7 +29,7 @@ class Measurer(ExitStack):
     def measure(self, stored: StoredWorkload) -> Point:
         threads, settings = stored.settings.threads, stored.settings.model_dump(mode="json")
         if threads not in self._pools:
-            self._pools[threads] = self.enter_context(new_pool(stored, ("bench.worker.phases",)))
+            self._pools[threads] = self.enter_context(new_pool(stored, ("bench.worker.phases",), self._say))
         try:
             with Launcher(stored, self._say, pool=self._pools[threads]) as launcher:
                 fields = self._figures(launcher)
@@ -42,7 +41,11 @@ class Measurer(ExitStack):
 
     def _figures(self, launcher: Launcher) -> dict[str, Any]:
         method, stored = self._method, launcher.stored
-        job = {"mode": method.mode, "max_memory": method.max_memory, "on_fork": self._cap_memory}
+        job = {
+            "mode": method.mode,
+            "max_memory": method.max_memory,
+            "on_fork": lambda team: team.cap_memory(self._cap_bytes(stored)),
+        }
         with launcher.start_rank("bench.worker.phases:Phases", **job) as team:
             steps = []
             for _ in range(method.warmup + method.steps):
@@ -51,7 +54,7 @@ class Measurer(ExitStack):
                 if method.max_memory and peak_bytes > method.max_memory:
                     reason = f"A rank took {mebibytes(peak_bytes)}, and --max-memory is {mebibytes(method.max_memory)}."
                     return {"status": "oom", "reason": reason, "peak_memory_bytes": peak_bytes}
-            team.watch = None
+            team.cap_memory(None)
             facts = team.call("facts", self._timeout_s)[0]
             peak_tflops = stored.settings.peak_tflops or self._peak_tflops(team, facts, stored.settings.threads)
         seconds = [[max(rank[phase] for rank in step) for phase in _PHASES] for step in steps[method.warmup :]]
@@ -73,20 +76,7 @@ class Measurer(ExitStack):
             self._peaks[key] = published or team.call("measure_peak_tflops", dtype=facts["dtype"])[0]
         return self._peaks[key]
 
-    def _cap_memory(self, team: Team) -> None:
-        """From before the model is built. On a GPU, --max-memory is the allocator's to enforce."""
-        processes = [psutil.Process(pid) for pid in team.pids]
-        cap_bytes = int(0.8 * psutil.virtual_memory().available) // len(processes)
-        if self._method.max_memory and self._method.target.startswith("cpu"):
-            cap_bytes = min(cap_bytes, self._method.max_memory)
-
-        def own_bytes(process: psutil.Process) -> int:
-            try:
-                memory = process.memory_info()
-            except psutil.NoSuchProcess:
-                return 0
-            return int(memory.rss - memory.shared)
-
-        ceilings = [own_bytes(process) + cap_bytes for process in processes]
-        over = (f"Rank {{}} was stopped when it had taken more than {mebibytes(cap_bytes)}.").format
-        team.watch = lambda: next((over(n) for n, each in enumerate(processes) if own_bytes(each) > ceilings[n]), None)
+    def _cap_bytes(self, stored: StoredWorkload) -> int:
+        """On the host. On a GPU, --max-memory is the allocator's to enforce."""
+        share = int(0.8 * free_host_bytes()) // stored.nodes.ranks_each(stored.target)
+        return min(share, self._method.max_memory or share) if stored.target.device_type == "cpu" else share

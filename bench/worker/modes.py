@@ -1,10 +1,11 @@
 """One rank of one of the modes that `compare` times."""
 
 import os
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch._dynamo.utils import counters
 from torch.profiler import profile
 
@@ -45,12 +46,12 @@ class Mode(Side):
         stated = (self.settings.seq_len or 0) * (self.settings.batch_size or 0)
         return next((each.numel() for each in ids), stated) * self.mesh.target.data_ranks or None
 
-    def write_trace(self, stem: str) -> str:
-        """A Chrome trace of one step."""
-        path = f"{stem}_rank{dist.get_rank()}.json"
+    def chrome_trace(self) -> str:
+        """Of one step."""
         with profile(
             activities=activities(self.mesh.device.type == "cuda"), record_shapes=True, acc_events=True
         ) as log:
             self._whole_step()
-        log.export_chrome_trace(path)
-        return path
+        with tempfile.TemporaryDirectory() as folder:
+            log.export_chrome_trace(f"{folder}/trace.json")
+            return Path(folder, "trace.json").read_text("utf-8")

@@ -11,6 +11,7 @@ import torch
 from flatten import batches
 from flatten.models.layers import layer_workload
 from flatten.models.llama import llama_workload
+from flatten.models.own_imports import own_imports
 from flatten.models.presets import LAYERS, PRESETS
 from flatten.models.spec import HF
 from flatten.models.user_file import file_workload
@@ -43,7 +44,8 @@ def _build(located_model: str, settings: Settings, target: Target) -> Workload:
         workload = layer_workload(located_model, settings.shape, settings.recipe)
     else:
         file, _, function = located_model.rpartition(":")
-        workload = file_workload(Path(file), function, sizes)
+        with own_imports(Path(file).parent):
+            workload = file_workload(Path(file), function, sizes)
     return _cast(workload, dtype, keep_parameters=settings.mixed_precision) if dtype else workload
 
 

@@ -11,19 +11,19 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import flatstep
 from flatten.errors import FlatstepError
 from flatten.workers.channel import Channel
 
 _PR_SET_PDEATHSIG = 1
 _NEVER = timedelta(hours=24)  # the controller keeps the deadlines
-_PACKAGES = Path(__file__).resolve().parents[2]
 
 
 def die_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def serve(address: str, team: int, parent: int) -> None:
+def serve(scratch: str, address: str, team: int, parent: int) -> None:
     os.setpgid(0, 0)
     die_with_parent()
     if os.getppid() != parent:
@@ -33,23 +33,31 @@ def serve(address: str, team: int, parent: int) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGUSR1, all_threads=False)  # "where are you?", after a timeout
-    controller = Channel.connect(address, rank=int(os.environ["RANK"]), pid=os.getpid(), team=team)
+    controller = Channel.connect(address, rank=int(os.environ["RANK"]), team=team)
     job: Any = None
+    their_scratch = scratch
     while (call := controller.receive()) is not None:
         try:
-            result = None
+            result, arguments = None, _on_this_node(call["arguments"], their_scratch, scratch)
             if call["method"] == "join":
-                _join(**call["arguments"])
+                their_scratch = arguments.pop("scratch")
+                _join(**arguments)
             elif call["method"] == "start":
-                job = pkgutil.resolve_name(call["arguments"].pop("job"))(**call["arguments"])
+                job = pkgutil.resolve_name(arguments.pop("job"))(**arguments)
             else:
-                result = getattr(job, call["method"])(**call["arguments"])
+                result = getattr(job, call["method"])(**arguments)
             controller.send({"result": result})
         except BaseException as error:
             controller.send({"error": _describe(error), "refusal": isinstance(error, FlatstepError)})
 
 
-def _join(store: str, device_type: str) -> None:
+def _on_this_node(arguments: dict[str, Any], their_scratch: str, scratch: str) -> dict[str, Any]:
+    """Paths in the controller's private folder become those in this node's, and `by_node` gives this node's values."""
+    arguments |= {key: values[int(os.environ["GROUP_RANK"])] for key, values in arguments.pop("by_node", {}).items()}
+    return {key: x.replace(their_scratch, scratch) if isinstance(x, str) else x for key, x in arguments.items()}
+
+
+def _join(store: str, endpoint: str | None, device_type: str) -> None:
     import torch
     import torch.distributed as dist
 
@@ -57,9 +65,14 @@ def _join(store: str, device_type: str) -> None:
     if device_type == "cuda":
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
+    if endpoint:  # torchrun's own store, under a prefix that no other team has
+        shared = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=_NEVER)
+        meeting: dist.Store = dist.PrefixStore(store, shared)
+    else:
+        meeting = dist.FileStore(store, int(os.environ["WORLD_SIZE"]))
     dist.init_process_group(
         "nccl" if device else "gloo",
-        store=dist.FileStore(store, int(os.environ["WORLD_SIZE"])),
+        store=meeting,
         rank=int(os.environ["RANK"]),
         world_size=int(os.environ["WORLD_SIZE"]),
         timeout=_NEVER,
@@ -81,5 +94,5 @@ def _describe(error: BaseException) -> str:
 
 
 def _is_library(filename: str) -> bool:
-    ours = tuple(f"{_PACKAGES / package}/" for package in ("agent", "bench", "flatten"))
+    ours = tuple(f"{flatstep.HOME / package}/" for package in flatstep.PACKAGES)
     return filename.startswith((*ours, "<")) or "/lib/python" in filename

@@ -1,12 +1,12 @@
 """The controller's handle on one forked process per rank."""
 
 import contextlib
-import os
 import re
 import select
 import signal
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from flatten.errors import FlatstepError
@@ -14,7 +14,7 @@ from flatten.workers.channel import Channel
 
 FailureKind = Literal["crash", "timeout", "over_memory"]
 
-_WATCH_INTERVAL_S = 0.05
+_POLL_S = 0.05
 _PEER_LOST = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited")
 
 
@@ -28,12 +28,17 @@ class TeamFailure(FlatstepError):
 
 
 class Team:
-    def __init__(self, channels: list[Channel], pids: list[int], end: Callable[[], list[Any]]) -> None:
-        self.pids = pids
-        self.watch: Callable[[], str | None] | None = None
-        """Polled during a call. If it returns a complaint, the call fails as `over_memory`."""
-        self._channels = channels
-        self._end: Callable[[], list[Any]] | None = end
+    def __init__(
+        self,
+        number: int,
+        channels: list[Channel],
+        zygotes: list[Channel],
+        store: Path,
+        require_nodes: Callable[[], None],
+    ) -> None:
+        """`require_nodes` raises if a machine has been lost, which is then what a failure is put down to."""
+        self.size, self._number, self._channels, self._zygotes = len(channels), number, channels, zygotes
+        self._store, self._require_nodes = store, require_nodes
 
     def __enter__(self) -> Self:
         return self
@@ -43,11 +48,21 @@ class Team:
 
     def close(self) -> list[Any]:
         """End the processes. Returns each one's exit status and last output."""
-        end, self._end = self._end, None
-        endings = end() if end else []
+        self._tell_zygotes("end")
+        zygotes, self._zygotes, endings = self._zygotes, [], []
+        for zygote in zygotes:
+            while (ending := zygote.receive()) and ending["team"] != self._number:
+                pass  # the answer to an order that Ctrl-C cut short
+            endings.append(ending or {"status": None, "output": "torchrun's worker is gone", "is_over_cap": False})
+        self._store.unlink(missing_ok=True)
         for channel in self._channels:
             channel.close()
         return endings
+
+    def cap_memory(self, growth_bytes: int | None) -> None:
+        """From now on, a rank whose memory grows by more is killed, and the call fails as `over_memory`."""
+        self._cap_bytes = growth_bytes
+        self._tell_zygotes("cap", growth_bytes=growth_bytes)
 
     def call(self, method: str, timeout_s: float | None = None, /, **arguments: Any) -> list[Any]:
         """Run a method of the job on every rank, and return the results by rank."""
@@ -63,16 +78,19 @@ class Team:
         deadline = time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
         replies: dict[int, Any] = {}
         while len(replies) < len(self._channels):
-            waiting = self._collect(replies, _WATCH_INTERVAL_S)
+            waiting = self._collect(replies, _POLL_S)
             if any(reply is None or "result" not in reply for reply in replies.values()):
                 self._collect(replies, 0)
                 raise self._crash(replies)
-            if waiting and self.watch and (complaint := self.watch()):
-                self.close()
-                raise TeamFailure(self, "over_memory", complaint)
             if waiting and time.monotonic() > deadline:
                 raise self._timeout(waiting, timeout_s or 0)
         return [replies[rank]["result"] for rank in sorted(replies)]
+
+    def _tell_zygotes(self, do: str, **more: Any) -> None:
+        """Only a process's own parent signals it, since that may be on another machine."""
+        for zygote in self._zygotes:
+            with contextlib.suppress(OSError):
+                zygote.send({"do": do, "team": self._number, **more})
 
     def _collect(self, replies: dict[int, Any], wait_s: float) -> list[int]:
         """Add the replies that are ready, and return the ranks that have yet to answer."""
@@ -85,6 +103,12 @@ class Team:
         if any(reply and _PEER_LOST.search(reply.get("error", "")) for reply in replies.values()):
             self._collect(replies, 1.0)  # that rank is only a witness: wait for the one that it lost
         endings = self.close()
+        self._require_nodes()
+        if over := [rank for rank, ending in enumerate(endings) if ending["is_over_cap"]]:
+            grown = f"{(self._cap_bytes or 0) / 2**20:,.0f} MiB"
+            return TeamFailure(
+                self, "over_memory", f"Rank {over[0]} was stopped after it had grown by more than {grown}."
+            )
         if dead := [rank for rank in sorted(replies) if replies[rank] is None]:
             status, output = endings[dead[0]]["status"], endings[dead[0]]["output"]
             how = f"was killed by {signal.Signals(-status).name}" if (status or 0) < 0 else f"exited ({status})"
@@ -95,9 +119,8 @@ class Team:
         return TeamFailure(self, "crash", prefix + errors[rank]["error"])
 
     def _timeout(self, waiting: list[int], timeout_s: float) -> TeamFailure:
-        for rank in waiting:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self.pids[rank], signal.SIGUSR1)
+        self._require_nodes()
+        self._tell_zygotes("ask_where")
         time.sleep(0.2)  # for the stacks to be printed
         endings = self.close()
         places: dict[str, list[str]] = {}

@@ -7,6 +7,7 @@ import contextlib
 import gc
 import importlib
 import os
+import re
 import select
 import shutil
 import signal
@@ -20,6 +21,7 @@ from flatten.workers import child
 from flatten.workers.channel import Channel
 
 _OUTPUT_KEPT_BYTES = 4000
+_WATCH_INTERVAL_S = 0.05
 
 
 @dataclass
@@ -27,6 +29,18 @@ class _Child:
     pid: int
     output_fd: int
     output: bytes = b""
+    ceiling_bytes: int | None = None
+    is_over_cap: bool = False
+
+    def own_bytes(self) -> int:
+        """Its resident memory, without libraries and other files."""
+        status = Path(f"/proc/{self.pid}/status").read_text()
+        return sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s+(\d+)", status))) << 10
+
+    def watch(self) -> None:
+        if self.ceiling_bytes is not None and self.own_bytes() > self.ceiling_bytes:
+            self.is_over_cap = True
+            os.kill(self.pid, signal.SIGKILL)
 
     def drain(self) -> bool:
         """Keep only the end of what the child prints, so that a flood costs nothing. False at its end."""
@@ -45,10 +59,10 @@ class _Child:
         status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
         self.drain()
         os.close(self.output_fd)
-        return {"status": status, "output": self.output.decode(errors="replace")}
+        return {"status": status, "output": self.output.decode(errors="replace"), "is_over_cap": self.is_over_cap}
 
 
-def _fork(address: str, team: int, controller: Channel, siblings: list[_Child]) -> _Child:
+def _fork(scratch: str, address: str, team: int, controller: Channel, siblings: list[_Child]) -> _Child:
     read_fd, write_fd = os.pipe()
     parent = os.getpid()
     pid = os.fork()
@@ -62,25 +76,28 @@ def _fork(address: str, team: int, controller: Channel, siblings: list[_Child]) 
         os.dup2(write_fd, 2)
         for fd in (read_fd, write_fd, *(sibling.output_fd for sibling in siblings)):
             os.close(fd)
-        child.serve(address, team, parent)
+        child.serve(scratch, address, team, parent)
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(1)
 
 
-def main(address: str, *preloads: str) -> None:
+def main(scratch: str, address: str, *preloads: str) -> None:
     for module in preloads:
         importlib.import_module(module)
     gc.freeze()  # or each child's first collection would copy every page of the heap
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    controller = Channel.connect(address, rank=int(os.environ["RANK"]), pid=os.getpid(), team=None)
+    controller = Channel.connect(address, rank=int(os.environ["RANK"]), team=None)
     children: dict[int, _Child] = {}
     silent: set[int] = set()
     try:
         while True:
             talking = {each.output_fd: each for each in children.values() if each.pid not in silent}
-            ready = select.select([controller.fileno(), *talking], [], [])[0]
+            wait_s = _WATCH_INTERVAL_S if any(each.ceiling_bytes for each in children.values()) else None
+            ready = select.select([controller.fileno(), *talking], [], [], wait_s)[0]
+            for each in children.values():
+                each.watch()
             silent.update(talking[fd].pid for fd in ready if fd in talking and not talking[fd].drain())
             if controller.fileno() not in ready:
                 continue
@@ -89,7 +106,12 @@ def main(address: str, *preloads: str) -> None:
                 return
             team = order["team"]
             if order["do"] == "fork":
-                children[team] = _fork(address, team, controller, list(children.values()))
+                children[team] = _fork(scratch, address, team, controller, list(children.values()))
+            elif order["do"] == "cap":
+                growth_bytes = order["growth_bytes"]
+                children[team].ceiling_bytes = growth_bytes and children[team].own_bytes() + growth_bytes
+            elif order["do"] == "ask_where":
+                os.kill(children[team].pid, signal.SIGUSR1)
             else:
                 silent.discard(children[team].pid)
                 controller.send({"team": team, **children.pop(team).end()})
@@ -102,8 +124,8 @@ if __name__ == "__main__":
     scratch, address, *preloads = sys.argv[1:]
     torchrun = os.getppid()
     with contextlib.suppress(OSError):  # the controller has gone
-        main(address, *preloads)
-    if not Path(address).exists():  # the path leads through the controller, so it was killed
+        main(scratch, address, *preloads)
+    if not Path(address).exists():  # the path leads through the process that launched torchrun, so that was killed
         if os.getppid() == torchrun != 1:
             os.kill(torchrun, signal.SIGKILL)
         shutil.rmtree(scratch, ignore_errors=True)

@@ -50,7 +50,7 @@ def test_a_wrong_patch_is_fed_back_and_a_right_one_committed(root, provider):
         assert (wrong.verdict, wrong.promoted, wrong.commit) == ("mismatch", False, None)
         assert (root / FILE).read_text() == incumbent
         right = optimizer.step()
-        workers = psutil.Process(optimizer._session.pool._launched[0].pid).children(recursive=True)
+        workers = psutil.Process(optimizer._session.pool.torchrun.process.pid).children(recursive=True)
     assert workers and not any(map(is_alive, workers))
 
     first, second = map(prompt_of, requests)
@@ -178,7 +178,7 @@ def test_rewrites_that_gain_too_little_are_carried_and_then_exhausted(tmp_path):
         optimizer.step()
     with pytest.raises(FlatstepError, match="locked by process"):
         Optimizer("cpu", root=tmp_path)
-    workers = psutil.Process(optimizer._session.pool._launched[0].pid).children(recursive=True)
+    workers = psutil.Process(optimizer._session.pool.torchrun.process.pid).children(recursive=True)
     del optimizer
     assert not any(map(is_alive, workers)), "workers end with the object"
 

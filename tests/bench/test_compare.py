@@ -16,7 +16,7 @@ def test_the_command_compares_profiles_and_notices_a_regression(open_session, tm
         slow_down(session)
     (tmp_path / "old.json").write_text(json.dumps({"modes": {"optimized": {"speedup": 50}, "flat": {"speedup": 0.01}}}))
     flags = ["--modes", "Eager, eager_default,flat,optimized", "--steps", 6, "--per-step", "--profile", "--json"]
-    process = run("agent.cli", "compare", "--target", "cpu", *flags, "--baseline", "old.json", cwd=tmp_path)
+    process = run("flatstep", "compare", "--target", "cpu", *flags, "--baseline", "old.json", cwd=tmp_path)
     assert process.returncode == 1, process.stderr
     found = json.loads(process.stdout)
     assert list(found["modes"]) == ["eager", "eager-default", "flat", "optimized"] and found["tokens_per_step"] == 16

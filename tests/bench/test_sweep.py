@@ -16,7 +16,7 @@ def test_a_sweep_goes_past_failures_names_the_best_and_resumes(tmp_path):
     flags = ["--model", workload("fails_at_three"), "--grid", "batch-size=4,3,20000000,512", "--max-memory", "300MiB"]
 
     def sweep():
-        process = run("agent.cli", "sweep", "--target", "cpu", *flags, "--steps", 3, "--json", cwd=tmp_path)
+        process = run("flatstep", "sweep", "--target", "cpu", *flags, "--steps", 3, "--json", cwd=tmp_path)
         assert process.returncode == 0, process.stderr
         return json.loads(process.stdout), process.stderr
 

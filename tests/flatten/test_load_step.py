@@ -128,8 +128,6 @@ def test_the_other_side_of_a_traced_branch_fails_loudly(loaded):
 
 def test_what_was_not_traced_is_refused(loaded, root):
     work, step, batch = loaded()
-    with pytest.raises(FlatstepError, match=r"f32\[6, 5\], not f32\[2, 5\]"):
-        step({key: tensor[:2] for key, tensor in batch.items()})
     with pytest.raises(FlatstepError, match="flattened for a batch of"):
         step({"x": batch["x"]})
     with torch.autocast("cpu"), pytest.raises(FlatstepError, match="outside autocast"):
@@ -144,3 +142,33 @@ def test_what_was_not_traced_is_refused(loaded, root):
         load_step("cpu", torch.nn.Linear(2, 2), root=root, name="stateful")
     with pytest.raises(FlatstepError, match="several workloads"):
         load_step("cpu", work.model, root=root)
+
+
+@pytest.mark.parametrize("check", [True, False])
+def test_a_batch_of_another_shape_runs_eagerly_with_one_warning(loaded, check):
+    work, step, batch = loaded(check=check)
+    twin, batches = copy.deepcopy(work.model), [{key: x[:rows] for key, x in batch.items()} for rows in (2, 6, 3)]
+    torch.manual_seed(0)
+    with pytest.warns(UserWarning, match=r"f32\[6, 5\], not f32\[2, 5\]") as caught:
+        found = [step(each, loss_scale=0.3) for each in batches]
+    torch.manual_seed(0)
+    expected = []
+    for each in batches:
+        expected.append(work.loss(twin, each))
+        (expected[-1] * 0.3).backward()
+    for results, model in ((found, work.model), (expected, twin)):
+        results += [*(param.grad for param in model.parameters()), *model.buffers()]
+    assert as_bytes(found) == as_bytes(expected) and [each.filename for each in caught] == [__file__]
+
+
+def test_other_threads_are_checked_again_and_named(loaded):
+    work, step, batch = loaded()
+    threads = torch.get_num_threads()
+    step(batch)
+    work.model[1].eps = 0.5
+    try:
+        torch.set_num_threads(threads + 1)
+        with pytest.raises(FlatstepError, match=f"threads is {threads + 1}, was 1"):
+            step(batch)
+    finally:
+        torch.set_num_threads(threads)

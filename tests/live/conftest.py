@@ -1,6 +1,5 @@
 import os
 import shutil
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import httpx2
 import pytest
 
-from tests.commands import wait_until
+from tests.commands import free_port, wait_until
 from tests.live.to_gguf import convert
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -36,8 +35,7 @@ def llama_server(clean_environment, tmp_path_factory):
     )
     folder = tmp_path_factory.mktemp("llama")
     convert(Path(source.stdout.splitlines()[-1]), folder / "model.gguf")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     flags = f"--host 127.0.0.1 --port {port} --offline --no-webui --ctx-size {CONTEXT_TOKENS} --parallel 1 --temp 0"
     command, address = [program, "--model", folder / "model.gguf", *flags.split()], f"http://127.0.0.1:{port}"
     with (folder / "log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as server:

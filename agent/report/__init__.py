@@ -1,0 +1,1 @@
+"""`flatstep report` and `flatstep status`: what runs have done, for people."""

@@ -1,0 +1,61 @@
+"""Where each workload stands, from its files and its runs. Nothing is measured."""
+
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from agent.events import Measured
+from agent.history import runs_of
+from bench.promotion import read_header
+from bench.tables import cell, table
+from flatten.errors import FlatstepError
+from flatten.rank_files import RankFiles, rank_file_name
+from flatten.stored import StoredWorkload, settings_files
+
+
+class Standing(BaseModel):
+    target: str
+    name: str
+    state: str
+    promotions: int = 0
+    baseline_mfu: float | None = None
+    best_mfu: float | None = None
+    """Of the optimized files, when they were promoted."""
+
+
+def standings(root: Path) -> list[Standing]:
+    found = []
+    for folder in sorted(root.glob("targets/*/")):
+        for name in settings_files(folder):
+            try:
+                found.append(_standing(StoredWorkload.select(folder.name, root=root, name=name)))
+            except FlatstepError as problem:
+                found.append(Standing(target=folder.name, name=name, state=str(problem)))
+    return found
+
+
+def _standing(stored: StoredWorkload) -> Standing:
+    row = Standing(target=str(stored.target), name=stored.name, state="not flattened")
+    if not (stored.optimized / rank_file_name(stored.name, 0)).exists():
+        return row
+    flat, best = (
+        RankFiles.read(each, stored.name, stored.target.world_size) for each in (stored.flattened, stored.optimized)
+    )
+    if promotions := read_header(best.header):
+        # The first promotion was timed beside the baseline.
+        row.state, row.promotions = "optimized", len(promotions)
+        row.baseline_mfu, row.best_mfu = promotions[-1].mfu / promotions[-1].speedup, promotions[0].mfu
+        return row
+    row.state = "baseline" if best.digest == flat.digest else "edited"
+    events = (event for log in runs_of(stored, None) if log.started.digest == flat.digest for event in log.events)
+    row.baseline_mfu = next((each.result.mfu for each in events if isinstance(each, Measured)), None)
+    row.best_mfu = row.baseline_mfu if row.state == "baseline" else None
+    return row
+
+
+def describe(rows: list[Standing]) -> str:
+    cells = (
+        [r.target, r.name, r.state, str(r.promotions), cell(r.baseline_mfu, ".2f"), cell(r.best_mfu, ".2f")]
+        for r in rows
+    )
+    return table(["Target", "Workload", "State", "Promotions", "Baseline MFU %", "Best MFU %"], cells, text_columns=3)

@@ -1,0 +1,38 @@
+"""Give every node the model, with no shared file system."""
+
+from pathlib import Path
+
+from flatten.errors import FlatstepError
+from flatten.models.presets import DEFAULTS
+from flatten.models.spec import HF
+from flatten.stored import StoredWorkload
+from flatten.workers.pool import Pool
+
+_MOST_BYTES = 64 << 20
+
+
+def model_by_node(located: str, stored: StoredWorkload, pool: Pool) -> list[str]:
+    """The model's located name on each node, from the controller's. Code and configs are sent; weights are not."""
+    nodes = stored.nodes.nnodes
+    if nodes == 1 or located in DEFAULTS:
+        return [located] * nodes
+    if located.startswith(HF):
+        path = Path(located.removeprefix(HF))
+        if path.is_dir() and any(path.glob("*.safetensors")):
+            return [located, *pool.ask_nodes(do="locate", model=stored.settings.model, target=str(stored.target))]
+        files, name = {"config.json": (path if path.is_file() else path / "config.json").read_bytes()}, f"{HF}{{}}"
+    else:
+        file, _, function = located.rpartition(":")
+        files, name = _code_beside(Path(file)), f"{{}}/{Path(file).name}:{function}"
+    return [located, *[name.replace("{}", str(pool.share(files)), 1)] * (nodes - 1)]
+
+
+def _code_beside(file: Path) -> dict[str, bytes]:
+    """The modules and the packages in its folder."""
+    folder = file.parent
+    paths = [*folder.glob("*.py"), *(each for top in folder.glob("*/__init__.py") for each in top.parent.rglob("*.py"))]
+    if sum(path.stat().st_size for path in paths) > _MOST_BYTES:
+        raise FlatstepError(
+            f"The code in {folder} is too much to send to other nodes. Move {file.name} to its own folder."
+        )
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}

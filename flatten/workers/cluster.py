@@ -1,0 +1,130 @@
+"""The controller's end of the other machines, each of which runs `flatstep worker`. Alone it does nothing."""
+
+import base64
+import contextlib
+import ipaddress
+import queue
+import socket
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
+from hashlib import sha256
+from importlib.metadata import version
+from typing import Any
+
+import flatstep
+from flatten.errors import FlatstepError
+from flatten.nodes import Nodes, read_secret
+from flatten.target import Target
+from flatten.workers.link import Link
+from flatten.workers.torchrun import Launch
+
+JOIN_TIMEOUT_S = 900
+
+
+class NodeLost(FlatstepError):
+    """It is never a candidate's verdict."""
+
+
+def software() -> str:
+    """What must be the same on every node."""
+    files = sorted(file for package in flatstep.PACKAGES for file in (flatstep.HOME / package).rglob("*.py"))
+    return (
+        f"torch {version('torch')} and flatstep {sha256(b''.join(file.read_bytes() for file in files)).hexdigest()[:8]}"
+    )
+
+
+class Cluster:
+    def __init__(self, local_address: str) -> None:
+        """Connections of other nodes' workers are carried to the Unix socket at `local_address`."""
+        self._local_address = local_address
+        self._nodes: dict[str, Link] = {}
+        self._listener: socket.socket | None = None
+        self._joining: queue.Queue[tuple[Link, str]] = queue.Queue()
+        self.interface = "lo"
+
+    def gather(self, nodes: Nodes, target: Target, say: Callable[[str], None]) -> None:
+        if nodes.nnodes == 1:
+            return
+        secret, self._listener = read_secret(), _listen(*nodes.address)
+        threading.Thread(target=self._serve, args=(self._listener, secret), daemon=True).start()
+        command = f"flatstep worker --rdzv-endpoint {nodes.rdzv_endpoint}"
+        say(f"Waiting for {nodes.nnodes - 1} more node(s). On each, run: {command}")
+        for number in range(1, nodes.nnodes):
+            try:
+                link, host = self._joining.get(timeout=JOIN_TIMEOUT_S)
+            except queue.Empty:
+                raise FlatstepError(f"Only {number} of {nodes.nnodes} nodes came within {JOIN_TIMEOUT_S} s.") from None
+            self._nodes[f"Node {number} ({host})"], self.interface = link, link.interface
+        self.ask(do="check", software=software(), target=str(target), ranks=nodes.ranks_each(target))
+
+    def launch(self, launch: Launch) -> None:
+        for number, name in enumerate(self._nodes, 1):
+            self._ask(name, do="launch", launch=asdict(replace(launch, node_rank=number)))
+
+    def put(self, folder: str, files: Mapping[str, bytes]) -> None:
+        if self._nodes:
+            self.ask(do="put", folder=folder, files={name: base64.b64encode(x).decode() for name, x in files.items()})
+
+    def drop(self, folder: str) -> None:
+        with contextlib.suppress(NodeLost):
+            self.ask(do="drop", folder=folder)
+
+    def require_all(self) -> None:
+        self.ask(do="failure")
+
+    def ask(self, **order: Any) -> list[Any]:
+        return [self._ask(name, **order) for name in self._nodes]
+
+    def close(self) -> None:
+        if self._listener:
+            self._listener.shutdown(socket.SHUT_RDWR)
+            self._listener.close()
+        while not self._joining.empty():
+            self._joining.get()[0].socket.close()
+        for link in self._nodes.values():
+            with contextlib.suppress(OSError), link.socket:
+                link.send(do="leave")
+
+    def _ask(self, name: str, **order: Any) -> Any:
+        try:
+            self._nodes[name].send(**order)
+            answer = self._nodes[name].receive()
+        except OSError:
+            self._nodes[name].socket.close()
+            raise NodeLost(f"{name} was lost. Start its worker again.") from None
+        if "error" in answer:
+            raise FlatstepError(f"{name}: {answer['error']}")
+        return answer["result"]
+
+    def _serve(self, listener: socket.socket, secret: bytes) -> None:
+        while True:
+            try:
+                connected = listener.accept()[0]
+            except ConnectionError:
+                continue
+            except OSError:
+                return
+            threading.Thread(target=self._greet, args=(connected, secret), daemon=True).start()
+
+    def _greet(self, connected: socket.socket, secret: bytes) -> None:
+        with contextlib.suppress(OSError):  # a stranger, or a node that has gone again
+            link = Link(connected, secret, is_controller=True)
+            if host := link.receive().get("joins"):
+                return self._joining.put((link, host))
+            local = socket.socket(socket.AF_UNIX)
+            local.connect(self._local_address)
+            link.bridge(local)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        socket.create_server(address, family=family).close()  # torchrun's, which would fail later and less clearly
+        # Some systems give their own name a loopback address, which other machines know better.
+        is_alias = ipaddress.ip_address(address[0]).is_loopback and host not in ("localhost", address[0])
+        return socket.create_server(("" if is_alias else str(address[0]), port + 1), family=family)
+    except OSError as error:
+        raise FlatstepError(
+            f"--rdzv-endpoint must name this machine, with ports {port} and {port + 1} free: {error.strerror}."
+        ) from None

@@ -1,0 +1,35 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from flatten import FlatstepError, load_step, load_workload
+from flatten.baseline import flatten
+from tests.commands import free_port, workload
+
+EXAMPLE = Path(__file__).parents[2] / "examples/train_on_text.py"
+
+
+def python(*arguments, ranks, cwd):
+    torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", f"--master-port={free_port()}"]
+    command = [sys.executable, *torchrun * (ranks > 1), *arguments]
+    process = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=600)
+    assert process.returncode == 0, process.stdout + process.stderr
+    return process.stdout
+
+
+@pytest.mark.parametrize(("target", "ranks"), [("cpu", 1), ("cpu_fsdp2", 2)])
+def test_the_example_ends_with_eagers_weights(open_session, tmp_path, target, ranks):
+    with open_session(target, tmp_path, seq_len=16) as session:
+        flatten(session)
+    assert "are byte-equal" in python(EXAMPLE, "--target", target, "--steps", "5", ranks=ranks, cwd=tmp_path)
+
+
+def test_a_model_that_the_user_has_sharded(open_session, tmp_path):
+    for target in ("cpu_fsdp2", "cpu_tp2"):
+        with open_session(target, tmp_path, model=workload("stack")) as session:
+            flatten(session)
+    with pytest.raises(FlatstepError, match="has 2 ranks, and this program has 1"):
+        load_step("cpu_tp2", load_workload("cpu_tp2", root=tmp_path).model, root=tmp_path)
+    assert python(Path(__file__).with_name("sharded_training.py"), ranks=2, cwd=tmp_path).count("passed") == 2
