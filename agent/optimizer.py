@@ -91,7 +91,7 @@ class Optimizer:
             self.gate = (Gate if _resumed else open_gate)(session, chosen.gate_options)
             self._incumbent = session.read(stored.optimized)
             say(describe_gate(self.gate))
-            self._history = History(stored, _resumed and _resumed.folder)
+            self._history = History(stored, _resumed.folder if _resumed else None)
             self._open_log(_resumed, rewrites, on_event)
             stack.pop_all()
         options = chosen.completed_llm_options()

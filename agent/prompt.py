@@ -113,8 +113,9 @@ class Prompter:
 
 
 def _compiler() -> str | None:
-    command = library.find_compiler()
-    return command and subprocess.run([*command, "--version"], capture_output=True, text=True).stdout.split("\n")[0]
+    if not (command := library.find_compiler()):
+        return None
+    return subprocess.run([*command, "--version"], capture_output=True, text=True).stdout.split("\n")[0]
 
 
 def _caches() -> list[str]:

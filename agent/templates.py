@@ -5,7 +5,7 @@ from typing import Any
 
 import jinja2
 
-from flatten.errors import FlatstepError, did_you_mean
+from flatten.errors import FlatstepError
 
 # By path and not by import: a user's project may well have a `prompts` of its own.
 PROMPTS = Path(__file__).resolve().parents[1] / "prompts"
@@ -36,8 +36,7 @@ class Templates:
         if not own.is_dir():
             raise FlatstepError(f"--prompts takes a folder, and {own} is none.")
         if not (replaced := [name for name in names if (own / name).exists()]):
-            guess = next(filter(None, (did_you_mean(path.name, names) for path in own.iterdir())), "")
-            raise FlatstepError(f"{own} has none of {', '.join(names)}.{guess}")
+            raise FlatstepError(f"{own} has none of {', '.join(names)}.")
         for name in replaced:
             try:
                 source = self._loader.get_source(self._environment, name)[0]

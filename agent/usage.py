@@ -64,7 +64,8 @@ class Tariff:
     @property
     def context_tokens(self) -> int | None:
         published = self._published(Usage())
-        return published and published.model.context_window
+        tokens: int | None = published and published.model.context_window
+        return tokens
 
     def _published(self, usage: Usage) -> Any:
         provider, _, model = self.llm.partition(":")

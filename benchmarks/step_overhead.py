@@ -19,7 +19,7 @@ if __name__ == "__main__":
         torch.set_num_threads(1)
         workload = load_workload("cpu", root=root)
         step = load_step("cpu", workload.model, root=root)
-    inner, inside, whole = step._step, [], []
+    inner, inside, whole = step._step, list[float](), list[float]()
 
     def timed(*arguments: object) -> object:
         start = time.perf_counter()

@@ -55,7 +55,7 @@ def dry_run(stored: StoredWorkload, say: Say) -> DryRun:
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_bytes(source)
     needs, ops = estimate(trace), sum(node.kind in ("op", "view") for node in trace.nodes)
-    tokens = round(estimate_tokens(source), -2)
+    tokens = round(estimate_tokens(source.decode()), -2)
     return DryRun(file, len(source), tokens, ops, needs.collectives, needs.peak_bytes)
 
 

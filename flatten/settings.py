@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import tomlkit
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 from tomlkit.exceptions import TOMLKitError
 
 from flatten.errors import FlatstepError, did_you_mean
@@ -49,11 +49,11 @@ class Settings(BaseModel):
 
     @field_validator("dtype", "ac", "recipe", mode="before")
     @classmethod
-    def _spell_canonically(cls, value: Any) -> Any:
+    def _spell_canonically(cls, value: Any, info: ValidationInfo) -> Any:
         if not isinstance(value, str):
             return value
         word = value.strip().lower().removeprefix("torch.")
-        return _DTYPE_ALIASES.get(word, word)
+        return _DTYPE_ALIASES.get(word, word) if info.field_name == "dtype" else word.replace("-", "_")
 
     @field_validator("model")
     @classmethod

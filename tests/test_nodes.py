@@ -50,8 +50,9 @@ def test_a_run_on_two_nodes_survives_a_stranger_and_the_loss_of_one(open_session
     before = snapshot(root / "targets")
     # Rank 1 says where its files are. The first time, it then hangs until its node is killed.
     wrong = patch("wrong on rank 1", "    return loss, grads\n", "    return loss + RANK, grads\n")
-    hangs = """if RANK and not __import__("os").path.exists("hanging"):
-    open("hanging", "w").write(__file__ + " " + __import__("beside").__file__)
+    hangs = """import os, beside
+if RANK and not os.path.exists("hanging"):
+    open("hanging", "w").write(__file__ + " " + beside.__file__)
     time.sleep(600)
 """
     reply = RIGHT + patch("", "aten = torch.ops.aten\n", f"aten = torch.ops.aten\n{hangs}")

@@ -32,7 +32,7 @@ class Retrier:
 
     def ask(self, request: Request, on_waste: Callable[[Usage], None], check_limits: Callable[[], None]) -> Reply:
         """`on_waste` gets what each broken stream has used, and `check_limits` may raise to end the tries."""
-        failures = (*self.provider.failures, BrokenStream)
+        failures: tuple[type[Exception], ...] = (*self.provider.failures, BrokenStream)
 
         def once() -> Reply:
             check_limits()

@@ -60,7 +60,7 @@ def _read(item: str) -> dict[str, Any]:
     if not Path(item).is_file():
         raise FlatstepError(f"--grid takes key=value,value or a TOML file, and there is no file {item}.")
     table = parse_toml(Path(item)).unwrap()
-    nested = next(
+    nested: dict[str, Any] = next(
         (table.pop(key) for key in list(table) if spell_key(key) == "grid" and isinstance(table[key], dict)), {}
     )
     if (version := table.pop("format", 1)) != 1:

@@ -50,7 +50,7 @@ def test_a_small_patch_repairs_a_rejected_one(root, warm):
 
 
 def test_near_misses_are_tried_together_at_no_cost_to_the_budget(root, warm):
-    naps = [f"    __import__('time').sleep({seconds})\n" for seconds in (0.051, 0.052)]
+    naps = [f"    time.sleep({seconds})\n" for seconds in (0.051, 0.052)]
     (root / FILE).write_text((root / FILE).read_text().replace(SLEEP, "".join(naps)))
     proposer = Scripted(patch("wake early", naps[0], ""), WRONG, patch("wake late", naps[1], ""), "not asked for")
     attempts = optimize(root, proposer, min_speedup=3, budget=3)

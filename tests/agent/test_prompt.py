@@ -17,8 +17,8 @@ def test_show_prompt_needs_no_key_and_makes_no_run(root, tmp_path):
     assert process.returncode == 0, process.stderr
     shown = json.loads(process.stdout)
     assert shown["prompt"].startswith("My own rules, with {{ braces }}.")
-    parts = ["native_driver", "The kernel kit", "Ideas on a CPU", "CPU capability", (root / FILE).read_text()]
-    places = [shown["prompt"].index(part) for part in (*parts, "the floor:", "There are none yet", "Mind RoPE.")]
+    parts = ["native_driver", "The kernel kit", "Ideas on a CPU", "- CPU capability", (root / FILE).read_text()]
+    places = [shown["prompt"].index(part) for part in (*parts, "the floor: matmuls", "There are none yet", "Mind RoPE.")]
     assert places == sorted(places)
     assert f"About {shown['estimated_tokens']:,} tokens" in process.stderr
     assert snapshot(root / "targets") == before and not (root / "runs").exists()
@@ -57,7 +57,7 @@ def test_the_prompt_is_stable_in_front_bounded_behind_and_cut_to_fit(root, warm)
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("INSTRUCTION.md", "", "Did you mean INSTRUCTIONS.md"),
+        ("INSTRUCTION.md", "", "has none of INSTRUCTIONS.md"),
         ("file.md.jinja", "\n{% if %}", "file.md.jinja, line 2"),
         ("file.md.jinja", "{{ fiel }}", "'fiel' is undefined"),
     ],
