@@ -37,9 +37,8 @@ class Profile:
         self._run, self._steps, self._on_gpu = run, steps, on_gpu
         self._ops: dict[str, _Cost] = defaultdict(_Cost)
         self._products: dict[str, _Cost] = defaultdict(_Cost)
-        self._exposed_s = 0.0
+        self._exposed_s = self._aten_s = 0.0
         self._profile_aten()
-        self._aten_s = sum(cost.seconds for cost in self._ops.values())
         with kit_laps(module) as laps:
             start = time.perf_counter()
             self._repeat()
@@ -97,6 +96,10 @@ class Profile:
                 microseconds = event.self_device_time_total if self._on_gpu else event.self_cpu_time_total
                 shapes = " ".join(str(shape) for shape in event.input_shapes[:3] if shape)
                 self._count(event.key.removeprefix("aten::"), "", shapes, microseconds / 1e6, event.count, event.flops)
+        self._aten_s = sum(cost.seconds for cost in self._ops.values())
+        if not self._on_gpu and (ops := [event for event in log.events() if event.name.startswith("aten::")]):
+            # What a collective's own thread does is part of the wait for it.
+            self._aten_s = sum(op.self_cpu_time_total for op in ops if op.thread == ops[0].thread) / 1e6
         kernels = [event for event in log.events() if event.device_type.name == "CUDA"]
         computing = [event for event in kernels if "nccl" not in event.name.lower()]
         self._exposed_s = (_covered(kernels) - _covered(computing)) / 1e6
