@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from agent import providers
@@ -55,7 +56,10 @@ class Chosen:
 def resumed_keywords(log: RunLog, changes: dict[str, Any]) -> dict[str, Any]:
     """The keywords of `Optimizer` that go on with a run: its own, but for the `changes` that are not None."""
     choices, llm = log.choices, changes.get("llm") or log.choices.llm
-    keywords: dict[str, Any] = {"root": log.folder.parents[1], "name": log.started.name, "rewrites": choices.rewrites}
+    roots = [Path(changes["root"]).expanduser()] if changes.get("root") else [*log.folder.parents[1:2], Path()]
+    if not (root := next((each for each in roots if (each / "targets").is_dir()), None)):
+        raise FlatstepError(f"{roots[0]} has no targets/. Name the folder that the run worked on with --root.")
+    keywords: dict[str, Any] = {"root": root, "name": log.started.name, "rewrites": choices.rewrites}
     keywords |= choices.options.model_dump() | choices.llm_options.model_dump() | log.limits.model_dump()
     keywords |= {} if changes.get("nnodes") == 1 else choices.nodes.model_dump()
     if llm != choices.llm:  # these were the other model's

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from agent.limits import Limits
 from agent.run_log import Attempt, RunLog
 from agent.usage import Tariff, Usage
+from flatten.errors import FlatstepError
 
 
 @dataclass
@@ -33,4 +34,6 @@ class Guard:
         self._limits.check_time(time.monotonic() - self.start)
         if least and self._limits.max_cost is not None:
             paid = [self.tariff.required_cost(usage) for usage in self.log.usages]
+            if not all(attempt.usage or attempt.is_built_in for attempt in self.log.attempts):
+                raise FlatstepError("max_cost needs each Proposal to have a usage with its cost.")
             self._limits.check_cost(paid, self.tariff.required_cost(least))

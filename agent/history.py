@@ -45,7 +45,9 @@ def runs_of(stored: StoredWorkload, own_folder: Path | None) -> Iterator[RunLog]
     for file in sorted(stored.root.glob("runs/*/events.jsonl"), reverse=True):
         with contextlib.suppress(FlatstepError, OSError):
             started = RunLog.open(file.parent, first_line_only=True).started
-            if (started.target, started.name) == (str(stored.target), stored.name) and file.parent != own_folder:
+            if (started.target, started.name) == (str(stored.target), stored.name) and not (
+                own_folder and file.parent.samefile(own_folder)
+            ):
                 yield RunLog.open(file.parent)
                 found += 1
         if found == _RUNS_READ:

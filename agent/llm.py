@@ -8,8 +8,8 @@ from agent.prompt import Prompter
 from agent.proposal import Context, Proposal
 from agent.providers.exchange import Request
 from agent.providers.retrying import Retrier
+from agent.run_log import RunLog
 from agent.usage import Tariff, Usage
-from flatten.redaction import redact
 
 
 class LLM:
@@ -26,13 +26,20 @@ class LLM:
         effort = None if options.effort == "default" else options.effort
         request = Request(prompt.parts, prompt.output_tokens, effort, options.llm_timeout)
         log.write(log.next_number, "prompt.md", request.text)
-        context.status(f"Asking {redact(self._name)}, with a prompt of about {prompt.tokens:,} tokens")
+        context.status(f"Asking {self._name}, with a prompt of about {prompt.tokens:,} tokens")
         reply = self._retrier.ask(
             request,
-            on_waste=lambda usage: log.append(Wasted(usage=self._priced(usage))),
+            on_waste=lambda usage: log.append(Wasted(usage=self._priced(_with_unseen_reasoning(usage, log)))),
             check_limits=lambda: self._check_limits(Usage(input_tokens=prompt.tokens)),
         )
-        return Proposal(reply.text, self._name, problem=reply.problem, usage=self._priced(reply.counted(request)))
+        usage = reply.counted(request) if reply.is_whole else _with_unseen_reasoning(reply.counted(request), log)
+        return Proposal(reply.text, self._name, problem=reply.problem, usage=self._priced(usage))
 
     def _priced(self, usage: Usage) -> Usage:
         return usage.model_copy(update={"cost": self._tariff.cost(usage)})
+
+
+def _with_unseen_reasoning(usage: Usage, log: RunLog) -> Usage:
+    """A stream that ends early does not say what it has used, so it is taken for the longest so far."""
+    longest = max([usage.output_tokens, *(each.output_tokens for each in log.usages)])
+    return usage.model_copy(update={"output_tokens": longest, "estimated": True})

@@ -3,10 +3,10 @@
 import contextlib
 
 from agent.edits import BadReply
-from agent.edits.merging import merge
+from agent.edits.merging import bases_of, merge
 from agent.history import before_and_after, is_near_miss
 from agent.proposal import Context, Proposal
-from agent.run_log import NEAR_MISSES
+from agent.run_log import NEAR_MISSES, Attempt, RunLog
 
 _MOST = 8
 
@@ -17,10 +17,12 @@ class NearMisses:
         log = context.log
         if not log.attempts or log.attempts[-1].is_built_in or not is_near_miss(log.attempts[-1]):
             return None
-        lines, chosen = context.incumbent.sources[0].split("\n"), []
-        for attempt in [each for each in log.attempts if is_near_miss(each) and each.source != NEAR_MISSES][::-1][
-            :_MOST
-        ]:
+        spent = {n for each in log.attempts if each.promoted for n in _bases(log, each)}
+        misses = [each for each in log.attempts if is_near_miss(each) and each.source != NEAR_MISSES]
+        lines, chosen = context.incumbent.sources[0].split("\n"), list[Attempt]()
+        for attempt in [each for each in reversed(misses) if each.number not in spent][:_MOST]:
+            if any(attempt.number in _bases(log, later) for later in chosen):
+                continue
             with contextlib.suppress(BadReply):
                 merged = merge(lines, *before_and_after(log, attempt.number), f"Attempt {attempt.number}")
                 chosen += [attempt] * (merged != lines)
@@ -29,3 +31,7 @@ class NearMisses:
             return None
         numbers = ", ".join(str(attempt.number) for attempt in chosen)
         return Proposal(f"BASE: {numbers}\n", NEAR_MISSES, "; ".join(attempt.idea for attempt in reversed(chosen)))
+
+
+def _bases(log: RunLog, attempt: Attempt) -> list[int]:
+    return bases_of(log.read(attempt.number, "reply.md"))

@@ -33,7 +33,7 @@ from flatten.errors import FlatstepError
 from flatten.launcher import Say
 from flatten.nodes import Nodes
 from flatten.rank_files import RankFiles
-from flatten.redaction import REDACTED, redact
+from flatten.redaction import REDACTED, redact, redact_typed
 from flatten.session import Session
 from flatten.settings import Settings
 from flatten.stored import StoredWorkload
@@ -87,7 +87,7 @@ class Optimizer:
         with ExitStack() as stack:
             session = self._session = stack.enter_context(Session(stored, say, Gate.PRELOADS + Rewrites.PRELOADS))
             reason = f"{type(proposer).__name__} proposes" if proposer else chosen.reason
-            say(redact(f"Optimizing {stored}. LLM: {chosen.llm} ({reason})"))
+            say(redact_typed(f"Optimizing {stored}. LLM: {chosen.llm} ({reason})"))
             self.gate = (Gate if _resumed else open_gate)(session, chosen.gate_options)
             self._incumbent = session.read(stored.optimized)
             say(describe_gate(self.gate))
@@ -98,7 +98,7 @@ class Optimizer:
         self._prompter = Prompter(session, self.gate, self._history, chosen.templates, options, self._profiler.of)
         self._guard = Guard(self.log, chosen.tariff, self._start, has_llm=bool(provider or proposer))
         if provider:
-            retrier = Retrier(chosen.llm, provider, options.retries, say)
+            retrier = Retrier(redact_typed(chosen.llm), provider, options.retries, say)
             proposer = LLM(retrier, self._prompter, options, self._guard.check_request)
         self._proposers: list[Proposer] = [Rewrites(session)] if rewrites else []
         self._proposers += [NearMisses(), proposer] if proposer else []
@@ -205,7 +205,7 @@ class Optimizer:
             if problem.rest:
                 log.write(number, "partial.diff", incumbent.diff(problem.rest))
             advice = f'\n"BASE: {number}" brings back the edits that did apply.' if problem.rest else ""
-            raise Rejection("bad_reply", f"{problem}{advice}") from None
+            raise Rejection(problem.verdict, f"{problem}{advice}") from None
         log.write(number, "patch.diff", patch)
         return candidate
 
@@ -224,7 +224,8 @@ class Optimizer:
         session, stored, chosen = self._session, self._session.stored, self._chosen
         self.log = resumed or RunLog.create(stored.root / "runs")
         self.log.on_event = on_event
-        choices: dict[str, Any] = {"llm": chosen.llm, "base_url": chosen.base_url, "rewrites": rewrites}
+        choices: dict[str, Any] = {"llm": redact_typed(chosen.llm), "rewrites": rewrites}
+        choices["base_url"] = chosen.base_url and redact_typed(chosen.base_url)
         choices |= {"options": chosen.gate_options, "llm_options": chosen.llm_options, "limits": chosen.limits}
         choices |= {"nodes": stored.nodes, "conditions": self.gate.survey.conditions}
         if resumed:
@@ -245,7 +246,10 @@ class Optimizer:
         last = log.attempts[-1] if log.attempts else None
         is_cut_short = last and last.verdict == "faster" and not last.promoted
         if last and is_cut_short and last.digest == self._incumbent.digest:
-            self._log_promotion(self._session.repository.last_commit(stored.optimized))
+            repository, files = self._session.repository, self._incumbent.contents(stored.optimized)
+            if repository.has_changes(list(files)):  # the machine went down between writing and committing
+                repository.commit(files, f"Speed up {stored} {last.speedup:.3f}x: {last.idea}")
+            self._log_promotion(repository.last_commit(stored.optimized))
         elif log.incumbent_digest != self._incumbent.digest or log.started.settings.differences(stored.settings):
             raise FlatstepError(f"{stored} has changed since {log.folder} stopped. Start a new run.")
         elif last and is_cut_short:

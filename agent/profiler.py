@@ -7,6 +7,7 @@ from agent.events import Profiled
 from agent.run_log import RunLog
 from bench.gate import Gate
 from flatten.rank_files import RankFiles
+from flatten.workers.team import TeamFailure
 
 
 @dataclass
@@ -20,6 +21,9 @@ class Profiler:
             if isinstance(event, Profiled) and event.digest == files.digest:
                 return event.text
         self.status("Profiling the incumbent")
-        text = self.gate.profile(files)
+        try:
+            text = self.gate.profile(files)
+        except TeamFailure as failure:  # no reason to end the run
+            text = f"It could not be profiled. {failure}"
         self.log.append(Profiled(digest=files.digest, text=text))
         return text

@@ -55,7 +55,7 @@ def replay(log: RunLog, root: Path, options: GateOptions, nodes: Nodes, say: Say
             try:
                 gate = Gate(session, options)
             except Stale as stale:
-                raise Diverged(stale.finding) from None
+                raise (Diverged if stale.is_mismatch else FlatstepError)(stale.finding) from None
             results: dict[tuple[str, str], Result] = {}
             for attempt in log.attempts:
                 if attempt.digest is None:  # the reply gave no candidate
@@ -71,9 +71,10 @@ def replay(log: RunLog, root: Path, options: GateOptions, nodes: Nodes, say: Say
                 result = results[pair] = results.get(pair) or gate.judge(incumbent, candidate)
                 yield Replayed(attempt, result, _divergence(attempt.result, result))
                 if attempt.promoted and result.verdict not in BYTE_EQUAL:
-                    stop = FlatstepError if result.verdict in ("timeout", "over_memory") else Diverged
+                    stop = Diverged if result.verdict == "mismatch" else FlatstepError
                     raise stop(
-                        f"Attempt {attempt.number} was promoted and now ends in {result.verdict}, so the replay stops."
+                        f"Attempt {attempt.number} was promoted, and now stops the replay as {result.verdict}.\n"
+                        f"{result.feedback}"
                     )
                 if attempt.promoted:
                     incumbent = replace(candidate, header=f"{attempt.header}\n{incumbent.header}")
@@ -98,7 +99,7 @@ class Diverged(Exception):
 
 
 def _divergence(old: Result, new: Result) -> str | None:
-    if old.verdict in BYTE_EQUAL and new.verdict in ("mismatch", "crash", "refused"):
+    if old.verdict in BYTE_EQUAL and new.verdict == "mismatch":
         return f"it was byte-equal, and now: {new.feedback}"
     if old.verdict == "mismatch" and new.verdict in BYTE_EQUAL:
         return "it was a mismatch, and now it is byte-equal"

@@ -114,7 +114,7 @@ class RunLog:
 
     @classmethod
     def open(cls, folder: Path, first_line_only: bool = False) -> "RunLog":
-        log = cls(folder.resolve())
+        log = cls(Path(os.path.normpath(folder.absolute())))  # runs/ may be a link to other storage
         if not log._file.is_file():
             raise FlatstepError(f"{folder} is not a run: it has no events.jsonl.")
         # What follows the last newline is a line that a kill cut short.

@@ -27,9 +27,9 @@ _CLOCK_TOLERANCE_S = 2e-4
 class Stale(FlatstepError):
     """The stored files no longer do what eager does."""
 
-    def __init__(self, finding: str, restart: str) -> None:
+    def __init__(self, finding: str, restart: str, is_mismatch: bool) -> None:
         super().__init__(f"{finding}\nUndo that change, or move the old files to superseded/ and begin anew: {restart}")
-        self.finding = finding
+        self.finding, self.is_mismatch = finding, is_mismatch
 
 
 def open_gate(session: Session, options: GateOptions) -> "Gate":
@@ -105,7 +105,7 @@ class Gate:
         try:
             made = [self._run(None, files, self._generous_limits, not n) for n in range(runs or self.rule.runs)]
         except Rejection as rejection:
-            raise self._stale("optimized", str(rejection)) from None
+            raise self._stale("optimized", str(rejection), rejection.verdict == "mismatch") from None
         return self._result(self.rule.verdict([run.pairs for run in made]) or "inconclusive", made)
 
     def as_proven(self, files: RankFiles) -> RankFiles:
@@ -130,11 +130,11 @@ class Gate:
         self._generous_limits = Limits(10 * setup_s, 10 * setup_s)  # for code that is not on trial
         self._limits = Limits(call_s, setup_s, self.survey.growth_cap_bytes)
 
-    def _stale(self, which: str, feedback: str) -> Stale:
+    def _stale(self, which: str, feedback: str, is_mismatch: bool = False) -> Stale:
         stored = self._session.stored
         cause = "; ".join(self.changes) or "the model's code or the files have changed"
         finding = f"The {which} files of {stored} no longer do what eager does ({cause}).\n{feedback}"
-        return Stale(finding, stored.flatten_command("--restart"))
+        return Stale(finding, stored.flatten_command("--restart"), is_mismatch)
 
     def _run(self, reference: RankFiles | None, challenger: RankFiles, limits: Limits, is_first: bool) -> Run:
         with self._duel(reference, challenger, limits) as duel:

@@ -5,6 +5,10 @@ import re
 
 _NAME = re.compile(r"((^|_)(KEYS?|PAT)|API_?KEYS?|TOKEN|SECRETS?|PASSWORD|PASSWD|CREDENTIALS?|CUSTOM_HEADERS)(_|$)")
 _URL_PASSWORD = re.compile(r"(?<=://)([^/\s:@]*:[^/\s@]+|[^/\s:@]{20,})(?=@)")  # or a token as the user's name
+# In a command or a URL: NAME=value, a header, or a key of the providers' own form.
+_TYPED = re.compile(
+    r"(?i:(\b\w*(?:api[-_]?key|token|secret|password)(?:=|: )|bearer |[?&]key=)(['\"]?))[\w.+/=-]{8,}|\bsk-[\w-]{8,}"
+)
 _SHORTEST = 8  # a shorter value, such as "1" or "true", is no key and would match ordinary text
 
 REDACTED = "[redacted]"
@@ -21,3 +25,8 @@ def redact(text: str) -> str:
         if len(value) >= _SHORTEST:
             text = text.replace(value, REDACTED)
     return _URL_PASSWORD.sub(REDACTED, text)
+
+
+def redact_typed(text: str) -> str:
+    """The same for a command or an address, in which keys can be told by their form too. In code they cannot."""
+    return _TYPED.sub(lambda found: f"{found[1] or ''}{found[2] or ''}{REDACTED}", redact(text))

@@ -23,6 +23,7 @@ class Partial:
     """`cut_off`, `refused`, `broken` for a stream that just ends, `endless`, or the type of an error in the stream."""
 
 
+_AS = {"garbled": "broken", "garbled at the end": None}
 _WHOLE = (None, "cut_off", "refused")
 
 
@@ -89,11 +90,16 @@ def scripted_server(*script):
             stream = {"messages": _messages, "completions": _completions, "responses": _responses}[
                 self.path.split("/")[-1]
             ]
-            events = stream(reply, None) if isinstance(reply, str) else stream(reply.text, reply.ending)
+            events = (
+                stream(reply, None)
+                if isinstance(reply, str)
+                else stream(reply.text, _AS.get(reply.ending, reply.ending))
+            )
             body = "".join(
                 (f"event: {each['type']}\n" if "type" in each else "") + f"data: {json.dumps(each)}\n\n"
                 for each in events
             )
+            body += "event: message_delta\ndata: {no\n\n" * (getattr(reply, "ending", None) in _AS)
             self.answer(200, "text/event-stream", body)
             with contextlib.suppress(OSError):  # the client hangs up
                 while getattr(reply, "ending", None) == "endless":

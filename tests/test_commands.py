@@ -36,6 +36,7 @@ PROJECT = Path(__file__).parents[1]
         ("agent.loop --target cpu --base-url http://127.0.0.1:1", "needs --llm too"),
         ("agent.loop --target cpu --min-speedup 0.5", "Bad --min-speedup 0.5"),
         ("agent.loop --target cpu --max-time tomorrow", "such as 90m"),
+        ("agent.loop --target cpu --llm openai:m --base-url http://localhost:PORT", "takes an http"),
         ("agent.loop --target cpu --price 5", "INPUT,OUTPUT"),
         ("agent.loop --target cpu --prompts missing", "takes a folder"),
         ("agent.loop --target cpu --no-bench", "goes with --replay"),

@@ -8,7 +8,7 @@ from typing import Any
 from agent.edits.definitions import parse_definitions
 from agent.edits.matching import BadReply, Edit, Form
 from agent.edits.merging import Recall, parse_base
-from agent.edits.named_rewrite import parse_call
+from agent.edits.named_rewrite import is_call, parse_call
 from agent.edits.search_replace import parse_search_replace
 from agent.edits.unified_diff import parse_diff
 from flatten.rank_files import RankFiles, rank_file_name, split_header
@@ -35,7 +35,7 @@ def apply_reply(
 
     forms: list[Form] = [*_FORMS, partial(parse_call, rewriter)]
     forms += [partial(parse_base, recall)] if recall else []
-    edits, problems = _parse(_lines(reply), rank_file_name(incumbent.name, 0), forms), list[str]()
+    edits, problems = _parse(_lines(reply), rank_file_name(incumbent.name, 0), forms), list[BadReply]()
     if not edits:
         raise BadReply("The reply has no patch: no SEARCH/REPLACE block, diff or code block with definitions.")
     lines = incumbent.text.removesuffix("\n").split("\n")
@@ -43,11 +43,11 @@ def apply_reply(
         try:
             lines = edit(lines)
         except BadReply as problem:
-            problems.append(str(problem))
+            problems.append(problem)
     candidate = _carried_over(incumbent, lines)
     is_changed = candidate.sources[0].strip() != incumbent.sources[0].strip()
     if problems:
-        failure = BadReply("\n\n".join(problems[:_PROBLEMS_TOLD]))
+        failure = BadReply("\n\n".join(map(str, problems[:_PROBLEMS_TOLD])), problems[0].verdict)
         failure.rest = candidate if is_changed else None
         raise failure
     if not is_changed:
@@ -76,10 +76,25 @@ def _lines(reply: str) -> list[str]:
     return _THINKING.sub("", reply.removeprefix("\ufeff")).replace("\r\n", "\n").split("\n")
 
 
+def _fail(problem: BadReply, _lines: list[str]) -> list[str]:
+    raise problem
+
+
+def _after_block(lines: list[str], start: int) -> int:
+    """Where to read on after an edit that is malformed."""
+    if is_call(lines[start]):
+        return start + 1
+    ends = (i for i in range(start + 1, len(lines)) if re.match(r"\s*(```|~~~|>{5,9} ?REPLACE)", lines[i]))
+    return next(ends, len(lines)) + 1
+
+
 def _parse(lines: list[str], file_name: str, forms: list[Form]) -> list[Edit]:
-    edits, position = [], 0
+    edits, position = list[Edit](), 0
     while position < len(lines):
-        found = next(filter(None, (form(lines, position, file_name) for form in forms)), None)
+        try:
+            found = next(filter(None, (form(lines, position, file_name) for form in forms)), None)
+        except BadReply as problem:  # the edits after it can still be built on
+            found = [partial(_fail, problem)], _after_block(lines, position)
         new, position = found or ([], position + 1)
         edits += new
     return edits

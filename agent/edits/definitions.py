@@ -6,7 +6,7 @@ import textwrap
 from functools import partial
 
 from agent.edits.kernel_source import is_kernel_source, merge_kernels
-from agent.edits.matching import ELISION, BadReply, Edit, check_heading
+from agent.edits.matching import CLOSED, ELISION, BadReply, Edit, check_heading
 from agent.edits.merging import is_base
 from agent.edits.named_rewrite import is_call
 from agent.edits.search_replace import SEARCH
@@ -14,6 +14,7 @@ from agent.edits.unified_diff import is_file_header
 from flatten.rank_files import CONSTANTS_BEGIN
 
 _FENCE = re.compile(r"\s*(`{3,}|~{3,})\s*([\w+]*).*")
+_CPP = ("c", "cc", "cpp", "c++", "cxx", "h", "hpp")
 _DEFINES = re.compile(r"^(def |class |import |from \S+ import |[A-Z][A-Z0-9_]* = |\w+ = \w+\.kernel\()", re.M)
 
 
@@ -24,22 +25,35 @@ def parse_definitions(lines: list[str], start: int, file_name: str) -> tuple[lis
     closings = (i for i in range(start + 1, len(lines)) if lines[i].strip().startswith(fence[1]))
     end = next(closings, len(lines))
     inside = range(start + 1, end)
-    if any(_starts_another_form(lines, i) for i in inside):
-        if end < len(lines):
-            lines[end] = "." * 3  # the block is another form's, and its closing fence must not open a new one
-        return None
     code = textwrap.dedent("\n".join(lines[start + 1 : end]))
     what, language = f"The code block at line {start + 1} of the reply", fence[2].lower()
-    is_cpp = language in ("c", "cc", "cpp", "c++", "cxx") or (not language and code.startswith('extern "C"'))
-    if not (is_kernel_source(code) if is_cpp else language in ("", "py", "python", "python3")):
+    if language == "diff" or code.startswith(("--- ", "@@")):  # it may be indented, as in a list
+        margin = lines[start][: lines[start].index(fence[1])]
+        if all(line.startswith(margin) or not line.strip() for line in lines[start + 1 : end]):
+            lines[start + 1 : end] = [line[len(margin) :] for line in lines[start + 1 : end]]
+    if language in ("markdown", "md"):  # a wrapping of the whole reply
+        end = max((i for i in range(start, len(lines)) if lines[i].strip() == fence[1]), default=len(lines))
+    if language in ("markdown", "md") or any(_starts_another_form(lines, i) for i in inside):
+        if end < len(lines):
+            lines[end] = CLOSED  # the block is another form's, and its closing fence must not open a new one
+        return None
+    is_python = language.startswith("py") or bool(_DEFINES.search(code) and not code.startswith('extern "C"'))
+    is_cpp = language in _CPP or (not is_python and 'extern "C"' in code)
+    if is_cpp and not is_kernel_source(code):
         return [], end + 1
     if not is_cpp and not _DEFINES.search(code):
         return [partial(_merge_if_known, code=code)], end + 1
     if end == len(lines):
         raise BadReply(f"{what} is never closed.")
     check_heading(lines, start, file_name)
-    if is_cpp:
-        return [partial(merge_kernels, code=code, file_name=file_name, what=what)], end + 1
+    return [
+        partial(merge_kernels, file_name=file_name, code=code, what=what)
+        if is_cpp
+        else partial(_apply, code=code, what=what)
+    ], end + 1
+
+
+def _apply(lines: list[str], code: str, what: str) -> list[str]:
     try:
         tree = ast.parse(code)
     except (SyntaxError, ValueError) as error:
@@ -48,8 +62,8 @@ def parse_definitions(lines: list[str], start: int, file_name: str) -> tuple[lis
     if is_elided or ELISION.search(code):
         raise BadReply(f"{what} leaves code out. Write each function whole, or use SEARCH/REPLACE.")
     if CONSTANTS_BEGIN in code and "step" in map(_name, tree.body):
-        return [lambda _: code.split("\n")], end + 1
-    return [partial(_merge, code=code, tree=tree)], end + 1
+        return code.split("\n")
+    return _merge(lines, code, tree)
 
 
 def _starts_another_form(lines: list[str], at: int) -> bool:

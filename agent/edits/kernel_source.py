@@ -10,12 +10,17 @@ from flatten.kit import library_lines
 from flatten.kit.library import INCLUDE
 
 _INERT = re.compile(r'//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"|\'(?:\\.|[^\'\\\n])\'', re.S)
+_DECLARES = re.compile(r'extern "C"|^(constexpr|static|inline|typedef|struct|template|namespace|#define)\b', re.M)
+_SCOPE = re.compile(r"(extern|namespace[\s\w]*?)\s*\{")
+_CONDITIONAL = re.compile(r"\s*#\s*(if|el|endif|pragma|undef)")
 _DIRECTIVE = re.compile(r"\s*#(?:\\\n|[^\n])*")
 _NOT_THE_NAME = re.compile(r"__attribute__\s*\(\(.*?\)\)(?!\))|alignas\s*\([^)]*\)|template\s*<[^>]*>|\[[^\]]*\]", re.S)
 
 
 class _Definition(NamedTuple):
     name: str
+    parameters: str
+    """Their types."""
     start: int
     stop: int
     is_function: bool
@@ -23,13 +28,13 @@ class _Definition(NamedTuple):
 
 def is_kernel_source(code: str) -> bool:
     """Whether the block is whole definitions, and not lines that the prose talks about."""
-    return 'extern "C"' in code or any(each.is_function for each in _definitions(code))
+    return bool(_DECLARES.search(code)) or any(each.is_function for each in _definitions(code))
 
 
 def merge_kernels(lines: list[str], code: str, file_name: str, what: str) -> list[str]:
     code = code.replace(INCLUDE, "")
     given = list(_definitions(code))
-    if _blanked(code)[given[-1].stop if given else 0 :].strip():
+    if not given or _blanked(code)[given[-1].stop :].strip():
         raise BadReply(f"{what} ends within a definition, or its braces do not match.")
     if ELISION.search(code) or re.search(r"^\s*\.\.\.\s*$", code, re.M):
         raise BadReply(f"{what} leaves code out. Write each function whole, or use SEARCH/REPLACE.")
@@ -39,18 +44,25 @@ def merge_kernels(lines: list[str], code: str, file_name: str, what: str) -> lis
     sources = list(re.finditer(rf"'''\s*{re.escape(INCLUDE)}\n(.*?)'''", text, re.S))
     if not sources:
         raise BadReply(f"{what} has no place: the file's C++ is not in r''' quotes. Use SEARCH/REPLACE.")
-    names = {each.name for each in given}
-    found = max(sources, key=lambda source: len(names & {each.name for each in _definitions(source[1])}))
+    names = {each.name for each in _members(code)}
+    found = max(sources, key=lambda source: len(names & {each.name for each in _members(source[1])}))
     source = found[1]
-    present = {each.name: each for each in _definitions(source)}
+    present = list(_members(source))
     # What is new goes before the first of the replaced definitions that follow it, which may need it.
     slot, changes = len(source.rstrip()), []
     for each in reversed(given):
-        old = present.pop(each.name, None)
-        slot = min(slot, old.start) if old else slot
-        changes.append((*((old.start, old.stop) if old else (slot, slot)), code[each.start : each.stop].strip()))
+        members = list(_members(code, each.start, each.stop))
+        olds = [old for member in members if (old := _replaced(member, present, list(_members(code))))]
+        present = [other for other in present if other not in olds]
+        new = code[each.start : each.stop].strip()
+        if olds and members == [each]:  # it takes the old one's place, in whatever block that is
+            changes.append((olds[0].start, olds[0].stop, new))
+        tops = [top.start for top in _definitions(source) for old in olds if top.start <= old.start < top.stop]
+        slot = min([slot, *tops])
+        if not (olds and members == [each]):
+            changes += [*((old.start, old.stop, "") for old in olds), (slot, slot, new)]
     for start, stop, new in sorted(changes, key=lambda change: (-change[0], -change[1])):
-        source = f"{source[:start]}\n\n{new}{source[stop:]}"
+        source = source[:start] + (new and f"\n\n{new}") + source[stop:]
     return f"{text[: found.start(1)]}\n{source.strip()}\n{text[found.end(1) :]}".split("\n")
 
 
@@ -75,18 +87,41 @@ def _blanked(code: str) -> str:
     return _INERT.sub(lambda found: re.sub(r"[^\n]", " ", found[0]), code)
 
 
-def _definitions(code: str) -> Iterator[_Definition]:
+def _replaced(new: _Definition, present: list[_Definition], given: list[_Definition]) -> _Definition | None:
+    """Of overloads, the one with the same parameters. A lone function may change its parameters."""
+    same = [each for each in present if new.name and each.name == new.name]
+    is_lone = len(same) == 1 == sum(each.name == new.name for each in given)
+    return same[0] if is_lone else next((each for each in same if each.parameters == new.parameters), None)
+
+
+def _members(code: str, start: int = 0, stop: int | None = None) -> Iterator[_Definition]:
+    """The definitions, with those inside `extern "C" {}` and namespaces in place of these."""
+    bare = _blanked(code)
+    for each in _definitions(code, start, stop):
+        if bare[each.start : each.stop].strip() and _SCOPE.match(bare[each.start : each.stop].strip()):
+            yield from _members(code, bare.index("{", each.start) + 1, bare.rindex("}", each.start, each.stop))
+        else:
+            yield each
+
+
+def _definitions(code: str, start: int = 0, limit: int | None = None) -> Iterator[_Definition]:
     """What stands at the top level. Each starts where the last one stops, and so has the comments above it."""
-    bare, start = _blanked(code), 0
+    bare = _blanked(code)[:limit]
     while stop := _end(bare, start):
-        head = re.split(r"[{=;]", _NOT_THE_NAME.sub("", bare[start:stop]))[0].strip()
-        words = re.findall(r"\w+", head.partition("(")[0])
-        is_function = len(words) > 1 and "(" in head and bare[stop - 1] == "}"
-        # A prototype or a directive is known by its text, so that it replaces no function.
-        is_named = words and not head.startswith("#") and (is_function or "(" not in head)
-        comment = re.match(r"[ \t]*//[^\n]*", code[stop:])
+        text = bare[start:stop].strip()
+        head = re.split(r"[{=;]", _NOT_THE_NAME.sub("", text))[0].strip()
+        before, _, parameters = head.partition("(")
+        words = re.findall(r"\w+", before)
+        is_function = len(words) > 1 and "(" in head and text.endswith("}")
+        if _CONDITIONAL.match(text) or not words:
+            name = ""  # it replaces nothing
+        elif head.startswith("#") or ("(" in head and not is_function):  # a prototype is known by its text
+            name = f"#{words[1]}" if words[0] == "define" and words[1:] else code[start:stop].strip()
+        else:
+            name = words[-1]
+        comment = re.match(r"[ \t]*//[^\n]*", code[stop:limit])
         stop += comment.end() if comment else 0
-        yield _Definition(words[-1] if is_named else code[start:stop].strip(), start, stop, is_function)
+        yield _Definition(name, re.sub(r"\s|\b\w+\s*(?=[,)])", "", parameters), start, stop, is_function)
         start = stop
 
 

@@ -5,14 +5,20 @@ import re
 from collections.abc import Callable
 from pathlib import PurePosixPath
 
+from bench.result import Verdict
 from flatten.rank_files import RankFiles
 
 Edit = Callable[[list[str]], list[str]]
 Form = Callable[[list[str], int, str], tuple[list[Edit], int] | None]
 """Given a reply's lines, a position and the file's name: the edits that start there, and where they end."""
 
+CLOSED = "..."
+"""Takes the place of a closing fence that has been dealt with."""
+
+# A comment that is an ellipsis, starts with one, or speaks of the rest of the code.
 ELISION = re.compile(
-    r"^\s*(#|//|/\*)\s*\(?((\.\.\.|…|(the )?rest ).*(unchanged|same|existing|as before)|(\.\.\.|…)\)?\s*(\*/)?$)",
+    r"^\s*(#|//|/\*)\s*\(?((\.\.\.|…)\)?\s*(\*/)?$|(\.\.\.|…|(the )?rest (of (the|this) )?(code|function|file|body|is))"
+    r".*\b(unchanged|same|existing|as before))",
     re.I | re.M,
 )
 
@@ -29,6 +35,11 @@ class BadReply(Exception):
     rest: RankFiles | None = None
     """The files with those of the reply's edits that did apply."""
 
+    def __init__(self, feedback: str, verdict: Verdict = "bad_reply") -> None:
+        """The verdict is the gate's where it rejected the edits before a rewrite."""
+        super().__init__(feedback)
+        self.verdict: Verdict = verdict
+
 
 def replace_lines(lines: list[str], old: list[str], new: list[str], what: str) -> list[str]:
     for normal in _LOOSER:
@@ -43,10 +54,15 @@ def replace_lines(lines: list[str], old: list[str], new: list[str], what: str) -
             start = starts[0]
             return [*lines[:start], *_reindent(new, old, lines[start : start + len(old)]), *lines[start + len(old) :]]
     text, part = "\n".join(lines), "\n".join(old)
-    if text.count(part) == 1:  # it starts or ends within a line
-        return text.replace(part, "\n".join(new)).split("\n")
-    if part in text:
-        starts = [text.count("\n", 0, found.start()) for found in re.finditer(re.escape(part), text)]
+    # It may start or end within a line, but not within a word or a number.
+    pattern = (
+        r"(?<!\w)" * bool(re.match(r"\w", part)) + re.escape(part) + r"(?!\w|\.\d)" * bool(re.search(r"\w\Z", part))
+    )
+    matches = list(re.finditer(pattern, text))
+    if len(matches) == 1:
+        return (text[: matches[0].start()] + "\n".join(new) + text[matches[0].end() :]).split("\n")
+    if matches:
+        starts = [text.count("\n", 0, found.start()) for found in matches]
         raise BadReply(f"{what} matches in {len(starts)} places. Quote enough to match once.{_around(lines, starts)}")
     raise BadReply(f"{what} matches nothing. {_nearest(lines, old)}")
 

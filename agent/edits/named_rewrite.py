@@ -24,7 +24,7 @@ def parse_call(rewriter: Rewriter, lines: list[str], start: int, _file_name: str
     found = _CALL.fullmatch(lines[start])
     if not found:
         return None
-    text = found["call"].strip(" \t*`.")
+    text = re.sub(r"\s+(\(\w+ [\w ,]*\)|[-:] .*)$", "", found["call"].strip(" \t*`.")).strip("`")  # without an aside
     try:
         match ast.parse(text, mode="eval").body:
             case ast.Name(name):

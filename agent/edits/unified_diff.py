@@ -2,7 +2,7 @@
 
 import re
 
-from agent.edits.matching import BadReply, Edit, replace_lines, require_own_file
+from agent.edits.matching import CLOSED, BadReply, Edit, replace_lines, require_own_file
 
 
 def parse_diff(lines: list[str], start: int, file_name: str) -> tuple[list[Edit], int] | None:
@@ -18,7 +18,8 @@ def parse_diff(lines: list[str], start: int, file_name: str) -> tuple[list[Edit]
         end = position + 1
         while end < len(lines) and lines[end][:1] in ("", " ", "+", "-", "\\") and not is_file_header(lines, end):
             end += 1
-        edits.append(_hunk(lines[position], lines[position + 1 : end], position + 1))
+        is_open = lines[end : end + 1] != [CLOSED]
+        edits.append(_hunk(lines[position], lines[position + 1 : end], position + 1, is_open))
         position = end
     return (edits, position) if edits else None
 
@@ -27,7 +28,7 @@ def is_file_header(lines: list[str], at: int) -> bool:
     return lines[at].startswith("--- ") and "".join(lines[at + 1 : at + 2]).startswith("+++ ")
 
 
-def _hunk(header: str, body: list[str], reply_line: int) -> Edit:
+def _hunk(header: str, body: list[str], reply_line: int, is_open: bool) -> Edit:
     while body and not body[-1]:
         body = body[:-1]
     old = [line[1:] for line in body if line[:1] in ("", " ", "-")]
@@ -41,6 +42,14 @@ def _hunk(header: str, body: list[str], reply_line: int) -> Edit:
         at = int(stated[1]) - 1 if stated else -1
         if at >= 0 and lines[at : at + len(old)] == old:
             return [*lines[:at], *new, *lines[at + len(old) :]]
-        return replace_lines(lines, old, new, what)
+        try:
+            return replace_lines(lines, old, new, what)
+        except BadReply:  # outside a fence, a list in the prose below looks like more of the hunk
+            if not (is_open and "" in body):
+                raise
+            cut = len(body) - 1 - body[::-1].index("")
+            if not all(line.startswith("- ") for line in body[cut + 1 :]):
+                raise
+            return _hunk(header, body[:cut], reply_line, is_open)(lines)
 
     return edit

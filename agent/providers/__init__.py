@@ -1,6 +1,7 @@
 """Who answers a prompt: `anthropic:MODEL`, `openai:MODEL` or `command:CMD`. Each is a module with `connect`."""
 
 import os
+import re
 from importlib import import_module
 
 from agent.providers.exchange import Provider
@@ -8,6 +9,7 @@ from flatten.errors import FlatstepError, did_you_mean
 
 NONE = "none"
 
+_ADDRESS = re.compile(r"https?://([^/\s]*@)?([\w.-]+|\[[\w:]+\])(:\d{1,5})?([/?]\S*)?")
 _KEYS = {"anthropic": ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"), "openai": ("OPENAI_API_KEY",)}
 _DEFAULT_MODELS = {"anthropic": "claude-opus-5-6", "openai": "gpt-6.2-sol"}
 _MODULES = {"anthropic": "anthropic_api", "openai": "openai_api", "command": "command"}
@@ -29,7 +31,7 @@ def choose_llm(llm: str | None, base_url: str | None, needs_key: bool = True) ->
             f"Unknown --llm {llm!r}.{did_you_mean(kind, _MODULES)} "
             "Give anthropic:MODEL, openai:MODEL, command:CMD or none."
         )
-    if base_url and (kind not in _KEYS or not base_url.startswith(("http://", "https://"))):
+    if base_url and (kind not in _KEYS or not _ADDRESS.fullmatch(base_url)):
         raise FlatstepError("--base-url takes an http:// or https:// address, and goes with anthropic: or openai:.")
     if kind == NONE:
         return NONE, "only the built-in rewrites run"

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from json import JSONDecodeError
 from typing import Any
 
 import anthropic
@@ -22,7 +23,7 @@ _PROBLEMS = {
 class Anthropic:
     client: anthropic.Anthropic
     model: str
-    failures = (anthropic.APIError, httpx2.TransportError)
+    failures = (anthropic.APIError, httpx2.RequestError, JSONDecodeError)
 
     def ask(self, request: Request, reply: Reply) -> None:
         blocks: list[Any] = [{"type": "text", "text": part} for part in request.parts if part.strip()]
@@ -32,7 +33,7 @@ class Anthropic:
         if request.effort and request.effort != "none":
             effort = "low" if request.effort == "minimal" else request.effort
             options |= {"thinking": {"type": "adaptive"}, "output_config": {"effort": effort}}
-        stop_reason, counts = None, {}
+        counts: dict[str, Any] = {}
         with self.client.messages.create(
             model=self.model,
             messages=[{"role": "user", "content": blocks}],
@@ -49,12 +50,14 @@ class Anthropic:
                 elif event.type == "content_block_delta" and event.delta.type == "thinking_delta":
                     reply.reasoning.append(event.delta.thinking)
                 elif event.type == "message_delta":
-                    stop_reason = event.delta.stop_reason
+                    reply.is_whole, reply.problem = (
+                        bool(event.delta.stop_reason),
+                        _PROBLEMS.get(str(event.delta.stop_reason)),
+                    )
                     counts |= event.usage.model_dump(exclude_none=True, warnings=False) if event.usage else {}
                 reply.usage = _usage(counts)
-        if stop_reason is None:
+        if not reply.is_whole:
             raise BrokenStream("the stream ended without a stop reason")
-        reply.problem = _PROBLEMS.get(stop_reason)
 
 
 def _usage(counts: dict[str, Any]) -> Usage:

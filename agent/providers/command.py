@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from agent.providers.exchange import Reply, Request
 from flatten.errors import FlatstepError
-from flatten.redaction import redact
+from flatten.redaction import redact_typed
 from flatten.workers.child import die_with_parent
 
 
@@ -37,12 +37,14 @@ class Command:
                     os.killpg(shell.pid, signal.SIGKILL)
                 if isinstance(error, subprocess.TimeoutExpired):
                     limit = f"--llm-timeout, {request.timeout_s:g} s"
-                    raise FlatstepError(redact(f"The command {self.command!r} took more than {limit}.")) from None
+                    raise FlatstepError(redact_typed(f"The command {self.command!r} took more than {limit}.")) from None
                 raise
         text, errors = (data.decode(errors="replace") for data in outputs)
         if shell.returncode:
-            raise FlatstepError(redact(f"The command {self.command!r} exited with {shell.returncode}. {errors[-500:]}"))
-        reply.pieces.append(text)
+            raise FlatstepError(
+                redact_typed(f"The command {self.command!r} exited with {shell.returncode}. {errors[-500:]}")
+            )
+        reply.pieces, reply.is_whole = [text], True
 
 
 def connect(command: str, base_url: str | None) -> Command:

@@ -18,7 +18,7 @@ class _Limited(httpx2.SyncByteStream):
         for chunk in self._stream:
             yield chunk
             if time.monotonic() > end:
-                raise httpx2.ReadTimeout(f"the reply took more than --llm-timeout, {self._seconds:g} s")
+                raise httpx2.ReadTimeout("the reply took too long")
 
     def close(self) -> None:
         self._stream.close()

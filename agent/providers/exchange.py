@@ -32,6 +32,8 @@ class Reply:
     """Why the text is not a whole answer: it was cut off, or refused."""
     usage: Usage = field(default_factory=Usage)
     has_begun: bool = False
+    is_whole: bool = False
+    """Whether its stop reason has come."""
     reasoning: list[str] = field(default_factory=list)
 
     @property

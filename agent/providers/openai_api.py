@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from json import JSONDecodeError
 from typing import Any
 
 import httpx2
@@ -11,13 +12,15 @@ from agent.providers import deadline
 from agent.providers.exchange import CUT_OFF, REFUSED, BrokenStream, Reply, Request
 from agent.usage import Usage
 
+_PROBLEMS = {"length": CUT_OFF, "content_filter": REFUSED}
+
 
 @dataclass
 class OpenAI:
     client: openai.OpenAI
     model: str
     use_responses: bool
-    failures = (openai.APIError, httpx2.TransportError)
+    failures = (openai.APIError, httpx2.RequestError, JSONDecodeError)
 
     def ask(self, request: Request, reply: Reply) -> None:
         options = {"model": self.model, "timeout": deadline.timeout(request.timeout_s)}
@@ -45,12 +48,12 @@ class OpenAI:
                         raise BrokenStream(f"the response failed: {error}", error and {"code": error.code})
                     if details := response.incomplete_details:
                         reply.problem = REFUSED if details.reason == "content_filter" else CUT_OFF
+                    reply.is_whole = True
                     return
         raise BrokenStream("the stream ended before the response did")
 
     def _chat(self, request: Request, reply: Reply, options: dict[str, Any]) -> None:
         options |= {"reasoning_effort": request.effort} if request.effort else {}
-        finish_reason = None
         with self.client.chat.completions.create(
             messages=[{"role": "user", "content": request.text}],
             max_completion_tokens=request.max_output_tokens,
@@ -63,14 +66,14 @@ class OpenAI:
                 if usage := chunk.usage:
                     reply.usage = _usage(usage.prompt_tokens, usage.completion_tokens, usage.prompt_tokens_details)
                 for choice in chunk.choices or []:
-                    finish_reason = choice.finish_reason or finish_reason
+                    reply.is_whole |= bool(choice.finish_reason)
+                    reply.problem = reply.problem or _PROBLEMS.get(str(choice.finish_reason))
                     if delta := choice.delta:
                         reply.pieces.append(delta.content or "")
                         reply.reasoning.append(getattr(delta, "reasoning_content", None) or "")
                         reply.problem = REFUSED if delta.refusal else reply.problem
-        if finish_reason is None:
+        if not reply.is_whole:
             raise BrokenStream("the stream ended without a finish reason")
-        reply.problem = reply.problem or {"length": CUT_OFF, "content_filter": REFUSED}.get(finish_reason)
 
 
 def _usage(input_tokens: int | None, output_tokens: int | None, details: Any) -> Usage:

@@ -36,10 +36,16 @@ class Retrier:
 
         def once() -> Reply:
             check_limits()
-            reply = Reply()
+            reply, start = Reply(), time.monotonic()
             try:
                 self.provider.ask(request, reply)
-            except BaseException:
+            except BaseException as error:
+                if isinstance(error, failures) and reply.is_whole:  # only the end of the connection went wrong
+                    return reply
+                is_late = isinstance(error, failures) and time.monotonic() - start > request.timeout_s
+                if reply.has_begun and is_late:  # another try would take as long, and be paid for again
+                    reply.problem = f"The reply was cut off after --llm-timeout, {request.timeout_s:g} s."
+                    return reply
                 if reply.has_begun:
                     on_waste(reply.counted(request))
                 raise

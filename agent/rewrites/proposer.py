@@ -63,7 +63,7 @@ def call_by_name(
             gate.check(incumbent, files)
         return run_rewrite(session, files, name, arguments)
     except Rejection as rejection:
-        raise Rejection(rejection.verdict, f"With the edits before REWRITE: {name}: {rejection}") from None
+        raise BadReply(f"With the edits before REWRITE: {name}: {rejection}", rejection.verdict) from None
     except NotApplicable as reason:
         raise BadReply(f"The rewrite {name} does not apply: {reason}.") from None
 

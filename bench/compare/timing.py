@@ -15,6 +15,7 @@ from flatten.errors import FlatstepError
 from flatten.launcher import new_seed
 from flatten.proof import differing
 from flatten.session import Session
+from flatten.workers.team import TeamFailure
 
 PRELOADS = ("bench.worker.modes",)
 
@@ -120,12 +121,19 @@ class Race:
         if mode.startswith("compile"):
             result.graph_breaks = side.team.call("graph_breaks")[0]
         if profiles:
-            profiles.mkdir(parents=True, exist_ok=True)
-            result.profile, result.floor_share = side.profile(step_s)
-            for rank, trace in enumerate(side.team.call("chrome_trace")):
-                result.traces.append(str(profiles / f"{self._stored.name}_{mode}_rank{rank}.json"))
-                Path(result.traces[-1]).write_text(trace, "utf-8")
-            side.release()
+            try:
+                self._profile(mode, step_s, profiles)
+            except TeamFailure as failure:
+                result.profile = f"It could not be profiled. {failure}"
+
+    def _profile(self, mode: str, step_s: float, folder: Path) -> None:
+        side, result = self._sides[mode], self._results[mode]
+        folder.mkdir(parents=True, exist_ok=True)
+        result.profile, result.floor_share = side.profile(step_s)
+        for rank, trace in enumerate(side.team.call("chrome_trace")):
+            result.traces.append(str(folder / f"{self._stored.name}_{mode}_rank{rank}.json"))
+            Path(result.traces[-1]).write_text(trace, "utf-8")
+        side.release()
 
     def _figures(self, seconds: float, peak_bytes: int) -> Figures:
         tokens, peak_tflops = self._comparison.tokens_per_step, self._comparison.peak_tflops

@@ -30,6 +30,7 @@ def sweep_command(
     max_points: Annotated[int, typer.Option(min=1, help="A larger grid is refused.")] = MOST_POINTS,
     out: Annotated[Path | None, typer.Option(help="The folder of the results. Default: one in sweeps/.")] = None,
     restart: Annotated[bool, typer.Option("--restart", help="Set earlier results aside, and measure anew.")] = False,
+    retry_errors: Annotated[bool, typer.Option("--retry-errors", help="Measure points that crashed again.")] = False,
     root: flags.RootFlag = Path(),
     as_json: flags.JsonFlag = False,
 ) -> None:
@@ -48,5 +49,7 @@ def sweep_command(
         raise FlatstepError("Other threads take another launch of torchrun, so with --nnodes they need a sweep each.")
     method = Method(target=str(first.target), mode=mode, warmup=warmup, steps=steps, max_memory=cap_bytes)
     name = folder_name(first.name, method, [point.settings.model_dump() for point in points])
-    summary = run_sweep(points, list(axes), method, out or first.root / "sweeps" / name, timeout, restart, as_json)
+    summary = run_sweep(
+        points, list(axes), method, out or first.root / "sweeps" / name, timeout, restart, retry_errors, as_json
+    )
     flags.Output(as_json).result(summary)

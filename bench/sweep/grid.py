@@ -55,7 +55,7 @@ def workloads(grid: Grid, target: str, root: Path, flags: dict[str, Any]) -> lis
 
 def _read(item: str) -> dict[str, Any]:
     key, is_pair, values = item.partition("=")
-    if is_pair and not Path(item).is_file():
+    if is_pair and not item.lower().endswith(".toml"):
         return {key: [_value(spell_key(key), word.strip()) for word in values.split(",") if word.strip()]}
     if not Path(item).is_file():
         raise FlatstepError(f"--grid takes key=value,value or a TOML file, and there is no file {item}.")

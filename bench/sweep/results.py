@@ -95,7 +95,9 @@ class Results:
                 ) from None
 
     def find(self, settings: dict[str, Any], method: Method) -> Point | None:
-        return next((each for each in self.points if (each.settings, each.method) == (settings, method)), None)
+        return next(
+            (each for each in reversed(self.points) if (each.settings, each.method) == (settings, method)), None
+        )
 
     def append(self, point: Point) -> None:
         line = point.model_dump_json().encode() + b"\n"

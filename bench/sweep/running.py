@@ -22,6 +22,7 @@ def run_sweep(
     folder: Path,
     timeout_s: float,
     restart: bool,
+    retry_errors: bool,
     as_json: bool,
 ) -> dict[str, Any]:
     """Returns what `--json` prints."""
@@ -33,7 +34,7 @@ def run_sweep(
             if restart:
                 results.set_aside()
             results.read()
-            points = _measure(workloads, keys, method, results, measurer, console)
+            points = _measure(workloads, keys, method, results, measurer, console, retry_errors)
     except filelock.Timeout:
         raise FlatstepError(f"Another sweep is writing to {folder}.") from None
 
@@ -59,10 +60,12 @@ def _measure(
     results: Results,
     measurer: Measurer,
     console: Console,
+    retry_errors: bool,
 ) -> list[Point]:
     points = [results.find(each.settings.model_dump(mode="json"), method) for each in workloads]
+    points = [None if retry_errors and point and point.status == "error" else point for point in points]
     if done := sum(map(bool, points)):
-        console.print(f"Resuming: {done} of {len(points)} points are in {results.lines}. --restart measures them again")
+        console.print(f"Resuming: {done} of {len(points)} points are in {results.lines}. --restart measures all again")
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=console, refresh_per_second=1, redirect_stdout=False) as progress:
         task = progress.add_task("Sweeping", total=len(points), completed=done)

@@ -1,9 +1,10 @@
 """Read the stopwatch that the kernel kit builds into a rank file's libraries; see `stopwatch.h`."""
 
 import ctypes
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import ModuleType
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -26,10 +27,10 @@ class _CLap(ctypes.Structure):
 
 
 @contextmanager
-def kit_laps(module: ModuleType | None) -> Iterator[list[Lap]]:
-    """The list is filled on leaving."""
-    items = vars(module).values() if module else ()
-    libraries = [item.cdll for item in items if type(item).__name__ == "Library" and hasattr(item, "cdll")]
+def kit_laps() -> Iterator[list[Lap]]:
+    """The list is filled on leaving. Libraries are found in the process, wherever the file keeps them."""
+    paths = re.findall(r" (/.*/flatstep/\w{32}\.so)$", Path("/proc/self/maps").read_text(), re.M)
+    libraries = map(ctypes.CDLL, set(paths))
     switches = [each.switch_stopwatch for each in libraries if hasattr(each, "switch_stopwatch")]
     laps: list[Lap] = []
     found = ctypes.POINTER(_CLap)()

@@ -1,6 +1,9 @@
 """The host's time on each line of a rank file."""
 
+import linecache
+import re
 import sys
+from _ctypes import CFuncPtr
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -18,13 +21,14 @@ class LineTimes:
     """By function and line number."""
     calls: Counter[str] = field(default_factory=Counter)
     in_kernels: float = 0.0
-    """The part that is spent in the C++ of the kit's kernels."""
+    """The part that is spent in C++: in the kit's kernels, and on lines that call through ctypes."""
 
 
 def time_lines(run: Callable[[], object], file: Path) -> LineTimes:
     times, name = LineTimes(), str(file)
     places: list[tuple[str, int]] = []  # the innermost last
     since = kernel_since = 0.0
+    calls_c: dict[tuple[str, int], bool] = {}
 
     def on_call(frame: FrameType, event: str, argument: Any) -> Any:
         code = frame.f_code
@@ -41,6 +45,8 @@ def time_lines(run: Callable[[], object], file: Path) -> LineTimes:
             places.pop()
         if event in ("line", "call"):
             places.append((frame.f_code.co_name, frame.f_lineno))
+            if event == "line" and places[-1] not in calls_c:
+                calls_c[places[-1]] = _calls_c(frame)
         since = perf_counter()
         return on_line
 
@@ -56,4 +62,17 @@ def time_lines(run: Callable[[], object], file: Path) -> LineTimes:
         run()
     finally:
         sys.settrace(None)
+    times.in_kernels += sum(times.lines[place] for place, is_so in calls_c.items() if is_so)
     return times
+
+
+def _calls_c(frame: FrameType) -> bool:
+    scope = frame.f_globals | dict(frame.f_locals)
+    for dotted in re.findall(r"([\w.]+)\(", linecache.getline(frame.f_code.co_filename, frame.f_lineno)):
+        first, *rest = dotted.split(".")
+        found = scope.get(first)
+        for name in rest:
+            found = getattr(found, "__dict__", {}).get(name)
+        if isinstance(found, CFuncPtr):
+            return True
+    return False

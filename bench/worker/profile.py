@@ -39,7 +39,7 @@ class Profile:
         self._products: dict[str, _Cost] = defaultdict(_Cost)
         self._exposed_s = self._aten_s = 0.0
         self._profile_aten()
-        with kit_laps(module) as laps:
+        with kit_laps() as laps:
             start = time.perf_counter()
             self._repeat()
             self._seconds = time.perf_counter() - start
@@ -68,7 +68,10 @@ class Profile:
         return "\n".join(lines)
 
     def _overview(self) -> dict[str, float]:
-        overview = {"the floor: matmuls, convolutions and attention": self.floor_share * self._seconds}
+        overview = {
+            "the floor: matmuls, convolutions and attention, in ATen or timed by the kit": self.floor_share
+            * self._seconds
+        }
         kernels_s, exposed_s = 0.0, self._exposed_s
         if self._times and not self._on_gpu:
             kernels_s = self._times.in_kernels

@@ -1,5 +1,7 @@
 """Give every node the model, with no shared file system."""
 
+import os
+from itertools import compress
 from pathlib import Path
 
 from flatten.errors import FlatstepError
@@ -8,7 +10,9 @@ from flatten.models.spec import HF
 from flatten.stored import StoredWorkload
 from flatten.workers.pool import Pool
 
-_MOST_BYTES = 64 << 20
+_MOST_BYTES, _MOST_FILE_BYTES = 64 << 20, 1 << 20
+_SUFFIXES = (".py", ".json", ".toml", ".yaml", ".yml")
+_NOT_CODE = ("targets", "runs", "sweeps", "profiles", "node_modules")
 
 
 def model_by_node(located: str, stored: StoredWorkload, pool: Pool) -> list[str]:
@@ -28,9 +32,13 @@ def model_by_node(located: str, stored: StoredWorkload, pool: Pool) -> list[str]
 
 
 def _code_beside(file: Path) -> dict[str, bytes]:
-    """The modules and the packages in its folder."""
-    folder = file.parent
-    paths = [*folder.glob("*.py"), *(each for top in folder.glob("*/__init__.py") for each in top.parent.rglob("*.py"))]
+    """The modules and the small configs in its folder and below, without environments and flatstep's own files."""
+    folder, paths = file.parent, []
+    for inner, folders, names in os.walk(folder):
+        is_code = (name.isidentifier() and name not in _NOT_CODE for name in folders)
+        folders[:] = [name for name in compress(folders, is_code) if not Path(inner, name, "pyvenv.cfg").exists()]
+        found = (Path(inner, name) for name in names if name.endswith(_SUFFIXES) and not name.startswith("."))
+        paths += [path for path in found if path.is_file() and path.stat().st_size < _MOST_FILE_BYTES]
     if sum(path.stat().st_size for path in paths) > _MOST_BYTES:
         raise FlatstepError(
             f"The code in {folder} is too much to send to other nodes. Move {file.name} to its own folder."

@@ -148,4 +148,4 @@ def test_a_named_rewrite_gets_the_file_as_the_edits_above_left_it(line, argument
 )
 def test_a_bad_call_of_a_rewrite_runs_nothing(call, message):
     with pytest.raises(BadReply, match=message):
-        apply_reply(FILES, f"REWRITE: clean_up\nREWRITE: {call}", lambda *_: pytest.fail("it ran"))
+        apply_reply(FILES, f"REWRITE: {call}\nREWRITE: clean_up", lambda *_: pytest.fail("it ran"))

@@ -43,14 +43,14 @@ def test_each_limit_ends_the_run_and_every_request_is_paid_for(root, warm):
             return [each.verdict for each in optimizer.run(**limits)], optimizer.log.summary()["stopped"]
 
         assert run(budget=1) == (["bad_reply"], "--budget 1 is spent.")
-        assert run(max_cost=20) == (
+        assert run(max_cost=27) == (
             ["bad_reply"],
-            "--max-cost 20: $14.00 is spent, and the next reply would take about $7.00.",
+            "--max-cost 27: $21.00 is spent, and the next reply would take about $7.00.",
         )
         assert run(patience=3)[0] == ["mismatch"]
         assert run(max_time=0.001) == ([], "--max-time of 0.001 s has passed.")
         assert optimizer.step().usage == Usage(input_tokens=11, cache_read_tokens=3, output_tokens=7, cost=7)
-        assert (len(requests), len(optimizer.log.usages), optimizer.log.summary()["usage"]["cost"]) == (6, 5, 28)
+        assert (len(requests), len(optimizer.log.usages), optimizer.log.summary()["usage"]["cost"]) == (6, 5, 35)
 
 
 def test_a_prompt_that_costs_more_than_the_cap_is_not_sent(root, warm):

@@ -77,6 +77,7 @@ def test_a_reply_calls_a_rewrite_after_its_own_edits(root, warm):
         Optimizer("cpu", root=root, llm="openai:m", base_url=address, rewrites=False, promote_runs=1) as optimizer,
     ):
         wrong, unknown, useless, right = optimizer.run(4)
+        assert "+    return -loss" in optimizer.log.patch(1)
     assert (wrong.verdict, wrong.feedback[:43]) == ("mismatch", "With the edits before REWRITE: direct_calls")
     assert (unknown.verdict, useless.verdict) == ("bad_reply", "bad_reply")
     assert "takes functions, not speed" in unknown.feedback and "no fsdp" in useless.feedback

@@ -138,3 +138,58 @@ def test_kernel_source_is_added_and_replaced_by_name(tmp_path):
 def test_what_is_wrong_with_it_is_said(reply, feedback):
     with pytest.raises(BadReply, match=re.escape(feedback)):
         apply_reply(FILES, reply)
+
+
+def kernels(*blocks):
+    files = FILES
+    for block in blocks:
+        files = apply_reply(files, f"```cpp\n{block}\n```")
+    return " ".join(files.text.partition('"kit.h"')[2].partition("'''")[0].split())
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [
+        (
+            'extern "C" { void a() {} }',
+            'extern "C" { void b() {} }',
+            'extern "C" { void a() {} } extern "C" { void b() {} }',
+        ),
+        ("namespace { int a() {1;} int b() {} }", "int a() {2;}", "namespace { int a() {2;} int b() {} }"),
+        ("void a() {1;} void b() {}", 'extern "C" { void a() {2;} }', 'extern "C" { void a() {2;} } void b() {}'),
+        ("int f(int x) {1;} int f(vec x) {1;}", "int f(int y) {2;}", "int f(int y) {2;} int f(vec x) {1;}"),
+        ("#if A\nint a() {}\n#endif", "#if A\nint b() {}\n#endif", "#if A int a() {} #endif #if A int b() {} #endif"),
+        ("#define N 1\nconstexpr int T = 1;", "constexpr int T = 2;\n#define N 3", "#define N 3 constexpr int T = 2;"),
+        (
+            "void a() {}",
+            "void a() {\n// the rest of the row, in the same order\n}",
+            "void a() { // the rest of the row, in the same order }",
+        ),
+    ],
+)
+def test_only_what_is_given_again_is_replaced(first, second, expected):
+    assert kernels(first, second) == expected
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "```triton\ndef step(x):\n    return -x\n```",
+        "````markdown\nSo:\n```python\ndef step(x):\n    return -x\n```\n````",
+        "1. Do this:\n   ```diff\n   @@ -1 +1 @@\n   -    return x\n   +    return -x\n   ```",
+        "@@ -1 +1 @@\n-    return x\n+    return -x\n\n- It is shorter.\n- It is faster.",
+    ],
+)
+def test_more_wrappings(reply):
+    assert apply_reply(FILES, reply).text == FILES.text.replace("return x", "return -x")
+
+
+def test_a_malformed_edit_leaves_the_others_to_build_on_and_no_word_is_cut():
+    reply = "```python\ndef f(:\n```\nREWRITE: nothing\n<<<<<<< SEARCH\nturn x\n=======\n>>>>>>> REPLACE\n"
+    with pytest.raises(BadReply, match=r"(?s)not valid Python.*no rewrite nothing.*matches nothing") as failure:
+        apply_reply(FILES, f"{reply}```python\ndef step(x):\n    return -x\n```")
+    assert "return -x" in failure.value.rest.text
+
+
+def test_an_insertion_that_is_there_already_is_not_doubled():
+    assert merge(["a", "f", "g", "b"], "a\nb", "a\nf\nb", "It") == ["a", "f", "g", "b"]

@@ -18,7 +18,9 @@ def test_show_prompt_needs_no_key_and_makes_no_run(root, tmp_path):
     shown = json.loads(process.stdout)
     assert shown["prompt"].startswith("My own rules, with {{ braces }}.")
     parts = ["native_driver", "The kernel kit", "Ideas on a CPU", "- CPU capability", (root / FILE).read_text()]
-    places = [shown["prompt"].index(part) for part in (*parts, "the floor: matmuls", "There are none yet", "Mind RoPE.")]
+    places = [
+        shown["prompt"].index(part) for part in (*parts, "the floor: matmuls", "There are none yet", "Mind RoPE.")
+    ]
     assert places == sorted(places)
     assert f"About {shown['estimated_tokens']:,} tokens" in process.stderr
     assert snapshot(root / "targets") == before and not (root / "runs").exists()

@@ -9,6 +9,7 @@ from agent.providers.exchange import Request
 from agent.providers.retrying import Retrier
 from agent.usage import Usage
 from flatten.errors import FlatstepError
+from flatten.redaction import redact_typed
 from tests.llm_server import Partial, Status, scripted_server
 
 
@@ -86,8 +87,22 @@ def test_tries_are_limited(ask):
 
 
 def test_keep_alives_do_not_hold_a_request_for_ever(ask):
-    with pytest.raises(FlatstepError, match=r"llm-timeout|timed out"):
-        ask(*[Partial("half", "endless")] * 5, timeout_s=0.1)
+    reply = ask(*[Partial("half", "endless")] * 5, timeout_s=1)
+    assert (reply.text, reply.problem) == ("half", "The reply was cut off after --llm-timeout, 1 s.")
+
+
+def test_a_garbled_stream_is_tried_again_unless_the_reply_was_whole(ask):
+    assert ask(Partial("half", "garbled"), Partial("whole", "garbled at the end"), "again").text == "whole"
+
+
+@pytest.mark.parametrize(
+    "typed", ["OPENAI_API_KEY='{}' llm", "curl -H 'Authorization: Bearer {}'", "http://h/v1?api-key={}", "llm -k sk-{}"]
+)
+def test_a_key_that_is_typed_into_a_flag_is_told_by_its_form(typed):
+    assert "dummy" not in redact_typed(typed.format("dummy-key-for-tests"))
+    assert (
+        redact_typed("API_KEY=$MY_OWN_KEY llm --max-tokens=12345678") == "API_KEY=$MY_OWN_KEY llm --max-tokens=12345678"
+    )
 
 
 @pytest.mark.parametrize(("header", "seconds"), [("7", 7), ("86400", 120), ("in an hour", 120), ("soon", -1)])

@@ -37,7 +37,9 @@ def test_both_orders_of_compile_show_their_breaks_and_a_mode_that_fails_is_a_row
     compiled, outer, flat = comparison.modes.values()
     assert compiled.graph_breaks == {} and any("graph_break" in reason for reason in outer.graph_breaks)
     assert compiled.speedup > 0 and "Python" in flat.error
-    assert re.search(r"flat .* did not run.*Graph breaks in compile-outer: [1-9]", text.describe(comparison, False), re.S)
+    assert re.search(
+        r"flat .* did not run.*Graph breaks in compile-outer: [1-9]", text.describe(comparison, False), re.S
+    )
 
 
 @pytest.mark.parametrize(("now", "count"), [(1.91, 0), (1.89, 1), (None, 1)])
