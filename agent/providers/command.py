@@ -6,11 +6,15 @@ import re
 import signal
 import subprocess
 from dataclasses import dataclass
+from functools import partial
 
 from agent.providers.exchange import Reply, Request
 from flatten.errors import FlatstepError
 from flatten.redaction import redact_typed
 from flatten.workers.child import die_with_parent
+
+# Told of the controller's death, this shell ends its own process group, so that nothing goes on at the user's cost.
+_WATCHED = 'trap "kill -KILL 0" TERM; exec 3<&0; /bin/sh -c "$1" <&3 3<&- & wait $!'
 
 
 @dataclass
@@ -22,13 +26,12 @@ class Command:
         pipe = subprocess.PIPE
         # With no terminal, a prompt for a password fails at once and does not wait for ever.
         with subprocess.Popen(
-            self.command,
-            shell=True,
+            ["/bin/sh", "-c", _WATCHED, "sh", self.command],
             stdin=pipe,
             stdout=pipe,
             stderr=pipe,
             start_new_session=True,
-            preexec_fn=die_with_parent,
+            preexec_fn=partial(die_with_parent, signal.SIGTERM),
         ) as shell:
             try:
                 outputs = shell.communicate(request.text.encode(), request.timeout_s)

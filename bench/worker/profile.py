@@ -81,7 +81,11 @@ class Profile:
             overview["in the file's C++ kernels, their part of the floor included"] = kernels_s
         if self._times or self._on_gpu:
             overview["exposed communication"] = exposed_s
-        overhead_s = self._seconds - self._aten_s - kernels_s - exposed_s
+        # Watching the lines only adds time, so where those calls were the faster, the others met with noise.
+        whole_s = (
+            min(self._seconds, sum(self._times.lines.values())) if self._times and not self._on_gpu else self._seconds
+        )
+        overhead_s = whole_s - self._aten_s - kernels_s - exposed_s
         return overview | {"dispatch overhead: Python, calls and allocation": max(overhead_s, 0)}
 
     def _repeat(self) -> None:

@@ -19,8 +19,8 @@ _PR_SET_PDEATHSIG = 1
 _NEVER = timedelta(hours=24)  # the controller keeps the deadlines
 
 
-def die_with_parent() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+def die_with_parent(by: int = signal.SIGKILL) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, by)
 
 
 def serve(scratch: str, address: str, team: int, parent: int) -> None:

@@ -1,7 +1,11 @@
 import email.utils
+import subprocess
+import sys
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from agent.providers import choose_llm, connect, retrying
@@ -10,6 +14,7 @@ from agent.providers.retrying import Retrier
 from agent.usage import Usage
 from flatten.errors import FlatstepError
 from flatten.redaction import redact_typed
+from tests.commands import is_alive, wait_until
 from tests.llm_server import Partial, Status, scripted_server
 
 
@@ -139,3 +144,13 @@ def test_a_command_reads_the_prompt_and_writes_the_reply():
         complete(connect("command:echo sorry >&2; exit 3", None), "")
     with pytest.raises(FlatstepError, match="took more than --llm-timeout"):
         complete(connect("command:sleep 600", None), "", timeout_s=0.1)
+
+
+def test_a_command_ends_with_a_killed_controller(tmp_path):
+    program = "from tests.agent.test_providers import *; complete(connect(sys.argv[1], None), '')"
+    command = f"command:sleep 600 & echo $! > {tmp_path}/pid; wait"
+    with subprocess.Popen([sys.executable, "-c", program, command], cwd=Path(__file__).parents[2]) as controller:
+        wait_until(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text())
+        sleeper = psutil.Process(int((tmp_path / "pid").read_text()))
+        controller.kill()
+    wait_until(lambda: not is_alive(sleeper), 60)
