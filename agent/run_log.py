@@ -27,6 +27,7 @@ from agent.limits import Limits
 from agent.usage import Usage, total
 from bench.result import Result, Verdict
 from flatten.errors import FlatstepError
+from flatten.json_lines import JsonLines
 from flatten.redaction import redact
 
 NEAR_MISSES = "near-misses"
@@ -98,7 +99,7 @@ class RunLog:
         """Of every request, whatever came of it."""
         self.unjudged: Proposed | None = None
         self._file = folder / "events.jsonl"
-        self._whole_bytes = 0
+        self._lines = JsonLines(self._file)
 
     @classmethod
     def create(cls, runs: Path) -> "RunLog":
@@ -117,11 +118,8 @@ class RunLog:
         log = cls(Path(os.path.normpath(folder.absolute())))  # runs/ may be a link to other storage
         if not log._file.is_file():
             raise FlatstepError(f"{folder} is not a run: it has no events.jsonl.")
-        # What follows the last newline is a line that a kill cut short.
-        with log._file.open("rb") as file:
-            *lines, _ = (file.readline() if first_line_only else file.read()).split(b"\n")
+        lines = log._lines.read(first_line_only)
         for number, line in enumerate(lines, 1):
-            log._whole_bytes += len(line) + 1
             try:
                 fields = json.loads(line)
                 if number == 1 and fields["format"] != FORMAT:
@@ -134,13 +132,7 @@ class RunLog:
         return log
 
     def append(self, event: Event) -> None:
-        line = redact(event.model_dump_json()).encode() + b"\n"
-        with self._file.open("ab") as file:
-            file.truncate(self._whole_bytes)
-            file.write(line)
-            file.flush()
-            os.fsync(file.fileno())
-        self._whole_bytes += len(line)
+        self._lines.append(redact(event.model_dump_json()))
         self._absorb(event)
         self.on_event(event)
 

@@ -3,7 +3,6 @@
 import csv
 import itertools
 import json
-import os
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, Literal
@@ -11,6 +10,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from flatten.errors import FlatstepError
+from flatten.json_lines import JsonLines
 
 FORMAT = 1
 
@@ -73,7 +73,7 @@ class Results:
     def __init__(self, folder: Path) -> None:
         self.lines, self.table, self.plot = folder / "points.jsonl", folder / "points.csv", folder / "plot.png"
         self.points: list[Point] = []
-        self._whole_bytes = 0
+        self._file = JsonLines(self.lines)
 
     def set_aside(self) -> None:
         """Keep the measurements under another name, and begin anew."""
@@ -82,9 +82,7 @@ class Results:
             self.lines.rename(next(name for name in names if not name.exists()))
 
     def read(self) -> None:
-        *lines, _torn = (self.lines.read_bytes() if self.lines.exists() else b"").split(b"\n")
-        for number, line in enumerate(lines, 1):
-            self._whole_bytes += len(line) + 1
+        for number, line in enumerate(self._file.read() if self.lines.exists() else [], 1):
             try:
                 if (version := json.loads(line)["format"]) != FORMAT:
                     raise FlatstepError(f"{self.lines} has format {version}; this flatstep reads {FORMAT}.")
@@ -100,13 +98,7 @@ class Results:
         )
 
     def append(self, point: Point) -> None:
-        line = point.model_dump_json().encode() + b"\n"
-        with self.lines.open("ab") as file:
-            file.truncate(self._whole_bytes)
-            file.write(line)
-            file.flush()
-            os.fsync(file.fileno())
-        self._whole_bytes += len(line)
+        self._file.append(point.model_dump_json())
         self.points.append(point)
 
     def write_table(self, points: list[Point], keys: list[str]) -> None:
