@@ -96,7 +96,7 @@ class Contestant:
 
     def profile(self, step_s: float) -> Profile:
         """Where rank 0's time goes, on the draw of the last call."""
-        return Profile(**self.team.call("profile", steps=max(1, min(10, int(0.2 / step_s))))[0])
+        return Profile(**self.team.call("profile", steps=max(1, min(10, int(0.1 / step_s))))[0])
 
     def release(self) -> int:
         """Free all but the weights. Returns the free bytes on the fullest device."""

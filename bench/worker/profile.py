@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.profiler import ProfilerActivity, profile
 
-from bench.worker.kit_laps import kit_laps
+from bench.worker.kit_laps import Lap, kit_laps
 from bench.worker.line_times import time_lines
 
 _ROWS = 12
@@ -38,11 +38,10 @@ class Profile:
         self._ops: dict[str, _Cost] = defaultdict(_Cost)
         self._products: dict[str, _Cost] = defaultdict(_Cost)
         self._exposed_s = self._aten_s = 0.0
-        self._profile_aten()
-        with kit_laps() as laps:
-            start = time.perf_counter()
-            self._repeat()
-            self._seconds = time.perf_counter() - start
+        # The machine's speed drifts, and the profiler's first round pays for new pages. So each takes the better of two.
+        rounds = [(self._profiled(), self._timed()) for _ in range(2)]
+        self._seconds, laps = min((timed for _, timed in rounds), key=lambda timed: timed[0])
+        self._count_aten(min((profiled for profiled, _ in rounds), key=lambda profiled: profiled[0])[1])
         for lap in laps:
             self._count(lap.name, "kit ", lap.shape, lap.seconds, lap.calls, lap.flops)
         self._file = module and module.__file__
@@ -88,16 +87,22 @@ class Profile:
         overhead_s = whole_s - self._aten_s - kernels_s - exposed_s
         return overview | {"dispatch overhead: Python, calls and allocation": max(overhead_s, 0)}
 
-    def _repeat(self) -> None:
+    def _repeat(self) -> float:
+        start = time.perf_counter()
         for _ in range(self._steps):
             self._run()
+        return time.perf_counter() - start
 
-    def _profile_aten(self) -> None:
+    def _timed(self) -> tuple[float, list[Lap]]:
+        with kit_laps() as laps:
+            return self._repeat(), laps
+
+    def _profiled(self) -> tuple[float, Any]:
+        with profile(activities=activities(self._on_gpu), record_shapes=True, with_flops=True, acc_events=True) as log:
+            return self._repeat(), log
+
+    def _count_aten(self, log: Any) -> None:
         """Times are each op's own, on the device that does the work."""
-        options: dict[str, Any] = {"record_shapes": True, "with_flops": True, "acc_events": True}
-        for _ in range(2):  # the profiler's records change where tensors lie, so its first round pays for new pages
-            with profile(activities=activities(self._on_gpu), **options) as log:
-                self._repeat()
         for event in log.key_averages(group_by_input_shape=True):
             if event.device_type.name == "CPU" and event.key.startswith("aten::"):  # a GPU kernel counts for its op
                 microseconds = event.self_device_time_total if self._on_gpu else event.self_cpu_time_total
@@ -107,6 +112,9 @@ class Profile:
         if not self._on_gpu and (ops := [event for event in log.events() if event.name.startswith("aten::")]):
             # What a collective's own thread does is part of the wait for it.
             self._aten_s = sum(op.self_cpu_time_total for op in ops if op.thread == ops[0].thread) / 1e6
+        if not self._on_gpu and self._aten_s > self._seconds:  # those calls were slower than the timed ones
+            for cost in (*self._ops.values(), *self._products.values()):
+                cost.seconds *= self._seconds / self._aten_s
         kernels = [event for event in log.events() if event.device_type.name == "CUDA"]
         computing = [event for event in kernels if "nccl" not in event.name.lower()]
         self._exposed_s = (_covered(kernels) - _covered(computing)) / 1e6
