@@ -38,7 +38,7 @@ class Profile:
         self._ops: dict[str, _Cost] = defaultdict(_Cost)
         self._products: dict[str, _Cost] = defaultdict(_Cost)
         self._exposed_s = self._aten_s = 0.0
-        # The machine's speed drifts, and the profiler's first round pays for new pages. So each takes the better of two.
+        # The better of two rounds, since speed drifts and the profiler first pays for new pages.
         rounds = [(self._profiled(), self._timed()) for _ in range(2)]
         self._seconds, laps = min((timed for _, timed in rounds), key=lambda timed: timed[0])
         self._count_aten(min((profiled for profiled, _ in rounds), key=lambda profiled: profiled[0])[1])
