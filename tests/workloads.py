@@ -336,3 +336,12 @@ def breaks_its_graph():
         return y.sum() * random.random() ** 0
 
     return regression(nn.Linear(5, 1, bias=False), loss=loss)
+
+
+def few_tokens():
+    model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 9))
+    return Workload(
+        model,
+        lambda generator: torch.randint(9, (2, 8), generator=generator),
+        lambda model, ids: model(ids).square().mean(),
+    )

@@ -38,7 +38,7 @@ def finished(template, tmp_path_factory):
 
 
 @pytest.mark.parametrize("provider", ["anthropic", "openai"])
-def test_a_wrong_patch_is_fed_back_and_a_right_one_committed(root, provider):
+def test_a_wrong_patch_is_fed_back_and_a_right_one_committed(root, warm, provider):
     (root / "notes.txt").write_text("mine")
     git(root, "add", "notes.txt")
     incumbent, head = (root / FILE).read_text(), git(root, "rev-parse", "HEAD")
@@ -50,8 +50,6 @@ def test_a_wrong_patch_is_fed_back_and_a_right_one_committed(root, provider):
         assert (wrong.verdict, wrong.promoted, wrong.commit) == ("mismatch", False, None)
         assert (root / FILE).read_text() == incumbent
         right = optimizer.step()
-        workers = psutil.Process(optimizer._session.pool.torchrun.process.pid).children(recursive=True)
-    assert workers and not any(map(is_alive, workers))
 
     first, second = map(prompt_of, requests)
 
@@ -189,6 +187,8 @@ def test_rewrites_do_not_count_towards_an_llms_budget_and_need_no_compiler(root,
     monkeypatch.setenv("CXX", "no-such-compiler")
     with Optimizer("cpu", root=root, llm="command:echo nothing", promote_runs=1, min_speedup=50) as optimizer:
         *rewrites, reply = optimizer.run(budget=1)
+        workers = psutil.Process(optimizer._session.pool.torchrun.process.pid).children(recursive=True)
+    assert workers and not any(map(is_alive, workers))
     assert len(rewrites) == 1 and all(each.verdict in BYTE_EQUAL for each in rewrites)
     assert reply.verdict == "bad_reply"
     assert any("no C++ compiler" in getattr(event, "reason", "") for event in optimizer.log.events)

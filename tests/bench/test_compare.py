@@ -11,7 +11,7 @@ from tests.commands import run, workload
 
 
 def test_the_command_compares_profiles_and_notices_a_regression(open_session, tmp_path):
-    with open_session("cpu", tmp_path, seq_len=8) as session:
+    with open_session("cpu", tmp_path, model=workload("few_tokens"), name="m") as session:
         flatten(session)
         slow_down(session)
     (tmp_path / "old.json").write_text(json.dumps({"modes": {"optimized": {"speedup": 50}, "flat": {"speedup": 0.01}}}))
@@ -23,10 +23,10 @@ def test_the_command_compares_profiles_and_notices_a_regression(open_session, tm
     assert [each.split()[:2] for each in found["regressions"]] == [["optimized", "fell"]]
     for mode in ("eager", "flat", "optimized"):
         figures = found["modes"][mode]
-        assert (figures["bitwise"], figures["equal_outputs"], len(figures["steps"])) == (True, 40, 6)
+        assert (figures["bitwise"], figures["equal_outputs"], len(figures["steps"])) == (True, 4, 6)
         assert figures["tokens_per_second"] == pytest.approx(16_000 / figures["step_time_ms"])
         assert figures["mfu"] == pytest.approx(100 * figures["tflops"] / found["peak_tflops"])
-        assert json.loads((tmp_path / f"profiles/cpu/llama3_tiny_{mode}_rank0.json").read_text())["traceEvents"]
+        assert json.loads((tmp_path / f"profiles/cpu/m_{mode}_rank0.json").read_text())["traceEvents"]
     assert found["modes"]["optimized"]["step_time_ms"] > 60
     assert re.search(r"Overall +[\d.]+ ± [\d.]+ \[[\d.]+, [\d.]+\]", process.stderr) and "the floor" in process.stderr
 
