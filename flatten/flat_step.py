@@ -37,14 +37,14 @@ class _Slot:
         self.name = name
         self.table = getattr(module, "_parameters" if self.key in module._parameters else "_buffers")
         tensor = self.table[self.key]
-        self._is_sharded, self._requires_grad = sharding.is_sharded(tensor), tensor.requires_grad
+        self.is_sharded, self._requires_grad = sharding.is_sharded(tensor), tensor.requires_grad
         self._layout = Layout.of(sharding.local(tensor))
         self._device, self._address = tensor.device, -1
 
     def read(self) -> Tensor:
         """This rank's part, outside autograd. The alias is made anew only when the memory has moved."""
         tensor = self.table[self.key]
-        part = sharding.local(tensor) if self._is_sharded else tensor
+        part = sharding.local(tensor) if self.is_sharded else tensor
         if part.data_ptr() != self._address or part.stride() != self._layout.strides:
             if str(Layout.of(part)) != str(self._layout) or part.device != self._device:
                 raise FlatstepError(
@@ -66,6 +66,8 @@ class FlatStep:
     ) -> None:
         self._step, self.manifest, self.model, self._groups = step, manifest, model, dict(groups)
         self._loss_dtype = getattr(torch, manifest.loss_dtype)
+        layouts = {name: (getattr(torch, dtype), *rest, False) for name, (dtype, *rest) in manifest.batch.items()}
+        self._plain_batch = None if manifest.batch_constants else layouts
         # Walking the modules on each call would take as long as a small model's layer.
         tensors = [*model.named_parameters(), *model.named_buffers()]
         self._slots = {name: _Slot(model, name) for name, _ in tensors}
@@ -109,7 +111,7 @@ class FlatStep:
             slot = self._slots[name]
             param = slot.table[slot.key]
             if param.grad is None:
-                param.grad = sharding.like(param, grad)
+                param.grad = sharding.like(param, grad) if slot.is_sharded else grad
             else:
                 sharding.local(param.grad).add_(grad)
         return loss
@@ -146,6 +148,12 @@ class FlatStep:
 
     def _conform(self, batch: Any) -> dict[str, Tensor]:
         """The batch's tensors by name, laid out as they were traced."""
+        leaves = batches.leaves(batch)
+        if self._plain_batch == {
+            name: isinstance(x, Tensor) and (x.dtype, x.shape, x.stride(), x.requires_grad)
+            for name, x in leaves.items()
+        }:
+            return leaves
         traced, given = self.manifest.batch, batches.tensors(batch)
         if given.keys() != traced.keys() or batches.constants(batch) != self.manifest.batch_constants:
             wanted = {name: str(layout) for name, layout in traced.items()} | self.manifest.batch_constants
