@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test test-live lint bench bench-gate
+.PHONY: install demo test test-slow test-live lint bench bench-gate
 
 install: $(INSTALLED)
 
@@ -21,7 +21,10 @@ demo: $(INSTALLED)
 	&& echo && echo "The result is $$scratch/targets/cpu/optimized_models/llama3_tiny_rank0.py"
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore tests/live
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore tests/live -m "not slow"
+
+test-slow: $(INSTALLED)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m slow
 
 # Needs llama.cpp's llama-server, on PATH or in LLAMA_SERVER, and downloads a model of 270 MB.
 test-live: $(INSTALLED)

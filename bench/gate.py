@@ -1,5 +1,6 @@
 """The gate: a candidate passes if it is byte-equal to the incumbent, reliably faster, and within memory."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -141,7 +142,9 @@ class Gate:
             duel.warm_up(self.survey.probes if is_first else ())
             if is_first:
                 duel.require_fresh_outputs()
-            run = duel.time(self.rule, self._session.say if is_first else None)
+            # Against eager nothing is to be decided, so noise does not lengthen the run.
+            rule = self.rule if reference else replace(self.rule, min_speedup=math.inf)
+            run = duel.time(rule, self._session.say if is_first else None)
             if is_first and reference:  # a candidate may turn to static buffers once it has warmed up
                 duel.require_fresh_outputs()
             return run

@@ -21,9 +21,9 @@ def rewritten(session, files, name, **arguments):
     ("seed", "target", "flags"),
     [
         (0, "cpu_fsdp2", {"model": workload("odd_sizes")}),
-        (2, "cpu_fsdp2", {"seq_len": 8, "dtype": "bf16", "ac": "full"}),
+        pytest.param(2, "cpu_fsdp2", {"seq_len": 8, "dtype": "bf16", "ac": "full"}, marks=pytest.mark.slow),
         (3, "cpu_dp2", {"model": workload("stack")}),
-        (4, "cpu_fsdp2_ep2", {"model": "moe_tiny", "seq_len": 8}),
+        pytest.param(4, "cpu_fsdp2_ep2", {"model": "moe_tiny", "seq_len": 8}, marks=pytest.mark.slow),
     ],
 )
 def test_buckets_of_any_size_and_overlap_keep_the_bits(open_session, tmp_path, seed, target, flags):

@@ -208,6 +208,7 @@ def test_no_worker_survives_the_controller(root, tmp_path, number, status):
         env=os.environ | {"TMPDIR": str(temporary)},
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits it ignored
     ) as controller:
         try:
             wait_until(marker.exists)

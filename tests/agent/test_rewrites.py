@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from agent.edits import apply_reply
-from agent.events import Judged, Proposed
+from agent.events import Judged, Proposed, Started
 from agent.proposal import Context
 from agent.rewrites import NotApplicable
 from agent.rewrites.program import Program
@@ -154,6 +154,9 @@ def all_rewrites(session, files, folder):
     """`files` after each rewrite that applies, and their names."""
     folder.mkdir()
     log, proposer = RunLog(folder), Rewrites(session)
+    stored, choices = session.stored, {"options": GateOptions(), "llm_options": {}, "limits": {}, "nodes": {}}
+    facts = {"target": str(stored.target), "name": stored.name, "settings": stored.settings, "digest": files.digest}
+    log.append(Started(llm="none", base_url=None, rewrites=True, conditions={}, **choices, **facts))
     while proposal := proposer.propose(Context(files, log, print)):
         files = apply_reply(files, proposal.reply)
         log.append(Proposed(attempt=log.next_number, source=proposal.source, idea=proposal.idea))
@@ -168,7 +171,7 @@ def all_rewrites(session, files, folder):
         ("cpu", {"model": workload("stateful")}),
         ("cpu", {"model": workload("autocast")}),
         ("cpu", {"seq_len": 8, "dtype": "bf16", "ac": "full"}),
-        ("cpu_tp2_fsdp2", {"seq_len": 8}),
+        pytest.param("cpu_tp2_fsdp2", {"seq_len": 8}, marks=pytest.mark.slow),
     ],
 )
 def test_real_files_stay_byte_equal_to_eager_and_folded(open_session, tmp_path, target, flags):

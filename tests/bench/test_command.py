@@ -68,7 +68,7 @@ def test_without_a_candidate_it_flattens_measures_and_profiles(tmp_path):
         "Noise",
         "budget 2,048 MiB",
         "layers_backward, 4 calls",
-        "mm [16, 64] x [64, 192]",
+        "mm [16, 64] [64, 192]",
         "MFU",
         "Byte-equal",
     ):

@@ -28,13 +28,16 @@ def test_embeddings_beside_the_layers_are_no_blocks(flattened):
     assert 'UNITS |= {f"parts.h.{i}.": H_SHAPES for i in range(2)}' in source and source.count("UNITS |=") == 1
 
 
-@pytest.mark.parametrize(("target", "model"), [("cpu_fsdp3", "llama3_tiny"), ("cpu_fsdp2_ep2", "moe_tiny")])
+@pytest.mark.parametrize(
+    ("target", "model"),
+    [("cpu_fsdp3", "llama3_tiny"), pytest.param("cpu_fsdp2_ep2", "moe_tiny", marks=pytest.mark.slow)],
+)
 def test_fsdp_with_mixed_precision_and_checkpointing(flattened, target, model):
     source = flattened(target, model, seq_len=8, dtype="bf16", mixed_precision=True, ac="full").sources[0]
     assert ".to(torch.bfloat16)" in source and "dtype=torch.float32)" in source
 
 
-@pytest.mark.parametrize("target", ["cpu_tp2", "cpu_tp2_fsdp2", "cpu_tp2_dp2"])
+@pytest.mark.parametrize("target", ["cpu_tp2", "cpu_tp2_fsdp2", pytest.param("cpu_tp2_dp2", marks=pytest.mark.slow)])
 def test_ranks_differ_in_their_constants_alone(flattened, target):
     sources = flattened(target, "llama3_tiny", seq_len=8).sources
     heads, bodies = zip(*(source.split(CONSTANTS_END) for source in sources), strict=True)
@@ -49,7 +52,14 @@ def test_tp_with_shards_of_uneven_size_keeps_a_tied_weight_tied(flattened, targe
     assert " if RANK in [" in source and '"3.weight"' not in source
 
 
-@pytest.mark.parametrize("target", ["cpu_ep2", "cpu_fsdp4_ep2", "cpu_dp4_ep2"])
+@pytest.mark.parametrize(
+    "target",
+    [
+        "cpu_ep2",
+        pytest.param("cpu_fsdp4_ep2", marks=pytest.mark.slow),
+        pytest.param("cpu_dp4_ep2", marks=pytest.mark.slow),
+    ],
+)
 def test_ep_sends_rows_in_numbers_that_depend_on_the_data(flattened, target):
     source = flattened(target, "moe_tiny", seq_len=8).sources[0]
     assert source.count("def layers_") == 2 and "expect(" not in source

@@ -9,7 +9,7 @@ from flatten.models.presets import PRESETS
 from tests.commands import run
 
 
-@pytest.mark.parametrize(("model", "layers"), [("llama3_8b", 32), ("qwen3_8b", 36)])
+@pytest.mark.parametrize(("model", "layers"), [("llama3_8b", 32), pytest.param("qwen3_8b", 36, marks=pytest.mark.slow)])
 def test_a_dry_run_of_an_8b_model_is_small_unverified_and_not_promotable(tmp_path, model, layers):
     flags = ["--target", "cpu_tp2_fsdp4", "--model", model]
     result = run("flatten", *flags, "--dry-run", "--json", cwd=tmp_path)
@@ -25,6 +25,7 @@ def test_a_dry_run_of_an_8b_model_is_small_unverified_and_not_promotable(tmp_pat
     assert result.returncode == 2 and "dry run" in result.stderr
 
 
+@pytest.mark.slow
 def test_checkpointing_lowers_the_peak_and_a_dry_run_foresees_it(open_session, tmp_path):
     peaks = {}
     for ac in ("none", "selective", "full"):
