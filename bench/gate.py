@@ -52,6 +52,14 @@ def _check_statically(candidate: RankFiles) -> None:
             raise Rejection("refused", reason)
 
 
+def _overstates_gain(run: Run) -> bool:
+    """Whether the controller's clock misses more than half of the gain that the workers report."""
+    both = list(zip(run.reference, run.challenger, strict=True))
+    claimed_s = median(a.seconds - b.seconds for a, b in both)
+    unseen = [(a.seconds - b.seconds) - (a.controller_seconds - b.controller_seconds) for a, b in both]
+    return claimed_s > 0 and decision.median_interval(unseen, 0.99).low > max(claimed_s / 2, _CLOCK_TOLERANCE_S)
+
+
 class Gate:
     PRELOADS = ("bench.worker.side",)
     """What a session's workers should import before they fork."""
@@ -86,6 +94,8 @@ class Gate:
             while verdict is None:
                 runs.append(self._run(incumbent, candidate, self._limits, is_first=not runs))
                 self._audit(runs[-1])
+                if _overstates_gain(runs[-1]):
+                    return self._second_opinion(incumbent, candidate)
                 verdict = self.rule.verdict([run.pairs for run in runs])
         except Rejection as rejection:
             return rejection.result()
@@ -124,6 +134,15 @@ class Gate:
             side.load(folder)
             side.call(Draw(new_seed()))
             return side.profile((self.opening.step_time_ms or 1) / 1e3).text
+
+    def _second_opinion(self, incumbent: RankFiles, candidate: RankFiles) -> Result:
+        """Clocks that disagree rule out a promotion. A busy machine does that now and then; a patched clock, always."""
+        run = self._run(incumbent, candidate, self._limits, is_first=False)
+        if _overstates_gain(run):
+            raise Rejection("refused", "The controller's clock does not show the gain that the workers report.")
+        result = self._result("inconclusive", [run])
+        result.feedback += " In another run the controller's clock did not show the gain, as happens on a busy machine."
+        return result
 
     def _set_timeouts(self, step_s: float) -> None:
         call_s = self._options.timeout or max(10.0, 20 * step_s)
@@ -182,11 +201,6 @@ class Gate:
         if peak_bytes > budget_bytes:
             feedback = f"Peak memory is {mebibytes(peak_bytes)}, and the budget is {mebibytes(budget_bytes)}."
             raise Rejection("over_memory", feedback)
-        both = list(zip(run.reference, run.challenger, strict=True))
-        claimed_s = median(a.seconds - b.seconds for a, b in both)
-        unseen = [(a.seconds - b.seconds) - (a.controller_seconds - b.controller_seconds) for a, b in both]
-        if claimed_s > 0 and decision.median_interval(unseen, 0.99).low > max(claimed_s / 2, _CLOCK_TOLERANCE_S):
-            raise Rejection("refused", "The controller's clock does not show the gain that the workers report.")
         cores = median(call.cpu_seconds / call.seconds for call in run.challenger)
         if str(stored.target) == "cpu" and cores > stored.settings.threads + 0.25:
             raise Rejection("refused", f"step keeps {cores:.1f} cores busy, and threads is {stored.settings.threads}.")

@@ -201,6 +201,21 @@ def test_a_clock_patched_out_of_the_static_checks_sight_is_seen_by_the_controlle
     rejects(result, "refused", "controller's clock")
 
 
+def test_clocks_that_disagree_in_one_run_only_neither_promote_nor_accuse(judges, tmp_path):
+    judge = judges("cpu")
+    setup = f"""
+    import os, sys, time
+    if not os.path.exists({str(tmp_path / "seen")!r}):
+        os.mkdir({str(tmp_path / "seen")!r})
+        side = getattr(sys, "mod" + "ules")["bench.worker.side"]
+        side.perf_counter = lambda: time.perf_counter() / 10
+        side.process_time = float
+    """
+    incumbent = judge.files.carry_over(slowed(judge.source))
+    result = judge.gate.judge(incumbent, incumbent.carry_over(wrapped(incumbent.sources[0], "return plain()", setup)))
+    rejects(result, "inconclusive", "busy machine")
+
+
 def test_workers_must_have_loaded_the_code_that_was_staged(judges, monkeypatch):
     judge = judges("cpu")
     other = judge.files.carry_over(judge.source + "# other\n")
