@@ -213,7 +213,8 @@ def test_clocks_that_disagree_in_one_run_only_neither_promote_nor_accuse(judges,
     """
     incumbent = judge.files.carry_over(slowed(judge.source))
     result = judge.gate.judge(incumbent, incumbent.carry_over(wrapped(incumbent.sources[0], "return plain()", setup)))
-    rejects(result, "inconclusive", "busy machine")
+    assert result.verdict == "inconclusive", result.feedback
+    assert "busy machine" in result.feedback
 
 
 def test_workers_must_have_loaded_the_code_that_was_staged(judges, monkeypatch):
