@@ -10,7 +10,7 @@ from tests.commands import workload
 INSPECTOR = "tests.jobs:Inspector"
 
 
-@pytest.mark.parametrize("target", ["cpu_fsdp3", "cpu_fsdp4", "cpu_fsdp2_dp2"])
+@pytest.mark.parametrize("target", ["cpu_fsdp3", pytest.param("cpu_fsdp4", marks=pytest.mark.slow), "cpu_fsdp2_dp2"])
 def test_fsdp_packs_as_fully_shard_does_where_the_packing_shows(flattened, target):
     source = flattened(target, workload("odd_sizes")).sources[0]
     assert source.count("unshard(layer, ") == 2, "each layer is gathered in forward, and again in backward"
@@ -87,7 +87,7 @@ def test_every_layout_computes_the_gradients_of_one_rank(open_session, tmp_path)
         assert norms(target) == pytest.approx(expected, rel=1e-3), target
 
 
-@pytest.mark.parametrize("flags", [{"seq_len": 8}, {"seq_len": 64, "ac": "full"}])
+@pytest.mark.parametrize("flags", [{"seq_len": 8}, pytest.param({"seq_len": 64, "ac": "full"}, marks=pytest.mark.slow)])
 def test_peak_memory_is_within_a_tenth_of_fully_shards(open_session, tmp_path, flags):
     with open_session("cpu_fsdp2", tmp_path, model="llama3_debug", **flags) as session:
         flatten(session)
