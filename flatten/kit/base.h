@@ -38,6 +38,13 @@ template <class Signature> Signature* torch_symbol(const char* name) {
   return (Signature*)dlsym(dlopen("libtorch_cpu.so", lazily_if_loaded), name);
 }
 
+// Asked when the library loads, and not when it is built, so that one binary follows whichever torch runs it.
+inline bool torch_is_at_least(unsigned long major, unsigned long minor) {
+  auto* version = torch_symbol<unsigned long()>("aoti_torch_abi_version");
+  return version && version() >= (major << 56 | minor << 48);
+}
+static const bool FROM_TORCH_2_16 = torch_is_at_least(2, 16);
+
 // How many threads may work on what is started from here.
 inline long free_threads() {
   static auto* count = torch_symbol<int(unsigned*)>("torch_get_num_threads");

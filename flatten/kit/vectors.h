@@ -76,7 +76,7 @@ inline void transpose(vec (&rows)[LANES]) {
   }
 }
 
-// The exp of ATen's vector loops. Their scalar tails call libm's, which is __builtin_expf.
+// The exp of ATen's vector loops.
 inline vec sleef_exp(vec x) {
   static auto* exported = torch_symbol<vec(vec)>(SLEEF("exp"));
   if (exported) return exported(x);
@@ -84,17 +84,23 @@ inline vec sleef_exp(vec x) {
   return x;
 }
 
+// The exp of what is left over after such a loop. Before torch 2.16 that is libm's.
+inline float tail_exp(float x) { return FROM_TORCH_2_16 ? sleef_exp(splat(x))[0] : __builtin_expf(x); }
+
 // The rougher exp of attention's forward pass: 2^n, times a polynomial of degree 5 in what is left of x.
+// From torch 2.16 on it takes ln 2 in two parts, passes a NaN on, and has denormal results.
 inline vec rough_exp(vec x) {
-  const float lowest = -0x1.5d58ap+6f, highest = 0x1.62e43p+6f, ln_2 = 0x1.62e43p-1f, log2_e = 0x1.715476p+0f;
+  const float highest = 0x1.62e43p+6f, ln_2 = 0x1.62e43p-1f, ln_2_error = 0x1.05c61p-29f, log2_e = 0x1.715476p+0f;
   const float coefficients[] = {0.00828929059f, 0.0418978221f, 0.166676521f, 0.499991506f, 0.999999701f, 1};
-  vec bounded = x < highest ? x : splat(highest);
-  bounded = bounded > lowest ? bounded : splat(lowest);
+  const ivec vanishes = x < (FROM_TORCH_2_16 ? -104 : -0x1.5d58ap+6f);
+  const vec bounded = vanishes ? vec{} : x < highest ? x : splat(highest);
   vec exponent = fma(bounded, splat(log2_e), splat(0.5f));
   ivec n = __builtin_convertvector(exponent, ivec);
   n += __builtin_convertvector(n, vec) > exponent;  // true is -1, so this rounds down
   vec rest = fma(__builtin_convertvector(n, vec), splat(-ln_2), bounded), series = splat(coefficients[0]);
+  if (FROM_TORCH_2_16) rest = fma(__builtin_convertvector(n, vec), splat(ln_2_error), rest);
   UNROLLED(term, 5) series = fma(series, rest, splat(coefficients[term + 1]));
-  vec half_power = x < lowest ? vec{} : (vec)((n + 126) << 23);  // 2^128 itself is no float
-  return series * half_power * 2;
+  auto two_to = [](ivec power) { return (vec)((power + 127) << 23); };  // in two factors, since 2^128 is no float
+  if (!FROM_TORCH_2_16) return vanishes ? vec{} : series * two_to(n - 1) * 2;
+  return vanishes ? vec{} : x == x ? series * two_to(n >> 1) * two_to(n - (n >> 1)) : x;
 }

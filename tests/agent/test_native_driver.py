@@ -16,10 +16,6 @@ has_known_orders = pytest.mark.skipif(
     reason="the recipes follow ATen on x86 with MKL",
 )
 
-has_known_exps = pytest.mark.skipif(
-    torch.__version__ >= "2.14", reason="the recipes for silu and attention follow torch 2.13, and 2.16 has other bits"
-)
-
 
 @pytest.fixture(params=[1, 2], ids=["one thread", "two threads"])
 def threads(request, monkeypatch):
@@ -46,7 +42,6 @@ def left_to_aten(source):
 
 
 @has_known_orders
-@has_known_exps
 def test_sums_and_activations_of_odd_sizes_pass_their_probes(rewrite, threads):
     chance, calls = random.Random(threads), []
     for _ in range(12):
@@ -75,7 +70,6 @@ def test_products_of_odd_sizes_and_strides_pass_their_probes(rewrite, threads):
 
 
 @has_known_orders
-@has_known_exps
 def test_attention_passes_its_probes(rewrite, threads):
     calls = []
     for heads, kv_heads, queries, keys, size, causal in [
@@ -107,7 +101,6 @@ def test_a_recipe_with_other_bits_is_left_to_aten(rewrite, monkeypatch):
 
 
 @has_known_orders
-@has_known_exps
 def test_a_run_takes_views_and_kernels_and_ends_at_a_write(rewrite, threads):
     source = HEAD + (
         "def f(x, w, grads={}):\n"

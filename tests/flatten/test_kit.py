@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from agent.templates import PROMPTS
-from flatten.kit import kit_files
+from flatten.kit import header, kit_files
 from flatten.kit.library import Library, parse_layouts
 
 SOURCE = 'extern "C" void f(const float* x, float* y) { for (int i = 0; i < 6; ++i) y[i] = x[i] * x[i] + x[i]; }'
@@ -20,6 +20,12 @@ def test_a_kernel_keeps_atens_two_roundings_and_checks_its_inputs():
 def test_a_failed_build_gives_the_compilers_words():
     with pytest.raises(RuntimeError, match="no_such_name"):
         Library("int f() { return no_such_name; }")
+
+
+def test_the_kit_learns_the_version_of_the_torch_that_loads_it():
+    major, minor = map(int, torch.__version__.split(".")[:2])
+    asks = Library(header() + 'extern "C" int asks(int a, int b) { return torch_is_at_least(a, b); }').cdll.asks
+    assert [asks(major, minor + step) for step in (-1, 0, 1)] == [1, 1, 0]
 
 
 def test_layouts_are_written_as_in_the_rank_files_comments():
