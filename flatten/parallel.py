@@ -62,6 +62,17 @@ def apply_data_parallel(workload: Workload, mesh: Mesh, settings: Settings) -> N
         fully_shard(module, mesh=mesh.dense, mp_policy=policy)
 
 
+def keep_gradient_unrounded(gathered: torch.Tensor) -> None:
+    """Do to a parameter that has been cast for mixed precision what `fully_shard` does from torch 2.15 on.
+
+    A gradient that autograd makes in float32, as a norm's, is then no longer rounded to the parameter's dtype.
+    One that tp may yet have to sum is widened first.
+    """
+    if torch.__version__ >= "2.15":
+        is_replicated = any(placement.is_replicate() for placement in getattr(gathered, "placements", ()))
+        gathered.grad_dtype = torch.float32 if is_replicated else None
+
+
 def expert_modules(workload: Workload, mesh: Mesh) -> dict[str, nn.Module]:
     """The modules whose parameters the ep plan has split."""
     return {

@@ -53,6 +53,8 @@ class Packing(BaseModel):
     replicas: int
     cast: str | None
     """Under mixed precision: what the shards are cast to."""
+    has_mixed_gradients: bool = False
+    """Under mixed precision: whether some of a unit's gradients are in float32 already."""
     experts: bool = False
     divisor: int | None = None
     """What the summed gradients are divided by, where that is not the mesh's size."""

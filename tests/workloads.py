@@ -8,7 +8,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.tensor import Replicate
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel
 from torch.utils.checkpoint import checkpoint
 
 from flatten import Workload
@@ -234,6 +234,18 @@ def uneven_vocabulary():
     return Workload(
         model, lambda g: torch.randint(13, (9,), generator=g), lambda m, x: F.cross_entropy(m(x), x), tp_plan=plan
     )
+
+
+def normed_heads():
+    """Each of two tp ranks norms its own half. The last norm is used twice."""
+    twice = nn.RMSNorm(8)
+    model = nn.Sequential(nn.Linear(8, 8), nn.RMSNorm(4), nn.Linear(8, 8), twice, nn.Tanh(), twice)
+    plan = {
+        "0": ColwiseParallel(),
+        "1": SequenceParallel(sequence_dim=0, use_local_output=True),
+        "2": RowwiseParallel(),
+    }
+    return Workload(model, lambda g: torch.randn(6, 8, generator=g), lambda m, x: m(x).square().mean(), [], plan)
 
 
 def unties():

@@ -44,7 +44,7 @@ def reduce(grads, shapes, groups):
         return
     numels = padded_numels(shapes, size)
     packed = grads[next(iter(shapes))].new_empty(size, sum(numels){reduce_dtype})
-    torch._chunk_cat([grads.pop(name) for name in shapes], 0, size, out=packed)
+    torch._chunk_cat([grads.pop(name){unify} for name in shapes], 0, size, out=packed)
     reduced = packed.new_empty(sum(numels))
     dist.reduce_scatter_single(reduced, packed.view(-1), {op}, groups["{shards}"]){all_reduce}{divide}
     for (name, shape), chunk in zip(shapes.items(), reduced.split_with_sizes(numels)):
@@ -98,6 +98,7 @@ def _print_collectives(packing: Packing) -> list[str]:
         "op": op,
         "cast": f".to(torch.{packing.cast})" if packing.cast else "",
         "reduce_dtype": ", dtype=torch.float32" if packing.cast else "",
+        "unify": ".float()" if packing.has_mixed_gradients else "",
         "widen": ".float()" if packing.cast else "",
         "all_reduce": f'\n    dist.all_reduce(reduced, {op}, groups["{prefix}dp"])' if packing.replicas > 1 else "",
         "divide": f"\n    reduced.div_({packing.divisor})" if packing.divisor else "",

@@ -114,6 +114,8 @@ class Tracer(Job):
         for prefix, names in parallel.units(self.workload, self.mesh).items():
             packing = sparse if prefix[:-1] in experts else dense
             packing.units[prefix] = {name: str(tuple(params[name].shape)) for name in names}
+            dtypes = {self._gradient_dtypes[name] for name in names if name in self._gradient_dtypes}
+            packing.has_mixed_gradients |= cast is not None and len(dtypes) > 1
         trace.packings = [packing for packing in (dense, sparse) if packing.units]
 
     def _step(self, params: dict[str, Tensor], buffers: dict[str, Tensor], batch: dict[str, Tensor]) -> Tensor:
@@ -126,6 +128,9 @@ class Tracer(Job):
             for name, param in model.named_parameters()
         }
         trainable = {name: leaf for name, leaf in leaves.items() if leaf.requires_grad}
+        for leaf in trainable.values() if self._gather_dtype() else ():
+            parallel.keep_gradient_unrounded(leaf)
+        self._gradient_dtypes: dict[str, torch.dtype] = {}
         self._storages: set[Any] = set()
         with contextlib.ExitStack() as stack:
             # The swap lasts through backward, where checkpointing reads the module's weights again.
@@ -159,7 +164,8 @@ class Tracer(Job):
         if grad.layout != torch.strided:
             raise FlatstepError(f"{name} has a sparse gradient, and only dense ones can be flattened.")
         part, weight = sharding.local_grad(leaf, grad), sharding.local(leaf)
-        if part.untyped_storage() in self._storages or str(Layout.of(part)) != str(Layout.of(weight)):
+        self._gradient_dtypes[name], layout = part.dtype, Layout.of(part)
+        if part.untyped_storage() in self._storages or str(layout) != str(layout._replace(strides=weight.stride())):
             part = part.new_empty_strided(weight.shape, weight.stride()).copy_(part)
         self._storages.add(part.untyped_storage())
         self._recorder.mark(part, gradient=name)

@@ -37,6 +37,12 @@ def test_fsdp_with_mixed_precision_and_checkpointing(flattened, target, model):
     assert ".to(torch.bfloat16)" in source and "dtype=torch.float32)" in source
 
 
+@pytest.mark.slow
+def test_mixed_precision_with_a_gradient_that_tp_sums(flattened):
+    source = flattened("cpu_tp2_fsdp2", workload("normed_heads"), dtype="bf16", mixed_precision=True).sources[0]
+    assert ".to(torch.bfloat16)" in source
+
+
 @pytest.mark.parametrize("target", ["cpu_tp2", "cpu_tp2_fsdp2", pytest.param("cpu_tp2_dp2", marks=pytest.mark.slow)])
 def test_ranks_differ_in_their_constants_alone(flattened, target):
     sources = flattened(target, "llama3_tiny", seq_len=8).sources
@@ -49,7 +55,8 @@ def test_ranks_differ_in_their_constants_alone(flattened, target):
 @pytest.mark.parametrize("target", ["cpu_tp2", "cpu_tp3"])
 def test_tp_with_shards_of_uneven_size_keeps_a_tied_weight_tied(flattened, target):
     source = flattened(target, workload("uneven_vocabulary")).sources[0]
-    assert " if RANK in [" in source and '"3.weight"' not in source
+    assert "constant_pad_nd" in source and '"3.weight"' not in source
+    assert " if RANK in [" in source or "_PAD = [0, 0]" in source, "rank 0 skips the padding, or pads by nothing"
 
 
 @pytest.mark.parametrize(
