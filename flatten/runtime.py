@@ -32,8 +32,9 @@ def load_step(
     >>> step = load_step("cpu", model)
     >>> loss = step(batch)  # loss = loss_fn(model, batch); loss.backward()
 
-    With `check`, the first call also runs eagerly, and raises if a bit differs. A batch of another shape
-    runs eagerly. Both take the workload's loss function, for which a workload of your own is built once more.
+    With `check`, the first call also runs eagerly, and raises if a bit differs; under another torch or device, so do
+    calls 2, 4, 8 and so on. A batch of another shape runs eagerly. Both take the workload's loss function, for which
+    a workload of your own is built once more.
     On a target of several ranks, each calls this, with the model sharded as the target has it.
     """
     if not (isinstance(target, str) and isinstance(model, nn.Module)):

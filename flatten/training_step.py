@@ -19,6 +19,8 @@ from flatten.manifest import Manifest, changed_conditions
 from flatten.mesh import Mesh
 from flatten.target import Target
 
+_KERNELS = ("torch", "device", "cpu_capability")
+
 
 class TrainingStep(FlatStep):
     def __init__(
@@ -34,7 +36,10 @@ class TrainingStep(FlatStep):
             self._groups = Mesh(target).groups
             self._peers = dist.new_group(backend="gloo")  # on the host, so that no GPU waits for an answer
         self._loss, self._check, self._has_warned = cache(make_loss), check, False
-        self._checked_threads = 0
+        self._checked_threads = self._calls = 0
+        now = current_conditions(self.device)
+        # Other kernels can agree on new weights, and part only once training has grown them.
+        self._keeps_checking = self._on_any_rank(any(now[key] != manifest.conditions[key] for key in _KERNELS))
 
     def compute(self, batch: Any, loss_scale: float | Tensor) -> Results:
         self._reshard()
@@ -48,7 +53,9 @@ class TrainingStep(FlatStep):
                 warnings.warn(f"{why} Such batches run eagerly.", stacklevel=3)
             self._has_warned = True
             return eager_results(self.model, self.manifest, self._loss(), batch, loss_scale)
-        if self._check and self._checked_threads != torch.get_num_threads():
+        self._calls += 1
+        is_due = self._keeps_checking and self._calls.bit_count() == 1
+        if self._check and (is_due or self._checked_threads != torch.get_num_threads()):
             return self._run_checked(tensors, batch, loss_scale)
         return self._run(tensors, loss_scale)
 

@@ -1,5 +1,6 @@
 import copy
 import pickle
+import shutil
 
 import pytest
 import torch
@@ -172,3 +173,16 @@ def test_other_threads_are_checked_again_and_named(loaded):
             step(batch)
     finally:
         torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("version", ["2.0.0", str(torch.__version__)], ids=["another torch", "the same torch"])
+def test_only_under_another_torch_are_later_calls_checked(root, tmp_path, version):
+    shutil.copytree(root / "targets", tmp_path / "targets")
+    manifest = tmp_path / "targets/cpu/optimized_models/stateful_manifest.json"
+    manifest.write_text(manifest.read_text().replace(torch.__version__, version))
+    work, checked = load_workload("cpu", root=tmp_path, name="stateful"), []
+    step = load_step("cpu", work.model, root=tmp_path, name="stateful")
+    with work.model.register_forward_hook(lambda *_: checked.append(call)):
+        for call in range(1, 10):  # noqa: B007
+            step(work.batch(torch.default_generator))
+    assert checked == ([1, 2, 4, 8] if version == "2.0.0" else [1])
