@@ -8,12 +8,13 @@ from typing import Any, NamedTuple, Self
 
 from flatten.errors import FlatstepError
 from flatten.launcher import Launcher
+from flatten.probes import SCALES
 from flatten.proof import Digests
 from flatten.rank_files import rank_file_name
 
 
 class Draw(NamedTuple):
-    """All that decides one call's weights, batch and loss scale. See `flatten.inputs`."""
+    """All that decides one call's weights, batch and loss scale. See `flatten.inputs` and `flatten.probes`."""
 
     seed: int
     probe: str = "ordinary"
@@ -56,6 +57,8 @@ class Contestant:
         self.calls = 0
         self.draw: Draw | None = None
         """Of the last call, whose results the ranks still hold."""
+        self.unfinished: Draw | None = None
+        """Of the call that failed."""
         if limits.resident_bytes:
             self.team.cap_memory(limits.resident_bytes)
 
@@ -75,14 +78,15 @@ class Contestant:
     def call(self, draw: Draw, *, warming_up: bool = False) -> Call:
         """One step, timed and digested. Only the step itself is inside the timed span."""
         limits = self.limits
-        # A first call may build kernels, and tiny weights make denormals, which some CPUs crawl through.
-        is_slow = self.calls == 0 or draw.probe == "tiny"
+        # A first call may build kernels, and scaled weights make denormals, which some CPUs crawl through.
+        is_slow = self.calls == 0 or draw.probe in SCALES
+        self.unfinished = draw
         self.team.call("prepare", limits.setup_s, **draw._asdict())
         start = time.perf_counter()
         times = self.team.call("timed_run", limits.setup_s if is_slow else limits.call_s, warming_up=warming_up)
         controller_seconds = time.perf_counter() - start
         reports = self.team.call("check", limits.setup_s)
-        self.draw = draw
+        self.draw, self.unfinished = draw, None
         self.calls += 1
         complaints = [f"On rank {rank}, {each['complaint']}." for rank, each in enumerate(reports) if each["complaint"]]
         return Call(

@@ -13,11 +13,13 @@ from bench.decision import Rule
 from bench.duel import Duel, Run
 from bench.options import GateOptions
 from bench.result import OUT_OF_MEMORY, Rejection, Result, Verdict, mebibytes
-from bench.survey import survey
+from bench.survey import drop_probe, survey
 from flatten.baseline import ensure_baseline, flatten, has_own_work
 from flatten.errors import FlatstepError
+from flatten.folding.file import OTHER_BRANCH
 from flatten.launcher import new_seed
 from flatten.manifest import changed_conditions
+from flatten.probes import SCALES
 from flatten.rank_files import RankFiles, manifest_name, rank_file_name
 from flatten.session import Session
 from flatten.workers.team import TeamFailure
@@ -31,6 +33,10 @@ class Stale(FlatstepError):
     def __init__(self, finding: str, restart: str, is_mismatch: bool) -> None:
         super().__init__(f"{finding}\nUndo that change, or move the old files to superseded/ and begin anew: {restart}")
         self.finding, self.is_mismatch = finding, is_mismatch
+
+
+class _Borderline(Exception):
+    """On this probe the model takes its traced branch on some draws only, and the survey met one of those."""
 
 
 def open_gate(session: Session, options: GateOptions) -> "Gate":
@@ -157,16 +163,20 @@ class Gate:
         return Stale(finding, stored.flatten_command("--restart"), is_mismatch)
 
     def _run(self, reference: RankFiles | None, challenger: RankFiles, limits: Limits, is_first: bool) -> Run:
-        with self._duel(reference, challenger, limits) as duel:
-            duel.warm_up(self.survey.probes if is_first else ())
-            if is_first:
-                duel.require_fresh_outputs()
-            # Against eager nothing is to be decided, so noise does not lengthen the run.
-            rule = self.rule if reference else replace(self.rule, min_speedup=math.inf)
-            run = duel.time(rule, self._session.say if is_first else None)
-            if is_first and reference:  # a candidate may turn to static buffers once it has warmed up
-                duel.require_fresh_outputs()
-            return run
+        try:
+            with self._duel(reference, challenger, limits) as duel:
+                duel.warm_up(self.survey.probes if is_first else ())
+                if is_first:
+                    duel.require_fresh_outputs()
+                # Against eager nothing is to be decided, so noise does not lengthen the run.
+                rule = self.rule if reference else replace(self.rule, min_speedup=math.inf)
+                run = duel.time(rule, self._session.say if is_first else None)
+                if is_first and reference:  # a candidate may turn to static buffers once it has warmed up
+                    duel.require_fresh_outputs()
+                return run
+        except _Borderline as probe:
+            drop_probe(self._session, self.survey.probes, str(probe))
+            return self._run(reference, challenger, limits, is_first)
 
     @contextmanager
     def _duel(self, reference: RankFiles | None, challenger: RankFiles, limits: Limits) -> Iterator[Duel]:
@@ -185,6 +195,9 @@ class Gate:
                 theirs.load(staged(challenger))
                 yield Duel(ours, theirs, self.survey.take_turns)
             except TeamFailure as failure:
+                draw = (ours if reference else theirs).unfinished  # never a candidate's
+                if draw and draw.probe in SCALES and OTHER_BRANCH in str(failure):
+                    raise _Borderline(draw.probe) from None
                 # Where the sides share a device, either may be the one to find it full.
                 if OUT_OF_MEMORY.search(str(failure)) and reference:
                     raise Rejection("over_memory", str(failure)) from None

@@ -6,16 +6,11 @@ from typing import Any
 
 from bench.contestant import Contestant, Draw
 from flatten.errors import some_of
+from flatten.probes import PROBES
 from flatten.proof import Digests, differing
 from flatten.workers.team import TeamFailure
 
 _DETAILED = 4
-_PROBES = {
-    "moved": " The weights had been moved to new memory for this call.",
-    "tiny": " The weights were scaled by 1e-12 for this call.",
-    "huge": " The weights were scaled by 1e3 for this call.",
-    "nonfinite": " One weight held an inf and a NaN for this call.",
-}
 
 
 def explain_mismatch(
@@ -26,7 +21,7 @@ def explain_mismatch(
     rank = ranks[0]
     lines = [
         f"{len(wrong)} of {len(expected[0])} results differ, on rank{'s' * (len(ranks) > 1)} "
-        f"{', '.join(map(str, ranks))}, in call {challenger.calls}.{_PROBES.get(draw.probe, '')}"
+        f"{', '.join(map(str, ranks))}, in call {challenger.calls}. {PROBES.get(draw.probe, '')}".strip()
     ]
     # A changed input explains all else, and backward reaches the last gradients first.
     names = [name for name in reversed(wrong) if rank in wrong[name]]

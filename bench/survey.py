@@ -9,10 +9,10 @@ from bench import mfu
 from bench.contestant import Contestant, Draw, Limits
 from flatten.launcher import new_seed
 from flatten.manifest import Manifest
+from flatten.probes import PROBES
 from flatten.session import Session
 from flatten.workers.team import TeamFailure
 
-_PROBES = ("moved", "tiny", "huge", "nonfinite")
 _MEMORY_MARGIN_BYTES = 256 << 20
 
 
@@ -31,7 +31,7 @@ class Survey:
 
 def survey(session: Session, manifest: Manifest, max_memory: int | None) -> Survey:
     """Raises `TeamFailure` if the baseline does not run on ordinary weights."""
-    stored, probes = session.stored, list(_PROBES)
+    stored, probes = session.stored, list(PROBES)
     while True:
         with session.staged(session.read(stored.flattened)) as folder, Contestant(session, Limits()) as side:
             conditions = side.team.call("conditions")[0]
@@ -43,8 +43,7 @@ def survey(session: Session, manifest: Manifest, max_memory: int | None) -> Surv
             if failed is None:
                 free_bytes = side.release()
                 break
-        probes.remove(failed)
-        session.say(f"The model does not run on {failed} weights, so candidates are not checked on them")
+        drop_probe(session, probes, failed)
 
     on_cpu, ranks = stored.target.device_type == "cpu", stored.nodes.ranks_each(stored.target)
     peak_bytes = max(call.peak_bytes for call in calls)
@@ -55,6 +54,11 @@ def survey(session: Session, manifest: Manifest, max_memory: int | None) -> Surv
     # Beside this side's weights must fit the other side's, both steps, and the outputs that are held.
     take_turns = 2.5 * (ranks if on_cpu else 1) * peak_bytes > free_bytes
     return Survey(conditions, peak, probes, calls[-1].seconds, budget_bytes, cap_bytes, take_turns)
+
+
+def drop_probe(session: Session, probes: list[str], probe: str) -> None:
+    probes.remove(probe)
+    session.say(f"The model does not run on {probe} weights, so candidates are not checked on them")
 
 
 def _survives(side: Contestant, probe: str) -> bool:

@@ -1,20 +1,18 @@
 """New weights, a new batch and a new loss scale for every call, all from one seed."""
 
 import random
-from typing import Any, Literal
+from typing import Any
 
 import numpy
 import torch
 
 from flatten import batches, sharding
 from flatten.mesh import Mesh
+from flatten.probes import SCALES
 from flatten.workload import Workload
-
-Probe = Literal["ordinary", "moved", "tiny", "huge", "nonfinite"]
 
 _NOISE = 0.05  # of a tensor's root mean square
 _RMS_OF_ZEROS = 0.02  # so that biases and adapters that start at zero move too
-_SCALES = {"tiny": 1e-12, "huge": 1e3}
 
 
 class Inputs:
@@ -40,7 +38,7 @@ class Inputs:
         """The memory that is held here and that training would not need."""
         return sum(base.nbytes for base in self._base.values())
 
-    def draw(self, seed: int, probe: Probe = "ordinary", keep_buffers: bool = False) -> tuple[Any, float]:
+    def draw(self, seed: int, probe: str = "ordinary", keep_buffers: bool = False) -> tuple[Any, float]:
         """Set the model's weights, buffers and random state, and return a batch and a loss scale."""
         chance = random.Random(seed)
         spoilt = chance.choice(list(self._amplitudes)) if probe == "nonfinite" else None
@@ -52,8 +50,8 @@ class Inputs:
             weight = sharding.local(param).data
             if name in self._amplitudes and weight.numel():
                 self._perturb(name, weight, seed)
-                if probe in _SCALES:
-                    weight.mul_(_SCALES[probe])
+                if probe in SCALES:
+                    weight.mul_(float(SCALES[probe]))
                 if name == spoilt:
                     weight[(0,) * weight.dim()] = float("inf")
                     weight[(-1,) * weight.dim()] = float("nan")

@@ -15,7 +15,7 @@ from flatten import batches, parallel, sharding
 from flatten.conditions import current_conditions, fix_conditions
 from flatten.digest import Digester, rng_states
 from flatten.flat_step import FlatStep, import_rank_file
-from flatten.inputs import Inputs, Probe
+from flatten.inputs import Inputs
 from flatten.manifest import Layout, Manifest
 from flatten.materialize import materialize, parameters_on_meta
 from flatten.mesh import Mesh
@@ -87,7 +87,7 @@ class Rank(Job):
             "splits": {name: split for name, x in model.named_parameters() if (split := sharding.describe_split(x))},
         }
 
-    def prepare(self, seed: int, probe: Probe = "ordinary", keep_buffers: bool = False) -> None:
+    def prepare(self, seed: int, probe: str = "ordinary", keep_buffers: bool = False) -> None:
         if probe == "moved" and self.module is None and self.mesh.dense:
             probe = "ordinary"  # fully_shard keeps pointers of its own; the values are the same either way
         self.batch, self.loss_scale = self.inputs.draw(seed, probe, keep_buffers)

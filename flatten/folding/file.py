@@ -20,6 +20,9 @@ grads: this rank's gradients by parameter name.
 A comment gives each value's dtype and shape on rank 0, and its strides unless it is contiguous.{dynamic}
 """'''
 
+OTHER_BRANCH = "when it was traced and is"
+"""In the error that `expect` raises."""
+
 _EXPECT = '''\
 def expect(found, traced, where):
     """The model read this value in Python, so the ops that follow are right for that value alone."""

@@ -43,8 +43,12 @@ def test_a_model_that_branches_on_its_weights_skips_that_probe(open_session, tmp
     )
     said = []
     with open_session("cpu", tmp_path, said.append, model=f"{model}:steady_branch") as session:
-        assert open_gate(session, OPTIONS).opening.verdict in BYTE_EQUAL
-    assert any("does not run on tiny weights" in line for line in said)
+        gate, files = open_gate(session, OPTIONS), session.read(session.stored.optimized)
+        assert gate.opening.verdict in BYTE_EQUAL
+        assert any("does not run on tiny weights" in line for line in said)
+        for judge in (lambda: gate.judge(files, files), lambda: gate.measure(files)):
+            gate.survey.probes.append("tiny")  # as if the survey's one draw had taken the traced branch
+            assert judge().verdict in BYTE_EQUAL and "tiny" not in gate.survey.probes
 
 
 def test_a_changed_model_is_noticed(open_session, tmp_path):

@@ -117,8 +117,18 @@ WRONG = {
         """,
         "scaled by 1e-12.*signed zero",
     ),
+    **{
+        f"wrong only while the weights are about {scale} times as large": (
+            f"""
+            loss, grads = plain()
+            return -loss if 0.75 < weights["blocks.0.gain"].mean() / {scale} < 1.5 else loss, grads
+            """,
+            f"scaled by {scale} for",
+        )
+        for scale in (2, 4, 8, 32)
+    },
     "wrong at huge weights": (
-        "weights = {k: w.clamp(-50, 50) for k, w in weights.items()}\nreturn plain()",
+        "weights = {k: w.clamp(-200, 200) for k, w in weights.items()}\nreturn plain()",
         "scaled by 1e3",
     ),
     "NaNs swallowed": (
