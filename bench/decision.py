@@ -75,7 +75,7 @@ class Rule:
         return gain.high < 1 / self.min_speedup and speedup(pairs).high >= 1  # a loss that is not yet proven
 
     def verdict(self, runs: Sequence[Sequence[Pair]]) -> Literal["faster", "inconclusive", "slower"] | None:
-        """None while it takes another run. One run can reject; only all of them can accept."""
+        """None while it takes another run. One run can rule a promotion out; only all of them can earn it."""
         pooled = speedup([pair for run in runs for pair in run])
         if all(speedup(run).value >= self.min_speedup for run in runs):
             # A process can be a few percent luckier than its twin for life, most of all on a busy machine.
@@ -85,7 +85,10 @@ class Rule:
                 return None
             if pooled.low > 1:
                 return "faster"
-        return "slower" if pooled.high < 1 and pooled.value < 1 / self.min_speedup else "inconclusive"
+        if pooled.high >= 1 or any(speedup(run).value >= 1 / self.min_speedup for run in runs):
+            return "inconclusive"
+        is_clear = 1 / pooled.value - 1 >= max(_CLEAR_GAIN, noise(runs[0]))
+        return "slower" if is_clear or len(runs) >= self.runs else None  # the same luck can look like a loss
 
 
 def _log_ratios(pairs: Sequence[Pair]) -> list[float]:

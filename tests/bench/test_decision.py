@@ -66,8 +66,14 @@ def test_a_small_gain_takes_twice_the_runs():
     assert [RULE.verdict([small] * count) for count in (3, 5, 6)] == [None, None, "faster"]
 
 
-def test_lucky_processes_are_not_promoted():
-    assert verdicts(1000, gain=1.0, spread=0.02, process_spread=0.012)["faster"] == 0
+def test_a_small_loss_takes_every_run():
+    small, flat = [Pair(0.98, 1)] * 50, [Pair(0.995, 1)] * 50
+    assert [RULE.verdict(runs) for runs in ([small], [small] * 3, [small, flat])] == [None, "slower", "inconclusive"]
+
+
+def test_the_luck_of_processes_is_no_gain_and_seldom_a_loss():
+    counts = verdicts(1000, gain=1.0, spread=0.02, process_spread=0.012)
+    assert counts["faster"] == 0 and counts["slower"] <= 15
 
 
 def test_good_medians_are_not_enough_without_the_interval():
