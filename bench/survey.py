@@ -36,7 +36,7 @@ def survey(session: Session, manifest: Manifest, max_memory: int | None) -> Surv
         with session.staged(session.read(stored.flattened)) as folder, Contestant(session, Limits()) as side:
             conditions = side.team.call("conditions")[0]
             peak = mfu.choose_peak(manifest, conditions["device"], stored.settings.peak_tflops)
-            peak = peak or mfu.Peak(side.team.call("measure_peak_tflops", dtype=manifest.compute_dtype)[0], "measured")
+            peak = peak or mfu.Peak(session.measured_peak_tflops(side.team, manifest.compute_dtype), "measured")
             side.load(folder)
             calls = [side.call(Draw(new_seed())) for _ in range(2)]
             failed = next((probe for probe in probes if not _survives(side, probe)), None)

@@ -79,5 +79,12 @@ class Launcher:
         """Start a subclass of `Rank`. The digests of all teams started here can be compared."""
         return self.start(job, key=self._digest_key, **arguments)
 
+    def measured_peak_tflops(self, team: Team, dtype: str) -> float:
+        """It takes seconds and does not depend on the workload, so a pool's ranks measure it once."""
+        peaks = self.pool.measured_peaks
+        if dtype not in peaks:
+            peaks[dtype] = team.call("measure_peak_tflops", dtype=dtype)[0]
+        return peaks[dtype]
+
     def _open(self, stack: ExitStack) -> None:
         """For subclasses, before any worker starts."""

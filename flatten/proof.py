@@ -59,6 +59,7 @@ def proven_files(session: Session) -> tuple[RankFiles, Manifest]:
                     stored.target, needs.peak_bytes + needs.weight_bytes, free_bytes, "the step and its checks"
                 )
             facts = tracer.call("facts")[0]
+            facts["measured_peak_tflops"] = session.measured_peak_tflops(tracer, facts["compute_dtype"])
         try:
             return proof.of(traces, facts, mode)
         except _Unproven as reason:

@@ -20,6 +20,7 @@ from flatten.manifest import Layout, Manifest
 from flatten.materialize import materialize, parameters_on_meta
 from flatten.mesh import Mesh
 from flatten.models.build import build_workload
+from flatten.peak import measure_peak_tflops
 from flatten.python_random import line_that_draws, python_random_state
 from flatten.rank_files import manifest_name, rank_file_name
 from flatten.settings import Settings
@@ -45,6 +46,9 @@ class Job:
 
     def conditions(self) -> dict[str, Any]:
         return current_conditions(self.mesh.device)
+
+    def measure_peak_tflops(self, dtype: str) -> float:
+        return measure_peak_tflops(self.mesh, getattr(torch, dtype))
 
 
 class Rank(Job):

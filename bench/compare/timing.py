@@ -87,7 +87,7 @@ class Race:
             return
         manifest = session.manifest(self._stored.optimized)
         peak = mfu.choose_peak(manifest, device, self._stored.settings.peak_tflops)
-        peak = peak or mfu.Peak(eager.call("measure_peak_tflops", dtype=manifest.compute_dtype)[0], "measured")
+        peak = peak or mfu.Peak(session.measured_peak_tflops(eager, manifest.compute_dtype), "measured")
         self._flops, (comparison.peak_tflops, comparison.peak_source) = manifest.flops_per_rank, peak
 
     def _time(self) -> None:

@@ -13,7 +13,7 @@ from flatten.redaction import redact
 from flatten.room import free_host_bytes
 from flatten.stored import StoredWorkload
 from flatten.workers.pool import Pool
-from flatten.workers.team import Team, TeamFailure
+from flatten.workers.team import TeamFailure
 
 _PHASES = ("forward", "backward", "optimizer")
 _KILLED = re.compile(r"Rank \d+ was killed by SIGKILL")  # as the kernel does when the machine is full
@@ -24,7 +24,6 @@ class Measurer(ExitStack):
         super().__init__()
         self._method, self._timeout_s, self._say = method, timeout_s, say
         self._pools: dict[int, Pool] = {}
-        self._peaks: dict[tuple[str, int], float] = {}
 
     def measure(self, stored: StoredWorkload) -> Point:
         threads, settings = stored.settings.threads, stored.settings.model_dump(mode="json")
@@ -56,7 +55,8 @@ class Measurer(ExitStack):
                     return {"status": "oom", "reason": reason, "peak_memory_bytes": peak_bytes}
             team.cap_memory(None)
             facts = team.call("facts", self._timeout_s)[0]
-            peak_tflops = stored.settings.peak_tflops or self._peak_tflops(team, facts, stored.settings.threads)
+            peak_tflops = stored.settings.peak_tflops or mfu.published_peak_tflops(facts["device"], facts["dtype"])
+            peak_tflops = peak_tflops or launcher.measured_peak_tflops(team, facts["dtype"])
         seconds = [[max(rank[phase] for rank in step) for phase in _PHASES] for step in steps[method.warmup :]]
         step_s = median(map(sum, seconds))
         return {f"{phase}_ms": median(step[n] for step in seconds) * 1e3 for n, phase in enumerate(_PHASES)} | {
@@ -68,13 +68,6 @@ class Measurer(ExitStack):
             "peak_memory_bytes": peak_bytes,
             "device": facts["device"],
         }
-
-    def _peak_tflops(self, team: Team, facts: dict[str, Any], threads: int) -> float:
-        key = (facts["dtype"], threads)
-        if key not in self._peaks:
-            published = mfu.published_peak_tflops(facts["device"], facts["dtype"])
-            self._peaks[key] = published or team.call("measure_peak_tflops", dtype=facts["dtype"])[0]
-        return self._peaks[key]
 
     def _cap_bytes(self, stored: StoredWorkload) -> int:
         """On the host. On a GPU, --max-memory is the allocator's to enforce."""

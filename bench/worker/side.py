@@ -15,7 +15,6 @@ from bench.worker.memory import Meter, steady_allocator
 from bench.worker.profile import Profile
 from bench.worker.values import Place, watching
 from flatten.conditions import fill_empty_tensors
-from flatten.peak import measure_peak_tflops
 from flatten.rank import Rank
 from flatten.target import Target
 
@@ -97,9 +96,6 @@ class Side(Rank):
         self._whole_step()
         found = Profile(self._whole_step, steps, self.module, on_gpu=self.mesh.device.type == "cuda")
         return {"text": found.text(), "floor_share": found.floor_share}
-
-    def measure_peak_tflops(self, dtype: str) -> float:
-        return measure_peak_tflops(self.mesh, getattr(torch, dtype))
 
     def _whole_step(self) -> None:
         self.workload.model.zero_grad()

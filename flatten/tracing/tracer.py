@@ -18,7 +18,6 @@ from flatten.errors import FlatstepError
 from flatten.inputs import draw_batch
 from flatten.manifest import Layout
 from flatten.materialize import materialize
-from flatten.peak import measure_peak_tflops
 from flatten.rank import Job
 from flatten.room import COPIES, free_host_bytes, require_room
 from flatten.source_lines import current_line
@@ -83,7 +82,6 @@ class Tracer(Job):
         return {
             "conditions": self.conditions(),
             "flops_per_rank": self.workload.flops / self.mesh.target.tp if self.workload.flops else counted.total(),
-            "measured_peak_tflops": measure_peak_tflops(self.mesh, compute_dtype),
             "compute_dtype": str(compute_dtype).removeprefix("torch."),
             "loss_dtype": str(self._loss_dtype).removeprefix("torch."),
             "batch": {name: Layout.of(tensor) for name, tensor in batches.tensors(self._batch).items()},

@@ -37,6 +37,8 @@ class Pool:
         nodes = nodes or Nodes()
         self.target, self.is_spread = target, nodes.nnodes > 1
         self._launch = Launch(nodes.ranks_each(target), threads, tuple(preloads), nodes.nnodes, nodes.rdzv_endpoint)
+        self.measured_peaks: dict[str, float] = {}
+        """One rank's TFLOPS, by dtype."""
         self._team_numbers = itertools.count()
         self._zygotes: list[Channel] = []
         self.torchrun = Torchrun()
