@@ -2,7 +2,7 @@
 
     python benchmarks/gate_trials.py [speed] [gain] [leaks] [identical] [identical-busy]
 
-Run it with nothing else running. All five take about an hour on 2 cores.
+Run it with nothing else running. All five take one to two hours on 2 cores.
 """
 
 import subprocess
