@@ -45,13 +45,18 @@ inline bool torch_is_at_least(unsigned long major, unsigned long minor) {
 }
 static const bool FROM_TORCH_2_16 = torch_is_at_least(2, 16);
 
+// As torch.set_num_threads has it.
+inline long all_threads() {
+  static auto* count = torch_symbol<int(unsigned*)>("torch_get_num_threads");
+  unsigned threads = 1;
+  if (count) count(&threads);
+  return threads;
+}
+
 // How many threads may work on what is started from here.
 inline long free_threads() {
-  static auto* count = torch_symbol<int(unsigned*)>("torch_get_num_threads");
   static auto* is_nested = torch_symbol<int()>("omp_in_parallel");
-  unsigned threads = 1;
-  if (count && !(is_nested && is_nested())) count(&threads);
-  return threads;
+  return is_nested && is_nested() ? 1 : all_threads();
 }
 
 // Calls work(first, last) on torch's own threads, for the ranges into which ATen would cut [begin, end).

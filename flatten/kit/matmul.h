@@ -80,16 +80,17 @@ class OrderTrial {
   }
 };
 
-// The trial is made once for each form.
+// The trial is made once for each form. Both counts of threads belong to it: on Intel's CPUs, MKL cuts a product
+// for all of torch's threads even inside a parallel loop, where only one is free, and the cut decides the order.
 __attribute__((noinline)) inline Order order_of(const Product& p) {
   struct Known {
-    long form[11];
+    long form[12];
     Order order;
     Known* next;
   };
   static thread_local Known* table[64];
   const long form[] = {p.m, p.n, p.k, p.a.row_stride, p.a.column_stride, p.b.row_stride, p.b.column_stride,
-                       p.c_stride, p.accumulate, __builtin_bit_cast(int, p.scale), free_threads()};
+                       p.c_stride, p.accumulate, __builtin_bit_cast(int, p.scale), free_threads(), all_threads()};
   unsigned long hash = 0;
   for (long each : form) hash = (hash + each) * 0x9e3779b97f4a7c15;
   Known** slot = &table[hash >> 58];

@@ -1,5 +1,6 @@
 import random
 import re
+from functools import reduce
 
 import pytest
 import torch
@@ -10,11 +11,21 @@ from agent.rewrites.buffers import Life, plan_buffers
 HEAD = "import torch\n\naten = torch.ops.aten\n\n\n"
 FLASH = "aten._scaled_dot_product_flash_attention_for_cpu"
 
-# Elsewhere a recipe may fail its probe, and the op rightly stays with ATen.
-has_known_orders = pytest.mark.skipif(
-    not torch.backends.mkl.is_available() or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"),
-    reason="the recipes follow ATen on x86 with MKL",
-)
+
+def orders_are_known():
+    """Whether ATen is seen to add as the recipes assume. Elsewhere an op may rightly stay with ATen."""
+    lanes = {"AVX2": 8, "AVX512": 16}.get(torch.backends.cpu.get_cpu_capability())
+    if not (lanes and torch.backends.mkl.is_available()):
+        return False
+    x = torch.randn(200, 128, generator=torch.Generator().manual_seed(0))
+
+    def summed(width):  # four vectors of sums, added in order, and then their lanes in order
+        vectors = reduce(torch.add, x.view(200, -1, 4, width).unbind(1))
+        return reduce(torch.add, reduce(torch.add, vectors.unbind(1)).unbind(1))
+
+    # The kit calls the BLAS on buffers of its own, so a product must not depend on its addresses.
+    moved = torch.empty(x.numel() + 4)[4:].view_as(x).copy_(x)
+    return any(torch.equal(x.sum(1), summed(width)) for width in {8, lanes}) and torch.equal(x @ x.T, moved @ moved.T)
 
 
 @pytest.fixture(params=[1, 2], ids=["one thread", "two threads"])
@@ -41,7 +52,6 @@ def left_to_aten(source):
     return re.findall(r"= aten\..*", source)
 
 
-@has_known_orders
 def test_sums_and_activations_of_odd_sizes_pass_their_probes(rewrite, threads):
     chance, calls = random.Random(threads), []
     for _ in range(12):
@@ -52,10 +62,9 @@ def test_sums_and_activations_of_odd_sizes_pass_their_probes(rewrite, threads):
     for size in (5, 77, 40_003):
         calls.append(("aten.silu.default({})", [torch.randn(size)], 1))
         calls.append(("aten.silu_backward.default({}, {})", [torch.randn(size), torch.randn(size)], 1))
-    assert not left_to_aten(rewrite(*function_of(calls), "native_driver"))
+    assert not left_to_aten(rewrite(*function_of(calls), "native_driver")) or not orders_are_known()
 
 
-@has_known_orders
 def test_products_of_odd_sizes_and_strides_pass_their_probes(rewrite, threads):
     chance, calls = random.Random(threads), []
 
@@ -66,10 +75,9 @@ def test_products_of_odd_sizes_and_strides_pass_their_probes(rewrite, threads):
         m, n, k = (chance.choice([2, 7, 16, 50, 64, 130, 420]) for _ in range(3))
         calls.append(("aten.mm.default({}, {})", [matrix(m, k), matrix(k, n)], 1))
         calls.append(("aten.addmm.default({}, {}, {})", [torch.randn(n), matrix(m, k), matrix(k, n)], 1))
-    assert not left_to_aten(rewrite(*function_of(calls), "native_driver"))
+    assert not left_to_aten(rewrite(*function_of(calls), "native_driver")) or not orders_are_known()
 
 
-@has_known_orders
 def test_attention_passes_its_probes(rewrite, threads):
     calls = []
     for heads, kv_heads, queries, keys, size, causal in [
@@ -88,7 +96,7 @@ def test_attention_passes_its_probes(rewrite, threads):
         calls.append((f"{FLASH}.default({{}}, {{}}, {{}}, {rest})", [q, k, v, *mask], 2))
         rest = rest if causal else f"0.0, False, {rest}"
         calls.append((f"{FLASH}_backward.default({'{}, ' * 6}{rest})", [grad, q, k, v, *out, *mask], 3))
-    assert not left_to_aten(rewrite(*function_of(calls), "native_driver"))
+    assert not left_to_aten(rewrite(*function_of(calls), "native_driver")) or not orders_are_known()
 
 
 def test_a_recipe_with_other_bits_is_left_to_aten(rewrite, monkeypatch):
@@ -100,7 +108,6 @@ def test_a_recipe_with_other_bits_is_left_to_aten(rewrite, monkeypatch):
     assert rewrite(source, inputs, "native_driver") == source
 
 
-@has_known_orders
 def test_a_run_takes_views_and_kernels_and_ends_at_a_write(rewrite, threads):
     source = HEAD + (
         "def f(x, w, grads={}):\n"
@@ -117,6 +124,8 @@ def test_a_run_takes_views_and_kernels_and_ends_at_a_write(rewrite, threads):
         "    return [grads['a'], flat, again]\n"
     )
     rewritten = rewrite(source, [torch.randn(8, 16), torch.randn(16, 16)], "fuse_pointwise", "native_driver")
+    if not orders_are_known():
+        return  # `rewrite` has checked the bits
     assert rewritten.partition("grads={}):\n")[2] == (
         "    silu, flat = f_native(x, w)\n"
         "    grads['a'] = silu\n"

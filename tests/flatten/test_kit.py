@@ -1,9 +1,13 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
 from agent.templates import PROMPTS
 from flatten.kit import header, kit_files
-from flatten.kit.library import Library, parse_layouts
+from flatten.kit.library import Library, build, parse_layouts
 
 SOURCE = 'extern "C" void f(const float* x, float* y) { for (int i = 0; i < 6; ++i) y[i] = x[i] * x[i] + x[i]; }'
 
@@ -45,3 +49,37 @@ def test_the_prompts_example_runs(tmp_path):
     exec(example.replace("{{ kit_name }}", "m_kit.py"), namespace := {"__file__": tmp_path / "m_rank0.py"})
     x = torch.randn(8, 4).t()
     assert torch.equal(namespace["twice"](x), 2 * x)
+
+
+# MKL asks these, and then runs the code that it has for Intel's CPUs on any x86.
+AS_INTEL = """extern "C" {
+int mkl_serv_intel_cpu_true() { return 1; }
+int mkl_serv_intel_cpu() { return 1; }
+int mkl_serv_cpuiszen() { return 0; }
+}"""
+
+PRODUCTS_IN_A_PARALLEL_LOOP = """
+import torch
+from flatten.kit import header
+from flatten.kit.library import Library
+
+library = Library(header() + '''extern "C" void both(float* a, float* b, float* ours, float* theirs) {
+  parallel(0, 2, 1, [=](long first, long last) {
+    for (long i = first; i < last; ++i) {
+      matmul({64, 16, 100, {a, 100, 1}, {b, 16, 1}, ours + 1024 * i, 16});
+      blas({64, 16, 100, {a, 100, 1}, {b, 16, 1}, theirs + 1024 * i, 16});
+    }
+  });
+}''')
+both = library.kernel("both", "f32[64, 100], f32[100, 16] -> f32[2, 64, 16], f32[2, 64, 16]")
+for threads in (1, 2):
+    torch.set_num_threads(threads)
+    print(torch.equal(*both(torch.randn(64, 100), torch.randn(100, 16))))
+"""
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="it is about MKL on x86")
+def test_an_order_learnt_on_one_thread_is_not_used_inside_a_loop_on_two():
+    environment = os.environ | {"LD_PRELOAD": str(build(AS_INTEL)), "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
+    command = [sys.executable, "-c", PRODUCTS_IN_A_PARALLEL_LOOP]
+    assert subprocess.check_output(command, env=environment, text=True).split() == ["True", "True"]
