@@ -53,6 +53,8 @@ class Packing(BaseModel):
     replicas: int
     cast: str | None
     """Under mixed precision: what the shards are cast to."""
+    collectives: dict[str, str]
+    """The names that this torch has for `all_gather` and `reduce_scatter`."""
     has_mixed_gradients: bool = False
     """Under mixed precision: whether some of a unit's gradients are in float32 already."""
     experts: bool = False

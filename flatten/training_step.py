@@ -18,6 +18,7 @@ from flatten.flat_step import FlatStep, OtherBatch
 from flatten.manifest import Manifest, changed_conditions
 from flatten.mesh import Mesh
 from flatten.target import Target
+from flatten.torch_versions import fsdp_parameter_groups
 
 _KERNELS = ("torch", "device", "cpu_capability")
 
@@ -63,8 +64,7 @@ class TrainingStep(FlatStep):
         """A forward pass alone, as in evaluation, leaves `fully_shard`'s root gathered."""
         for module in self._sharded:
             module.reshard()  # type: ignore[operator]
-            state = module._get_fsdp_state()  # type: ignore[operator]
-            if not all(group.reduce_grads and group.all_reduce_grads for group in state._fsdp_param_groups):
+            if not all(group.reduce_grads and group.all_reduce_grads for group in fsdp_parameter_groups(module)):
                 raise FlatstepError("The step reduces gradients in each call. Leave set_requires_gradient_sync on.")
 
     def _on_any_rank(self, is_so: bool) -> bool:

@@ -40,7 +40,7 @@ def finish_reduction():
         next(in_flight.pop("reduce"), None)""",
 }
 _GENERATORS = {"gather": "gathering", "reduce": "reducing"}
-_COLLECTIVE = re.compile(r"^    (dist\.(?:all_gather_single|reduce_scatter_single|all_reduce)\(.*)\)$", re.M)
+_COLLECTIVE = re.compile(r"^    (dist\.(?:all_gather_\w+|reduce_scatter_\w+|all_reduce)\(.*)\)$", re.M)
 
 
 def rewrite(program: Program) -> str:

@@ -26,7 +26,7 @@ def gather(shards, shapes, groups):
     flat = [x if x.numel() == n else torch.constant_pad_nd(x, [0, n - x.numel()]) for x, n in zip(flat, numels)]
     packed = torch.cat(flat){cast}
     gathered = packed.new_empty(size * packed.numel())
-    dist.all_gather_single(gathered, packed, groups["{shards}"])
+    dist.{all_gather}(gathered, packed, groups["{shards}"])
     whole = [packed.new_empty(size, n) for n in numels]
     torch.split_with_sizes_copy(gathered.view(size, -1), numels, 1, out=whole)
     return {{name: x.resize_(shape) for x, (name, shape) in zip(whole, shapes.items())}}'''
@@ -46,7 +46,7 @@ def reduce(grads, shapes, groups):
     packed = grads[next(iter(shapes))].new_empty(size, sum(numels){reduce_dtype})
     torch._chunk_cat([grads.pop(name){unify} for name in shapes], 0, size, out=packed)
     reduced = packed.new_empty(sum(numels))
-    dist.reduce_scatter_single(reduced, packed.view(-1), {op}, groups["{shards}"]){all_reduce}{divide}
+    dist.{reduce_scatter}(reduced, packed.view(-1), {op}, groups["{shards}"]){all_reduce}{divide}
     for (name, shape), chunk in zip(shapes.items(), reduced.split_with_sizes(numels)):
         chunk = chunk.view(-1, *shape[1:])
         rows = max(shape[0] - rank * len(chunk), 0)
@@ -94,6 +94,7 @@ def _for_experts(text: str) -> str:
 def _print_collectives(packing: Packing) -> list[str]:
     prefix, op = "e" * packing.experts, "dist.ReduceOp.SUM" if packing.divisor else "dist.ReduceOp.AVG"
     blanks = {
+        **packing.collectives,
         "shards": f"{prefix}fsdp",
         "op": op,
         "cast": f".to(torch.{packing.cast})" if packing.cast else "",

@@ -57,7 +57,7 @@ class Recorder(TorchDispatchMode):
     def mark(self, tensor: torch.Tensor, **tags: Any) -> torch.Tensor:
         """Put a node with these tags into the graph: an alias of `tensor`."""
         alias: torch.Tensor = torch.ops.aten.alias.default(tensor)
-        next(reversed(self._graph.nodes)).meta.update(tags)
+        next(iter(reversed(self._graph.nodes))).meta.update(tags)
         return alias
 
     def _enter_block(self, prefix: str, *_: Any) -> None:

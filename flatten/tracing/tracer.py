@@ -21,6 +21,7 @@ from flatten.materialize import materialize
 from flatten.rank import Job
 from flatten.room import COPIES, free_host_bytes, require_room
 from flatten.source_lines import current_line
+from flatten.torch_versions import checkpointing_as_in_eager, collective_names
 from flatten.trace import Mode, Packing, Trace
 from flatten.tracing import rebinding, rng
 from flatten.tracing.export import Exporter
@@ -105,9 +106,10 @@ class Tracer(Job):
         if self.mesh.dense is None:
             return
         target, cast = self.mesh.target, self._gather_dtype()
-        dense = Packing(shards=target.fsdp, replicas=target.mesh.get("dp", 1), cast=cast)
+        alike: dict[str, Any] = {"cast": cast, "collectives": collective_names()}
+        dense = Packing(shards=target.fsdp, replicas=target.mesh.get("dp", 1), **alike)
         sizes = {"shards": target.expert_mesh.get("efsdp", 1), "replicas": target.expert_mesh.get("edp", 1)}
-        sparse = Packing(**sizes, cast=cast, experts=True, divisor=target.data_ranks)  # type: ignore[arg-type]
+        sparse = Packing(**(sizes | alike), experts=True, divisor=target.data_ranks)
         experts = parallel.expert_modules(self.workload, self.mesh)
         for prefix, names in parallel.units(self.workload, self.mesh).items():
             packing = sparse if prefix[:-1] in experts else dense
@@ -133,8 +135,7 @@ class Tracer(Job):
         with contextlib.ExitStack() as stack:
             # The swap lasts through backward, where checkpointing reads the module's weights again.
             stack.enter_context(_reparametrize_module(model, leaves | buffers, tie_weights=True))
-            # Without this, selective checkpointing sees the tracer and saves everything.
-            stack.enter_context(torch.compiler._non_strict_tracing_context())
+            stack.enter_context(checkpointing_as_in_eager())
             stack.enter_context(mock.patch.object(CheckpointFunction, "apply", _refuse_reentrant))
             # It cannot tell that a recomputed size which depends on the data is the same. Eager still checks.
             stack.enter_context(mock.patch.object(_CheckpointFrame, "check_recomputed_tensors_match", lambda *_: None))

@@ -159,7 +159,7 @@ def test_a_candidate_that_is_wrong_on_one_rank(judges):
 
 def test_a_dropped_reduction_shows_because_ranks_have_their_own_batches(judges):
     judge = judges("cpu_fsdp2")
-    source = re.sub(r"dist.reduce_scatter_single\(.*", "reduced.copy_(packed[rank])", judge.source)
+    source = re.sub(r"dist.reduce_scatter_\w+\(.*", "reduced.copy_(packed[rank])", judge.source)
     rejects(judge.source_of(source), "mismatch", "on ranks 0, 1")
 
 
