@@ -1,5 +1,7 @@
 """The presets' model: Llama 3, with Qwen3's norms of queries and keys or with experts if the config says so."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -79,6 +81,8 @@ class Llama(nn.Module):
         self.layers = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.norm = nn.RMSNorm(config.dim, config.norm_eps)
         self.output = nn.Linear(config.dim, config.vocab_size, bias=False)
+        if config.tied:
+            self.output.weight = self.tok_embeddings.weight
         # On the CPU by name, so that the tables have values when the parameters are on the meta device.
         exponents = torch.arange(0, config.head_dim, 2, device="cpu") / config.head_dim
         angles = torch.outer(torch.arange(seq_len, device="cpu"), config.rope_base**-exponents)
@@ -113,8 +117,9 @@ def llama_workload(config: LlamaConfig, seq_len: int, batch_size: int) -> Worklo
         top_k=config.top_k,
     )
     flops = per_token * seq_len * batch_size
+    init = partial(_init, embedding_std=0.02 if config.tied else 1.0)
     ep_plan = {"layers.*.feed_forward.experts": ExpertParallel()} if config.experts else None
-    return Workload(model, batch, _loss, list(model.layers), _tp_plan(config), flops, _init, ep_plan=ep_plan)
+    return Workload(model, batch, _loss, list(model.layers), _tp_plan(config), flops, init, ep_plan=ep_plan)
 
 
 def _loss(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
@@ -122,11 +127,11 @@ def _loss(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
     return F.cross_entropy(model(tokens).flatten(0, 1).float(), labels.flatten())
 
 
-def _init(name: str, shard: Tensor, generator: torch.Generator) -> None:
+def _init(name: str, shard: Tensor, generator: torch.Generator, embedding_std: float) -> None:
     if name.endswith("norm.weight"):
         shard.fill_(1)
     else:
-        shard.normal_(std=1.0 if name.startswith("tok_embeddings") else 0.02, generator=generator)
+        shard.normal_(std=embedding_std if name.startswith("tok_embeddings") else 0.02, generator=generator)
 
 
 def _tp_plan(config: LlamaConfig) -> dict[str, ParallelStyle]:

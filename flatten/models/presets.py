@@ -18,16 +18,20 @@ class LlamaConfig:
     experts: int = 0
     """With experts, each feed-forward layer is a mixture of them, and a token takes `top_k`."""
     top_k: int = 0
+    head_size: int | None = None
+    """Where that is not dim / heads."""
+    tied: bool = False
+    """Whether the output layer uses the embedding's weight."""
 
     @property
     def head_dim(self) -> int:
-        return self.dim // self.heads
+        return self.head_size or self.dim // self.heads
 
     @property
     def parameters(self) -> int:
         """Those of the matrices, which is nearly all."""
         layer = 2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.ffn_dim * max(self.experts, 1)
-        return (self.layers * layer + 2 * self.vocab_size) * self.dim
+        return (self.layers * layer + (1 if self.tied else 2) * self.vocab_size) * self.dim
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,16 @@ PRESETS = {
     "llama3_debug": Preset(
         LlamaConfig(dim=256, layers=6, heads=16, kv_heads=16, ffn_dim=768, vocab_size=2048),
         {"seq_len": 256, "batch_size": 2, "dtype": "float32"},
+    ),
+    "llama3_1b": Preset(
+        LlamaConfig(dim=2048, layers=16, heads=32, kv_heads=8, ffn_dim=8192, vocab_size=128_256, tied=True),
+        {"seq_len": 2048, "batch_size": 4, "dtype": "bfloat16"},
+    ),
+    "qwen3_0.6b": Preset(
+        LlamaConfig(
+            1024, 28, 16, 8, 3072, 151_936, rope_base=1e6, norm_eps=1e-6, qk_norm=True, head_size=128, tied=True
+        ),
+        {"seq_len": 2048, "batch_size": 4, "dtype": "bfloat16"},
     ),
     "llama3_8b": Preset(
         LlamaConfig(dim=4096, layers=32, heads=32, kv_heads=8, ffn_dim=14_336, vocab_size=128_256),
