@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from bench.compare.ways import WAYS
 from flatten import command_line as flags
 from flatten.errors import FlatstepError
 from flatten.stored import StoredWorkload
@@ -18,9 +19,7 @@ StepsFlag = Annotated[int, typer.Option(min=1, help="Timed steps.")]
 def compare_command(
     target: flags.TargetFlag,
     workload: dict[str, Any],
-    modes: Annotated[
-        str, typer.Option(help="Any of eager, eager-default, compile, compile-outer, flat and optimized.")
-    ] = "eager,compile,flat,optimized",
+    modes: Annotated[str, typer.Option(help=f"Any of {', '.join(WAYS)}.")] = "eager,compile,flat,optimized",
     warmup: WarmupFlag = 3,
     steps: StepsFlag = 10,
     per_step: Annotated[bool, typer.Option("--per-step", help="Show each step.")] = False,

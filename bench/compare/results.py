@@ -5,12 +5,13 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
+from bench.compare.ways import WAYS
 from flatten.errors import FlatstepError, did_you_mean
 from flatten.settings import Settings
 from flatten.stored import StoredWorkload
 
 FORMAT = 1
-MODES = ("eager", "eager-default", "compile", "compile-outer", "flat", "optimized")
+MODES = tuple(WAYS)
 CONFIDENCE = 0.95
 
 

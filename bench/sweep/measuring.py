@@ -41,7 +41,8 @@ class Measurer(ExitStack):
     def _figures(self, launcher: Launcher) -> dict[str, Any]:
         method, stored = self._method, launcher.stored
         job = {
-            "mode": method.mode,
+            # A sweep that is resumed must go on measuring the same thing, and its `compile` is of each block.
+            "mode": "compile-blocks" if method.mode == "compile" else method.mode,
             "max_memory": method.max_memory,
             "on_fork": lambda team: team.cap_memory(self._cap_bytes(stored)),
         }
@@ -64,7 +65,7 @@ class Measurer(ExitStack):
             "step_time_ms": step_s * 1e3,
             "throughput": facts["count"] / step_s,
             "unit": facts["unit"],
-            "mfu": mfu.mfu_percent(facts["flops"], step_s, peak_tflops),
+            "mfu": None if stored.target.one_card else mfu.mfu_percent(facts["flops"], step_s, peak_tflops),
             "peak_memory_bytes": peak_bytes,
             "device": facts["device"],
         }

@@ -9,6 +9,7 @@ import torch
 from torch._dynamo.utils import counters
 from torch.profiler import profile
 
+from bench.compare.ways import WAYS
 from bench.worker.profile import activities
 from bench.worker.side import Side
 from flatten import batches
@@ -16,21 +17,24 @@ from flatten import batches
 
 class Mode(Side):
     def __init__(self, mode: str, **job: Any) -> None:
-        self._mode = mode
-        # Those who run these have no use for the deterministic settings, so they do not pay for them here.
-        is_free = mode in ("eager-default", "compile", "compile-outer")
-        if is_free:
+        self._way = WAYS[mode]
+        if not self._way.deterministic:
             del os.environ["CUBLAS_WORKSPACE_CONFIG"]
         super().__init__(**job)
-        if is_free:
-            torch.use_deterministic_algorithms(False)
-        if mode == "compile-outer":
-            self.workload.loss = torch.compile(self.workload.loss)
+        torch.use_deterministic_algorithms(self._way.deterministic)
+        if self._way.compiles_step:
+            self.workload.loss = torch.compile(self.workload.loss, mode=self._way.compile_mode)
 
     def before_sharding(self) -> None:
-        if self._mode == "compile":
+        # fully_shard's hooks end a graph at each block, so there the blocks are compiled apart from the rest.
+        if self._way.compiles_blocks and (self.mesh.dense or not self._way.compiles_step):
             for module in self.workload.named_blocks().values() or [self.workload.model]:
-                module.compile()
+                module.compile(mode=self._way.compile_mode)
+
+    def run(self) -> Any:
+        if self._way.compile_mode:
+            torch.compiler.cudagraph_mark_step_begin()
+        super().run()
 
     def graph_breaks(self) -> dict[str, int]:
         """How often each reason broke a graph."""

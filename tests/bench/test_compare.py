@@ -31,15 +31,13 @@ def test_the_command_compares_profiles_and_notices_a_regression(open_session, tm
     assert re.search(r"Overall +[\d.]+ ± [\d.]+ \[[\d.]+, [\d.]+\]", process.stderr) and "the floor" in process.stderr
 
 
-def test_both_orders_of_compile_show_their_breaks_and_a_mode_that_fails_is_a_row(open_session, tmp_path):
+def test_compile_gets_the_loss_too_and_a_mode_that_fails_is_a_row(open_session, tmp_path):
     with open_session("cpu", tmp_path, model=workload("breaks_its_graph")) as session:
-        comparison = timing.Race(session, ["compile", "compile-outer", "flat"], warmup=1, steps=1).run()
+        comparison = timing.Race(session, ["compile-blocks", "compile", "flat"], warmup=1, steps=1).run()
     compiled, outer, flat = comparison.modes.values()
     assert compiled.graph_breaks == {} and any("graph_break" in reason for reason in outer.graph_breaks)
     assert compiled.speedup > 0 and "Python" in flat.error
-    assert re.search(
-        r"flat .* did not run.*Graph breaks in compile-outer: [1-9]", text.describe(comparison, False), re.S
-    )
+    assert re.search(r"flat .* did not run.*Graph breaks in compile: [1-9]", text.describe(comparison, False), re.S)
 
 
 @pytest.mark.parametrize(("now", "count"), [(1.91, 0), (1.89, 1), (None, 1)])
