@@ -8,6 +8,7 @@ from rich.text import Text
 from agent.events import Event, Judged, Promoted, Proposed, Skipped, Stopped, Wasted
 from agent.run_log import RunLog
 from agent.usage import Usage, total
+from bench.mfu import mfu_text
 from bench.promotion import one_line
 from bench.result import BYTE_EQUAL, Result
 from flatten.command_line import Output
@@ -62,7 +63,7 @@ class Display(Output):
     def attempt(self, number: int, result: Result, note: str) -> None:
         verdict = Text(f"{result.verdict:<12}", _STYLES.get(result.verdict, "red"))
         if result.verdict in BYTE_EQUAL:
-            rest = f"{result.speedup:.3f}x {result.step_time_ms:9.2f} ms  MFU {result.mfu:5.2f}%  {note}"
+            rest = f"{result.speedup:.3f}x {result.step_time_ms:9.2f} ms  MFU {mfu_text(result.mfu):>6}  {note}"
         else:
             rest = f"{note}: {one_line(result.feedback)}"
         self.say(Text.assemble(f"{number:>3}  ", verdict, " ", rest))

@@ -39,6 +39,14 @@ class _Borderline(Exception):
     """On this probe the model takes its traced branch on some draws only, and the survey met one of those."""
 
 
+class _DeviceFault(Exception):
+    """The challenger's GPU faulted, on `draw` if that is known."""
+
+    def __init__(self, message: str, draw: Draw | None) -> None:
+        super().__init__(message)
+        self.draw = draw
+
+
 def open_gate(session: Session, options: GateOptions) -> "Gate":
     """Flatten first if the files are missing, or if they are stale and no work would be lost."""
     ensure_baseline(session)
@@ -181,6 +189,25 @@ class Gate:
     @contextmanager
     def _duel(self, reference: RankFiles | None, challenger: RankFiles, limits: Limits) -> Iterator[Duel]:
         """In fresh processes. The challenger's failures become rejections."""
+        try:
+            with self._both_sides(reference, challenger, limits) as duel:
+                yield duel
+        except _DeviceFault as fault:
+            raise Rejection("crash", self._locate(fault, challenger, limits)) from None
+
+    def _locate(self, fault: _DeviceFault, files: RankFiles, limits: Limits) -> str:
+        """Kernels run after their line has returned, so a later line reports a fault. Repeat it, waiting for each."""
+        with self._session.staged(files) as folder, Contestant(self._session, limits, blocking_launches=True) as side:
+            try:
+                side.load(folder)
+                for _ in range(2):
+                    side.call(fault.draw or Draw(new_seed()))
+            except TeamFailure as failure:
+                return f"{failure}\nThis is from a second run with blocking launches, so it names the line at fault."
+        return f"{fault}\nThe line may be a later one. With blocking launches it did not happen, which suggests a race."
+
+    @contextmanager
+    def _both_sides(self, reference: RankFiles | None, challenger: RankFiles, limits: Limits) -> Iterator[Duel]:
         session = self._session
         with ExitStack() as stack:
 
@@ -205,6 +232,10 @@ class Gate:
                     raise FlatstepError(
                         f"The {'incumbent' if reference else 'eager model'} failed. {failure}"
                     ) from None
+                # NCCL's watchdog aborts a process whose GPU has faulted.
+                has_died = (failure.kind, failure.cause) == ("crash", "silence")
+                if failure.cause == "device" or (has_died and session.stored.target.device_type == "cuda"):
+                    raise _DeviceFault(str(failure), theirs.unfinished) from None
                 raise Rejection(failure.kind, str(failure)) from None
 
     def _audit(self, run: Run) -> None:
@@ -230,6 +261,9 @@ class Gate:
         )
         if self.survey.take_turns:
             feedback += " The two sides took turns, since they do not fit the device together."
+        flops, is_test = self.manifest.flops_per_rank, self._session.stored.target.one_card
+        if is_test:
+            feedback += " This is a test with all ranks on one card, so the times say nothing about several."
         return Result(
             verdict=verdict,
             feedback=feedback,
@@ -240,8 +274,8 @@ class Gate:
             noise=decision.noise(pairs),
             step_time_ms=step_s * 1e3,
             reference_step_time_ms=median(pair.reference_s for pair in pairs) * 1e3,
-            tflops=mfu.tflops(self.manifest.flops_per_rank, step_s),
-            mfu=mfu.mfu_percent(self.manifest.flops_per_rank, step_s, self.survey.peak.tflops),
+            tflops=None if is_test else mfu.tflops(flops, step_s),
+            mfu=None if is_test else mfu.mfu_percent(flops, step_s, self.survey.peak.tflops),
             peak_memory_bytes=max(call.peak_bytes for run in runs for call in run.challenger),
             reference_peak_memory_bytes=max(call.peak_bytes for run in runs for call in run.reference),
             took_turns=self.survey.take_turns,

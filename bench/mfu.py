@@ -1,5 +1,6 @@
 """Model FLOPs utilisation: the share of a device's peak that goes into the model's own FLOPs."""
 
+import re
 from typing import NamedTuple
 
 from flatten.hardware import name_words
@@ -34,11 +35,16 @@ class Peak(NamedTuple):
 
 
 def published_peak_tflops(device_name: str, dtype: str) -> float | None:
-    """None for a CPU, an unknown card, a name that hides the variant, or a dtype with no figure."""
-    if dtype not in ("bfloat16", "float16"):
-        return None
+    """None for a CPU, an unknown card, a slice of one, a name that hides the variant, or a dtype with no figure."""
     words = set(name_words(device_name))
+    if dtype not in ("bfloat16", "float16") or _is_slice(device_name):
+        return None
     return next((peak for card, peak in _PUBLISHED_BF16.items() if set(card.split()) <= words), None)
+
+
+def _is_slice(device_name: str) -> bool:
+    """MIG says so in the name. A virtual GPU's name ends with its profile, as in H100-20C or H100-3-40C."""
+    return "mig" in name_words(device_name) or bool(re.search(r"-\d+[ABCQ]\b", device_name))
 
 
 def choose_peak(manifest: Manifest, device_name: str, override_tflops: float | None) -> Peak | None:
@@ -58,3 +64,8 @@ def tflops(flops_per_rank: float, step_time_s: float) -> float:
 
 def mfu_percent(flops_per_rank: float, step_time_s: float, peak_tflops: float) -> float:
     return 100 * tflops(flops_per_rank, step_time_s) / peak_tflops
+
+
+def mfu_text(percent: float | None) -> str:
+    """Only a test on one card has none."""
+    return "none, a test on one card" if percent is None else f"{percent:.2f}%"

@@ -5,6 +5,7 @@ from dataclasses import replace
 from datetime import datetime
 from typing import NamedTuple
 
+from bench.mfu import mfu_text
 from bench.result import Result
 from flatten.errors import FlatstepError
 from flatten.rank_files import RankFiles
@@ -24,18 +25,18 @@ def one_line(idea: str) -> str:
 
 def header_line(result: Result, fingerprint: str, idea: str, now: datetime) -> str:
     when = f"promoted {now:%Y-%m-%d %H:%M}, fingerprint: {fingerprint}"
-    return f"# MFU: {result.mfu:.2f}% ({when}) {result.speedup:.3f}x: {one_line(idea)}\n"
+    return f"# MFU: {mfu_text(result.mfu)} ({when}) {result.speedup:.3f}x: {one_line(idea)}\n"
 
 
 class Promotion(NamedTuple):
-    mfu: float
+    mfu: float | None
     speedup: float
 
 
 def read_header(header: str) -> list[Promotion]:
     """The newest first."""
-    figures = re.findall(r"^# MFU: ([\d.]+)% \([^)]*\) ([\d.]+)x", header, re.M)
-    return [Promotion(float(mfu), float(speedup)) for mfu, speedup in figures]
+    figures = re.findall(r"^# MFU: (?:([\d.]+)%|none[^(]*) \([^)]*\) ([\d.]+)x", header, re.M)
+    return [Promotion(float(mfu) if mfu else None, float(speedup)) for mfu, speedup in figures]
 
 
 def promote(
@@ -51,5 +52,6 @@ def promote(
         session.say("The optimized files had uncommitted edits, which now have a commit of their own")
     header = header_line(result, str(stored.target), idea, datetime.now()) + incumbent.header
     promoted = replace(candidate, header=header)
-    message = f"Speed up {stored} {result.speedup:.3f}x: {one_line(idea)}\n\n{result.feedback}\nMFU {result.mfu:.2f}%."
+    subject = f"Speed up {stored} {result.speedup:.3f}x: {one_line(idea)}"
+    message = f"{subject}\n\n{result.feedback}\nMFU {mfu_text(result.mfu)}."
     return promoted, repository.commit(promoted.contents(stored.optimized), message)

@@ -1,6 +1,7 @@
 """Measurements in words, for the terminal."""
 
 from bench.gate import Gate
+from bench.mfu import mfu_text
 from bench.result import Result, mebibytes
 
 
@@ -9,19 +10,20 @@ def describe_gate(gate: Gate) -> str:
     turns = "; the sides take turns, since they do not fit together" if gate.survey.take_turns else ""
     return (
         f"The incumbent is byte-equal to eager and {opening.speedup:.2f}x its speed: "
-        f"{opening.step_time_ms:.2f} ms a step, MFU {opening.mfu:.2f}%\n"
+        f"{opening.step_time_ms:.2f} ms a step, MFU {mfu_text(opening.mfu)}\n"
         f"Noise {opening.noise:.1%} a pair; memory budget {mebibytes(gate.survey.memory_budget_bytes)} a rank{turns}"
     )
 
 
 def describe_against(reference: str, challenger: str, result: Result, gate: Gate) -> str:
     assert result.peak_memory_bytes is not None and result.reference_peak_memory_bytes is not None
+    peak = "" if result.mfu is None else " of {:.4g} TFLOPS ({})".format(*gate.survey.peak)
     return "\n".join(
         [
             f"  {reference:<10} {result.reference_step_time_ms:10.2f} ms   "
             f"peak memory {mebibytes(result.reference_peak_memory_bytes)}",
             f"  {challenger:<10} {result.step_time_ms:10.2f} ms   peak memory {mebibytes(result.peak_memory_bytes)}   "
-            f"MFU {result.mfu:.2f}% of {gate.survey.peak.tflops:.4g} TFLOPS ({gate.survey.peak.source})",
+            f"MFU {mfu_text(result.mfu)}{peak}",
             f"  {result.feedback}",
         ]
     )

@@ -52,7 +52,7 @@ def survey(session: Session, manifest: Manifest, max_memory: int | None) -> Surv
     if on_cpu:
         cap_bytes = min(cap_bytes, budget_bytes + (1 << 30))  # with room for held outputs and loaded libraries
     # Beside this side's weights must fit the other side's, both steps, and the outputs that are held.
-    take_turns = 2.5 * (ranks if on_cpu else 1) * peak_bytes > free_bytes
+    take_turns = 2.5 * (ranks if stored.target.ranks_share_memory else 1) * peak_bytes > free_bytes
     return Survey(conditions, peak, probes, calls[-1].seconds, budget_bytes, cap_bytes, take_turns)
 
 

@@ -1,9 +1,11 @@
 #!/bin/bash
 # Submit it from your project's root, with the environment that has flatstep active. It has not run under Slurm.
+# --mem=0 asks for all of each node's memory, which --exclusive alone does not.
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --time=10:00:00
 set -euo pipefail
 

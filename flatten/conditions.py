@@ -1,5 +1,6 @@
 """What a step's bits depend on besides its code and its inputs."""
 
+import importlib.util
 import os
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from flatten.kit.library import cpu_info
 
 _VARIABLES = ("ATEN_CPU_CAPABILITY", "MKL_CBWR", "ONEDNN_MAX_CPU_ISA")
-_CUDA_VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "NVIDIA_TF32_OVERRIDE")
+_CUDA_VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "NVIDIA_TF32_OVERRIDE", "TORCH_DISABLE_NATIVE_JIT")
 
 
 def fix_conditions(threads: int) -> None:
@@ -39,5 +40,9 @@ def current_conditions(device: torch.device) -> dict[str, Any]:
         conditions["matmul_precision"] = backends.cuda.matmul.fp32_precision
         conditions["convolution_precision"] = backends.cudnn.conv.fp32_precision
         conditions["bf16_reduction"] = backends.cuda.matmul.allow_bf16_reduced_precision_reduction
-        variables += [*_CUDA_VARIABLES, *sorted(name for name in os.environ if name.startswith("NCCL_"))]
+        # Where the CuTe DSL is installed, torch 2.13 and later take another RMSNorm.
+        if importlib.util.find_spec("cutlass"):
+            conditions["cute_dsl"] = True
+        nccl = (name for name in os.environ if name.startswith("NCCL_") and not name.startswith("NCCL_DEBUG"))
+        variables += [*_CUDA_VARIABLES, *sorted(nccl)]
     return conditions | {name: os.environ[name] for name in variables if name in os.environ}

@@ -6,7 +6,7 @@ import torch
 import xxhash
 
 _ROW = 1 << 16
-_ROWS_AT_ONCE = 256
+_ROWS_AT_ONCE = 64  # 32 MiB of products, which a step that keeps its own pool of memory cannot share
 
 
 class Digester:

@@ -50,14 +50,15 @@ def require_hardware(target: Target, cards: int | None = None) -> None:
 
 def check_cards(target: Target, cards: list[Card], torch_version: str, needed: int | None = None) -> None:
     """Rank i runs on card i, so the first `world_size` visible cards must all be the named one."""
-    needed = needed or target.world_size
+    needed = 1 if target.one_card else needed or target.world_size
     used = cards[:needed]
     if len(used) == needed and all(card.has_label(target.hardware) for card in used):
         return
     found = ", ".join(f"{n} x {card.name} ({card.architecture})" for card, n in Counter(cards).items())
     model, architecture = target.hardware.split("-")
+    on_cpu = replace(target, hardware="cpu", one_card=False)
     raise FlatstepError(
         f"Target {target} needs {needed} x {model.upper()} ({architecture}); "
         f"found {found or 'no GPU'} with torch {torch_version}. "
-        f"To run the same parallelism on this machine's CPU, try --target {replace(target, hardware='cpu')}."
+        f"To run the same parallelism on this machine's CPU, try --target {on_cpu}."
     )

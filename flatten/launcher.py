@@ -1,22 +1,30 @@
 """A workload with workers at hand, on hardware that has been checked. Nothing is stored."""
 
+import os
 import secrets
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Self
 
+from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt
+
 from flatten.hardware import require_hardware
 from flatten.models.shipping import model_by_node
 from flatten.models.spec import HF, locate_model
 from flatten.nodes import read_secret
+from flatten.redaction import redact
 from flatten.stored import StoredWorkload
 from flatten.workers.pool import Pool
-from flatten.workers.team import Team
+from flatten.workers.team import Team, TeamFailure
+from flatten.workers.torchrun import nccl_log
 
 Say = Callable[[str], None]
 
 PRELOADS = ("torch._dynamo", "flatten.tracing.tracer")
 HF_PRELOADS = ("transformers.modeling_utils", "transformers.models.auto.modeling_auto", "flatten.models.hf")
+
+_STARTS = 3
+_START_TIMEOUT_S = 1800.0  # building a workload may read a large checkpoint
 
 
 def new_seed() -> int:
@@ -28,6 +36,10 @@ def new_pool(stored: StoredWorkload, preloads: tuple[str, ...], say: Say) -> Poo
     """Its workers import `preloads` before they fork."""
     preloads += PRELOADS + (HF_PRELOADS if stored.settings.model.startswith(HF) else ())
     return Pool(stored.target, stored.settings.threads, preloads, stored.nodes, say)
+
+
+def _may_pass(error: BaseException) -> bool:
+    return isinstance(error, TeamFailure) and error.kind != "over_memory" and error.cause not in ("refusal", "code")
 
 
 class Launcher:
@@ -62,17 +74,30 @@ class Launcher:
     def is_closed(self) -> bool:
         return self._resources is None
 
-    def start(self, job: str, on_fork: Callable[[Team], None] = lambda _: None, **arguments: Any) -> Team:
-        """Fork a team and build `job`, a subclass of `flatten.rank.Job` given as `module:Class`, on each rank."""
-        if not self.pool.is_warm:
-            count = self.stored.target.world_size
-            self.say(f"Starting torchrun with {count} rank{'s' * (count > 1)}")
-        team = self.pool.fork()
-        on_fork(team)
-        settings = self.stored.settings.model_dump()
-        team.call(
-            "start", job=job, target=str(self.stored.target), settings=settings, by_node=self._by_node, **arguments
-        )
+    def start(
+        self,
+        job: str,
+        on_fork: Callable[[Team], None] = lambda _: None,
+        blocking_launches: bool = False,
+        **arguments: Any,
+    ) -> Team:
+        """Fork a team and build `job`, a subclass of `flatten.rank.Job` given as `module:Class`, on each rank.
+
+        A start that hangs, dies, or fails in the GPU or the network is tried again. No candidate has run by then.
+        """
+        arguments |= {"job": job, "target": str(self.stored.target), "settings": self.stored.settings.model_dump()}
+        for attempt in Retrying(
+            retry=retry_if_exception(_may_pass),
+            stop=stop_after_attempt(_STARTS),
+            before_sleep=self._announce_retry,
+            reraise=True,
+        ):
+            with attempt:
+                if not self.pool.is_warm:
+                    self._announce_launch()
+                team = self.pool.fork(blocking_launches)
+                on_fork(team)
+                team.call("start", _START_TIMEOUT_S, by_node=self._by_node, **arguments)
         return team
 
     def start_rank(self, job: str = "flatten.rank:Rank", **arguments: Any) -> Team:
@@ -85,6 +110,18 @@ class Launcher:
         if dtype not in peaks:
             peaks[dtype] = team.call("measure_peak_tflops", dtype=dtype)[0]
         return peaks[dtype]
+
+    def _announce_launch(self) -> None:
+        target = self.stored.target
+        self.say(f"Starting torchrun with {target.world_size} rank{'s' * (target.world_size > 1)}")
+        if target.one_card:
+            self.say("This is a test with all ranks on one card: the bits count, the times do not, and there is no MFU")
+        if target.device_type == "cuda" and (log := nccl_log(os.environ)):
+            self.say(f"NCCL_DEBUG writes to {log}")
+
+    def _announce_retry(self, state: RetryCallState) -> None:
+        assert state.outcome
+        self.say(f"The workers did not start, so they are started again. {redact(str(state.outcome.exception()))}")
 
     def _open(self, stack: ExitStack) -> None:
         """For subclasses, before any worker starts."""

@@ -9,6 +9,7 @@ AXES = ("tp", "fsdp", "dp", "pp", "cp", "ep")
 OFFERED_AXES = ("tp", "fsdp", "dp", "ep")
 
 _LABEL = re.compile(r"cpu|[a-z0-9]+-(sm\d+|gfx[0-9a-f]+)")
+_ONE_CARD = "onecard"
 _DEGREE = re.compile(rf"({'|'.join(AXES)})([0-9]{{1,6}})")
 
 
@@ -20,6 +21,8 @@ class Target:
     dp: int = 1
     ep: int = 1
     """Experts are spread over data-parallel ranks: those of fsdp, or else of dp, or else ranks of their own."""
+    one_card: bool = False
+    """All ranks share one GPU. That tests the bits with real NCCL; its timings say nothing about several cards."""
 
     @classmethod
     def parse(cls, fingerprint: str) -> "Target":
@@ -39,6 +42,8 @@ class Target:
             raise malformed("it must start with cpu, or with a card and its architecture")
         degrees: dict[str, int] = {}
         for part in parts:
+            if part == _ONE_CARD:
+                continue
             match = _DEGREE.fullmatch(part)
             if not match:
                 raise malformed(f"{part!r} is not one of {', '.join(AXES)} followed by a degree")
@@ -51,7 +56,10 @@ class Target:
         for axis, degree in degrees.items():
             if degree > 1 and axis not in OFFERED_AXES:
                 raise FlatstepError(f"Target {fingerprint}: {axis} is not offered yet; use {', '.join(OFFERED_AXES)}.")
-        target = cls(hardware, *(degrees.get(axis, 1) for axis in OFFERED_AXES))
+        tp, fsdp, dp, ep = (degrees.get(axis, 1) for axis in OFFERED_AXES)
+        target = cls(hardware, tp, fsdp, dp, ep, one_card=_ONE_CARD in parts)
+        if target.one_card and (hardware == "cpu" or target.world_size == 1):
+            raise malformed(f"{_ONE_CARD} is for several ranks on a GPU")
         lender = "fsdp" if target.fsdp > 1 else "dp"
         if target.mesh.get(lender, 1) % target.ep:
             raise FlatstepError(f"Target {fingerprint}: ep takes its ranks from {lender}, so it must divide {lender}.")
@@ -59,7 +67,8 @@ class Target:
 
     def __str__(self) -> str:
         degrees = {axis: getattr(self, axis) for axis in OFFERED_AXES}
-        return "_".join([self.hardware, *(f"{axis}{n}" for axis, n in degrees.items() if n > 1)])
+        parts = [self.hardware, *(f"{axis}{n}" for axis, n in degrees.items() if n > 1)]
+        return "_".join([*parts, _ONE_CARD] if self.one_card else parts)
 
     @property
     def data_ranks(self) -> int:
@@ -73,6 +82,11 @@ class Target:
     @property
     def device_type(self) -> str:
         return "cpu" if self.hardware == "cpu" else "cuda"
+
+    @property
+    def ranks_share_memory(self) -> bool:
+        """Whether the ranks of a machine all draw on one device."""
+        return self.device_type == "cpu" or self.one_card
 
     @property
     def mesh(self) -> dict[str, int]:

@@ -35,7 +35,7 @@ def open_session(clean_environment):
 
         def open_session(target, root, say=lambda _: None, **flags):
             stored = StoredWorkload.select(target, root=root, **flags)
-            key = (stored.target.hardware, stored.target.world_size, stored.settings.threads)
+            key = (stored.target.hardware, stored.target.world_size, stored.target.one_card, stored.settings.threads)
             if key not in pools:
                 preloads = (*PRELOADS, *Gate.PRELOADS, *Rewrites.PRELOADS)
                 preloads += HF_PRELOADS if stored.target.world_size <= 2 else ()

@@ -1,9 +1,13 @@
 """Worker jobs that look at what the product's own jobs do not report."""
 
 import ctypes
+import os
+import time
+from pathlib import Path
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.file_baton import FileBaton
 
 from flatten import sharding
 from flatten.rank import Rank
@@ -56,3 +60,26 @@ class Inspector(Rank):
     def weight_sums(self):
         params = self.workload.model.named_parameters()
         return {name: float((p.full_tensor() if sharding.is_sharded(p) else p).double().sum()) for name, p in params}
+
+
+class BadStarter:
+    """Fails its first `failures` starts, which it counts in the file `tally`."""
+
+    def __init__(self, fault, tally, failures, **_):
+        with Path(tally).open("a") as file:
+            file.write("x")
+        self.count = len(Path(tally).read_text())
+        if self.count > failures:
+            return
+        if fault == "die":
+            os._exit(1)
+        if fault == "hang":
+            time.sleep(600)
+        raise torch.distributed.DistNetworkError("the peer is gone") if fault == "network" else ValueError("mine")
+
+    def starts(self):
+        return self.count
+
+    def begin_build(self, lock):
+        self.baton = FileBaton(lock)
+        return self.baton.try_acquire()

@@ -9,6 +9,7 @@ from agent.report.chart import chart
 from agent.run_log import Attempt, RunLog
 from agent.usage import total
 from flatten.errors import FlatstepError
+from flatten.target import Target
 
 _DIFF_CHARACTERS = 100_000
 _ALL_DIFF_CHARACTERS = 10_000_000
@@ -22,13 +23,15 @@ def page(log: RunLog) -> str:
     ending = next((event for event in reversed(log.events) if not isinstance(event, Measured | Profiled)), None)
     most = min(_DIFF_CHARACTERS, _ALL_DIFF_CHARACTERS // max(len(log.attempts), 1))
     opening = measured[0].result if measured else None
+    is_test = Target.parse(log.started.target).one_card
     return environment.get_template("page.html.jinja").render(
         log=log,
         opening=opening,
         closing=log.events[-1].result if measured[1:] and log.events[-1] is measured[-1] else None,
         stopped=ending.reason if isinstance(ending, Stopped) else None,
         usage=total(log.usages) if log.usages else None,
-        chart=chart(log.attempts, opening.mfu if opening else None),
+        is_test=is_test,
+        chart=None if is_test else chart(log.attempts, opening.mfu if opening else None),
         diffs={attempt.number: _diff(log, attempt, most) for attempt in log.attempts},
         before=profiles.get(log.started.digest),
         after=profiles.get(str(log.incumbent_digest)),

@@ -43,8 +43,9 @@ def _standing(stored: StoredWorkload) -> Standing:
     )
     if promotions := read_header(best.header):
         # The first promotion was timed beside the baseline.
+        first = promotions[-1]
         row.state, row.promotions = "optimized", len(promotions)
-        row.baseline_mfu, row.best_mfu = promotions[-1].mfu / promotions[-1].speedup, promotions[0].mfu
+        row.baseline_mfu, row.best_mfu = first.mfu and first.mfu / first.speedup, promotions[0].mfu
         return row
     row.state = "baseline" if best.digest == flat.digest else "edited"
     events = (event for log in runs_of(stored, None) if log.started.digest == flat.digest for event in log.events)

@@ -72,7 +72,7 @@ class Race:
             side.load(stack.enter_context(self._session.staged(self._session.read(folder))))
         peak_bytes = max((side.call(Draw(new_seed())).peak_bytes for _ in range(self._warmup)), default=0)
         self._results[mode].warmup_s = time.monotonic() - start
-        sharers = self._stored.nodes.ranks_each(self._stored.target) if self._stored.target.device_type == "cpu" else 1
+        sharers = self._stored.nodes.ranks_each(self._stored.target) if self._stored.target.ranks_share_memory else 1
         self._comparison.took_turns |= len(self._results) * sharers * peak_bytes > side.release()
 
     def _survey(self) -> None:
@@ -84,6 +84,8 @@ class Race:
         except FlatstepError as refusal:
             session.say(f"The workload was not flattened, so there is no MFU. {refusal}")
             self._results |= {m: ModeResult(error=str(refusal)) for m in ("flat", "optimized") if m in self._modes}
+            return
+        if self._stored.target.one_card:
             return
         manifest = session.manifest(self._stored.optimized)
         peak = mfu.choose_peak(manifest, device, self._stored.settings.peak_tflops)

@@ -2,11 +2,12 @@
 
 import contextlib
 import ctypes
-import re
 from pathlib import Path
 
 import psutil
 import torch
+
+from flatten.resident import resident_memory
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -22,17 +23,12 @@ def steady_allocator() -> None:
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # where glibc's own moving threshold ends up
 
 
-def _status_bytes() -> dict[str, int]:
-    text = Path("/proc/self/status").read_text()
-    return {key: int(kilobytes) << 10 for key, kilobytes in re.findall(r"(\w+):\s+(\d+) kB", text)}
-
-
 class Meter:
     """Make it before the workload is built: what the process holds by then is not counted."""
 
     def __init__(self, on_gpu: bool) -> None:
         self._on_gpu = on_gpu
-        self._inherited = _status_bytes()["RssAnon"]
+        self._inherited = 0 if on_gpu else resident_memory().now
 
     def reset(self) -> None:
         if self._on_gpu:
@@ -44,8 +40,7 @@ class Meter:
     def peak_bytes(self) -> int:
         if self._on_gpu:
             return torch.cuda.max_memory_reserved()
-        status = _status_bytes()
-        return status["VmHWM"] - status["RssFile"] - self._inherited
+        return resident_memory().peak - self._inherited
 
     def free_bytes(self) -> int:
         """What is left on this rank's device. The ranks of a CPU target all draw on the same figure."""

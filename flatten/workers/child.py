@@ -13,7 +13,9 @@ from typing import Any
 
 import flatstep
 from flatten.errors import FlatstepError
+from flatten.target import Target
 from flatten.workers.channel import Channel
+from flatten.workers.team import Cause
 
 _PR_SET_PDEATHSIG = 1
 _NEVER = timedelta(hours=24)  # the controller keeps the deadlines
@@ -48,7 +50,7 @@ def serve(scratch: str, address: str, team: int, parent: int) -> None:
                 result = getattr(job, call["method"])(**arguments)
             controller.send({"result": result})
         except BaseException as error:
-            controller.send({"error": _describe(error), "refusal": isinstance(error, FlatstepError)})
+            controller.send({"error": _describe(error), "cause": _cause(error)})
 
 
 def _on_this_node(arguments: dict[str, Any], their_scratch: str, scratch: str) -> dict[str, Any]:
@@ -57,14 +59,15 @@ def _on_this_node(arguments: dict[str, Any], their_scratch: str, scratch: str) -
     return {key: x.replace(their_scratch, scratch) if isinstance(x, str) else x for key, x in arguments.items()}
 
 
-def _join(store: str, endpoint: str | None, device_type: str) -> None:
-    import torch
+def _join(store: str, endpoint: str | None, target: str, blocking_launches: bool) -> None:
     import torch.distributed as dist
 
-    device = None
-    if device_type == "cuda":
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-        torch.cuda.set_device(device)
+    from flatten.workers.gpu import claim_gpu
+
+    if blocking_launches:
+        os.environ["CUDA_LAUNCH_BLOCKING"] = "1"
+    parsed = Target.parse(target)
+    device = claim_gpu(parsed.one_card) if parsed.device_type == "cuda" else None
     if endpoint:  # torchrun's own store, under a prefix that no other team has
         shared = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=_NEVER)
         meeting: dist.Store = dist.PrefixStore(store, shared)
@@ -78,6 +81,18 @@ def _join(store: str, endpoint: str | None, device_type: str) -> None:
         timeout=_NEVER,
         device_id=device,
     )
+
+
+def _cause(error: BaseException) -> Cause:
+    import torch
+
+    from flatten.workers.gpu import has_faulted
+
+    if isinstance(error, FlatstepError):
+        return "refusal"
+    if isinstance(error, torch.AcceleratorError) or has_faulted():
+        return "device"
+    return "network" if isinstance(error, torch.distributed.DistError) else "code"
 
 
 def _describe(error: BaseException) -> str:

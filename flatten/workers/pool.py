@@ -16,10 +16,11 @@ from flatten.nodes import Nodes
 from flatten.target import Target
 from flatten.workers.channel import Channel
 from flatten.workers.cluster import Cluster
-from flatten.workers.team import Team
+from flatten.workers.team import Team, TeamFailure
 from flatten.workers.torchrun import Launch, Torchrun
 
 _LAUNCH_TIMEOUT_S = 900.0
+_JOIN_TIMEOUT_S = 300.0
 
 
 class Pool:
@@ -62,8 +63,11 @@ class Pool:
         # A zygote speaks only when asked, so one that is readable now has died.
         return bool(self._zygotes) and not select.select(self._zygotes, [], [], 0)[0]
 
-    def fork(self) -> Team:
-        """A fresh process on every rank, in a process group of their own."""
+    def fork(self, blocking_launches: bool = False) -> Team:
+        """A fresh process on every rank, in a process group of their own.
+
+        With `blocking_launches` each CUDA kernel is waited for, so that a fault is raised by the line that caused it.
+        """
         if not self.is_warm:
             self.torchrun.end(_release(self._zygotes))
             self._cluster.launch(self._launch)
@@ -74,9 +78,13 @@ class Pool:
             with contextlib.suppress(OSError):
                 zygote.send({"do": "fork", "team": number})
         store = self.scratch / f"store-{number}"
-        team = Team(number, self._accept(number), list(self._zygotes), store, self._cluster.require_all)
-        meeting = {"store": str(store), "endpoint": self._launch.endpoint, "device_type": self.target.device_type}
-        team.call("join", scratch=str(self.scratch), **meeting)
+        channels = self._accept(number)
+        team = Team(number, channels, list(self._zygotes), store, self._cluster.require_all)
+        if len(channels) < self.target.world_size:
+            team.close()
+            raise TeamFailure(team, "timeout", f"A forked rank did not report within {_JOIN_TIMEOUT_S:.0f} s.")
+        meeting = {"store": str(store), "endpoint": self._launch.endpoint, "target": str(self.target)}
+        team.call("join", _JOIN_TIMEOUT_S, scratch=str(self.scratch), blocking_launches=blocking_launches, **meeting)
         return team
 
     def share(self, files: Mapping[str, bytes]) -> Path:
@@ -103,9 +111,9 @@ class Pool:
         return self._cluster.ask(**order)
 
     def _accept(self, team: int | None) -> list[Channel]:
-        """A channel to every rank of `team`, or with None to the zygotes."""
+        """A channel to each rank of `team` that reports in time, or with None to all the zygotes."""
         found: dict[int, Channel] = {}
-        deadline = time.monotonic() + _LAUNCH_TIMEOUT_S
+        deadline = time.monotonic() + (_LAUNCH_TIMEOUT_S if team is None else _JOIN_TIMEOUT_S)
         while len(found) < self.target.world_size:
             if select.select([self.torchrun.listener], [], [], 0.2)[0]:
                 channel = Channel(self.torchrun.listener.accept()[0])
@@ -114,8 +122,11 @@ class Pool:
                     found[greeting["rank"]] = channel
                 continue
             logs = [log for log in (*self._cluster.ask(do="failure"), self.torchrun.failure()) if log is not None]
-            if logs or time.monotonic() > deadline:
+            is_late = time.monotonic() > deadline
+            if logs or (is_late and team is None):
                 raise FlatstepError(f"torchrun's workers did not start:\n{''.join(logs[:1])}")
+            if is_late:
+                break
         return [found[rank] for rank in sorted(found)]
 
 

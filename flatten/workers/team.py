@@ -13,6 +13,8 @@ from flatten.errors import FlatstepError
 from flatten.workers.channel import Channel
 
 FailureKind = Literal["crash", "timeout", "over_memory"]
+Cause = Literal["refusal", "code", "device", "network", "silence"]
+"""What went wrong: flatstep refused, other code raised, the GPU or the process group failed, or no answer came."""
 
 _POLL_S = 0.05
 _PEER_LOST = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited")
@@ -21,10 +23,11 @@ _PEER_LOST = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote p
 class TeamFailure(FlatstepError):
     """A call raised, died or ran out of time on some rank. The team has been ended."""
 
-    def __init__(self, team: "Team", kind: FailureKind, message: str) -> None:
+    def __init__(self, team: "Team", kind: FailureKind, message: str, cause: Cause = "silence") -> None:
         super().__init__(message)
         self.team = team
         self.kind = kind
+        self.cause = cause
 
 
 class Team:
@@ -115,8 +118,8 @@ class Team:
             return TeamFailure(self, "crash", f"Rank {dead[0]} {how}.\n{_innermost(output)}".strip())
         errors = {rank: reply for rank, reply in sorted(replies.items()) if "result" not in reply}
         rank = min(errors, key=lambda rank: bool(_PEER_LOST.search(errors[rank]["error"])))
-        prefix = "" if errors[rank]["refusal"] else f"Rank {rank} raised "
-        return TeamFailure(self, "crash", prefix + errors[rank]["error"])
+        prefix = "" if errors[rank]["cause"] == "refusal" else f"Rank {rank} raised "
+        return TeamFailure(self, "crash", prefix + errors[rank]["error"], errors[rank]["cause"])
 
     def _timeout(self, waiting: list[int], timeout_s: float) -> TeamFailure:
         self._require_nodes()

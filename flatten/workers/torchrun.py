@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -94,9 +95,20 @@ class Torchrun:
         shutil.rmtree(self.scratch, ignore_errors=True)
 
 
+def nccl_log(environment: Mapping[str, str]) -> str | None:
+    """Where the output of NCCL_DEBUG goes, if that is set. Of what a worker prints, only the end is kept."""
+    if not environment.get("NCCL_DEBUG"):
+        return None
+    cache = Path(environment.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return environment.get("NCCL_DEBUG_FILE") or str(cache / "flatstep" / "nccl-%h-%p.log")  # the host and the process
+
+
 def _environment(threads: int, interface: str) -> dict[str, str]:
     env = {name: value for name, value in os.environ.items() if not is_secret(name)}
     env.setdefault("GLOO_SOCKET_IFNAME", interface)
+    if (log := nccl_log(env)) and not env.get("NCCL_DEBUG_FILE"):
+        Path(log).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        env["NCCL_DEBUG_FILE"] = log
     return env | {
         "OMP_NUM_THREADS": str(threads),
         "MKL_NUM_THREADS": str(threads),

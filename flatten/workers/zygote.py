@@ -7,7 +7,6 @@ import contextlib
 import gc
 import importlib
 import os
-import re
 import select
 import shutil
 import signal
@@ -17,7 +16,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from flatten.resident import resident_memory
 from flatten.workers import child
+from flatten.workers.build_lock import use_build_lock
 from flatten.workers.channel import Channel
 
 _OUTPUT_KEPT_BYTES = 4000
@@ -32,13 +33,8 @@ class _Child:
     ceiling_bytes: int | None = None
     is_over_cap: bool = False
 
-    def own_bytes(self) -> int:
-        """Its resident memory, without libraries and other files."""
-        status = Path(f"/proc/{self.pid}/status").read_text()
-        return sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s+(\d+)", status))) << 10
-
     def watch(self) -> None:
-        if self.ceiling_bytes is not None and self.own_bytes() > self.ceiling_bytes:
+        if self.ceiling_bytes is not None and resident_memory(self.pid).now > self.ceiling_bytes:
             self.is_over_cap = True
             os.kill(self.pid, signal.SIGKILL)
 
@@ -86,6 +82,7 @@ def _fork(scratch: str, address: str, team: int, controller: Channel, siblings: 
 def main(scratch: str, address: str, *preloads: str) -> None:
     for module in preloads:
         importlib.import_module(module)
+    use_build_lock()
     gc.freeze()  # or each child's first collection would copy every page of the heap
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     controller = Channel.connect(address, rank=int(os.environ["RANK"]), team=None)
@@ -109,7 +106,7 @@ def main(scratch: str, address: str, *preloads: str) -> None:
                 children[team] = _fork(scratch, address, team, controller, list(children.values()))
             elif order["do"] == "cap":
                 growth_bytes = order["growth_bytes"]
-                children[team].ceiling_bytes = growth_bytes and children[team].own_bytes() + growth_bytes
+                children[team].ceiling_bytes = growth_bytes and resident_memory(children[team].pid).now + growth_bytes
             elif order["do"] == "ask_where":
                 os.kill(children[team].pid, signal.SIGUSR1)
             else:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from bench.result import OUT_OF_MEMORY
 from tests.bench.judging import BIAS, STATE, rejects
 
 FAULTS = {
@@ -58,3 +59,37 @@ def test_a_failed_build_gives_the_compilers_words(judges):
     judge = judges("cpu")
     setup = f"import runpy\nrunpy.run_path(__file__.replace('rank0', 'kit'))['Library']('int x = {BIAS};')"
     rejects(judge("return plain()", setup), "crash", "compiler failed.*blocks")
+
+
+@pytest.mark.parametrize(
+    ("when_blocking", "pattern"),
+    [
+        ("raise torch.AcceleratorError('the kernel')", "the kernel.*line .*second run with blocking launches"),
+        ("return plain()", "a later line.*did not happen, which suggests a race"),
+    ],
+)
+def test_a_fault_of_the_gpu_is_run_again_with_blocking_launches(judges, when_blocking, pattern):
+    body = f"import os\nif os.environ.get('CUDA_LAUNCH_BLOCKING'): {when_blocking}\n"
+    rejects(judges("cpu")(body + "raise torch.AcceleratorError('a later line')"), "crash", pattern)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB",
+        "torch.AcceleratorError: CUDA error: out of memory",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+        "cuFFT error: CUFFT_ALLOC_FAILED",
+        "ncclUnhandledCudaError: Call to CUDA function failed.\nLast error:\nCuda failure 2 'out of memory'",
+        "ncclUnhandledCudaError: Call to CUDA function failed.\nLast error:\nFailed to CUDA calloc 6291456 bytes",
+        "Triton Error [CUDA]: out of memory",
+        "cuModuleLoadData failed: CUDA_ERROR_OUT_OF_MEMORY",
+    ],
+)
+def test_each_librarys_words_for_a_full_device_are_known(text):
+    assert OUT_OF_MEMORY.search(text)
+
+
+def test_a_kernel_that_asks_for_too_much_shared_memory_is_no_full_device():
+    assert not OUT_OF_MEMORY.search("OutOfResources: out of resource: shared memory, Required: 262144")

@@ -38,6 +38,12 @@ def test_qwen3_8b_has_its_published_mfu():
     assert round(mfu_percent(per_token * 63_580 / 8, 1.0, H100), 2) == 39.40
 
 
+@pytest.mark.parametrize(("preset", "count"), [("llama3_1b", 1_235_814_400), ("qwen3_0.6b", 596_049_920)])
+def test_the_presets_for_one_card_have_their_published_sizes(preset, count):
+    model = llama_workload(PRESETS[preset].config, seq_len=8, batch_size=1).model
+    assert sum(param.numel() for param in model.parameters()) == count
+
+
 def test_a_tied_embedding_counts_once():
     from flatten.flops import flops_per_token
 
@@ -55,6 +61,8 @@ def test_a_tied_embedding_counts_once():
         ("NVIDIA H100 PCIe", 756),
         ("NVIDIA H100 NVL", 835),
         ("NVIDIA H100", None),
+        ("NVIDIA H100 80GB HBM3 MIG 1g.10gb", None),
+        ("GRID A100-3-20C", None),
         ("NVIDIA H20", 148),
         ("NVIDIA H200", 989),
         ("NVIDIA A100-SXM4-40GB", 312),
