@@ -4,7 +4,10 @@ A rewrite reads any rank file, changes what it understands and leaves the rest. 
 its result is a candidate like any other.
 """
 
+from agent.compiler import NotApplicable
 from flatten.target import Target
+
+__all__ = ["REWRITES", "RIDE_ALONG", "NotApplicable", "rewrites_for"]
 
 # In the order in which they are tried: the module, and the idea for the header line.
 REWRITES = {
@@ -27,7 +30,3 @@ def rewrites_for(target: Target) -> dict[str, str]:
     others = ["bucket_gathers", "bucket_reductions", "overlap_collectives"] * (target.data_ranks == 1)
     others += ["cuda_graph"] if target.device_type == "cpu" else ["fuse_pointwise", "native_driver"]
     return {name: idea for name, idea in REWRITES.items() if name not in others}
-
-
-class NotApplicable(Exception):
-    """The rewrite has nothing to offer this file. The message says why."""

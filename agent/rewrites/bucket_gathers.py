@@ -2,8 +2,8 @@
 
 import re
 
+from agent.compiler.program import Program
 from agent.rewrites.fsdp_calls import BUCKET_ELEMENTS, pass_a_list, require_as_flattened
-from agent.rewrites.program import Program
 from flatten.folding.fsdp import RESHARD, UNSHARD
 
 _BUCKETS = '''\

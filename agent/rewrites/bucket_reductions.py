@@ -4,8 +4,8 @@ Beyond two ranks an element's place in the buffer can decide the order of its su
 this rewrite, which is why it is apart from the gathers.
 """
 
+from agent.compiler.program import Program
 from agent.rewrites.fsdp_calls import BUCKET_ELEMENTS, pass_a_list, require_as_flattened
-from agent.rewrites.program import Program
 from flatten.folding.fsdp import REDUCE_GRADS
 
 _REDUCE_GRADS = '''\

@@ -3,8 +3,8 @@
 import ast
 import math
 
-from agent.rewrites.ops import RELAYOUTS, Op
-from agent.rewrites.program import Function, Program, Statement
+from agent.compiler.ops import RELAYOUTS, Op
+from agent.compiler.program import Function, Program, Statement
 
 _RESHAPES = ("view", "_unsafe_view")
 

@@ -2,8 +2,8 @@
 
 import re
 
+from agent.compiler.program import Program
 from agent.rewrites import NotApplicable
-from agent.rewrites.program import Program
 
 _STEP = '''\
 captured = {}

@@ -13,8 +13,8 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from agent.rewrites.ops import RELAYOUTS, Op
-from agent.rewrites.program import Function, Program, Statement
+from agent.compiler.ops import RELAYOUTS, Op
+from agent.compiler.program import Function, Program, Statement
 
 _GUARD = "with torch._C._AutoDispatchBelowADInplaceOrView():  # no autograd, and outputs stay ordinary tensors"
 

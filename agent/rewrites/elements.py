@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy
 
-from agent.rewrites.ops import Op, Variable
+from agent.compiler.ops import Op, Variable
 from flatten.manifest import Layout
 
 C_TYPES = {"float32": "float", "float64": "double", "bfloat16": "bf16"}

@@ -5,8 +5,8 @@ import math
 import re
 from itertools import pairwise
 
+from agent.compiler.program import Program
 from agent.rewrites import NotApplicable
-from agent.rewrites.program import Program
 
 # 32 MiB of float32. A collective needs about twice its bucket, which the least memory budget allows.
 BUCKET_ELEMENTS = 8 << 20

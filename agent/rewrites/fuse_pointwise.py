@@ -8,12 +8,12 @@ import math
 
 import torch
 
+from agent.compiler.kernels import Kernels, signature
+from agent.compiler.probing import Probe
+from agent.compiler.program import Function, Program, Statement
 from agent.rewrites.elements import ARITHMETIC, VIEWS
 from agent.rewrites.fusion_groups import Group, find_groups
-from agent.rewrites.kernels import Kernels, signature
 from agent.rewrites.loops import TooIntricate
-from agent.rewrites.probing import Probe
-from agent.rewrites.program import Function, Program, Statement
 
 
 def rewrite(program: Program) -> str:

@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass, replace
 
+from agent.compiler.ops import RELAYOUTS, Op
+from agent.compiler.program import Function, Statement
 from agent.rewrites.elements import VIEWS, Rule, rule_for
 from agent.rewrites.loops import Kernel
-from agent.rewrites.ops import RELAYOUTS, Op
-from agent.rewrites.program import Function, Statement
 
 _MOST_STATEMENTS = 32
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from agent.compiler.program import Program
 from agent.rewrites import NotApplicable
-from agent.rewrites.program import Program
 from bench.worker.values import Place, watching
 from flatten.manifest import Layout
 from flatten.rank import Rank

@@ -10,12 +10,12 @@ import textwrap
 from collections import Counter
 from string import Template
 
-from agent.rewrites.buffers import Life, plan_buffers
+from agent.compiler.cpu.buffers import Life, plan_buffers
+from agent.compiler.cpu.native_ops import native_code
+from agent.compiler.cpu.native_runs import Address, Run, find_views, schedule
+from agent.compiler.kernels import Kernels, signature
+from agent.compiler.program import Function, Program, Statement
 from agent.rewrites.elements import C_TYPES
-from agent.rewrites.kernels import Kernels, signature
-from agent.rewrites.native_ops import native_code
-from agent.rewrites.native_runs import Address, Run, find_views, schedule
-from agent.rewrites.program import Function, Program, Statement
 
 _CPP_WORDS = """alignas alignof asm auto bf16 bitand bitor case catch char compl const constexpr decltype default
 delete do double enum explicit export extern false friend goto inline linux long mutable namespace new noexcept

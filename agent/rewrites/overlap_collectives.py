@@ -4,8 +4,8 @@ import ast
 import math
 import re
 
+from agent.compiler.program import Program
 from agent.rewrites import NotApplicable
-from agent.rewrites.program import Program
 
 _STATE = '''\
 GATHER_ORDER = []  # the first call of step notes it, and later calls look ahead in it

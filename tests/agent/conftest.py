@@ -5,8 +5,8 @@ from importlib import import_module
 import pytest
 import torch
 
+from agent.compiler.program import Program
 from agent.rewrites.job import observe_layouts
-from agent.rewrites.program import Program
 from flatten.baseline import flatten
 from flatten.digest import Digester
 from flatten.flat_step import import_rank_file

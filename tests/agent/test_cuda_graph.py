@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from agent.compiler.program import Program
 from agent.rewrites import NotApplicable, cuda_graph
-from agent.rewrites.program import Program
 
 SOURCE = """import torch
 

@@ -5,8 +5,8 @@ from functools import reduce
 import pytest
 import torch
 
-from agent.rewrites import native_ops
-from agent.rewrites.buffers import Life, plan_buffers
+from agent.compiler.cpu import native_ops
+from agent.compiler.cpu.buffers import Life, plan_buffers
 
 HEAD = "import torch\n\naten = torch.ops.aten\n\n\n"
 FLASH = "aten._scaled_dot_product_flash_attention_for_cpu"

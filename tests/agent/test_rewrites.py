@@ -5,11 +5,11 @@ from importlib import import_module
 import pytest
 import torch
 
+from agent.compiler.program import Program
 from agent.edits import apply_reply
 from agent.events import Judged, Proposed, Started
 from agent.proposal import Context
 from agent.rewrites import NotApplicable
-from agent.rewrites.program import Program
 from agent.rewrites.proposer import Rewrites
 from agent.run_log import RunLog
 from bench.gate import open_gate

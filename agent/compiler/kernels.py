@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from agent.rewrites import NotApplicable
-from agent.rewrites.program import Program
+from agent.compiler import NotApplicable
+from agent.compiler.program import Program
 from flatten.kit import library_lines
 from flatten.kit.library import INCLUDE, find_compiler
 from flatten.manifest import Layout

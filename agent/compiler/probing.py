@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from agent.rewrites.program import Statement
+from agent.compiler.program import Statement
 from flatten.digest import canonical_nans
 from flatten.manifest import Layout
 

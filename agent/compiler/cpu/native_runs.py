@@ -5,7 +5,7 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from agent.rewrites.program import Function, Statement
+from agent.compiler.program import Function, Statement
 
 # A run's results are all made at its start and its scratch memory is kept, so this bounds what it adds to the peak.
 _MOST_BYTES = 64 << 20

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from string import Template
 from typing import NamedTuple
 
-from agent.rewrites.kernels import Kernels, signature
-from agent.rewrites.probing import Probe
-from agent.rewrites.program import Function, Program, Statement
-from agent.rewrites.recipes import candidates
+from agent.compiler.cpu.recipes import candidates
+from agent.compiler.kernels import Kernels, signature
+from agent.compiler.probing import Probe
+from agent.compiler.program import Function, Program, Statement
 
 # Staying in C++ saves more than this, since a call of ATen ends a run.
 _ALLOWANCE_S = 10e-6

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy
 
-from agent.rewrites.ops import Op, Variable
+from agent.compiler.ops import Op, Variable
 from flatten.manifest import Layout
 
 _MOST_TRIAL_ELEMENTS = 128 << 20  # `matmul` tries itself out on a copy of each factor and three of the result

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from agent.rewrites import NotApplicable
-from agent.rewrites.ops import Op, parse_op
+from agent.compiler import NotApplicable
+from agent.compiler.ops import Op, parse_op
 from flatten.folding.names import Names
 from flatten.listing import Line, print_lines
 from flatten.manifest import Layout

@@ -1,0 +1,1 @@
+"""The back end for CPUs: C++ through the system's compiler."""
