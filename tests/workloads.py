@@ -248,6 +248,13 @@ def normed_heads():
     return Workload(model, lambda g: torch.randn(6, 8, generator=g), lambda m, x: m(x).square().mean(), [], plan)
 
 
+def no_sharding_rule():
+    """DTensor has no rule of its own for softplus."""
+    model = nn.Sequential(nn.Linear(8, 8), nn.Softplus(), nn.Linear(8, 8))
+    plan = {"0": ColwiseParallel(use_local_output=False), "2": RowwiseParallel()}
+    return Workload(model, lambda g: torch.randn(6, 8, generator=g), lambda m, x: m(x).square().mean(), [], plan)
+
+
 def unties():
     workload = uneven_vocabulary()
     del workload.tp_plan["0"]

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flatten.torch_versions import rowwise_scaled_mm
+
 ALIGNMENT = 16
 
 _FP8 = torch.float8_e4m3fn
@@ -56,7 +58,7 @@ def _sizes(ends: Tensor) -> list[int]:
 
 def _scaled_mm(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor) -> Tensor:
     """a @ b.T, of one group."""
-    return torch._scaled_mm(a, b.t(), a_scale.unsqueeze(1), b_scale.unsqueeze(0), out_dtype=torch.bfloat16)
+    return rowwise_scaled_mm(a, b.t(), a_scale.unsqueeze(1), b_scale.unsqueeze(0))
 
 
 def _times_weights(x: Tensor, w: Tensor, ends: Tensor) -> Tensor:

@@ -16,8 +16,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from flatten.errors import FlatstepError
 from flatten.flop_counting import op_flops
 from flatten.source_lines import current_line
+from flatten.tracing.scaffolding import is_on_meta
 
 _ACCUMULATE_GRAD = 2**64 - 1  # the sequence number of every AccumulateGrad node
 
@@ -76,6 +78,9 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(issubclass(kind, DTensor) for kind in types):
             return NotImplemented  # it comes back as ops on this rank's part
+        # Here and not in the export, since torch 2.11 cannot put one into a graph.
+        if any(isinstance(arg, torch.Generator) for arg in (*args, *(kwargs or {}).values())):
+            raise FlatstepError(f"{current_line()} uses a Generator of its own, which a rank file cannot hold.")
         result = func(*args, **(kwargs or {}))
         running = torch._C._current_autograd_node() if self.backward else None
         if running is not None and running._sequence_nr() != _ACCUMULATE_GRAD:
@@ -84,7 +89,7 @@ class Recorder(TorchDispatchMode):
             if "region" in node.meta:
                 break
             node.meta.update(region=self._region, backward=self.backward, line=current_line())
-            if node.target is func:
+            if node.target is func and not is_on_meta(node):
                 self._guard(node, args, result)
                 if not (self.backward and torch.is_grad_enabled()):  # recomputation does not count
                     self.flops_by_dtype.update(op_flops(func, args, kwargs or {}, result))

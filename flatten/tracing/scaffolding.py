@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils import _pytree as pytree
 
 from flatten.tracing.export import ARITHMETIC, describe
 
@@ -20,8 +21,18 @@ def drop_scaffolding(graph: fx.Graph) -> None:
         elif _is_identity(node) and not keep_aliases:
             node.replace_all_uses_with(node.args[0])
             graph.erase_node(node)
-        elif not node.users and (node.target in ARITHMETIC or getattr(node.target, "__name__", "").startswith("sym_")):
+        elif not node.users and (_is_on_sizes(node) or is_on_meta(node)):
             graph.erase_node(node)
+
+
+def is_on_meta(node: fx.Node) -> bool:
+    """For an op that has no sharding rule, DTensor derives one by running its decomposition on meta tensors."""
+    results = [each for each in pytree.tree_leaves(node.meta.get("val")) if isinstance(each, torch.Tensor)]
+    return node.op == "call_function" and bool(results) and all(each.device.type == "meta" for each in results)
+
+
+def _is_on_sizes(node: fx.Node) -> bool:
+    return node.target in ARITHMETIC or getattr(node.target, "__name__", "").startswith("sym_")
 
 
 def _is_identity(node: Any) -> bool:

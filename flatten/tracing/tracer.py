@@ -13,7 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils.stateless import _reparametrize_module
 from torch.utils.checkpoint import CheckpointFunction, _CheckpointFrame
 
-from flatten import batches, parallel, sharding
+from flatten import batches, parallel, sharding, torch_versions
 from flatten.errors import FlatstepError
 from flatten.inputs import draw_batch
 from flatten.manifest import Layout
@@ -21,7 +21,6 @@ from flatten.materialize import materialize
 from flatten.rank import Job
 from flatten.room import COPIES, free_host_bytes, require_room
 from flatten.source_lines import current_line
-from flatten.torch_versions import checkpointing_as_in_eager, collective_names
 from flatten.trace import Mode, Packing, Trace
 from flatten.tracing import rebinding, rng
 from flatten.tracing.export import Exporter
@@ -106,10 +105,10 @@ class Tracer(Job):
         if self.mesh.dense is None:
             return
         target, cast = self.mesh.target, self._gather_dtype()
-        alike: dict[str, Any] = {"cast": cast, "collectives": collective_names()}
+        alike: dict[str, Any] = {"cast": cast, "collectives": torch_versions.collective_names()}
         dense = Packing(shards=target.fsdp, replicas=target.mesh.get("dp", 1), **alike)
-        sizes = {"shards": target.expert_mesh.get("efsdp", 1), "replicas": target.expert_mesh.get("edp", 1)}
-        sparse = Packing(**(sizes | alike), experts=True, divisor=target.data_ranks)
+        shards, replicas = (target.expert_mesh.get(axis, 1) for axis in ("efsdp", "edp"))
+        sparse = Packing(shards=shards, replicas=replicas, experts=True, divisor=target.data_ranks, **alike)
         experts = parallel.expert_modules(self.workload, self.mesh)
         for prefix, names in parallel.units(self.workload, self.mesh).items():
             packing = sparse if prefix[:-1] in experts else dense
@@ -135,7 +134,9 @@ class Tracer(Job):
         with contextlib.ExitStack() as stack:
             # The swap lasts through backward, where checkpointing reads the module's weights again.
             stack.enter_context(_reparametrize_module(model, leaves | buffers, tie_weights=True))
-            stack.enter_context(checkpointing_as_in_eager())
+            stack.enter_context(torch_versions.checkpointing_as_in_eager())
+            stack.enter_context(torch_versions.shape_propagation_untraced())
+            stack.enter_context(torch_versions.broadcasting_of_unknown_sizes())
             stack.enter_context(mock.patch.object(CheckpointFunction, "apply", _refuse_reentrant))
             # It cannot tell that a recomputed size which depends on the data is the same. Eager still checks.
             stack.enter_context(mock.patch.object(_CheckpointFrame, "check_recomputed_tensors_match", lambda *_: None))

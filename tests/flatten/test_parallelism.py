@@ -59,6 +59,12 @@ def test_tp_with_shards_of_uneven_size_keeps_a_tied_weight_tied(flattened, targe
     assert " if RANK in [" in source or "_PAD = [0, 0]" in source, "rank 0 skips the padding, or pads by nothing"
 
 
+def test_the_ops_by_which_dtensor_learns_shapes_and_placements_stay_out_of_the_file(flattened):
+    source = flattened("cpu_tp2", workload("no_sharding_rule")).sources[0]
+    assert source.count("aten.softplus.default(") == 1
+    assert '"meta"' not in source and "aten.empty" not in source
+
+
 @pytest.mark.parametrize(
     "target",
     [
