@@ -34,7 +34,13 @@ class Layout(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.extent * int(self.on_meta().element_size())
+        return self.extent * self.itemsize
+
+    @property
+    def itemsize(self) -> int:
+        import torch
+
+        return int(getattr(torch, self.dtype).itemsize)
 
     @property
     def is_dense(self) -> bool:

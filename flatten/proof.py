@@ -83,7 +83,7 @@ class _Proof:
         stored, name = self._stored, self._stored.name
         layouts, expected = self._eager
         manifest = Manifest(target=str(stored.target), settings=stored.settings, **layouts, **facts)
-        support = {manifest_name(name): manifest.text().encode(), **kit_files(name)}
+        support = {manifest_name(name): manifest.text().encode(), **kit_files(name, stored.target.device_type)}
         if self.constants.exists():
             support[self.constants.name] = self.constants.read_bytes()
         try:

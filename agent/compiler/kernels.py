@@ -1,14 +1,16 @@
-"""The file's C++ library, to which rewrites add their kernels."""
+"""The file's library of C++ or CUDA C++, to which rewrites add their kernels."""
 
 import ast
 import runpy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from agent.compiler import NotApplicable
+from agent.compiler.backend import Rendered
+from agent.compiler.probing import Call
 from agent.compiler.program import Program
-from flatten.kit import library_lines
+from flatten.kit import LIBRARY_CLASSES, library_lines
 from flatten.kit.library import INCLUDE, find_compiler
 from flatten.manifest import Layout
 from flatten.rank_files import kit_name
@@ -19,14 +21,24 @@ def signature(inputs: Iterable[Layout], outputs: Iterable[Layout]) -> str:
     return " -> ".join(", ".join(layout.exactly() for layout in side) for side in (inputs, outputs))
 
 
+def _binding(library: str, symbol: str, layouts: str, *keywords: str) -> str:
+    arguments = ", ".join([f'"{symbol}"', f'"{layouts}"', *keywords])
+    return f"{library}.kernel({arguments})"
+
+
 class Kernels:
-    def __init__(self, program: Program) -> None:
-        if program.device_type != "cpu":
-            raise NotApplicable("its kernels are for CPUs")
-        if find_compiler() is None:
+    """Finds or makes the library, and builds kernels on trial."""
+
+    def __init__(self, program: Program, device_type: str) -> None:
+        if program.device_type != device_type:
+            raise NotApplicable(f"its kernels are for {'CPUs' if device_type == 'cpu' else 'CUDA'}")
+        if device_type == "cpu" and find_compiler() is None:
             raise NotApplicable("there is no C++ compiler; install one, or name it in CXX")
         self._program, file = program, Path(program.namespace["__file__"])
         self._kit = file.with_name(kit_name(file.stem.rpartition("_rank")[0]))
+        self._class = LIBRARY_CLASSES[device_type]
+        self._symbols: dict[Rendered, str] = {}
+        self._new_names: dict[tuple[str, ...], str] = {}
         self._assignments = {
             node.targets[0].id: node
             for node in program.tree.body
@@ -42,28 +54,50 @@ class Kernels:
 
     def trial(self, sources: Iterable[str]) -> Any:
         """A `Library` of `sources` alone, built with the kit that lies beside the file."""
+        kit = runpy.run_path(str(self._kit))
+        if self._class not in kit:
+            raise NotApplicable(f"{self._kit.name} has no {self._class}; flatten the workload again, with --restart")
         try:
-            return runpy.run_path(str(self._kit))["Library"]("\n".join([INCLUDE, *sources]))
+            return kit[self._class]("\n".join([INCLUDE, *sources]))
         except RuntimeError as error:
             raise NotApplicable(str(error).replace("\n", " ")[:300]) from None
+
+    def trials(self, kernels: Sequence[tuple[Rendered, str]]) -> list[Call]:
+        """Each kernel, built and bound with its signature."""
+        symbols = {rendered: f"kernel_{number}" for number, (rendered, _) in enumerate(kernels)}
+        library: Any = self.trial(each.definition(symbol) for each, symbol in symbols.items()) if kernels else None
+        return [library.kernel(symbols[each], layouts, **dict(each.launch)) for each, layouts in kernels]
+
+    def bind(self, hint: str, rendered: Rendered, layouts: str) -> str:
+        """The Python name by which the file will call this kernel, after `finish`."""
+        is_new = rendered not in self._symbols
+        symbol = self._symbols[rendered] = self._symbols.get(rendered) or self.new_name(hint)
+        key = (symbol, layouts, *(f"{keyword}={value}" for keyword, value in rendered.launch))
+        self._new_names[key] = self._new_names.get(key) or (symbol if is_new else self.new_name(symbol))
+        return self._new_names[key]
+
+    def finish(self) -> None:
+        if self._symbols:
+            sources = [rendered.definition(symbol) for rendered, symbol in self._symbols.items()]
+            self.add(sources, {name: key for key, name in self._new_names.items()})
 
     def new_name(self, hint: str) -> str:
         """New to the Python and to the C++."""
         name = self._program.names.new(hint)
         return self.new_name(hint) if f" {name}(" in self._program.source else name
 
-    def add(self, sources: Iterable[str], bindings: Mapping[str, tuple[str, str]]) -> None:
-        """`bindings` has the C++ name and the signature of each new Python name."""
+    def add(self, sources: Iterable[str], bindings: Mapping[str, tuple[str, ...]]) -> None:
+        """`bindings` has the C++ name, the signature and any launch of each new Python name."""
         program, text = self._program, "\n\n".join(sources)
         library = self._library or program.names.new("library")
-        lines = [f'{name} = {library}.kernel("{symbol}", "{layouts}")' for name, (symbol, layouts) in bindings.items()]
+        lines = [f"{name} = {_binding(library, *arguments)}" for name, arguments in bindings.items()]
         if self._library:
             source, built = self._assignments[self._source], self._assignments[library]
             program.replace(source, f"{program.text_of(source)[:-3]}\n{text}\n'''")
             program.replace(built, "\n".join([program.text_of(built), *lines]))
             return
-        kit_file = None if "Library" in program.namespace else self._kit.name
-        lines[:0] = library_lines(program.names.new("KERNELS"), library, text, kit_file)
+        kit_file = None if self._class in program.namespace else self._kit.name
+        lines[:0] = library_lines(program.names.new("KERNELS"), library, text, kit_file, self._class)
         first = next(node for node in program.tree.body if isinstance(node, ast.FunctionDef))
         program.insert_before(first, "\n".join(lines))
 
@@ -74,7 +108,7 @@ class Kernels:
         """The names in `library = Library(KERNELS)`, if that is plain text that includes the kit."""
         for name, node in self._assignments.items():
             match node.value:
-                case ast.Call(ast.Name("Library"), [ast.Name(source)]) if source in self._assignments:
+                case ast.Call(ast.Name(self._class), [ast.Name(source)]) if source in self._assignments:
                     assignment = self._assignments[source]
                     text = self._program.text_of(assignment)
                     if isinstance(assignment.value, ast.Constant) and INCLUDE in text and text.endswith("\n'''"):

@@ -76,10 +76,23 @@ class Op:
                 return {each.name: given[each.name] for each in formals}
         return None
 
+    def code(self) -> str:
+        """The call as a rank file may write it."""
+        arguments = [*map(_text, self.args), *(f"{key}={_text(value)}" for key, value in self.kwargs.items())]
+        return f"aten.{self.name}({', '.join(arguments)})"
+
     @property
     def source(self) -> str | None:
         """The tensor that is the first argument."""
         return self.args[0].name if self.args and isinstance(self.args[0], Variable) else None
+
+
+def _text(argument: Any) -> str:
+    if isinstance(argument, list):
+        return f"[{', '.join(map(_text, argument))}]"
+    if isinstance(argument, Variable):
+        return argument.name
+    return argument.text if isinstance(argument, Constant) else repr(argument)
 
 
 def parse_op(node: ast.expr, tensors: Container[str]) -> Op | None:

@@ -50,6 +50,20 @@ class Statement:
                 return name
         return None
 
+    @property
+    def results(self) -> list[str | None]:
+        """The names that a call's results are bound to, with None for `_`. Empty for any other statement."""
+        match self.node:
+            case ast.Assign([ast.Name()]):
+                return list(self.writes)
+            case ast.Assign([ast.Tuple(items) | ast.List(items)]) if all(isinstance(i, ast.Name) for i in items):
+                return [None if name == "_" else name for name in map(ast.unparse, items)]
+        return []
+
+    @property
+    def returns(self) -> bool:
+        return isinstance(self.node, ast.Return)
+
     def rename(self, names: Mapping[str, str]) -> None:
         if not any(name in names for name in self.reads):
             return
@@ -88,6 +102,11 @@ class Function:
             for store in stores
         )
 
+    def is_pure(self, statement: Statement) -> bool:
+        """Whether all that the statement does is to give its results."""
+        op = self.op(statement)
+        return op.is_pure if op else statement.code.partition(" = ")[2].startswith(("weights[", "batch["))
+
     def users(self) -> dict[str, list[Statement]]:
         users: dict[str, list[Statement]] = {name: [] for each in self.statements for name in each.writes}
         for statement in self.statements:
@@ -98,9 +117,8 @@ class Function:
     def drop_dead_code(self) -> None:
         needed: set[str] = set()
         for statement in reversed(list(self.statements)):
-            op = self.op(statement)
-            is_pure = op.is_pure if op else statement.code.partition(" = ")[2].startswith(("weights[", "batch["))
-            if is_pure and statement.writes and needed.isdisjoint(statement.writes) and len(self.statements) > 1:
+            is_dead = self.is_pure(statement) and statement.writes and needed.isdisjoint(statement.writes)
+            if is_dead and len(self.statements) > 1:
                 self.statements.remove(statement)
             else:
                 needed.update(statement.reads)
@@ -124,6 +142,8 @@ class Program:
         definitions = [node for node in self.tree.body if isinstance(node, ast.FunctionDef)]
         counts = Counter(node.name for node in ast.walk(self.tree) if isinstance(node, ast.FunctionDef))
         self._varying = set(re.findall(r"\w+", " ".join(_VARYING.findall(source))))
+        self.varying_lines = [source.count("\n", 0, found.start()) + 1 for found in _VARYING.finditer(source)]
+        """Those that make a value whose size depends on the data."""
         self.definitions = {node.name: node for node in definitions if counts[node.name] == 1}
         self.functions = list(filter(None, (self._parse(node, layouts) for node in self.definitions.values())))
         self._as_parsed = {function: function.lines() for function in self.functions}

@@ -5,7 +5,7 @@ import re
 import textwrap
 from functools import partial
 
-from agent.edits.kernel_source import is_kernel_source, merge_kernels
+from agent.edits.kernel_source import is_cuda, is_kernel_source, merge_kernels
 from agent.edits.matching import CLOSED, ELISION, BadReply, Edit, check_heading
 from agent.edits.merging import is_base
 from agent.edits.named_rewrite import is_call
@@ -14,7 +14,7 @@ from agent.edits.unified_diff import is_file_header
 from flatten.rank_files import CONSTANTS_BEGIN
 
 _FENCE = re.compile(r"\s*(`{3,}|~{3,})\s*([\w+]*).*")
-_CPP = ("c", "cc", "cpp", "c++", "cxx", "h", "hpp")
+_CPP = ("c", "cc", "cpp", "c++", "cxx", "h", "hpp", "cu", "cuda")
 _DEFINES = re.compile(r"^(def |class |import |from \S+ import |[A-Z][A-Z0-9_]* = |\w+ = \w+\.kernel\()", re.M)
 
 
@@ -38,7 +38,7 @@ def parse_definitions(lines: list[str], start: int, file_name: str) -> tuple[lis
             lines[end] = CLOSED  # the block is another form's, and its closing fence must not open a new one
         return None
     is_python = language.startswith("py") or bool(_DEFINES.search(code) and not code.startswith('extern "C"'))
-    is_cpp = language in _CPP or (not is_python and 'extern "C"' in code)
+    is_cpp = language in _CPP or (not is_python and ('extern "C"' in code or is_cuda(code)))
     if is_cpp and not is_kernel_source(code):
         return [], end + 1
     if not is_cpp and not _DEFINES.search(code):

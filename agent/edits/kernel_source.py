@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from agent.edits.matching import ELISION, BadReply
-from flatten.kit import library_lines
+from flatten.kit import LIBRARY_CLASSES, library_lines
 from flatten.kit.library import INCLUDE
 
 _INERT = re.compile(r'//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"|\'(?:\\.|[^\'\\\n])\'', re.S)
@@ -14,7 +14,10 @@ _DECLARES = re.compile(r'extern "C"|^(constexpr|static|inline|typedef|struct|tem
 _SCOPE = re.compile(r"(extern|namespace[\s\w]*?)\s*\{")
 _CONDITIONAL = re.compile(r"\s*#\s*(if|el|endif|pragma|undef)")
 _DIRECTIVE = re.compile(r"\s*#(?:\\\n|[^\n])*")
-_NOT_THE_NAME = re.compile(r"__attribute__\s*\(\(.*?\)\)(?!\))|alignas\s*\([^)]*\)|template\s*<[^>]*>|\[[^\]]*\]", re.S)
+_NOT_THE_NAME = re.compile(
+    r"__attribute__\s*\(\(.*?\)\)(?!\))|(?:alignas|KERNEL|__launch_bounds__)\s*\([^)]*\)|template\s*<[^>]*>|\[[^\]]*\]",
+    re.S,
+)
 
 
 class _Definition(NamedTuple):
@@ -31,6 +34,10 @@ def is_kernel_source(code: str) -> bool:
     return bool(_DECLARES.search(code)) or any(each.is_function for each in _definitions(code))
 
 
+def is_cuda(code: str) -> bool:
+    return bool(re.search(r"\b(__global__|__device__|DEVICE)\b|\bKERNEL\(", _blanked(code)))
+
+
 def merge_kernels(lines: list[str], code: str, file_name: str, what: str) -> list[str]:
     code = code.replace(INCLUDE, "")
     given = list(_definitions(code))
@@ -40,7 +47,7 @@ def merge_kernels(lines: list[str], code: str, file_name: str, what: str) -> lis
         raise BadReply(f"{what} leaves code out. Write each function whole, or use SEARCH/REPLACE.")
     if "'''" in code:
         raise BadReply(f"{what} holds ''', which would end the string that it goes into.")
-    text = _with_library("\n".join(lines), file_name)
+    text = _with_library("\n".join(lines), file_name, LIBRARY_CLASSES["cuda" if is_cuda(code) else "cpu"])
     sources = list(re.finditer(rf"'''\s*{re.escape(INCLUDE)}\n(.*?)'''", text, re.S))
     if not sources:
         raise BadReply(f"{what} has no place: the file's C++ is not in r''' quotes. Use SEARCH/REPLACE.")
@@ -66,7 +73,7 @@ def merge_kernels(lines: list[str], code: str, file_name: str, what: str) -> lis
     return f"{text[: found.start(1)]}\n{source.strip()}\n{text[found.end(1) :]}".split("\n")
 
 
-def _with_library(text: str, file_name: str) -> str:
+def _with_library(text: str, file_name: str, library_class: str) -> str:
     if INCLUDE in text:
         return text
     try:
@@ -78,7 +85,8 @@ def _with_library(text: str, file_name: str) -> str:
     users = (node for node in body if isinstance(node, ast.FunctionDef) or "library." in ast.unparse(node))
     first = next(users, imports[-1] if imports else body[0])
     at = min(each.lineno for each in (first, *getattr(first, "decorator_list", []))) - 1
-    lines[at:at] = [*library_lines("KERNELS", "library", "", file_name.replace("_rank0.py", "_kit.py")), "", ""]
+    kit_file = file_name.replace("_rank0.py", "_kit.py")
+    lines[at:at] = [*library_lines("KERNELS", "library", "", kit_file, library_class), "", ""]
     return "\n".join(lines)
 
 
@@ -109,7 +117,7 @@ def _definitions(code: str, start: int = 0, limit: int | None = None) -> Iterato
     bare = _blanked(code)[:limit]
     while stop := _end(bare, start):
         text = bare[start:stop].strip()
-        head = re.split(r"[{=;]", _NOT_THE_NAME.sub("", text))[0].strip()
+        head = re.split(r"[{=;]", _NOT_THE_NAME.sub(_kept_word, text))[0].strip()
         before, _, parameters = head.partition("(")
         words = re.findall(r"\w+", before)
         is_function = len(words) > 1 and "(" in head and text.endswith("}")
@@ -123,6 +131,11 @@ def _definitions(code: str, start: int = 0, limit: int | None = None) -> Iterato
         stop += comment.end() if comment else 0
         yield _Definition(name, re.sub(r"\s|\b\w+\s*(?=[,)])", "", parameters), start, stop, is_function)
         start = stop
+
+
+def _kept_word(found: re.Match[str]) -> str:
+    """The kit's KERNEL(threads) stands for a return type."""
+    return "void " if found[0].startswith("KERNEL") else ""
 
 
 def _end(bare: str, start: int) -> int | None:

@@ -15,6 +15,9 @@ REWRITES = {
     "bucket_reductions": "bucket reductions",
     "overlap_collectives": "prefetch gathers and overlap reductions",
     "clean_up": "clean up the graph",
+    "recompute": "recompute cheap values",
+    "fuse_cross_entropy": "fuse cross-entropy",
+    "fuse_kernels": "fuse chains and norms",
     "direct_calls": "call ATen directly",
     "fuse_pointwise": "fuse pointwise chains",
     "native_driver": "run matmuls and attention from C++",
@@ -22,11 +25,20 @@ REWRITES = {
 }
 
 # A small gain takes the gate long to prove, so each of these goes with the next unless the two are rejected.
-RIDE_ALONG = ("clean_up", "fuse_pointwise")
+RIDE_ALONG = ("clean_up", "recompute", "fuse_cross_entropy", "fuse_kernels", "fuse_pointwise")
+
+_FOR_DATA_PARALLELISM = ("bucket_gathers", "bucket_reductions", "overlap_collectives")
+_FOR_ONE_DEVICE = {
+    **dict.fromkeys(("fuse_pointwise", "native_driver"), "cpu"),
+    **dict.fromkeys(("recompute", "fuse_cross_entropy", "fuse_kernels", "cuda_graph"), "cuda"),
+}
 
 
 def rewrites_for(target: Target) -> dict[str, str]:
     """Without those that are plainly for other targets."""
-    others = ["bucket_gathers", "bucket_reductions", "overlap_collectives"] * (target.data_ranks == 1)
-    others += ["cuda_graph"] if target.device_type == "cpu" else ["fuse_pointwise", "native_driver"]
-    return {name: idea for name, idea in REWRITES.items() if name not in others}
+    return {
+        name: idea
+        for name, idea in REWRITES.items()
+        if _FOR_ONE_DEVICE.get(name, target.device_type) == target.device_type
+        and (target.data_ranks > 1 or name not in _FOR_DATA_PARALLELISM)
+    }

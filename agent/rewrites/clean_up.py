@@ -1,8 +1,9 @@
-"""Drop views that change nothing, chains of views, repeated subexpressions and dead code."""
+"""Drop views that change nothing, chains of views, repeated subexpressions, checks that cannot fail, and dead code."""
 
 import ast
 import math
 
+from agent.compiler.handovers import End, find_ends
 from agent.compiler.ops import RELAYOUTS, Op
 from agent.compiler.program import Function, Program, Statement
 
@@ -17,6 +18,7 @@ def rewrite(program: Program) -> str:
         _save_each_value_once(stores, pops)
     for function in program.functions:
         _simplify(function)
+        _drop_settled_checks(function)
         function.drop_dead_code()
     return program.render()
 
@@ -46,6 +48,23 @@ def _simplify(function: Function) -> None:
             function.statements.remove(statement)
             if name not in function.released:
                 function.released.discard(same)
+
+
+def _drop_settled_checks(function: Function) -> None:
+    """An `expect` of a value that follows from no input has held once, and so always does.
+
+    transformers has one on its positions. On a GPU it would wait for the device, and rule out a CUDA graph.
+    """
+    settled: set[str] = set()
+    for statement in list(function.statements):
+        op, tensors = function.op(statement), {name for name in statement.reads if name not in ("aten", "torch")}
+        match statement.node:
+            case ast.Expr(ast.Call(ast.Name("expect"))) if tensors - {"expect"} <= settled:
+                function.statements.remove(statement)
+            case _ if op and op.is_pure and tensors <= settled:
+                settled.update(statement.writes)
+            case _ if function.may_write(statement) and not tensors.isdisjoint(settled):
+                settled.clear()
 
 
 def _same_size(function: Function, name: str, source: str) -> bool:
@@ -81,41 +100,23 @@ def _exposed(function: Function) -> set[str]:
     return exposed
 
 
-_Ends = list[tuple[Function, Statement]]
-
-
-def _handovers(program: Program) -> list[tuple[_Ends, _Ends]]:
-    """The statements `saved[key] = [names]` and `[names] = saved.pop(key)`, grouped by their names."""
-    found: dict[str, tuple[_Ends, _Ends]] = {}
-    uses = 0
-    for function in program.functions:
-        for statement in function.statements:
-            match statement.node:
-                case ast.Assign([ast.Subscript(ast.Name("saved"))], ast.List(items)):
-                    end = 0
-                case ast.Assign([ast.List(items)], ast.Call(ast.Attribute(ast.Name("saved"), "pop"))):
-                    end = 1
-                case _:
-                    continue
-            if all(isinstance(item, ast.Name) for item in items):
-                found.setdefault(", ".join(map(ast.unparse, items)), ([], []))[end].append((function, statement))
-                uses += 1
-    # If anything else looks into `saved`, or an end has no partner, positions must stay as they are.
-    accesses = [node for node in ast.walk(program.tree) if isinstance(node, ast.Subscript | ast.Attribute)]
-    if uses != sum(ast.unparse(node.value) == "saved" for node in accesses):
-        return []
+def _handovers(program: Program) -> list[tuple[list[End], list[End]]]:
+    """The stores and the pops, grouped by their names. If one has no partner, positions must stay as they are."""
+    found: dict[tuple[str, ...], tuple[list[End], list[End]]] = {}
+    for end in find_ends(program):
+        found.setdefault(tuple(end.names), ([], []))[not end.stores].append(end)
     return list(found.values()) if all(stores and pops for stores, pops in found.values()) else []
 
 
-def _save_each_value_once(stores: _Ends, pops: _Ends) -> None:
-    lists = {tuple(map(ast.unparse, statement.node.value.elts)) for _, statement in stores}  # type: ignore[attr-defined]
+def _save_each_value_once(stores: list[End], pops: list[End]) -> None:
+    lists = {tuple(map(ast.unparse, statement.node.value.elts)) for _, statement, *_ in stores}  # type: ignore[attr-defined]
     if len(lists) > 1:
         return
     values = lists.pop()
     distinct = list(dict.fromkeys(values))
-    for _, statement in stores:
+    for _, statement, *_ in stores:
         statement.set_code(f"{statement.code.rpartition(' = ')[0]} = [{', '.join(distinct)}]")
-    for function, statement in pops:
+    for function, statement, *_ in pops:
         old = dict(zip(statement.writes, values, strict=True))
         taken = {name for each in function.statements for name in (*each.reads, *each.writes)}
         new: dict[str, str] = {}

@@ -1,9 +1,9 @@
-"""Capture the step as a CUDA graph, and replay that. It has not run on hardware."""
+"""Capture the step as a CUDA graph, and replay that."""
 
-import re
+import ast
 
+from agent.compiler import NotApplicable
 from agent.compiler.program import Program
-from agent.rewrites import NotApplicable
 
 _STEP = '''\
 captured = {}
@@ -11,34 +11,70 @@ captured = {}
 
 def step(weights, batch, grad_loss, groups):
     """Replay a graph of `uncaptured_step`. A graph holds addresses, so weights that move mean a new one."""
-    if "addresses" not in captured:  # libraries and communicators set themselves up, which no capture may do
-        captured["addresses"] = None
+    if not captured:  # libraries and communicators set themselves up, which no capture may do
+        release()
         return uncaptured_step(weights, batch, grad_loss, groups)
     addresses = [weight.data_ptr() for weight in weights.values()]
     if addresses != captured["addresses"]:
-        captured.clear()
-        graph, own_batch, own_grad = torch.cuda.CUDAGraph(), {k: x.clone() for k, x in batch.items()}, grad_loss.clone()
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-            outputs = uncaptured_step(weights, own_batch, own_grad, groups)
-        captured.update(addresses=addresses, graph=graph, batch=own_batch, grad_loss=own_grad, outputs=outputs)
+        release()
+        capture(weights, {name: x.clone() for name, x in batch.items()}, grad_loss.clone(), groups)
+        captured["addresses"] = addresses
     for name, tensor in batch.items():
         captured["batch"][name].copy_(tensor)
     captured["grad_loss"].copy_(grad_loss)
+    # Gradients are handed out in the graph's own memory. Those that are still held, as in accumulation, move out.
+    storages = captured["storages"]
+    for key, storage in storages.items():
+        if torch._C._storage_Use_Count(storage._cdata) > 1:
+            storages[key] = storage.clone()
+            storages[key]._swap_data_ptr_(storage)
     captured["graph"].replay()
-    loss, grads = captured["outputs"]
-    return loss.clone(), {name: grad.clone() for name, grad in grads.items()}  # the next replay overwrites them'''
+    loss, grads = captured["loss"].clone(), {}
+    for name, (key, dtype, layout) in captured["grads"].items():
+        grads[name] = loss.new_empty(0, dtype=dtype).set_(storages[key], *layout)
+    return loss, grads
 
-_READS_THE_DEVICE = re.compile(r"_local_scalar_dense|\.item\(|\.tolist\(|nonzero|masked_select|\bexpect\(|# .*\[.*\?")
+
+def capture(weights, batch, grad_loss, groups):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        loss, grads = uncaptured_step(weights, batch, grad_loss, groups)
+    captured.update(graph=graph, batch=batch, grad_loss=grad_loss, loss=loss, storages={}, grads={})
+    for name, grad in grads.items():
+        storage = grad.untyped_storage()
+        captured["storages"][storage.data_ptr()] = storage
+        captured["grads"][name] = storage.data_ptr(), grad.dtype, (grad.storage_offset(), grad.shape, grad.stride())
+
+
+def release():
+    """Give up the graph and its memory. The next call captures again."""
+    captured.clear()
+    captured["addresses"] = None'''
+
+_NEW_NAMES = ("captured", "capture", "release", "uncaptured_step")
+_READS_VALUES = ("_local_scalar_dense", "item", "tolist", "nonzero", "masked_select", "equal")
+_NEEDS_THE_HOST = (*_READS_VALUES, "get_rng_state", "set_rng_state")
 
 
 def rewrite(program: Program) -> str:
     if program.device_type != "cuda":
         raise NotApplicable("it is for CUDA")
     step = program.definitions.get("step")
-    if not step or "CUDAGraph" in program.source or not {"captured", "uncaptured_step"}.isdisjoint(program.namespace):
+    if not step or "CUDAGraph" in program.source or not program.namespace.keys().isdisjoint(_NEW_NAMES):
         raise NotApplicable("step is no longer a plain function")
-    if found := _READS_THE_DEVICE.search(program.source):
-        line = program.source.count("\n", 0, found.start()) + 1
-        raise NotApplicable(f"line {line} depends on values that are on the device, which a graph cannot wait for")
+    reads = (node.lineno for node in ast.walk(program.tree) if isinstance(node, ast.expr) and _needs_the_host(node))
+    if lines := [*program.varying_lines, *reads]:
+        raise NotApplicable(
+            f"line {min(lines)} depends on values that the host must read, which a graph cannot wait for"
+        )
     program.replace(step, program.text_of(step).replace("def step(", "def uncaptured_step(", 1) + f"\n\n\n{_STEP}")
     return program.render()
+
+
+def _needs_the_host(node: ast.AST) -> bool:
+    match node:
+        case ast.Attribute(attr=name):
+            return name in _NEEDS_THE_HOST
+        case ast.Call(ast.Name("expect")):
+            return True
+    return False

@@ -45,7 +45,8 @@ def _respell(statement: Statement, op: Op, function: Function, namespace: dict[s
     if op.source and isinstance(getattr(torch.Tensor, name, None), MethodDescriptorType):
         rest = arguments.removeprefix(op.source).removeprefix(",").lstrip()
         methods = [f"{op.source}.{name}({rest})"]
-        if len(op.args) == 2 and isinstance(op.args[1], list):  # x.view(2, 3) parses in half the time of a list
+        # x.view(2, 3) parses in half the time of a list.
+        if len(op.args) == 2 and rest.startswith("[") and not op.kwargs:
             methods.insert(0, f"{op.source}.{name}({rest[1:-1]})")
         spellings = methods + spellings if name in RELAYOUTS else spellings + methods
     tensors = {read: function.layouts[read].on_meta() for read in statement.reads if read in function.layouts}

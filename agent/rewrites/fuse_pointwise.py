@@ -3,46 +3,20 @@
 Each kernel is built and compared with the statements that it replaces, and is dropped if a bit differs.
 """
 
-import contextlib
 import math
 
-import torch
-
-from agent.compiler.kernels import Kernels, signature
-from agent.compiler.probing import Probe
+from agent.compiler.cpu.backend import Cpu
+from agent.compiler.cpu.numerics import ARITHMETIC
+from agent.compiler.fusion import fuse
+from agent.compiler.kernels import Kernels
 from agent.compiler.program import Function, Program, Statement
-from agent.rewrites.elements import ARITHMETIC, VIEWS
-from agent.rewrites.fusion_groups import Group, find_groups
-from agent.rewrites.loops import TooIntricate
 
 
 def rewrite(program: Program) -> str:
-    kernels = Kernels(program)
-    found: list[tuple[Function, Group, str]] = []
+    kernels = Kernels(program, "cpu")
     for function in program.functions:
         _split_means(function, program)
-        for group in find_groups(function):
-            with contextlib.suppress(TooIntricate):
-                found.append((function, group, group.kernel.source(torch.get_num_threads())))
-    trial_names = {source: f"kernel_{n}" for n, (_, _, source) in enumerate(found)}
-    library = kernels.trial(_definitions(trial_names))
-
-    names: dict[str, str] = {}  # of the C++ functions, by their source
-    bindings: dict[tuple[str, str], str] = {}  # of the Python functions, by the arguments of `kernel`
-    for function, group, source in found:
-        layouts = signature(*([function.layouts[name] for name in side] for side in (group.arguments, group.results)))
-        probe = Probe(group.statements, group.arguments, group.results, function.layouts, program.namespace)
-        if not probe.matching([library.kernel(trial_names[source], layouts)]):
-            continue
-        is_new = source not in names
-        name = names[source] = names.get(source) or kernels.new_name(_kernel_name(group))
-        if (name, layouts) not in bindings:
-            bindings[name, layouts] = name if is_new else kernels.new_name(name)
-        _call_in_place(function, group, bindings[name, layouts])
-    if not names:
-        return program.source
-    kernels.add(_definitions(names), {name: declaration for declaration, name in bindings.items()})
-    return program.render()
+    return program.render() if fuse(program, Cpu(), kernels) else program.source
 
 
 def _split_means(function: Function, program: Program) -> None:
@@ -69,22 +43,3 @@ def _split_means(function: Function, program: Program) -> None:
         )
         function.statements.insert(function.statements.index(statement), summing)
         statement.set_code(f"{name} = torch.div({total}, {count})")
-
-
-def _kernel_name(group: Group) -> str:
-    ops = [name.strip("_") for name in dict.fromkeys(group.ops) if name not in VIEWS]
-    return "_".join(["fused", *ops[:4]])
-
-
-def _definitions(names: dict[str, str]) -> list[str]:
-    return [f'extern "C" void {name}{source}' for source, name in names.items()]
-
-
-def _call_in_place(function: Function, group: Group, name: str) -> None:
-    comment = ", ".join(str(function.layouts[result]) for result in group.results)
-    call = Statement(f"{', '.join(group.results)} = {name}({', '.join(group.arguments)})", comment)
-    function.statements = [
-        call if statement is group.last else statement
-        for statement in function.statements
-        if statement is group.last or statement not in group.statements
-    ]

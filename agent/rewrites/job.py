@@ -15,13 +15,16 @@ from bench.worker.values import Place, watching
 from flatten.manifest import Layout
 from flatten.rank import Rank
 
+PLAIN_TYPES = (torch.Tensor,)
+"""A subclass may do anything in an op, so no rewrite touches it."""
+
 
 def observe_layouts(file: Path, device: torch.device, run: Callable[[], object]) -> dict[str, Layout]:
     """The layout of each `function.variable` of `file` that is the same in all of that function's calls."""
     layouts: dict[str, Layout | None] = {}
 
     def see(place: Place, name: str, tensor: torch.Tensor) -> None:
-        is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+        is_plain = type(tensor) in PLAIN_TYPES and tensor.layout == torch.strided
         is_here = tensor.device == device and not (tensor.is_conj() or tensor.is_neg())
         layout, key = Layout.of(tensor) if is_plain and is_here else None, f"{place.function}.{name}"
         if layouts.setdefault(key, layout) != layout:

@@ -12,10 +12,11 @@ from string import Template
 
 from agent.compiler.cpu.buffers import Life, plan_buffers
 from agent.compiler.cpu.native_ops import native_code
-from agent.compiler.cpu.native_runs import Address, Run, find_views, schedule
+from agent.compiler.cpu.native_runs import Run, schedule
+from agent.compiler.cpu.numerics import C_TYPES
 from agent.compiler.kernels import Kernels, signature
 from agent.compiler.program import Function, Program, Statement
-from agent.rewrites.elements import C_TYPES
+from agent.compiler.views import Address, find_views
 
 _CPP_WORDS = """alignas alignof asm auto bf16 bitand bitor case catch char compl const constexpr decltype default
 delete do double enum explicit export extern false friend goto inline linux long mutable namespace new noexcept
@@ -24,7 +25,7 @@ throw true typedef typeid typename union unix unsigned using virtual void volati
 
 
 def rewrite(program: Program) -> str:
-    kernels = Kernels(program)
+    kernels = Kernels(program, "cpu")
     code = native_code(program, kernels)
     sources, bindings, absorbed = [], {}, Counter[str]()
     for function in program.functions:

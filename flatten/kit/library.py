@@ -51,30 +51,42 @@ def cpu_info(*keys: str) -> str:
     return platform.machine()
 
 
-def build(source: str) -> Path:
-    """The shared library for `source`. Of several ranks that ask at once, one builds and the rest wait."""
-    if INCLUDE in source:
-        above, _, below = source.partition(INCLUDE)
-        header, line = Path(__file__).with_suffix(".h").read_text("utf-8"), above.count("\n") + 1
-        source = f'{above}#line 1 "kit.h"\n{header}\n#line {line} "source"\n{below}'
-    # -march=native ties a binary to this CPU, and machines may share the cache.
-    key = "\0".join([source, FLAGS, cpu_info("flags", "Features")])
+def with_header(source: str) -> str:
+    if INCLUDE not in source:
+        return source
+    above, _, below = source.partition(INCLUDE)
+    header, line = Path(__file__).with_suffix(".h").read_text("utf-8"), above.count("\n") + 1
+    return f'{above}#line 1 "kit.h"\n{header}\n#line {line} "source"\n{below}'
+
+
+def cached(key: list[str], suffix: str, make: Callable[[Path], None]) -> Path:
+    """The file that `make` writes. Of several ranks that ask at once, one makes it and the rest wait."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "flatstep")
     cache.mkdir(mode=0o700, parents=True, exist_ok=True)
-    library = cache / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.so"
-    with library.with_suffix(".lock").open("w") as lock:
+    file = cache / (hashlib.sha256("\0".join(key).encode()).hexdigest()[:32] + suffix)
+    with file.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not library.exists():
-            compiler = find_compiler()
-            if compiler is None:
-                raise RuntimeError("This rank file has C++ kernels and there is no compiler. Set CXX.")
-            partial = library.with_suffix(".partial")
-            command = [*compiler, *FLAGS.split(), "-x", "c++", "-", "-o", str(partial)]
-            result = subprocess.run(command, input=source, capture_output=True, text=True)
-            if result.returncode:
-                raise RuntimeError(f"The C++ compiler failed:\n{result.stderr[:4000]}")
-            partial.replace(library)
-    return library
+        if not file.exists():
+            make(partial := file.with_suffix(".partial"))
+            partial.replace(file)
+    return file
+
+
+def build(source: str) -> Path:
+    """The shared library for `source`."""
+    source = with_header(source)
+
+    def make(path: Path) -> None:
+        compiler = find_compiler()
+        if compiler is None:
+            raise RuntimeError("This rank file has C++ kernels and there is no compiler. Set CXX.")
+        command = [*compiler, *FLAGS.split(), "-x", "c++", "-", "-o", str(path)]
+        result = subprocess.run(command, input=source, capture_output=True, text=True)
+        if result.returncode:
+            raise RuntimeError(f"The C++ compiler failed:\n{result.stderr[:4000]}")
+
+    # -march=native ties a binary to this CPU, and machines may share the cache.
+    return cached([source, FLAGS, cpu_info("flags", "Features")], ".so", make)
 
 
 def parse_layouts(text: str) -> list[Layout]:
@@ -91,7 +103,52 @@ def parse_layouts(text: str) -> list[Layout]:
     return layouts
 
 
+def checked_call(
+    name: str,
+    signature: str,
+    device_type: str,
+    function: Callable[..., None],
+    alignment: tuple[int, Callable[[Any], Any]] | None = None,
+) -> Callable[..., Any]:
+    """Wrap a function of pointers. `alignment` is a number of bytes, and what to do with an input that lacks it."""
+    import torch
+
+    takes, _, gives = signature.partition("->")
+    inputs, outputs = parse_layouts(takes), parse_layouts(gives)
+
+    def refuse(*tensors: Any) -> None:
+        for number, (x, layout) in enumerate(zip(tensors, inputs, strict=True)):
+            if (found := (x.dtype, tuple(x.shape), x.stride())) != layout or x.device.type != device_type:
+                raise ValueError(f"Input {number} of {name} is {found} on {x.device}, not {layout} on {device_type}")
+
+    # Written out for this kernel: on small tensors, loops over the arguments cost more than the kernel.
+    xs, ys = [f"x{n}" for n in range(len(inputs))], [f"y{n}" for n in range(len(outputs))]
+    checks = [
+        f"{x}.stride() == {strides} and {x}.shape == {shape} and {x}.dtype is {dtype} and {x}.is_{device_type}"
+        for x, (dtype, shape, strides) in zip(xs, inputs, strict=True)
+    ]
+    lines = [f"def call({', '.join(xs)}):", f"if not ({' and '.join(checks) or True}): refuse({', '.join(xs)})"]
+    scope: dict[str, Any] = {"torch": torch, "function": function, "refuse": refuse, "empty": torch.empty_strided}
+    scope["device"] = torch.device(device_type)
+    if alignment:
+        lines += [f"if {x}.data_ptr() % {alignment[0]}: {x} = aligned({x})" for x in xs]
+        scope["aligned"] = alignment[1]
+    for y, (dtype, shape, strides) in zip(ys, outputs, strict=True):
+        lines.append(f"{y} = empty({shape}, {strides}, dtype={dtype}, device=device)")
+    lines.append(f"pointers = [{', '.join(f'{each}.data_ptr()' for each in xs + ys)}]")
+    lines.append(f"function(*pointers); return {', '.join(ys)}")
+    exec(compile("\n    ".join(lines), f"<kernel {name}>", "exec"), scope)
+    call: Callable[..., Any] = scope["call"]
+    return call
+
+
+def count_tensors(signature: str) -> int:
+    return sum(len(parse_layouts(side)) for side in signature.split("->"))
+
+
 class Library:
+    """Kernels for this CPU."""
+
     def __init__(self, source: str) -> None:
         self.cdll = ctypes.CDLL(str(build(source)))
 
@@ -101,32 +158,6 @@ class Library:
         `signature` is `input layouts -> output layouts`. The function checks each input's layout, and
         returns new tensors: one, or a tuple of several.
         """
-        import torch
-
-        takes, _, gives = signature.partition("->")
-        inputs, outputs = parse_layouts(takes), parse_layouts(gives)
         function = self.cdll[name]
-        function.argtypes = [ctypes.c_void_p] * (len(inputs) + len(outputs))
-        function.restype = None
-
-        def refuse(*tensors: Any) -> None:
-            for number, (x, layout) in enumerate(zip(tensors, inputs, strict=True)):
-                if (found := (x.dtype, tuple(x.shape), x.stride())) != layout or not x.is_cpu:
-                    raise ValueError(f"Input {number} of {name} is {found} on {x.device}, not {layout} on cpu")
-
-        # Written out for this kernel: on small tensors, loops over the arguments cost more than the kernel.
-        xs, ys = [f"x{n}" for n in range(len(inputs))], [f"y{n}" for n in range(len(outputs))]
-        checks = [
-            f"{x}.stride() == {strides} and {x}.shape == {shape} and {x}.dtype is {dtype} and {x}.is_cpu"
-            for x, (dtype, shape, strides) in zip(xs, inputs, strict=True)
-        ]
-        lines = [f"def call({', '.join(xs)}):", f"if not ({' and '.join(checks) or True}): refuse({', '.join(xs)})"]
-        for y, (dtype, shape, strides) in zip(ys, outputs, strict=True):
-            lines.append(f"{y} = empty({shape}, {strides}, dtype={dtype}, device=cpu)")
-        lines.append(f"pointers = [{', '.join(f'{each}.data_ptr()' for each in xs + ys)}]")
-        lines.append(f"function(*pointers); return {', '.join(ys)}")
-        scope: dict[str, Any] = {"torch": torch, "function": function, "refuse": refuse, "cpu": torch.device("cpu")}
-        scope["empty"] = torch.empty_strided
-        exec(compile("\n    ".join(lines), f"<kernel {name}>", "exec"), scope)
-        call: Callable[..., Any] = scope["call"]
-        return call
+        function.argtypes, function.restype = [ctypes.c_void_p] * count_tensors(signature), None
+        return checked_call(name, signature, "cpu", function)

@@ -6,79 +6,15 @@ import pytest
 import torch
 
 from agent.compiler.program import Program
-from agent.edits import apply_reply
-from agent.events import Judged, Proposed, Started
-from agent.proposal import Context
 from agent.rewrites import NotApplicable
-from agent.rewrites.proposer import Rewrites
-from agent.run_log import RunLog
 from bench.gate import open_gate
 from bench.options import GateOptions
-from bench.result import BYTE_EQUAL, Result
+from bench.result import BYTE_EQUAL
 from tests.commands import workload
+from tests.random_programs import HEAD, random_program
+from tests.rewriting import all_rewrites
 
-HEAD = "import torch\n\naten = torch.ops.aten\n\n\n"
 GRAPH_REWRITES = ("clean_up", "direct_calls", "fuse_pointwise", "native_driver")
-
-
-def random_program(chance, dtype):
-    """Straight-line code on odd sizes, with broadcasts, strides, aliasing, writes in place and repeats."""
-    shape = [chance.choice([1, 2, 3, 5, 8, 17]) for _ in range(3)]
-    inputs = [
-        torch.randn(shape),
-        torch.randn(shape[::-1]).permute(2, 1, 0),
-        torch.randn(shape[-1]),
-        torch.randn(shape[0], 1, 1),
-    ]
-    inputs[0].view(-1)[::3], inputs[1][0] = -0.0, 0.0
-    inputs = [x.to(dtype) for x in inputs]
-    values = dict(zip("abcd", [x.clone() for x in inputs], strict=True))
-    calls = []
-    while len(calls) < 40:
-        x, y = (chance.choice(list(values)[-6:] if chance.random() < 0.7 else list(values)) for _ in range(2))
-        size, number = list(values[x].shape), chance.choice([2, -0.5, 1e-5, 0, 3.3])
-        dim, other = (chance.randrange(-len(size), len(size)) for _ in range(2))
-        step = chance.choice([1, 1, 2])
-        padded = [n + 3 * (d == dim % len(size)) for d, n in enumerate(size)]
-        call = chance.choice(
-            [
-                *(f"{op}.Tensor({x}, {y})" for op in ("add", "sub", "mul", "div")),
-                *(f"{op}.Scalar({x}, {number})" for op in ("add", "mul", "div", "rsub")),
-                *(f"{op}.default({x})" for op in ("neg", "rsqrt", "reciprocal", "clone", "detach", "tanh", "t")),
-                f"add.Tensor({x}, {y}, alpha=3)",
-                f"add_.Scalar({x}, {number})",
-                f"pow.Tensor_Scalar({x}, {chance.choice([1.0, 2, 3, 0.5])})",
-                f"threshold_backward.default({x}, {y}, 0)",
-                f"sum.dim_IntList({x}, [{dim}], True)",
-                f"silu.default({x})",
-                f"silu_backward.default({x}, {y})",
-                f"mm.default({x}, {y})",
-                f"bmm.default({x}, {y})",
-                f"select.int({x}, {dim}, -1)",
-                f"mean.dim({x}, [{dim}], True)",
-                f"_to_copy.default({x}, dtype={chance.choice([dtype, torch.float32])})",
-                f"view.default({x}, {chance.choice([size, [-1], size[::-1]])})",
-                f"transpose.int({x}, {dim}, {other})",
-                f"permute.default({x}, {chance.sample(range(len(size)), len(size))})",
-                f"unsqueeze.default({x}, {dim})",
-                f"expand.default({x}, {[n if n > 1 else 3 for n in size]})",
-                f"slice.Tensor({x}, {dim}, {chance.choice([0, 1, -2])}, {chance.choice([4, 2**63 - 1])}, {step})",
-                f"slice_backward.default({x}, {padded}, {dim}, 1, -2, 1)",
-                f"cat.default([{x}, {y}], {dim})",
-                *calls[-3:],
-            ]
-        )
-        try:
-            result = eval(f"torch.ops.aten.{call}", {"torch": torch}, values)
-        except (RuntimeError, IndexError):
-            continue
-        if result.dim() and 0 < result.numel() < 20_000:
-            values[f"v{len(calls)}"] = result
-            calls.append(call)
-    used = set(re.findall(r"v\d+", " ".join(calls)))
-    returned = [f"v{n}" for n in range(40) if chance.random() < (0.1 if f"v{n}" in used else 0.8)]
-    body = "".join(f"    v{n} = aten.{call}\n" for n, call in enumerate(calls))
-    return f"{HEAD}def f(a, b, c, d):\n{body}    return [{', '.join(returned)}]\n", inputs
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -113,6 +49,11 @@ def test_clean_up_drops_what_does_nothing_and_keeps_comments(rewrite):
     )
 
 
+def test_direct_calls_keep_a_list_that_keywords_follow(rewrite):
+    source = HEAD + "def f(x):\n    y = aten.new_zeros.default(x, [2, 3], dtype=torch.float64)\n    return [y]\n"
+    assert "[2, 3], dtype" in rewrite(source, [torch.randn(4)], "direct_calls")
+
+
 def test_a_chain_with_a_cat_becomes_one_kernel(rewrite):
     source = HEAD + (
         "def f(x, cos):\n"
@@ -145,24 +86,30 @@ def test_what_a_model_wrote_is_left_alone(rewrite):
         assert part in rewritten
 
 
-def test_kernels_are_for_cpus():
-    with pytest.raises(NotApplicable, match="CPUs"):
-        import_module("agent.rewrites.fuse_pointwise").rewrite(Program(HEAD, {}, {}, "cuda"))
+def test_a_check_is_dropped_only_if_it_follows_from_no_input(rewrite):
+    source = HEAD + (
+        "def expect(found, traced, where):\n    assert found == traced\n\n\n"
+        "def f(x):\n"
+        "    positions = aten.arange.default(4)\n"
+        "    last = aten.max.default(positions)\n"
+        "    number = aten._local_scalar_dense.default(last)\n"
+        "    expect(number, 3, 'settled')\n"
+        "    largest = aten.max.default(x)\n"
+        "    value = aten._local_scalar_dense.default(largest)\n"
+        "    expect(value, 1, 'of the batch')\n"
+        "    return [largest]\n"
+    )
+    cleaned = rewrite(source, [torch.ones(4)], "clean_up")
+    assert "arange" not in cleaned and "of the batch" in cleaned
 
 
-def all_rewrites(session, files, folder):
-    """`files` after each rewrite that applies, and their names."""
-    folder.mkdir()
-    log, proposer = RunLog(folder), Rewrites(session)
-    stored, choices = session.stored, {"options": GateOptions(), "llm_options": {}, "limits": {}, "nodes": {}}
-    facts = {"target": str(stored.target), "name": stored.name, "settings": stored.settings, "digest": files.digest}
-    log.append(Started(llm="none", base_url=None, rewrites=True, conditions={}, **choices, **facts))
-    while proposal := proposer.propose(Context(files, log, print)):
-        files = apply_reply(files, proposal.reply)
-        log.append(Proposed(attempt=log.next_number, source=proposal.source, idea=proposal.idea))
-        log.append(Judged(attempt=log.next_number, result=Result(verdict="faster", feedback=""), digest=None))
-    assert not [event for event in log.events if "failed" in getattr(event, "reason", "")]
-    return files, [name for attempt in log.attempts for name in attempt.source.removeprefix("rewrite:").split("+")]
+@pytest.mark.parametrize(
+    ("name", "device", "reason"),
+    [("fuse_pointwise", "cuda", "CPUs"), *((name, "cpu", "CUDA") for name in ("fuse_kernels", "recompute"))],
+)
+def test_a_rewrite_for_another_device_says_so(name, device, reason):
+    with pytest.raises(NotApplicable, match=reason):
+        import_module(f"agent.rewrites.{name}").rewrite(Program(HEAD, {}, {}, device))
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from string import Template
 from typing import NamedTuple
 
+from agent.compiler.cpu.backend import Cpu
 from agent.compiler.cpu.recipes import candidates
+from agent.compiler.cpu.stopwatch import seconds
 from agent.compiler.kernels import Kernels, signature
 from agent.compiler.probing import Probe
 from agent.compiler.program import Function, Program, Statement
@@ -43,7 +45,10 @@ def native_code(program: Program, kernels: Kernels) -> dict[Statement, str]:
                     tuple(Template(body).substitute(blanks) for body in bodies), len(inputs), signature(*sides)
                 )
                 users.setdefault(form, {})[statement] = list(blanks)
-                probes.setdefault(form, Probe([statement], inputs, statement.writes, layouts, program.namespace))
+                if form not in probes:
+                    probes[form] = Probe.of(
+                        [statement], inputs, statement.writes, layouts, program.namespace, Cpu.device
+                    )
     for form, body in _choose(probes, kernels):
         for statement, names in users[form].items():
             found[statement] = Template(body).substitute({f"x{n}": f"${name}" for n, name in enumerate(names)})
@@ -51,12 +56,7 @@ def native_code(program: Program, kernels: Kernels) -> dict[Statement, str]:
 
 
 def _binds_all_results(statement: Statement) -> bool:
-    match statement.node:
-        case ast.Assign([ast.Name()]):
-            return len(statement.writes) == 1
-        case ast.Assign([ast.Tuple(items) | ast.List(items)]):
-            return len(statement.writes) == len(items) > 1 and all(isinstance(item, ast.Name) for item in items)
-    return False
+    return bool(statement.results) and all(statement.results)
 
 
 def _kernel_calls(function: Function, kernels: Kernels) -> Iterator[tuple[Statement, str]]:
@@ -82,7 +82,7 @@ def _choose(probes: dict[_Form, Probe], kernels: Kernels) -> Iterator[tuple[_For
         assert library
         bodies = {library.kernel(symbols[form, body], form.signature): body for body in form.bodies}
         if matching := probe.matching(list(bodies)):
-            aten_s, *times = probe.seconds([probe.aten, *matching])
+            aten_s, *times = seconds([probe.aten, *matching], next(probe.draws()))
             fastest_s = min(*times, aten_s + _ALLOWANCE_S)
             good = (kernel for kernel, s in zip(matching, times, strict=True) if s <= _CLEARLY_SLOWER * fastest_s)
             if kernel := next(good, None):

@@ -1,0 +1,43 @@
+"""What the compiler asks of a device."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
+
+import torch
+
+from agent.compiler.ops import Op
+from agent.compiler.probing import Call, Probe
+from agent.compiler.trees import Kernel, Rule
+from flatten.manifest import Layout
+
+
+class Rendered(NamedTuple):
+    """A kernel as source. It names no variable of the file, so like kernels are equal."""
+
+    head: str
+    """What stands before its name."""
+    body: str
+    launch: tuple[tuple[str, int], ...] = ()
+    """The keywords that the library's `kernel` takes after the signature."""
+
+    def definition(self, name: str) -> str:
+        return f"{self.head} {name}{self.body}"
+
+
+class Backend(Protocol):
+    """A device's numerics, renderer and stopwatch."""
+
+    device: torch.device
+    most_statements: int
+    """In one kernel."""
+    shares_loads: bool
+    """Whether a kernel's outputs are computed together, so that two readers of one tensor gain by being fused."""
+
+    def rules(self, op: Op, results: list[Layout | None], layouts: Mapping[str, Layout]) -> list[Rule] | None:
+        """One for each result, with ATen's bits. None if the op, or this use of it, is not in the table."""
+
+    def render(self, kernel: Kernel) -> Rendered:
+        """Raises `Unfusable`."""
+
+    def is_worthwhile(self, probe: Probe, kernel: Call) -> bool:
+        """Of a kernel that has ATen's bits."""

@@ -1,0 +1,83 @@
+"""Replace each group of statements by a kernel, where a probe finds that it has ATen's bits and is worth having."""
+
+from collections.abc import Iterable
+
+from agent.compiler.backend import Backend
+from agent.compiler.groups import Group, Grouper
+from agent.compiler.kernels import Kernels, signature
+from agent.compiler.probing import Call, Probe
+from agent.compiler.program import Function, Program, Statement
+
+_Found = list[tuple[Function, Group]]
+
+
+def fuse(program: Program, backend: Backend, kernels: Kernels) -> bool:
+    """Edits the program, and says whether anything was fused."""
+    groupers = {function: Grouper(function, backend, program.namespace) for function in program.functions}
+    trials = _Trials(program, backend, kernels)
+    found = [(function, group) for function, grouper in groupers.items() for group in grouper.groups()]
+    if wrong := trials.with_other_bits(found):
+        # One wrong formula should not cost the whole group, so find the op that has it, and group without that.
+        alone = [
+            (f, single) for f, group in wrong for each in group.members if (single := groupers[f].describe([each]))
+        ]
+        barred = {group.members[0] for _, group in trials.with_other_bits(alone)}
+        found = [(function, group) for function, grouper in groupers.items() for group in grouper.groups(barred)]
+    kept = trials.worthwhile(found)
+    for function, grouper in groupers.items():
+        if groups := [group for owner, group in kept if owner is function]:
+            _call_kernels(function, grouper, groups, kernels)
+    kernels.finish()
+    return bool(kept)
+
+
+class _Trials:
+    """Builds kernels, and probes each once."""
+
+    def __init__(self, program: Program, backend: Backend, kernels: Kernels) -> None:
+        self._program, self._backend, self._kernels = program, backend, kernels
+        self._matching: dict[tuple[Statement, ...], tuple[Probe, Call] | None] = {}
+
+    def with_other_bits(self, found: _Found) -> _Found:
+        new = [(function, group) for function, group in found if group.members not in self._matching]
+        calls = self._kernels.trials([(group.rendered, _signature(function, group)) for function, group in new])
+        for (function, group), call in zip(new, calls, strict=True):
+            sides = (group.kernel.inputs, group.results)
+            probe = Probe.of(group.statements, *sides, function.layouts, self._program.namespace, self._backend.device)
+            self._matching[group.members] = (probe, call) if probe.matching([call]) else None
+        return [(function, group) for function, group in found if not self._matching[group.members]]
+
+    def worthwhile(self, found: _Found) -> _Found:
+        self.with_other_bits(found)
+        return [
+            (function, group)
+            for function, group in found
+            if (trial := self._matching[group.members]) and self._backend.is_worthwhile(*trial)
+        ]
+
+
+def _signature(function: Function, group: Group) -> str:
+    return signature(*([function.layouts[name] for name in side] for side in (group.kernel.inputs, group.results)))
+
+
+def _call_kernels(function: Function, grouper: Grouper, groups: list[Group], kernels: Kernels) -> None:
+    calls: dict[Statement, Statement] = {}
+    absorbed = {view for group in groups for result in group.results for view in grouper.views_to(result)}
+    # A result that is a view is all that remains of its tensor, so other kernels take it in that tensor's place.
+    renamed = {
+        output: result for each in groups for output, result in zip(each.kernel.outputs, each.results, strict=True)
+    }
+    for group in groups:
+        inputs = [renamed.get(name, name) for name in group.kernel.inputs]
+        layouts = signature(*([function.layouts[name] for name in side] for side in (inputs, group.results)))
+        name = kernels.bind(_kernel_name(group.ops), group.rendered, layouts)
+        comment = ", ".join(str(function.layouts[result]) for result in group.results)
+        calls[group.members[-1]] = Statement(f"{', '.join(group.results)} = {name}({', '.join(inputs)})", comment)
+    ordered = grouper.dependencies.ordered(group.members for group in groups)
+    function.statements = [calls.get(statement, statement) for statement in ordered if statement not in absorbed]
+    function.drop_dead_code()
+
+
+def _kernel_name(ops: Iterable[str]) -> str:
+    words = [op.strip("_").removeprefix("fused_").removeprefix("native_") for op in dict.fromkeys(ops)]
+    return "_".join(["fused", *words[:4]])
