@@ -1,16 +1,13 @@
 """One rank of one of the modes that `compare` times."""
 
 import os
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch._dynamo.utils import counters
-from torch.profiler import profile
 
 from bench.compare.ways import WAYS
-from bench.worker.profile import activities
+from bench.worker.gpu_trace import chrome_trace
 from bench.worker.side import Side
 from flatten import batches
 
@@ -52,10 +49,4 @@ class Mode(Side):
 
     def chrome_trace(self) -> str:
         """Of one step."""
-        with profile(
-            activities=activities(self.mesh.device.type == "cuda"), record_shapes=True, acc_events=True
-        ) as log:
-            self._whole_step()
-        with tempfile.TemporaryDirectory() as folder:
-            log.export_chrome_trace(f"{folder}/trace.json")
-            return Path(folder, "trace.json").read_text("utf-8")
+        return chrome_trace(self._whole_step, on_gpu=self.mesh.device.type == "cuda", record_shapes=True)

@@ -11,10 +11,12 @@ from safetensors.torch import load_file, save_file
 
 from bench.worker.conduct import Conduct
 from bench.worker.difference import describe_difference
+from bench.worker.gpu_profile import GpuProfile
 from bench.worker.memory import Meter, steady_allocator
 from bench.worker.profile import Profile
 from bench.worker.values import Place, watching
 from flatten.conditions import fill_empty_tensors
+from flatten.flat_step import FlatStep
 from flatten.rank import Rank
 from flatten.target import Target
 
@@ -59,6 +61,8 @@ class Side(Rank):
     def release(self) -> int:
         """Free all but the weights, and return how much of the device is free."""
         self.workload.model.zero_grad()
+        if release := getattr(self.module, "release", None):  # a CUDA graph keeps a whole step's memory
+            release()
         self._meter.release()
         self.mesh.synchronize()
         return self._meter.free_bytes()
@@ -94,8 +98,19 @@ class Side(Rank):
 
     def profile(self, steps: int) -> dict[str, Any]:
         self._whole_step()
-        found = Profile(self._whole_step, steps, self.module, on_gpu=self.mesh.device.type == "cuda")
+        on_gpu = self.mesh.device.type == "cuda"
+        found = self._profile_gpu(steps) if on_gpu else Profile(self._whole_step, steps, self.module)
         return {"text": found.text(), "floor_share": found.floor_share}
+
+    def _profile_gpu(self, steps: int) -> GpuProfile:
+        found, step = GpuProfile(self._whole_step, steps), self.step
+        if isinstance(step, FlatStep):
+            if uncaptured := getattr(self.module, "uncaptured_step", None):  # a graph's replay runs no line
+                self.release()
+                self.step = FlatStep(uncaptured, step.manifest, step.model, self.mesh.groups)
+            found.add_lines(self.file)
+            self.step = step
+        return found
 
     def _whole_step(self) -> None:
         self.workload.model.zero_grad()
