@@ -15,7 +15,7 @@ from agent.templates import Templates
 from bench.gate import Gate
 from bench.result import mebibytes
 from flatten.errors import FlatstepError
-from flatten.kit import library
+from flatten.kit import cuda_library, library
 from flatten.rank_files import RankFiles, estimate_tokens, kit_name, rank_file_name
 from flatten.redaction import redact
 from flatten.session import Session
@@ -105,6 +105,7 @@ class Prompter:
             "rule": self.gate.rule,
             "compiler": _compiler(),
             "compiler_flags": library.FLAGS,
+            "cuda_flags": cuda_library.CUDA_FLAGS,
             "rewrites": rewrites_for(stored.target),
             "kit_name": kit_name(stored.name),
             "file_name": rank_file_name(stored.name, 0),
