@@ -2,8 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+OLDEST := $(VENV)-oldest
+# A GPU machine often has its own torch and no network, so the two targets for it install nothing.
+ON_GPU := PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
 
-.PHONY: install demo test test-slow test-live lint bench bench-gate
+.PHONY: install demo test test-slow test-oldest test-gpu test-live lint bench bench-gpu bench-gate
 
 install: $(INSTALLED)
 
@@ -26,6 +29,20 @@ test: $(INSTALLED)
 test-slow: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m slow
 
+# The oldest torch and transformers that pyproject.toml allows, on the tests that meet their differences.
+test-oldest: $(OLDEST)/.installed
+	$(OLDEST)/bin/python -m pytest --numprocesses 2 --dist loadfile -m "not slow" \
+		tests/flatten/test_flattening.py tests/flatten/test_hugging_face.py tests/flatten/test_parallelism.py \
+		tests/bench/test_recipes.py tests/agent/test_rewrites.py tests/cuda/test_graph.py tests/cuda/test_fusion.py
+
+$(OLDEST)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install --quiet torch==2.11.0 'transformers==5.17.*' --editable '.[hf,dev]'
+	@touch $@
+
+test-gpu:
+	$(ON_GPU) -m pytest --gpu --numprocesses 8 tests/cuda
+
 # Needs llama.cpp's llama-server, on PATH or in LLAMA_SERVER, and downloads a model of 270 MB.
 test-live: $(INSTALLED)
 	$(BIN)/python -m pytest tests/live
@@ -37,6 +54,9 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/speedups.py
+
+bench-gpu:
+	$(ON_GPU) benchmarks/gpu_speedups.py $(ROWS)
 
 bench-gate: $(INSTALLED)
 	$(BIN)/python benchmarks/gate_trials.py

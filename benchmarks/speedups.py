@@ -3,24 +3,18 @@
     python benchmarks/speedups.py [TARGET:WORKLOAD[:THREADS] ...]
 
 Run it with nothing else running. Every row starts with empty compiler caches. Eager is `fully_shard` and
-DTensor where the target has fsdp and tp. On one rank, torch.compile is the faster of its two orders.
+DTensor where the target has fsdp and tp. torch.compile is the faster of the whole step and the blocks alone.
 """
 
-import json
 import os
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
-from agent import Optimizer
-from bench.compare import timing
-from bench.compare.results import Comparison, ModeResult
-from bench.decision import Pair, speedup
+from racing import hf_model, measure, ratio, table_head
+
 from bench.tables import cell
-from flatten.session import Session
-from flatten.stored import StoredWorkload
 
 _TINY = {"hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4, "vocab_size": 512}
 _CONFIGS = {
@@ -38,40 +32,23 @@ _HEADINGS += "Peak MiB, eager / optimized | Seconds to result / to compile"
 def _flags(workload: str, root: Path) -> dict[str, Any]:
     if workload not in _CONFIGS:
         return _SMOL if workload == "smollm2" else {"model": workload}
-    (root / workload).mkdir()
-    (root / workload / "config.json").write_text(json.dumps({"model_type": workload, **_CONFIGS[workload]}))
-    return {"model": f"hf:{root / workload}", "seq_len": 64, "batch_size": 2}
-
-
-def _measure(target: str, workload: str, threads: int, root: Path) -> tuple[Comparison, float]:
-    os.environ |= {"XDG_CACHE_HOME": str(root / "cache"), "TORCHINDUCTOR_CACHE_DIR": str(root / "inductor")}
-    start = time.monotonic()
-    with Optimizer(target, llm="none", root=root, threads=threads, **_flags(workload, root)) as optimizer:
-        optimizer.run()
-    seconds = time.monotonic() - start
-    modes = ["eager", *["compile-outer"] * (target == "cpu"), "compile", "optimized"]
-    with Session(StoredWorkload.select(target, root=root), lambda _: None, timing.PRELOADS) as session:
-        steps = 20 if workload == "smollm2" else 60
-        return timing.Race(session, modes, warmup=3, steps=steps).run(profiles=root / "profiles"), seconds
-
-
-def _ratio(slow: ModeResult, fast: ModeResult) -> str:
-    pairs = [Pair(a.step_time_ms or 0, b.step_time_ms or 0) for a, b in zip(slow.steps, fast.steps, strict=True)]
-    return "{:.2f}x ({:.2f} to {:.2f})".format(*speedup(pairs, 0.95))
+    model = hf_model(root / workload, {"model_type": workload, **_CONFIGS[workload]})
+    return {"model": model, "seq_len": 64, "batch_size": 2}
 
 
 def row(target: str, workload: str, threads: str = "1") -> str:
+    modes, steps = ["eager", "compile", "compile-blocks", "optimized"], 20 if workload == "smollm2" else 60
     with tempfile.TemporaryDirectory() as root:
-        comparison, seconds = _measure(target, workload, int(threads), Path(root))
+        flags = _flags(workload, Path(root)) | {"threads": int(threads)}
+        comparison, seconds = measure(target, flags, modes, steps, Path(root))
     eager, *compiled, ours = comparison.modes.values()
-    assert ours.bitwise, ours
     best = min(compiled, key=lambda result: result.step_time_ms or float("inf"))
     cells = [
         f"`{workload}`" + f", {threads} threads" * (threads != "1"),
         f"`{target}`",
         *(cell(each.step_time_ms, ".1f") for each in (eager, ours)),
-        _ratio(eager, ours),
-        _ratio(best, ours) if best.steps else f"failed: {str(best.error)[:80]}",
+        ratio(eager, ours),
+        ratio(best, ours),
         f"{ours.mfu:.0f}%",
         cell(ours.floor_share, ".0%"),
         " / ".join(cell(each.peak_memory_bytes, ".0f", 2**20) for each in (eager, ours)),
@@ -83,6 +60,6 @@ def row(target: str, workload: str, threads: str = "1") -> str:
 if __name__ == "__main__":
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     os.environ.setdefault("HF_HOME", str(cache / "huggingface"))
-    print(f"| {_HEADINGS} |\n{'| --- ' * len(_HEADINGS.split('|'))}|", flush=True)
+    print(table_head(_HEADINGS), flush=True)
     for each in sys.argv[1:] or _ROWS:
         print(row(*each.split(":")), flush=True)

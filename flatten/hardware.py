@@ -39,13 +39,26 @@ def name_words(device_name: str) -> list[str]:
 
 def require_hardware(target: Target, cards: int | None = None) -> None:
     """`cards` is how many are needed, if not one for each rank."""
-    if target.device_type == "cpu":
-        return
+    if target.device_type != "cpu":
+        check_cards(target, *_visible_cards(), cards)
+
+
+def first_label() -> str:
+    """The target for the first card alone, such as h100-sm90."""
+    cards, torch_version = _visible_cards()
+    if not cards:
+        raise FlatstepError(f"This needs a GPU, and torch {torch_version} sees none.")
+    model = next(word for word in name_words(cards[0].name) if re.search(r"\d", word))
+    return f"{model}-{cards[0].architecture}"
+
+
+def _visible_cards() -> tuple[list[Card], str]:
+    """With torch's version."""
     probe = subprocess.run([sys.executable, "-P", "-c", _PROBE], capture_output=True, text=True)
     if probe.returncode:
         raise FlatstepError(f"torch could not list this machine's GPUs:\n{probe.stderr[-500:]}")
     torch_version, found = json.loads(probe.stdout.splitlines()[-1])
-    check_cards(target, [Card(*card) for card in found], torch_version, cards)
+    return [Card(*card) for card in found], torch_version
 
 
 def check_cards(target: Target, cards: list[Card], torch_version: str, needed: int | None = None) -> None:

@@ -11,6 +11,15 @@ from flatten.stored import StoredWorkload
 from flatten.workers.pool import Pool
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="Run tests/cuda on the first card, and not in the emulation.")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not item.config.getoption("gpu"):
+        pytest.skip("needs a GPU: make test-gpu")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def clean_environment(tmp_path_factory):
     """No provider settings, no git identity or hooks of the user's, and an empty kernel cache."""

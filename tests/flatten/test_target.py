@@ -1,7 +1,7 @@
 import pytest
 
 from flatten.errors import FlatstepError
-from flatten.hardware import Card, check_cards
+from flatten.hardware import Card, check_cards, first_label
 from flatten.target import Target
 
 H100 = Card("NVIDIA H100 80GB HBM3", "sm90")
@@ -66,3 +66,12 @@ def test_a_target_needs_enough_of_its_cards():
     for cards, found in (([H100] * 4, "4 x NVIDIA H100"), ([H100] * 7 + [Card("NVIDIA L4", "sm89")], "1 x NVIDIA L4")):
         with pytest.raises(FlatstepError, match=f"needs 8 x H100.*{found}.*--target cpu_tp2_fsdp4"):
             check_cards(target, cards, "2.13")
+
+
+@pytest.mark.parametrize(
+    ("name", "label"),
+    [("NVIDIA H100 80GB HBM3", "h100-sm90"), ("NVIDIA H200", "h200-sm90"), ("NVIDIA GeForce RTX 4090", "4090-sm90")],
+)
+def test_a_card_has_the_label_that_is_made_for_it(monkeypatch, name, label):
+    monkeypatch.setattr("flatten.hardware._visible_cards", lambda: ([Card(name, "sm90")], "2.11"))
+    assert first_label() == label and Card(name, "sm90").has_label(label)

@@ -1,0 +1,48 @@
+"""What the benchmarks of speed-ups share: optimize a workload from nothing, and race the result against its peers."""
+
+import json
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+from agent import Optimizer
+from bench.compare import timing
+from bench.compare.results import Comparison, ModeResult
+from bench.decision import Pair, speedup
+from flatten.errors import FlatstepError
+from flatten.session import Session
+from flatten.stored import StoredWorkload
+
+
+def hf_model(folder: Path, config: dict[str, Any]) -> str:
+    """The `--model` of an architecture with random weights."""
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    return f"hf:{folder}"
+
+
+def measure(target: str, flags: dict[str, Any], modes: list[str], steps: int, root: Path) -> tuple[Comparison, float]:
+    """With the seconds that reaching the result took. All compiler caches start empty."""
+    caches = ("XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+    os.environ |= {name: str(root / name.lower()) for name in caches}
+    start = time.monotonic()
+    with Optimizer(target, llm="none", root=root, **flags) as optimizer:
+        optimizer.run()
+    seconds = time.monotonic() - start
+    with Session(StoredWorkload.select(target, root=root), lambda _: None, timing.PRELOADS) as session:
+        comparison = timing.Race(session, modes, warmup=3, steps=steps).run(profiles=root / "profiles")
+    if not (ours := comparison.modes["optimized"]).bitwise:
+        raise FlatstepError(f"The result {f'did not run: {ours.error}' if ours.error else 'differs from eager.'}")
+    return comparison, seconds
+
+
+def ratio(slow: ModeResult, fast: ModeResult) -> str:
+    if slow.error:
+        return f"failed: {slow.error[:80]}"
+    pairs = [Pair(a.step_time_ms or 0, b.step_time_ms or 0) for a, b in zip(slow.steps, fast.steps, strict=True)]
+    return "{:.2f}x ({:.2f} to {:.2f})".format(*speedup(pairs, 0.95))
+
+
+def table_head(headings: str) -> str:
+    return f"| {headings} |\n{'| --- ' * len(headings.split('|'))}|"

@@ -1,0 +1,92 @@
+"""What no emulation can stand in for: the whole loop, NCCL, the profiler, faults and compute-sanitizer."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from bench.gate import open_gate
+from bench.options import GateOptions
+from bench.result import BYTE_EQUAL
+from flatten.hardware import first_label
+from tests.bench.judging import Judge, rejects
+from tests.commands import run, workload
+from tests.hf_models import write_config
+from tests.rewriting import all_rewrites
+
+pytestmark = pytest.mark.gpu
+
+OPTIONS = GateOptions(promote_runs=1, min_speedup=50)
+TRAINING = Path(__file__).with_name("training.py")
+WILD_KERNEL = """
+import runpy
+kit = runpy.run_path(__file__.replace("rank0", "kit"))
+library = kit["CudaLibrary"]('extern "C" __global__ void wild(float* y) { y[1ll << 40] = 0; }')
+wild = library.kernel("wild", "-> f32[1]", 1, 1)
+"""
+
+
+@pytest.fixture(scope="module")
+def label():
+    return first_label()
+
+
+def test_the_loop_from_a_fresh_repository_and_training_on_its_result(label, tmp_path):
+    flags = ["--target", label, "--model", "llama3_small", "--dtype", "bfloat16", "--llm", "none", "--json"]
+    loop = run("agent.loop", *flags, cwd=tmp_path)
+    assert loop.returncode == 0, loop.stderr
+    summary = json.loads(loop.stdout)
+    assert summary["attempts"] and all(each["verdict"] in BYTE_EQUAL for each in summary["attempts"]), summary
+    training = subprocess.run([sys.executable, TRAINING, label], cwd=tmp_path, capture_output=True, text=True)
+    assert training.returncode == 0, training.stderr
+
+
+@pytest.mark.parametrize(
+    ("kind", "flags"), [("qwen3", {"dtype": "bfloat16"}), ("gpt2", {"autocast": True}), ("bert", {})], ids=str
+)
+def test_all_rewrites_keep_eagers_bytes_and_the_result_has_a_profile(open_session, label, tmp_path, kind, flags):
+    model = write_config(tmp_path / "config", kind, hidden_size=256, intermediate_size=1024, vocab_size=10_257)
+    with open_session(label, tmp_path, model=model, seq_len=256, batch_size=8, **flags) as session:
+        gate = open_gate(session, OPTIONS)
+        files, applied = all_rewrites(session, session.read(session.stored.optimized), tmp_path / "run")
+        assert gate.measure(files).verdict in BYTE_EQUAL
+        profile = gate.profile(files)
+    assert {"fuse_cross_entropy", "fuse_kernels", "cuda_graph"} <= set(applied)
+    for pattern in ("the floor", "idle", r"line \d+: fused_.*GB/s", r"line \d+: .*mm\(.*TFLOPS"):
+        assert re.search(pattern, profile), profile
+
+
+@pytest.mark.parametrize("degrees", ["fsdp2", "tp2", "tp2_fsdp4"])
+def test_ranks_on_one_card_equal_eager_through_nccl(open_session, label, tmp_path, degrees):
+    with open_session(f"{label}_{degrees}_onecard", tmp_path, seq_len=16, dtype="bfloat16") as session:
+        gate = open_gate(session, OPTIONS)
+        assert gate.opening.verdict in BYTE_EQUAL and gate.opening.mfu is None
+        assert "This is a test" in gate.opening.feedback
+        files, _ = all_rewrites(session, session.read(session.stored.optimized), tmp_path / "run")
+        assert gate.measure(files).verdict in BYTE_EQUAL
+
+
+def test_a_kernels_fault_is_put_down_to_its_line(open_session, label, tmp_path):
+    with open_session(label, tmp_path, model=workload("stack")) as session:
+        judge = Judge(session)
+        rejects(judge("wild()\nreturn plain()", WILD_KERNEL), "crash", r"in step: wild\(\)")
+        rejects(judge("loss, grads = plain()\nreturn -loss, grads"), "mismatch", "loss")
+
+
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="compute-sanitizer is not on PATH")
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+def test_compute_sanitizer_finds_nothing_in_the_generated_kernels(tool):
+    sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9"]
+    sanitizer += ["--kernel-name", "regex=^(fused_|cross_entropy)"]
+    chosen = "bfloat16 and (rope or residual or 772 or 25003 or 10257) or keep_their_bytes"
+    tests = [sys.executable, "-m", "pytest", "--gpu", "-m", "not gpu and not slow", "-k", chosen, Path(__file__).parent]
+    # Without torch's cache each tensor is an allocation of its own, so a step past its end is seen.
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    process = subprocess.run([*sanitizer, *tests], env=environment, capture_output=True, text=True)
+    assert "Device not supported" not in process.stdout, "compute-sanitizer does not work in this container"
+    assert process.returncode == 0, process.stdout[-5000:]
