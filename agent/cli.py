@@ -7,8 +7,8 @@ from bench.command import bench_command
 from bench.compare.command import compare_command
 from bench.recipes.command import recipes_command
 from bench.sweep.command import sweep_command
-from flatten.command import flatten_command, worker_command
-from flatten.command_line import run
+from flatten.control.command import flatten_command, worker_command
+from flatten.control.command_line import run
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ import typer
 
 from agent.replay_command import NoBenchFlag, RootFlag, open_run, replay_run
 from bench.command import GATE
-from flatten import command_line as flags
+from flatten.control import command_line as flags
 from flatten.errors import FlatstepError
 
 if TYPE_CHECKING:
@@ -111,7 +111,7 @@ def _show_prompt(target: str, log: "RunLog | None", keywords: dict[str, Any], as
     """Only the prompt goes to stdout, so that it can be piped."""
     from agent.choosing import resumed_keywords
     from agent.show_prompt import next_prompt
-    from flatten.stored import StoredWorkload
+    from flatten.store.stored import StoredWorkload
 
     keywords, aside = resumed_keywords(log, keywords) if log else keywords, flags.Output(as_json=True)
     keywords.pop("rewrites", None)
@@ -126,7 +126,7 @@ def _show_prompt(target: str, log: "RunLog | None", keywords: dict[str, Any], as
 
 
 def _require_same_workload(log: "RunLog", target: str | None, workload: dict[str, Any]) -> None:
-    from flatten.target import Target
+    from flatten.config.target import Target
 
     logged = log.started.settings.model_dump() | {"name": log.started.name, "target": log.started.target}
     for key, value in (workload | {"target": target and str(Target.parse(target))}).items():

@@ -11,7 +11,7 @@ from agent.usage import Usage, total
 from bench.mfu import mfu_text
 from bench.promotion import one_line
 from bench.result import BYTE_EQUAL, Result
-from flatten.command_line import Output
+from flatten.control.command_line import Output
 
 _STYLES = {"faster": "bold green", "inconclusive": "yellow", "slower": "yellow"}
 

@@ -10,8 +10,8 @@ from agent.options import LLMOptions
 from agent.usage import Usage
 from bench.options import GateOptions
 from bench.result import Result
-from flatten.nodes import Nodes
-from flatten.settings import Settings
+from flatten.config.machines import Nodes
+from flatten.config.settings import Settings
 
 FORMAT = 1
 

@@ -9,8 +9,8 @@ from agent.edits import BadReply, apply_reply
 from agent.run_log import Attempt, RunLog
 from bench.result import Result
 from flatten.errors import FlatstepError
-from flatten.rank_files import RankFiles
-from flatten.stored import StoredWorkload
+from flatten.store.rank_files import RankFiles
+from flatten.store.stored import StoredWorkload
 
 _RUNS_READ = 50
 

@@ -7,7 +7,7 @@ from pydantic import Field, field_validator
 
 from agent.options import Dollars
 from bench.options import Seconds
-from flatten.options import Options
+from flatten.config.options import Options
 
 DEFAULT_BUDGET = 10
 

@@ -1,7 +1,7 @@
 """The command line of the loop. The loop itself is `agent.optimizer`."""
 
 from agent.command import loop_command
-from flatten.command_line import run
+from flatten.control.command_line import run
 
 if __name__ == "__main__":
     run(loop_command, "python -m agent.loop")

@@ -29,14 +29,14 @@ from bench.gate import Gate, open_gate
 from bench.promotion import one_line, promote
 from bench.result import Rejection, Result
 from bench.summary import describe_gate
+from flatten.config.machines import Nodes
+from flatten.config.redaction import REDACTED, redact, redact_typed
+from flatten.config.settings import Settings
+from flatten.control.launcher import Say
+from flatten.control.session import Session
 from flatten.errors import FlatstepError
-from flatten.launcher import Say
-from flatten.nodes import Nodes
-from flatten.rank_files import RankFiles
-from flatten.redaction import REDACTED, redact, redact_typed
-from flatten.session import Session
-from flatten.settings import Settings
-from flatten.stored import StoredWorkload
+from flatten.store.rank_files import RankFiles
+from flatten.store.stored import StoredWorkload
 
 _logger = logging.getLogger("flatstep")
 

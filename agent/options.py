@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator
 
 from bench.options import Seconds
-from flatten.options import Options
+from flatten.config.options import Options
 
 Dollars = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Effort = Literal["default", "none", "minimal", "low", "medium", "high", "xhigh", "max"]

@@ -3,8 +3,8 @@
 from typing import Any
 
 from agent.edits import apply_reply
-from flatten.rank_files import RankFiles, rank_file_name
-from flatten.session import Session
+from flatten.control.session import Session
+from flatten.store.rank_files import RankFiles, rank_file_name
 
 
 def patch_in_worktree(session: Session, incumbent: RankFiles, reply: str, **means: Any) -> tuple[RankFiles, str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from agent.events import Profiled
 from agent.run_log import RunLog
 from bench.gate import Gate
-from flatten.rank_files import RankFiles
+from flatten.store.rank_files import RankFiles
 from flatten.workers.team import TeamFailure
 
 

@@ -14,11 +14,11 @@ from agent.run_log import RunLog
 from agent.templates import Templates
 from bench.gate import Gate
 from bench.result import mebibytes
+from flatten.config.redaction import redact
+from flatten.control.session import Session
 from flatten.errors import FlatstepError
 from flatten.kit import cuda_library, library
-from flatten.rank_files import RankFiles, estimate_tokens, kit_name, rank_file_name
-from flatten.redaction import redact
-from flatten.session import Session
+from flatten.store.rank_files import RankFiles, estimate_tokens, kit_name, rank_file_name
 
 _PATCH_CHARACTERS = 60_000
 

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from agent.run_log import Attempt, RunLog
 from agent.usage import Usage
-from flatten.rank_files import RankFiles
+from flatten.store.rank_files import RankFiles
 
 
 @dataclass(frozen=True)

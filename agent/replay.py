@@ -14,14 +14,14 @@ from agent.run_log import Attempt, RunLog
 from bench.gate import Gate, Stale
 from bench.options import GateOptions
 from bench.result import BYTE_EQUAL, Result
+from flatten.config.machines import Nodes
+from flatten.config.model_names import locate_model
+from flatten.config.target import Target
+from flatten.control.launcher import Say
+from flatten.control.session import Session
 from flatten.errors import FlatstepError
 from flatten.kit.library import cpu_info
-from flatten.launcher import Say
-from flatten.models.spec import locate_model
-from flatten.nodes import Nodes
-from flatten.session import Session
-from flatten.stored import StoredWorkload
-from flatten.target import Target
+from flatten.store.stored import StoredWorkload
 
 _CAPABILITY = "ATEN_CPU_CAPABILITY"
 

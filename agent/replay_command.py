@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from flatten import command_line as flags
+from flatten.control import command_line as flags
 
 if TYPE_CHECKING:
     from agent.display import Display
@@ -57,7 +57,7 @@ def _show(log: "RunLog", display: "Display") -> dict[str, Any]:
 
 def _judge_again(log: "RunLog", root: Path | None, given: dict[str, Any], display: "Display") -> dict[str, Any]:
     from agent.replay import Diverged, replay
-    from flatten.nodes import Nodes
+    from flatten.config.machines import Nodes
 
     root = root or (log.folder.parents[1] if log.folder.parent.name == "runs" else Path())
     options, rows, divergences = log.choices.options.taking(dict(given)), [], []

@@ -26,9 +26,9 @@ from agent.events import (
 from agent.limits import Limits
 from agent.usage import Usage, total
 from bench.result import Result, Verdict
+from flatten.config.redaction import redact
 from flatten.errors import FlatstepError
-from flatten.json_lines import JsonLines
-from flatten.redaction import redact
+from flatten.store.json_lines import JsonLines
 
 NEAR_MISSES = "near-misses"
 

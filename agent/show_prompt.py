@@ -8,9 +8,9 @@ from agent.history import History
 from agent.prompt import Prompt, Prompter
 from agent.run_log import RunLog
 from bench.gate import Gate, open_gate
-from flatten.launcher import Say
-from flatten.session import Session
-from flatten.stored import StoredWorkload
+from flatten.control.launcher import Say
+from flatten.control.session import Session
+from flatten.store.stored import StoredWorkload
 
 
 def next_prompt(stored: StoredWorkload, log: RunLog | None, flags: dict[str, Any], say: Say) -> Prompt:

@@ -1,4 +1,4 @@
 from bench.command import bench_command
-from flatten.command_line import run
+from flatten.control.command_line import run
 
 run(bench_command, "python -m bench")

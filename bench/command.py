@@ -7,10 +7,10 @@ from typing import Annotated, Any
 import typer
 
 from bench.options import GateOptions
-from flatten import command_line as flags
+from flatten.control import command_line as flags
 from flatten.errors import FlatstepError
-from flatten.rank_files import UNVERIFIED, RankFiles, rank_file_name, read_source
-from flatten.stored import StoredWorkload
+from flatten.store.rank_files import UNVERIFIED, RankFiles, rank_file_name, read_source
+from flatten.store.stored import StoredWorkload
 
 
 def _gate_flag(text: str) -> Any:
@@ -47,7 +47,7 @@ def bench_command(
     from bench import promotion
     from bench.gate import Gate, open_gate
     from bench.summary import describe_against, describe_gate
-    from flatten.session import Session
+    from flatten.control.session import Session
 
     output = flags.Output(as_json)
     options = GateOptions().updated(**gate_flags)

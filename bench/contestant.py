@@ -6,15 +6,15 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from flatten.config.stresses import SCALES
+from flatten.control.launcher import Launcher
+from flatten.control.proof import Digests
 from flatten.errors import FlatstepError
-from flatten.launcher import Launcher
-from flatten.probes import SCALES
-from flatten.proof import Digests
-from flatten.rank_files import rank_file_name
+from flatten.store.rank_files import rank_file_name
 
 
 class Draw(NamedTuple):
-    """All that decides one call's weights, batch and loss scale. See `flatten.inputs` and `flatten.probes`."""
+    """All that decides one call's weights, batch and loss scale. See `flatten.jobs.inputs`."""
 
     seed: int
     probe: str = "ordinary"

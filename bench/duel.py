@@ -9,8 +9,8 @@ from bench.contestant import Call, Contestant, Draw
 from bench.decision import Pair, Rule
 from bench.mismatch import explain_mismatch
 from bench.result import Rejection
-from flatten.launcher import new_seed
-from flatten.proof import differing
+from flatten.control.launcher import new_seed
+from flatten.control.proof import differing
 
 _TURN_CALLS = 4
 _HELD_CALLS = 3

@@ -14,14 +14,14 @@ from bench.duel import Duel, Run
 from bench.options import GateOptions
 from bench.result import OUT_OF_MEMORY, Rejection, Result, Verdict, mebibytes
 from bench.survey import drop_probe, survey
-from flatten.baseline import ensure_baseline, flatten, has_own_work
+from flatten.config.stresses import SCALES
+from flatten.control.baseline import ensure_baseline, flatten, has_own_work
+from flatten.control.launcher import new_seed
+from flatten.control.session import Session
 from flatten.errors import FlatstepError
 from flatten.folding.file import OTHER_BRANCH
-from flatten.launcher import new_seed
-from flatten.manifest import changed_conditions
-from flatten.probes import SCALES
-from flatten.rank_files import RankFiles, manifest_name, rank_file_name
-from flatten.session import Session
+from flatten.store.manifest import changed_conditions
+from flatten.store.rank_files import RankFiles, manifest_name, rank_file_name
 from flatten.workers.team import TeamFailure
 
 _CLOCK_TOLERANCE_S = 2e-4

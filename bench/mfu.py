@@ -3,8 +3,8 @@
 import re
 from typing import NamedTuple
 
-from flatten.hardware import name_words
-from flatten.manifest import Manifest
+from flatten.store.manifest import Manifest
+from flatten.workers.hardware import name_words
 
 # Dense bf16 TFLOPS. A card matches when its name has all the words, and the first match wins.
 _PUBLISHED_BF16 = {

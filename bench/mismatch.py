@@ -5,9 +5,9 @@ from collections import Counter
 from typing import Any
 
 from bench.contestant import Contestant, Draw
+from flatten.config.stresses import PROBES
+from flatten.control.proof import Digests, differing
 from flatten.errors import some_of
-from flatten.probes import PROBES
-from flatten.proof import Digests, differing
 from flatten.workers.team import TeamFailure
 
 _DETAILED = 4

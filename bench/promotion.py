@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from bench.mfu import mfu_text
 from bench.result import Result
+from flatten.config.redaction import redact
+from flatten.control.session import Session
 from flatten.errors import FlatstepError
-from flatten.rank_files import RankFiles
-from flatten.redaction import redact
-from flatten.session import Session
+from flatten.store.rank_files import RankFiles
 
 _IDEA_LENGTH = 100
 

@@ -6,8 +6,8 @@ ctypes, compilers and Triton stay open: that is how the fastest candidates are w
 import ast
 from collections.abc import Iterator
 
-from flatten.rank_files import UNVERIFIED
-from flatten.redaction import redact
+from flatten.config.redaction import redact
+from flatten.store.rank_files import UNVERIFIED
 
 _MODULES = {
     **dict.fromkeys(("flatten", "bench", "agent"), "a rank file must run without flatstep"),

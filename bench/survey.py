@@ -7,10 +7,10 @@ import psutil
 
 from bench import mfu
 from bench.contestant import Contestant, Draw, Limits
-from flatten.launcher import new_seed
-from flatten.manifest import Manifest
-from flatten.probes import PROBES
-from flatten.session import Session
+from flatten.config.stresses import PROBES
+from flatten.control.launcher import new_seed
+from flatten.control.session import Session
+from flatten.store.manifest import Manifest
 from flatten.workers.team import TeamFailure
 
 _MEMORY_MARGIN_BYTES = 256 << 20

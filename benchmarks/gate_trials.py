@@ -21,9 +21,9 @@ from agent import Optimizer
 from bench.gate import Gate, open_gate
 from bench.options import GateOptions
 from bench.promotion import promote
-from flatten.rank_files import RankFiles
-from flatten.session import Session
-from flatten.stored import StoredWorkload
+from flatten.control.session import Session
+from flatten.store.rank_files import RankFiles
+from flatten.store.stored import StoredWorkload
 
 SLOWED = """
 import time

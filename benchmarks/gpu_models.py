@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from flatten import Workload
+from flatten.config.presets import PRESETS
 from flatten.models.llama import llama_workload
-from flatten.models.presets import PRESETS
 
 
 def llama3_8b_4_layers(seq_len: int, batch_size: int) -> Workload:

@@ -18,7 +18,7 @@ from racing import hf_model, measure, ratio, table_head
 from bench.compare import text
 from bench.tables import cell
 from flatten import FlatstepError
-from flatten.hardware import first_label
+from flatten.workers.hardware import first_label
 
 _SMOLLM2 = {
     "model_type": "llama",

@@ -10,9 +10,9 @@ from agent import Optimizer
 from bench.compare import timing
 from bench.compare.results import Comparison, ModeResult
 from bench.decision import Pair, speedup
+from flatten.control.session import Session
 from flatten.errors import FlatstepError
-from flatten.session import Session
-from flatten.stored import StoredWorkload
+from flatten.store.stored import StoredWorkload
 
 
 def hf_model(folder: Path, config: dict[str, Any]) -> str:

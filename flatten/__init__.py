@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 from flatten.errors import FlatstepError
 
 if TYPE_CHECKING:
-    from flatten.runtime import load_step, load_workload
-    from flatten.workload import Workload
+    from flatten.eager.workload import Workload
+    from flatten.runtime.loading import load_step, load_workload
 
 __all__ = ["FlatstepError", "Workload", "load_step", "load_workload"]
 
-_MODULES = {"Workload": "workload", "load_step": "runtime", "load_workload": "runtime"}
+_MODULES = {"Workload": "eager.workload", "load_step": "runtime.loading", "load_workload": "runtime.loading"}
 
 
 def __getattr__(name: str) -> Any:

@@ -5,9 +5,9 @@ import pytest
 
 from agent.rewrites.proposer import Rewrites
 from bench.gate import Gate
-from flatten.launcher import HF_PRELOADS, PRELOADS
-from flatten.session import Session
-from flatten.stored import StoredWorkload
+from flatten.control.launcher import HF_PRELOADS, PRELOADS
+from flatten.control.session import Session
+from flatten.store.stored import StoredWorkload
 from flatten.workers.pool import Pool
 
 

@@ -9,8 +9,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.file_baton import FileBaton
 
-from flatten import sharding
-from flatten.rank import Rank
+from flatten.eager import sharding
+from flatten.jobs.rank import Rank
 
 
 class MallocInfo(ctypes.Structure):

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from agent.run_log import RunLog
-from flatten.baseline import flatten
+from flatten.control.baseline import flatten
 from flatten.workers.link import Link, WrongSecret
 from tests.agent.patches import RIGHT, patch
 from tests.candidates import SLEEP, slow_down

@@ -8,7 +8,7 @@ import torch
 from agent.compiler.ops import Op
 from agent.compiler.probing import Call, Probe
 from agent.compiler.trees import Kernel, Rule
-from flatten.manifest import Layout
+from flatten.ir.layout import Layout
 
 
 class Rendered(NamedTuple):

@@ -10,10 +10,10 @@ from agent.compiler import NotApplicable
 from agent.compiler.backend import Rendered
 from agent.compiler.probing import Call
 from agent.compiler.program import Program
+from flatten.ir.layout import Layout
 from flatten.kit import LIBRARY_CLASSES, library_lines
 from flatten.kit.library import INCLUDE, find_compiler
-from flatten.manifest import Layout
-from flatten.rank_files import kit_name
+from flatten.store.rank_files import kit_name
 
 
 def signature(inputs: Iterable[Layout], outputs: Iterable[Layout]) -> str:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from agent.compiler.program import Statement
-from flatten.digest import canonical_nans
-from flatten.listing import Line, print_lines
-from flatten.manifest import Layout
+from flatten.eager.digest import canonical_nans
+from flatten.ir.layout import Layout
+from flatten.ir.listing import Line, print_lines
 
 _SPECIAL_VALUES = (0.0, -0.0, math.inf, -math.inf, math.nan, 1e-40, 3e38)
 _ENOUGH_RESULTS = 4096  # two orders of summing can agree on a few by chance

@@ -11,9 +11,9 @@ from typing import Any
 
 from agent.compiler import NotApplicable
 from agent.compiler.ops import Op, parse_op
-from flatten.folding.names import Names
-from flatten.listing import Line, print_lines
-from flatten.manifest import Layout
+from flatten.ir.layout import Layout
+from flatten.ir.listing import Line, print_lines
+from flatten.ir.names import Names
 
 _SIMPLE = (ast.Assign, ast.Expr, ast.Delete, ast.Return, ast.Assert)
 _OWN_SCOPE = (ast.Lambda, ast.comprehension, ast.JoinedStr, ast.NamedExpr, ast.Yield, ast.YieldFrom)

@@ -11,7 +11,7 @@ from agent.edits.merging import Recall, parse_base
 from agent.edits.named_rewrite import is_call, parse_call
 from agent.edits.search_replace import parse_search_replace
 from agent.edits.unified_diff import parse_diff
-from flatten.rank_files import RankFiles, rank_file_name, split_header
+from flatten.store.rank_files import RankFiles, rank_file_name, split_header
 
 __all__ = ["BadReply", "RunRewrite", "apply_reply", "idea_of"]
 

@@ -11,7 +11,7 @@ from agent.edits.merging import is_base
 from agent.edits.named_rewrite import is_call
 from agent.edits.search_replace import SEARCH
 from agent.edits.unified_diff import is_file_header
-from flatten.rank_files import CONSTANTS_BEGIN
+from flatten.store.rank_files import CONSTANTS_BEGIN
 
 _FENCE = re.compile(r"\s*(`{3,}|~{3,})\s*([\w+]*).*")
 _CPP = ("c", "cc", "cpp", "c++", "cxx", "h", "hpp", "cu", "cuda")

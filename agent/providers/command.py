@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from agent.providers.exchange import Reply, Request
+from flatten.config.redaction import redact_typed
 from flatten.errors import FlatstepError
-from flatten.redaction import redact_typed
-from flatten.workers.child import die_with_parent
+from flatten.workers.processes import die_with_parent
 
 # Told of the controller's death, this shell ends its own process group, so that nothing goes on at the user's cost.
 _WATCHED = 'trap "kill -KILL 0" TERM; exec 3<&0; /bin/sh -c "$1" <&3 3<&- & wait $!'

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from agent.usage import Usage
-from flatten.rank_files import estimate_tokens
+from flatten.store.rank_files import estimate_tokens
 
 CUT_OFF = "The reply was cut off at the output limit, which reasoning counts towards. Give a shorter one."
 REFUSED = "The model refused to answer."

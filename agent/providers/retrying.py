@@ -11,8 +11,8 @@ import tenacity
 
 from agent.providers.exchange import BrokenStream, Provider, Reply, Request
 from agent.usage import Usage
+from flatten.config.redaction import redact
 from flatten.errors import FlatstepError
-from flatten.redaction import redact
 
 _LONGEST_WAIT_S = 120
 _PASSING_STATUSES = (200, 408, 409, 429)  # 200: an error in the middle of a stream

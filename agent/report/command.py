@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from agent.replay_command import RootFlag, RunArgument, open_run
-from flatten import command_line as flags
+from flatten.control import command_line as flags
 
 
 def report_command(

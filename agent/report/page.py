@@ -8,8 +8,8 @@ from agent.events import Measured, Profiled, Stopped
 from agent.report.chart import chart
 from agent.run_log import Attempt, RunLog
 from agent.usage import total
+from flatten.config.target import Target
 from flatten.errors import FlatstepError
-from flatten.target import Target
 
 _DIFF_CHARACTERS = 100_000
 _ALL_DIFF_CHARACTERS = 10_000_000

@@ -9,8 +9,8 @@ from agent.history import runs_of
 from bench.promotion import read_header
 from bench.tables import cell, table
 from flatten.errors import FlatstepError
-from flatten.rank_files import RankFiles, rank_file_name
-from flatten.stored import StoredWorkload, settings_files
+from flatten.store.rank_files import RankFiles, rank_file_name
+from flatten.store.stored import StoredWorkload, settings_files
 
 
 class Standing(BaseModel):

@@ -5,7 +5,7 @@ its result is a candidate like any other.
 """
 
 from agent.compiler import NotApplicable
-from flatten.target import Target
+from flatten.config.target import Target
 
 __all__ = ["REWRITES", "RIDE_ALONG", "NotApplicable", "rewrites_for"]
 

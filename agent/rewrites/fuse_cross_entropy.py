@@ -16,7 +16,7 @@ from agent.compiler.ops import Op, Variable
 from agent.compiler.probing import Call, Probe
 from agent.compiler.program import Function, Program, Statement
 from agent.compiler.trees import Kernel
-from flatten.manifest import Layout
+from flatten.ir.layout import Layout
 
 aten = torch.ops.aten
 _OWN_VALUES = ("logits", "picked", "classes", "top", "log_sum")

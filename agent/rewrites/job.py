@@ -12,8 +12,8 @@ import torch.distributed as dist
 from agent.compiler.program import Program
 from agent.rewrites import NotApplicable
 from bench.worker.values import Place, watching
-from flatten.manifest import Layout
-from flatten.rank import Rank
+from flatten.ir.layout import Layout
+from flatten.jobs.rank import Rank
 
 PLAIN_TYPES = (torch.Tensor,)
 """A subclass may do anything in an op, so no rewrite touches it."""

@@ -7,9 +7,9 @@ from agent.proposal import Context, Proposal
 from agent.rewrites import RIDE_ALONG, NotApplicable, rewrites_for
 from bench.gate import Gate
 from bench.result import Rejection
-from flatten.launcher import new_seed
-from flatten.rank_files import RankFiles, split_header
-from flatten.session import Session
+from flatten.control.launcher import new_seed
+from flatten.control.session import Session
+from flatten.store.rank_files import RankFiles, split_header
 from flatten.workers.team import TeamFailure
 
 _PREFIX = "rewrite:"

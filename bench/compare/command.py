@@ -7,9 +7,9 @@ from typing import Annotated, Any
 import typer
 
 from bench.compare.ways import WAYS
-from flatten import command_line as flags
+from flatten.control import command_line as flags
 from flatten.errors import FlatstepError
-from flatten.stored import StoredWorkload
+from flatten.store.stored import StoredWorkload
 
 WarmupFlag = Annotated[int, typer.Option(min=0, help="Untimed steps first.")]
 StepsFlag = Annotated[int, typer.Option(min=1, help="Timed steps.")]
@@ -31,7 +31,7 @@ def compare_command(
 ) -> None:
     """Time one workload eagerly, under torch.compile and flattened, side by side."""
     from bench.compare import results, text, timing
-    from flatten.session import Session
+    from flatten.control.session import Session
 
     output, chosen, share = flags.Output(as_json), results.parse_modes(modes), _share(threshold)
     stored = StoredWorkload.select(target, root=root, **workload)

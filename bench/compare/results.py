@@ -6,9 +6,9 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from bench.compare.ways import WAYS
+from flatten.config.settings import Settings
 from flatten.errors import FlatstepError, did_you_mean
-from flatten.settings import Settings
-from flatten.stored import StoredWorkload
+from flatten.store.stored import StoredWorkload
 
 FORMAT = 1
 MODES = tuple(WAYS)

@@ -10,11 +10,11 @@ from statistics import median
 from bench import decision, mfu
 from bench.compare.results import CONFIDENCE, Comparison, Figures, ModeResult
 from bench.contestant import Call, Contestant, Draw, Limits
-from flatten.baseline import ensure_baseline
+from flatten.control.baseline import ensure_baseline
+from flatten.control.launcher import new_seed
+from flatten.control.proof import differing
+from flatten.control.session import Session
 from flatten.errors import FlatstepError
-from flatten.launcher import new_seed
-from flatten.proof import differing
-from flatten.session import Session
 from flatten.workers.team import TeamFailure
 
 PRELOADS = ("bench.worker.modes",)

@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import Annotated
 
 from bench.compare.command import StepsFlag, WarmupFlag
-from flatten import command_line as flags
+from flatten.config.presets import LAYERS
+from flatten.config.target import Target
+from flatten.control import command_line as flags
 from flatten.errors import FlatstepError
-from flatten.models.presets import LAYERS
-from flatten.stored import StoredWorkload
-from flatten.target import Target
+from flatten.store.stored import StoredWorkload
 
 _SHAPES = {
     "cpu": ["64x64x64x2", "256x128x256x4", "512x256x256x8"],
@@ -31,7 +31,7 @@ def recipes_command(
 ) -> None:
     """Time a grouped matmul or an MoE layer, forward and backward, in bf16 and in fp8_rowwise."""
     from bench.recipes import timing
-    from flatten.launcher import new_pool
+    from flatten.control.launcher import new_pool
 
     output, parsed = flags.Output(as_json), Target.parse(target)
     model = model.strip().lower() or ("grouped_mm" if parsed.world_size == 1 else "moe_layer")

@@ -11,8 +11,8 @@ from bench import decision
 from bench.compare.results import CONFIDENCE
 from bench.contestant import Contestant, Draw, Limits
 from bench.tables import cell, table
-from flatten.launcher import Launcher, Say, new_seed
-from flatten.stored import StoredWorkload
+from flatten.control.launcher import Launcher, Say, new_seed
+from flatten.store.stored import StoredWorkload
 from flatten.workers.pool import Pool
 from flatten.workers.team import TeamFailure
 

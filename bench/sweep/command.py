@@ -9,7 +9,7 @@ from bench.compare.command import StepsFlag, WarmupFlag
 from bench.options import GateOptions
 from bench.sweep.grid import MOST_POINTS, read_grid, workloads
 from bench.sweep.results import Method, folder_name
-from flatten import command_line as flags
+from flatten.control import command_line as flags
 from flatten.errors import FlatstepError, did_you_mean
 
 _MODES = ("eager", "eager-default", "compile", "compile-outer")
@@ -36,7 +36,7 @@ def sweep_command(
 ) -> None:
     """Time a whole training step at each point of a grid of settings. The same command resumes."""
     from bench.sweep.running import run_sweep
-    from flatten.hardware import require_hardware
+    from flatten.workers.hardware import require_hardware
 
     if (mode := mode.lower().replace("_", "-")) not in _MODES:
         raise FlatstepError(f"Unknown mode {mode!r}.{did_you_mean(mode, _MODES)} A sweep takes {', '.join(_MODES)}.")

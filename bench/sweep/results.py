@@ -10,7 +10,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from flatten.errors import FlatstepError
-from flatten.json_lines import JsonLines
+from flatten.store.json_lines import JsonLines
 
 FORMAT = 1
 

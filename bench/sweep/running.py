@@ -12,7 +12,7 @@ from bench.sweep.measuring import Measurer
 from bench.sweep.results import Method, Point, Results, best, label, spelt
 from bench.tables import cell, table
 from flatten.errors import FlatstepError
-from flatten.stored import StoredWorkload
+from flatten.store.stored import StoredWorkload
 
 
 def run_sweep(

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch._C import _distributed_c10d as c10d
 
-from flatten.conditions import current_conditions
-from flatten.manifest import changed_conditions
+from flatten.eager.conditions import current_conditions
+from flatten.store.manifest import changed_conditions
 
 _COLLECTIVE = re.compile("gather|reduce|broadcast|scatter|to_?all|send|recv")
 _WAITS = ("wait", "get_future", "block_current_stream")

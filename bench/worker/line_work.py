@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch.profiler import record_function
 
-from flatten.flop_counting import FlopCounter
-from flatten.manifest import Layout
+from flatten.eager.flop_counting import FlopCounter
+from flatten.ir.layout import Layout
 
 LABEL = "line "
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from flatten.resident import resident_memory
+from flatten.jobs.resident import resident_memory
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 

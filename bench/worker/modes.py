@@ -9,7 +9,7 @@ from torch._dynamo.utils import counters
 from bench.compare.ways import WAYS
 from bench.worker.gpu_trace import chrome_trace
 from bench.worker.side import Side
-from flatten import batches
+from flatten.eager import batches
 
 
 class Mode(Side):

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from bench.worker.modes import Mode
-from flatten import batches
-from flatten.flop_counting import FlopCounter
-from flatten.inputs import draw_batch
+from flatten.eager import batches
+from flatten.eager.flop_counting import FlopCounter
+from flatten.jobs.inputs import draw_batch
 
 
 class Phases(Mode):

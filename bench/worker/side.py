@@ -15,10 +15,10 @@ from bench.worker.gpu_profile import GpuProfile
 from bench.worker.memory import Meter, steady_allocator
 from bench.worker.profile import Profile
 from bench.worker.values import Place, watching
-from flatten.conditions import fill_empty_tensors
-from flatten.flat_step import FlatStep
-from flatten.rank import Rank
-from flatten.target import Target
+from flatten.config.target import Target
+from flatten.eager.conditions import fill_empty_tensors
+from flatten.jobs.rank import Rank
+from flatten.runtime.flat_step import FlatStep
 
 
 class Side(Rank):

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from flatten.folding.functions import Call
-from flatten.folding.names import Names
 from flatten.folding.segments import Segment
-from flatten.listing import INDENT
-from flatten.trace import Trace
+from flatten.ir.listing import INDENT
+from flatten.ir.names import Names
+from flatten.ir.trace import Trace
 
 
 @dataclass

@@ -7,8 +7,8 @@ from flatten.folding.fsdp import print_fsdp
 from flatten.folding.functions import print_functions
 from flatten.folding.ranks import merge_ranks
 from flatten.folding.segments import cut_segments
-from flatten.rank_files import CONSTANTS_BEGIN, CONSTANTS_END, FORMAT, constants_name
-from flatten.trace import Trace
+from flatten.ir.trace import Trace
+from flatten.store.rank_files import CONSTANTS_BEGIN, CONSTANTS_END, FORMAT, constants_name
 
 _DOCSTRING = '''\
 """One rank's forward and backward of {name} on {target}, as ATen ops.

@@ -4,8 +4,8 @@ from itertools import groupby
 
 from flatten.folding.driver import print_prefixes
 from flatten.folding.functions import stack_name
-from flatten.folding.names import Names
-from flatten.trace import Packing
+from flatten.ir.names import Names
+from flatten.ir.trace import Packing
 
 _UNIT_SHAPES = """\
 def unit_shapes(*units):

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from flatten.folding.names import Names
 from flatten.folding.segments import Segment
-from flatten.listing import INDENT, Line, print_lines
-from flatten.trace import Node, Trace
+from flatten.ir.listing import INDENT, Line, print_lines
+from flatten.ir.names import Names
+from flatten.ir.trace import Node, Trace
 
 
 @dataclass

@@ -7,8 +7,8 @@ shorter shard is, gets a condition on the rank.
 from collections.abc import Iterator, Sequence
 
 from flatten.errors import FlatstepError
-from flatten.folding.names import Names
-from flatten.trace import Node, Trace
+from flatten.ir.names import Names
+from flatten.ir.trace import Node, Trace
 
 _REARRANGEMENTS = ("aten.constant_pad_nd.", "aten.clone.", "aten._unsafe_view.")
 

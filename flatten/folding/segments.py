@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from flatten.trace import Node, Trace
+from flatten.ir.trace import Node, Trace
 
 
 @dataclass(eq=False)

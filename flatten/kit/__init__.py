@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from flatten.kit.library import INCLUDE
-from flatten.rank_files import kit_header_name, kit_name
+from flatten.store.rank_files import kit_header_name, kit_name
 
 LIBRARY_CLASSES = {"cpu": "Library", "cuda": "CudaLibrary"}
 

@@ -8,16 +8,16 @@ from typing import Any
 import numpy
 import torch
 
-from flatten import batches
+from flatten.config.model_names import HF
+from flatten.config.presets import LAYERS, PRESETS
+from flatten.config.settings import Settings
+from flatten.config.target import Target
+from flatten.eager import batches
+from flatten.eager.workload import Workload, under_autocast
 from flatten.models.layers import layer_workload
 from flatten.models.llama import llama_workload
 from flatten.models.own_imports import own_imports
-from flatten.models.presets import LAYERS, PRESETS
-from flatten.models.spec import HF
 from flatten.models.user_file import file_workload
-from flatten.settings import Settings
-from flatten.target import Target
-from flatten.workload import Workload, under_autocast
 
 
 def build_workload(located_model: str, settings: Settings, target: Target) -> Workload:

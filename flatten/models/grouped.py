@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flatten.torch_versions import rowwise_scaled_mm
+from flatten.eager.torch_versions import rowwise_scaled_mm
 
 ALIGNMENT = 16
 

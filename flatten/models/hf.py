@@ -7,13 +7,13 @@ import torch
 import transformers
 from torch import Tensor
 
+from flatten.config.target import Target
+from flatten.eager.materialize import parameters_on_meta
+from flatten.eager.workload import Workload, hf_loss
 from flatten.errors import FlatstepError
-from flatten.flops import flops_per_token
-from flatten.materialize import parameters_on_meta
 from flatten.models import hf_tasks
+from flatten.models.flops import flops_per_token
 from flatten.models.hf_plan import tp_plan
-from flatten.target import Target
-from flatten.workload import Workload, hf_loss
 
 
 def hf_workload(path: Path, seq_len: int, batch_size: int, dtype: torch.dtype, target: Target) -> Workload:

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from flatten.eager.workload import Workload
 from flatten.models.grouped import ALIGNMENT, grouped_mm
-from flatten.workload import Workload
 
 _TOP_K = 2
 

@@ -14,10 +14,10 @@ from torch.distributed.tensor.parallel import (
     SequenceParallel,
 )
 
-from flatten.flops import flops_per_token
+from flatten.config.presets import LlamaConfig
+from flatten.eager.workload import Workload
+from flatten.models.flops import flops_per_token
 from flatten.models.moe import ExpertParallel, MoE
-from flatten.models.presets import LlamaConfig
-from flatten.workload import Workload
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

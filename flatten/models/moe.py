@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ParallelStyle
 
-from flatten.models.presets import LlamaConfig
+from flatten.config.presets import LlamaConfig
 
 
 class Experts(nn.Module):

@@ -8,8 +8,8 @@ from types import ModuleType
 
 from torch import nn
 
+from flatten.eager.workload import Workload
 from flatten.errors import FlatstepError, did_you_mean
-from flatten.workload import Workload
 
 
 def file_workload(path: Path, function_name: str, sizes: dict[str, int]) -> Workload:

@@ -10,8 +10,8 @@ import torch
 from torch import fx
 
 from flatten.errors import FlatstepError
-from flatten.manifest import Layout
-from flatten.trace import Node, Trace, Value
+from flatten.ir.layout import Layout
+from flatten.ir.trace import Node, Trace, Value
 from flatten.tracing import rng
 
 _NAMESPACES = {"aten": "aten", "_c10d_functional": "c10d"}

@@ -11,9 +11,9 @@ import torch
 from torch import fx, nn
 from torch.nn.modules.module import register_module_buffer_registration_hook
 
+from flatten.eager.source_lines import current_line
 from flatten.errors import FlatstepError
-from flatten.manifest import Layout
-from flatten.source_lines import current_line
+from flatten.ir.layout import Layout
 from flatten.tracing.recorder import Recorder
 
 

@@ -16,9 +16,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from flatten.eager.flop_counting import op_flops
+from flatten.eager.source_lines import current_line
 from flatten.errors import FlatstepError
-from flatten.flop_counting import op_flops
-from flatten.source_lines import current_line
 from flatten.tracing.scaffolding import is_on_meta
 
 _ACCUMULATE_GRAD = 2**64 - 1  # the sequence number of every AccumulateGrad node

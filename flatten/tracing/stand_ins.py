@@ -7,7 +7,7 @@ from torch import Tensor
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from flatten.trace import Mode
+from flatten.ir.trace import Mode
 
 
 class StandIns:

@@ -13,9 +13,9 @@ from importlib.metadata import version
 from typing import Any
 
 import flatstep
+from flatten.config.machines import Nodes, read_secret
+from flatten.config.target import Target
 from flatten.errors import FlatstepError
-from flatten.nodes import Nodes, read_secret
-from flatten.target import Target
 from flatten.workers.link import Link
 from flatten.workers.torchrun import Launch
 

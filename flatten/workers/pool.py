@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from flatten.config.machines import Nodes
+from flatten.config.target import Target
 from flatten.errors import FlatstepError
-from flatten.nodes import Nodes
-from flatten.target import Target
 from flatten.workers.channel import Channel
 from flatten.workers.cluster import Cluster
 from flatten.workers.team import Team, TeamFailure

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 import flatstep
-from flatten.redaction import is_secret
+from flatten.config.redaction import is_secret
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Torchrun:
             command += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={rendezvous}"]
             command += ["--local-addr=127.0.0.1"]
         command += [f"--nproc-per-node={launch.ranks}", f"--log-dir={self.scratch / 'torchrun'}", "--no-python"]
-        command += [sys.executable, "-P", "-u", flatstep.__file__, "-m", "flatten.workers.zygote"]
+        command += [sys.executable, "-P", "-u", flatstep.__file__, "-m", "flatten.jobs.zygote"]
         with (self.scratch / "torchrun.log").open("wb") as log:
             self.process = subprocess.Popen(
                 [*command, str(self.scratch), self.address, *launch.preloads],

@@ -7,11 +7,11 @@ import torch
 
 from agent.compiler.program import Program
 from agent.rewrites.job import observe_layouts
-from flatten.baseline import flatten
-from flatten.digest import Digester
-from flatten.flat_step import import_rank_file
+from flatten.control.baseline import flatten
+from flatten.control.session import Session
+from flatten.eager.digest import Digester
 from flatten.kit import kit_files
-from flatten.session import Session
+from flatten.runtime.flat_step import import_rank_file
 from tests.candidates import slow_down
 from tests.commands import workload
 

@@ -7,7 +7,7 @@ from agent.rewrites.proposer import run_rewrite
 from bench.gate import open_gate
 from bench.options import GateOptions
 from bench.result import BYTE_EQUAL
-from flatten.rank_files import split_header
+from flatten.store.rank_files import split_header
 from tests.commands import workload
 
 OPTIONS = GateOptions(promote_runs=1, min_speedup=50)

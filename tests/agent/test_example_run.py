@@ -2,8 +2,8 @@ from pathlib import Path
 
 from agent.history import before_and_after
 from agent.run_log import RunLog
-from flatten.manifest import Manifest
-from flatten.rank_files import RankFiles
+from flatten.store.manifest import Manifest
+from flatten.store.rank_files import RankFiles
 
 
 def test_the_shipped_run_opens_and_its_patches_give_the_logged_code():

@@ -12,8 +12,8 @@ from agent.providers import choose_llm, connect, retrying
 from agent.providers.exchange import Request
 from agent.providers.retrying import Retrier
 from agent.usage import Usage
+from flatten.config.redaction import redact_typed
 from flatten.errors import FlatstepError
-from flatten.redaction import redact_typed
 from tests.commands import is_alive, wait_until
 from tests.llm_server import Partial, Status, scripted_server
 

@@ -7,7 +7,7 @@ import pytest
 from bench.options import GateOptions
 from bench.promotion import header_line, promote
 from bench.result import Result
-from flatten.baseline import flatten
+from flatten.control.baseline import flatten
 from flatten.errors import FlatstepError
 from tests.candidates import slow_down
 from tests.commands import git, run, snapshot, workload

@@ -5,7 +5,7 @@ import pytest
 
 from bench.compare import results, text, timing
 from bench.compare.results import Comparison, ModeResult
-from flatten.baseline import flatten
+from flatten.control.baseline import flatten
 from tests.candidates import slow_down
 from tests.commands import run, workload
 

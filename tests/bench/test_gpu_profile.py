@@ -9,7 +9,7 @@ import torch
 
 from bench.worker import gpu_profile
 from bench.worker.gpu_trace import Launch, busy_seconds, chrome_trace, gaps
-from flatten.flat_step import import_rank_file
+from flatten.runtime.flat_step import import_rank_file
 
 SOURCE = """import torch
 

@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 
 from bench.mfu import mfu_percent, published_peak_tflops, tflops
-from flatten.baseline import flatten
+from flatten.config.presets import PRESETS
+from flatten.control.baseline import flatten
 from flatten.models.llama import llama_workload
-from flatten.models.presets import PRESETS
 from tests.commands import workload
 
 LLAMA3_8B = PRESETS["llama3_8b"].config
@@ -45,7 +45,7 @@ def test_the_presets_for_one_card_have_their_published_sizes(preset, count):
 
 
 def test_a_tied_embedding_counts_once():
-    from flatten.flops import flops_per_token
+    from flatten.models.flops import flops_per_token
 
     model = llama_workload(replace(LLAMA3_8B, layers=1), seq_len=8, batch_size=1).model
     sizes = {"embedding": model.tok_embeddings.weight, "layers": 1, "heads": 32, "head_dim": 128, "seq_len": 8}

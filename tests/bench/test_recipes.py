@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from bench.recipes import timing
-from flatten.baseline import flatten
+from flatten.control.baseline import flatten
 from flatten.errors import FlatstepError
 from flatten.models import grouped
 from flatten.models.layers import MoELayer
-from flatten.stored import StoredWorkload
+from flatten.store.stored import StoredWorkload
 from tests.commands import run
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]

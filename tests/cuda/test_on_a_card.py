@@ -13,7 +13,7 @@ import pytest
 from bench.gate import open_gate
 from bench.options import GateOptions
 from bench.result import BYTE_EQUAL
-from flatten.hardware import first_label
+from flatten.workers.hardware import first_label
 from tests.bench.judging import Judge, rejects
 from tests.commands import run, workload
 from tests.hf_models import write_config

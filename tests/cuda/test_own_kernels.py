@@ -8,7 +8,7 @@ import torch
 from agent.edits import apply_reply
 from agent.templates import Templates
 from flatten.kit import kit_files
-from flatten.rank_files import CONSTANTS_BEGIN, CONSTANTS_END, RankFiles
+from flatten.store.rank_files import CONSTANTS_BEGIN, CONSTANTS_END, RankFiles
 
 SOURCE = f"""import torch
 

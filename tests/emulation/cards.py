@@ -16,10 +16,10 @@ from agent.compiler.cuda.backend import Cuda
 from agent.compiler.probing import Probe
 from agent.compiler.program import Program
 from agent.rewrites.job import observe_layouts
-from flatten.digest import Digester
-from flatten.flat_step import import_rank_file
+from flatten.eager.digest import Digester
+from flatten.ir.layout import Layout
 from flatten.kit import kit_files
-from flatten.manifest import Layout
+from flatten.runtime.flat_step import import_rank_file
 from tests.emulation.graphs import Capture, Graph
 from tests.emulation.reference import AtenOfAGpu
 from tests.emulation.tracing import Fakes

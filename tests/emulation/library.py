@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 
 import flatten.kit
+from flatten.ir.layout import Layout
 from flatten.kit.library import cached, parse_layouts
-from flatten.manifest import Layout
 
 _THREADS = Path(__file__).with_name("threads.h").read_text()
 _FORMATS = (Path(flatten.kit.__file__).parent / "cuda/formats.h").read_text()

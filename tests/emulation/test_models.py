@@ -10,8 +10,8 @@ import pytest
 
 from agent.compiler.program import Program
 from agent.rewrites import cuda_graph, rewrites_for
-from flatten.models.presets import DEFAULTS, PRESETS
-from flatten.target import Target
+from flatten.config.presets import DEFAULTS, PRESETS
+from flatten.config.target import Target
 from tests.emulation.cards import EmulatedCard, FakeCard
 from tests.emulation.tracing import Flattened, alone_in_a_group
 from tests.hf_models import write_config

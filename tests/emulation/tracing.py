@@ -19,14 +19,14 @@ from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from flatten import batches, sharding
+from flatten.config.model_names import default_settings
+from flatten.config.settings import Settings
+from flatten.config.target import Target
+from flatten.eager import batches, sharding
+from flatten.eager.materialize import materialize
 from flatten.folding.file import print_rank_files
-from flatten.materialize import materialize
-from flatten.models.spec import default_settings
-from flatten.settings import Settings
-from flatten.target import Target
-from flatten.trace import Trace
-from flatten.tracing.tracer import Tracer
+from flatten.ir.trace import Trace
+from flatten.jobs.tracer import Tracer
 
 aten = torch.ops.aten
 CPU = torch.device("cpu")
@@ -123,7 +123,7 @@ class Flattened:
         job = str(replace(parsed, hardware="cpu")), Settings(**settings).model_dump(), model
         with (
             mock.patch.object(dist, "get_rank", lambda *_: 0),
-            mock.patch("flatten.rank.fix_conditions"),
+            mock.patch("flatten.jobs.rank.fix_conditions"),
             mock.patch("flatten.tracing.stand_ins._Fakes", Fakes),
         ):
             tracer = Tracer(*job, dry_run=parsed.world_size > 1)

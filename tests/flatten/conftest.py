@@ -1,6 +1,6 @@
 import pytest
 
-from flatten.baseline import flatten
+from flatten.control.baseline import flatten
 from tests.commands import git
 
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from flatten.baseline import ensure_baseline, flatten
+from flatten.control.baseline import ensure_baseline, flatten
 from flatten.errors import FlatstepError
 from tests.commands import snapshot, workload
 
@@ -164,7 +164,7 @@ def test_the_cuda_path(open_session, tmp_path, degrees):
     from bench.gate import open_gate
     from bench.options import GateOptions
     from bench.result import BYTE_EQUAL
-    from flatten.hardware import name_words
+    from flatten.workers.hardware import name_words
 
     if degrees and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")

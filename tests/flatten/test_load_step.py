@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from flatten import FlatstepError, load_step, load_workload
-from flatten.baseline import flatten
+from flatten.control.baseline import flatten
 from tests.commands import workload
 
 

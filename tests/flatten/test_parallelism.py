@@ -2,9 +2,9 @@
 
 import pytest
 
-from flatten.baseline import flatten
+from flatten.control.baseline import flatten
 from flatten.errors import FlatstepError
-from flatten.rank_files import CONSTANTS_END
+from flatten.store.rank_files import CONSTANTS_END
 from tests.commands import workload
 
 INSPECTOR = "tests.jobs:Inspector"

@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from flatten.errors import FlatstepError
-from flatten.repository import Repository
-from flatten.stored import StoredWorkload
+from flatten.store.repository import Repository
+from flatten.store.stored import StoredWorkload
 from tests.commands import git, wait_until
 
 
@@ -51,7 +51,7 @@ def test_a_commit_is_finished_even_if_its_caller_is_killed(repository, tmp_path,
     hook.parent.mkdir(exist_ok=True)
     hook.write_text("#!/bin/sh\ntouch .git/entered\nwhile [ ! -e .git/killed ]; do sleep 0.05; done\n")
     hook.chmod(0o755)
-    program = "from pathlib import Path; from flatten.repository import Repository; top = Path.cwd()\n"
+    program = "from pathlib import Path; from flatten.store.repository import Repository; top = Path.cwd()\n"
     program += "Repository(top, print).commit({top / 'ours': b'new', top / 'added': b'new'}, 'Second')"
     with subprocess.Popen([sys.executable, "-c", program], cwd=tmp_path, stderr=subprocess.DEVNULL) as caller:
         wait_until((tmp_path / ".git/entered").exists)

@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from flatten.baseline import flatten
-from flatten.dry_run import dry_run
+from flatten.config.presets import PRESETS
+from flatten.control.baseline import flatten
+from flatten.control.dry_run import dry_run
 from flatten.errors import FlatstepError
-from flatten.models.presets import PRESETS
 from tests.commands import run
 
 
@@ -39,7 +39,7 @@ def test_checkpointing_lowers_the_peak_and_a_dry_run_foresees_it(open_session, t
 
 
 def test_weights_that_cannot_fit_are_refused_before_any_worker_starts(open_session, tmp_path, monkeypatch):
-    monkeypatch.setattr("flatten.session.free_host_bytes", lambda: 24 << 30)
+    monkeypatch.setattr("flatten.control.session.free_host_bytes", lambda: 24 << 30)
     assert PRESETS["llama3_8b"].config.parameters == pytest.approx(8_030_261_248, rel=1e-4)
     with pytest.raises(FlatstepError, match=r"cannot fit on cpu_fsdp2.* 89.7 GiB, and 24.0 GiB is free.*--dry-run"):
         open_session("cpu_fsdp2", tmp_path, model="llama3_8b")

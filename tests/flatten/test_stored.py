@@ -2,11 +2,11 @@ from pathlib import Path
 
 import pytest
 
+from flatten.config.model_names import locate_model
+from flatten.config.settings import settings_text
+from flatten.config.target import Target
 from flatten.errors import FlatstepError
-from flatten.models.spec import locate_model
-from flatten.settings import settings_text
-from flatten.stored import StoredWorkload
-from flatten.target import Target
+from flatten.store.stored import StoredWorkload
 
 
 def store(root, text, name="mine"):

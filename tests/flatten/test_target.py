@@ -1,8 +1,8 @@
 import pytest
 
+from flatten.config.target import Target
 from flatten.errors import FlatstepError
-from flatten.hardware import Card, check_cards, first_label
-from flatten.target import Target
+from flatten.workers.hardware import Card, check_cards, first_label
 
 H100 = Card("NVIDIA H100 80GB HBM3", "sm90")
 
@@ -73,5 +73,5 @@ def test_a_target_needs_enough_of_its_cards():
     [("NVIDIA H100 80GB HBM3", "h100-sm90"), ("NVIDIA H200", "h200-sm90"), ("NVIDIA GeForce RTX 4090", "4090-sm90")],
 )
 def test_a_card_has_the_label_that_is_made_for_it(monkeypatch, name, label):
-    monkeypatch.setattr("flatten.hardware._visible_cards", lambda: ([Card(name, "sm90")], "2.11"))
+    monkeypatch.setattr("flatten.workers.hardware._visible_cards", lambda: ([Card(name, "sm90")], "2.11"))
     assert first_label() == label and Card(name, "sm90").has_label(label)

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from flatten import FlatstepError, load_step, load_workload
-from flatten.baseline import flatten
+from flatten.control.baseline import flatten
 from tests.commands import free_port, workload
 
 EXAMPLE = Path(__file__).parents[2] / "examples/train_on_text.py"

@@ -14,7 +14,7 @@ from agent.compiler.expressions import Expression, Index
 from agent.compiler.ops import Op, Variable
 from agent.compiler.rearranging import rearrangement
 from agent.compiler.trees import Rule, Tree
-from flatten.manifest import Layout
+from flatten.ir.layout import Layout
 
 C_TYPES = {"float32": "float", "float64": "double", "bfloat16": "bf16"}
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy
 
 from agent.compiler.ops import Op, Variable
-from flatten.manifest import Layout
+from flatten.ir.layout import Layout
 
 _MOST_TRIAL_ELEMENTS = 128 << 20  # `matmul` tries itself out on a copy of each factor and three of the result
 

@@ -14,7 +14,7 @@ from agent.compiler.expressions import Expression, Index
 from agent.compiler.ops import Constant, Op, Variable
 from agent.compiler.rearranging import rearrangement
 from agent.compiler.trees import Rule, Tree
-from flatten.manifest import Layout
+from flatten.ir.layout import Layout
 
 FLOATS = ("float32", "bfloat16", "float16")
 C_TYPES = {"float32": "float", "bfloat16": "bf16", "float16": "f16", "bool": "bool", "int64": "i64"}

@@ -12,7 +12,7 @@ from agent.compiler.cuda.orders import Order
 from agent.compiler.expressions import Expression, Index
 from agent.compiler.ops import Op, Variable
 from agent.compiler.trees import Rule, Tree
-from flatten.manifest import Layout
+from flatten.ir.layout import Layout
 
 _LONGEST_NORM = 1 << 24  # it counts in float32
 

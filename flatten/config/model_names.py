@@ -1,0 +1,124 @@
+"""Read a model's name, and check what can be checked before any worker starts."""
+
+import importlib.util
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from flatten.config.presets import DEFAULTS, LAYERS, PRESETS
+from flatten.config.target import Target
+from flatten.errors import FlatstepError, did_you_mean
+
+HF = "hf:"
+_HF_DEFAULTS = {"seq_len": 64, "batch_size": 1, "dtype": "float32"}
+_HF_FILES = ["config.json", "model*.safetensors", "model.safetensors.index.json"]
+
+
+def spell_model(model: str) -> str:
+    """Presets and `hf:` are known in any letter case. Paths and hub ids stay as they are."""
+    model = model.strip()
+    if model.lower().startswith(HF):
+        return HF + model[len(HF) :].strip()
+    return model.lower() if model.lower() in DEFAULTS else model
+
+
+def canonical_model(model: str, root: Path) -> str:
+    """`model` as it is stored: a path typed from the current folder is made to start at the root."""
+    model = spell_model(model)
+    if model in DEFAULTS:
+        return model
+    if model.startswith(HF):
+        folder = Path(model.removeprefix(HF)).expanduser()
+        return HF + _from_root(folder, root) if model != HF and folder.exists() else model
+    file, function = _split_file_spec(model)
+    path = Path(file).expanduser()
+    return f"{_from_root(path, root) if path.exists() else file}:{function}"
+
+
+def workload_name(model: str) -> str:
+    if model in DEFAULTS:
+        return model
+    if model.startswith(HF):
+        path = Path(model.removeprefix(HF))
+        name = (path.parent.name if path.suffix == ".json" else path.name) or "hf"
+    else:
+        file, function = _split_file_spec(model)
+        name = Path(file).stem + ("" if function == "build" else f"_{function}")
+    return re.sub(r"\W+", "_", name.lower()).strip("_") or "model"
+
+
+def default_settings(model: str) -> dict[str, Any]:
+    return _HF_DEFAULTS if model.startswith(HF) else DEFAULTS.get(model, {})
+
+
+def locate_model(model: str, root: Path, target: Target, with_weights: bool = True) -> str:
+    """`model` with an absolute path, downloaded if need be: workers need no network and no token."""
+    if model in LAYERS:
+        if target.tp > 1 or target.ep > 1:
+            raise FlatstepError(f"{model} runs on one rank, or under fsdp and dp, and not on {target}.")
+        return model
+    if model in PRESETS:
+        config = PRESETS[model].config
+        _require_divisible(model, target.tp, config.heads, config.kv_heads)
+        if target.ep > 1 and (config.experts % target.ep or not config.experts):
+            raise FlatstepError(f"ep{target.ep} needs a multiple of {target.ep} experts; {model} has {config.experts}.")
+        return model
+    if model.startswith(HF):
+        path = _locate_hf(model.removeprefix(HF), root, with_weights)
+        config_file = path if path.is_file() else path / "config.json"
+        try:
+            sizes = json.loads(config_file.read_text("utf-8-sig"))
+        except (OSError, ValueError) as error:
+            raise FlatstepError(f"Cannot read the config of {model}: {error}") from None
+        _require_divisible(model, target.tp, sizes.get("num_attention_heads"), sizes.get("num_key_value_heads"))
+        return f"{HF}{path}"
+    file, function = _split_file_spec(model)
+    path = (root / Path(file).expanduser()).resolve()
+    if not path.is_file():
+        raise FlatstepError(f"Model {model}: there is no file {path}.")
+    return f"{path}:{function}"
+
+
+def _split_file_spec(model: str) -> tuple[str, str]:
+    file, _, function = model.rpartition(":")
+    if file.endswith(".py") and function.isidentifier():
+        return file, function
+    if model.endswith(".py"):
+        raise FlatstepError(f"Name the function that returns the Workload too, as in {model}:build.")
+    raise FlatstepError(
+        f"Unknown model {model!r}.{did_you_mean(model, DEFAULTS)} "
+        f"Give a preset ({', '.join(DEFAULTS)}), hf:ID_OR_FOLDER or file.py:function."
+    )
+
+
+def _from_root(path: Path, root: Path) -> str:
+    """Relative within the root's repository, so that a clone uses its own copy."""
+    path, top = path.resolve(), next((each for each in (root, *root.parents) if (each / ".git").exists()), root)
+    return os.path.relpath(path, root) if path.is_relative_to(top) else str(path)
+
+
+def _require_divisible(model: str, tp: int, heads: int | None, kv_heads: int | None) -> None:
+    for count, kind in ((heads, "attention heads"), (kv_heads, "key/value heads")):
+        if count and count % tp:
+            raise FlatstepError(f"tp{tp} does not divide the {count} {kind} of {model}.")
+
+
+def _locate_hf(name: str, root: Path, with_weights: bool) -> Path:
+    if not name:
+        raise FlatstepError("Give a hub id or a folder after hf:, as in hf:openai-community/gpt2.")
+    if importlib.util.find_spec("transformers") is None:
+        raise FlatstepError("hf: models need transformers. Install flatstep with its extra: '.[hf]'.")
+    if (path := (root / Path(name).expanduser()).resolve()).exists():
+        return path
+    from huggingface_hub import snapshot_download
+
+    try:
+        folder = Path(snapshot_download(name, allow_patterns=_HF_FILES if with_weights else _HF_FILES[:1]))
+    except Exception as error:  # the hub client raises its own, httpx's and the system's errors
+        reason = str(error).strip().splitlines()[0]
+        raise FlatstepError(f"Unknown model {HF}{name}: no such folder, and the hub says: {reason}") from None
+    if with_weights and not any(folder.glob("*.safetensors")):
+        raise FlatstepError(f"{HF}{name} has no safetensors weights. Download it and name the folder.")
+    return folder

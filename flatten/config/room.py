@@ -1,0 +1,38 @@
+"""Say early that a workload cannot fit."""
+
+import contextlib
+from pathlib import Path
+
+import psutil
+
+from flatten.config.target import Target
+from flatten.errors import FlatstepError
+
+COPIES = 3
+"""Of a rank's weights: themselves, their gradients, and the copy from which each check draws new ones."""
+
+
+def size_text(count: float) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+
+
+def free_host_bytes() -> int:
+    """What the machine has free, or the container if that has less."""
+    free: int = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError, KeyError):  # no cgroup, or a limit of "max"
+        group = Path("/sys/fs/cgroup")
+        used = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())["anon"]
+        free = min(free, int((group / "memory.max").read_text()) - int(used))
+    return free
+
+
+def require_room(target: Target, rank_bytes: int, free_bytes: int, what: str = "weights, gradients and checks") -> None:
+    """`free_bytes` is one GPU's, or the host's, which all the ranks of a CPU target share."""
+    on_cpu = target.device_type == "cpu"
+    needed = rank_bytes * (target.world_size if on_cpu else 1)
+    if needed > free_bytes:
+        raise FlatstepError(
+            f"The workload cannot fit on {target}: {what} need about {size_text(needed)}"
+            f"{'' if on_cpu else ' a GPU'}, and {size_text(free_bytes)} is free. "
+            "`python -m flatten --dry-run` traces it without allocating, and estimates its peak memory."
+        )

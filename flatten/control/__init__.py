@@ -1,0 +1,1 @@
+"""The controller's part in flattening: it starts the workers, proves their trace, and commits it. No torch here."""

@@ -1,0 +1,90 @@
+"""Flatten a workload and commit its baseline, without ever losing optimized files."""
+
+import itertools
+from dataclasses import replace
+from pathlib import Path
+
+from flatten.config.settings import settings_text
+from flatten.control.proof import proven_files
+from flatten.control.session import Session
+from flatten.errors import FlatstepError
+from flatten.kit import kit_files
+from flatten.store.manifest import Manifest
+from flatten.store.rank_files import RankFiles, constants_name, manifest_name, rank_file_name
+
+
+def ensure_baseline(session: Session) -> None:
+    """Flatten, unless the optimized files are there and were traced with these settings."""
+    stored = session.stored
+    if not _has_files(session, stored.optimized) or _changed_settings(session):
+        flatten(session)
+    elif not session.repository.has_commits:  # the files were copied here, and a worktree needs a commit
+        paths = [stored.settings_file, *_own_files(session, stored.flattened), *_own_files(session, stored.optimized)]
+        session.repository.commit({path: path.read_bytes() for path in paths if path.exists()}, f"Add {stored}")
+
+
+def flatten(session: Session, *, restart: bool = False) -> str:
+    """Write and commit the baseline, and return the commit. Nothing is written unless it equals eager.
+
+    Optimized files are kept. With `restart` they move to `superseded/` and the baseline takes their place.
+    """
+    stored = session.stored
+    keep = has_own_work(session)
+    if keep and not restart and (changes := _changed_settings(session)):
+        raise FlatstepError(
+            f"The optimized files of {stored} were made with other settings ({'; '.join(changes)}). "
+            "Give the new settings a --name of their own, or move the old files to superseded/ by passing the "
+            f"settings to: {stored.flatten_command('--restart')}"
+        )
+    files = _keep_measured_peak(session, *proven_files(session))
+    text = settings_text(stored.settings, stored.settings_file)
+    contents: dict[Path, bytes | None] = {stored.settings_file: text.encode()}
+    replaced = [stored.flattened] if keep and not restart else [stored.flattened, stored.optimized]
+    for folder in replaced:
+        contents |= {folder / constants_name(stored.name): None, **files.contents(folder)}
+    if keep and restart:
+        attic = _unused(stored.folder / "superseded" / stored.name)
+        contents |= {attic / path.name: path.read_bytes() for path in _own_files(session, stored.optimized)}
+        session.say(f"Moved the earlier optimized files to {attic}")
+    elif keep:
+        session.say("Kept the optimized files as they are")
+    return session.repository.commit(contents, f"Flatten {stored}")
+
+
+def _keep_measured_peak(session: Session, files: RankFiles, manifest: Manifest) -> RankFiles:
+    """Where nothing else has changed, keep the stored peak, so that MFU figures stay comparable."""
+    path = session.stored.flattened / manifest_name(files.name)
+    try:
+        earlier = Manifest.read(path)
+    except FlatstepError:
+        return files
+    if earlier != manifest.model_copy(update={"measured_peak_tflops": earlier.measured_peak_tflops}):
+        return files
+    return replace(files, support=files.support | {path.name: path.read_bytes()})
+
+
+def _own_files(session: Session, folder: Path) -> list[Path]:
+    name = session.stored.name
+    names = [rank_file_name(name, rank) for rank in range(session.stored.target.world_size)]
+    names += [manifest_name(name), *kit_files(name), constants_name(name)]
+    return [folder / file for file in names if (folder / file).exists()]
+
+
+def _has_files(session: Session, folder: Path) -> bool:
+    return any(path.name not in kit_files(session.stored.name) for path in _own_files(session, folder))
+
+
+def has_own_work(session: Session) -> bool:
+    """Whether the optimized files are anything but a copy of the baseline."""
+    baseline = {path.name: path.read_bytes() for path in _own_files(session, session.stored.flattened)}
+    optimized = _own_files(session, session.stored.optimized)
+    return any(baseline.get(path.name) != path.read_bytes() for path in optimized)
+
+
+def _changed_settings(session: Session) -> list[str]:
+    return session.manifest(session.stored.optimized).settings.differences(session.stored.settings)
+
+
+def _unused(stem: Path) -> Path:
+    paths = (stem.with_name(f"{stem.name}_{number}") for number in itertools.count(1))
+    return next(path for path in paths if not path.exists())

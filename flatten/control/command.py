@@ -1,0 +1,50 @@
+"""`python -m flatten`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from flatten.control import command_line as flags
+from flatten.store.stored import StoredWorkload
+
+
+@flags.grouped(workload=flags.WORKLOAD)
+def flatten_command(
+    target: flags.TargetFlag,
+    workload: dict[str, Any],
+    root: flags.RootFlag = Path(),
+    restart: bool = typer.Option(False, "--restart", help="Move the optimized files to superseded/ and begin anew."),
+    dry_run: bool = typer.Option(False, "--dry-run", help="Trace with no weights, and report size and memory."),
+    as_json: flags.JsonFlag = False,
+) -> None:
+    """Trace a workload into one file per rank, check it against eager, and commit it."""
+    from flatten.control.baseline import flatten
+    from flatten.control.session import Session
+    from flatten.store.rank_files import rank_file_name
+
+    output = flags.Output(as_json)
+    stored = StoredWorkload.select(target, root=root, **workload)
+    if dry_run:
+        from flatten.control import dry_run as dry
+
+        report = dry.dry_run(stored, output.say)
+        output.say(str(report))
+        output.result({"target": str(stored.target), "name": stored.name, **report.fields()})
+        return
+    with Session(stored, output.say) as session:
+        commit = flatten(session, restart=restart)
+    files = [str(stored.flattened / rank_file_name(stored.name, rank)) for rank in range(stored.target.world_size)]
+    output.say(f"The baseline is {files[0]}, in commit {commit[:8]}")
+    output.result({"target": str(stored.target), "name": stored.name, "files": files, "commit": commit})
+
+
+def worker_command(
+    rdzv_endpoint: Annotated[str, typer.Option(help=flags.ENDPOINT_HELP)],
+    root: Annotated[Path, typer.Option(help="Where a relative path to a model's weights starts.")] = Path(),
+) -> None:
+    """Lend this machine to a command that was started with --nnodes. Both need the same FLATSTEP_SECRET."""
+    from flatten.config.machines import Nodes
+    from flatten.workers.lender import Node
+
+    Node(Nodes().updated(rdzv_endpoint=rdzv_endpoint), root.resolve(), flags.Output(as_json=False).say).serve()

@@ -1,0 +1,127 @@
+"""A workload with workers at hand, on hardware that has been checked. Nothing is stored."""
+
+import os
+import secrets
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, Self
+
+from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt
+
+from flatten.config.machines import read_secret
+from flatten.config.model_names import HF, locate_model
+from flatten.config.redaction import redact
+from flatten.control.shipping import model_by_node
+from flatten.store.stored import StoredWorkload
+from flatten.workers.hardware import require_hardware
+from flatten.workers.pool import Pool
+from flatten.workers.team import Team, TeamFailure
+from flatten.workers.torchrun import nccl_log
+
+Say = Callable[[str], None]
+
+PRELOADS = ("torch._dynamo", "flatten.jobs.tracer")
+HF_PRELOADS = ("transformers.modeling_utils", "transformers.models.auto.modeling_auto", "flatten.models.hf")
+
+_STARTS = 3
+_START_TIMEOUT_S = 1800.0  # building a workload may read a large checkpoint
+
+
+def new_seed() -> int:
+    """Drawn from the system, so that no candidate can have been written for it."""
+    return secrets.randbits(48)
+
+
+def new_pool(stored: StoredWorkload, preloads: tuple[str, ...], say: Say) -> Pool:
+    """Its workers import `preloads` before they fork."""
+    preloads += PRELOADS + (HF_PRELOADS if stored.settings.model.startswith(HF) else ())
+    return Pool(stored.target, stored.settings.threads, preloads, stored.nodes, say)
+
+
+def _may_pass(error: BaseException) -> bool:
+    return isinstance(error, TeamFailure) and error.kind != "over_memory" and error.cause not in ("refusal", "code")
+
+
+class Launcher:
+    def __init__(
+        self, stored: StoredWorkload, say: Say, preloads: tuple[str, ...] = (), *, pool: Pool | None = None
+    ) -> None:
+        """A `pool` that is given outlives this."""
+        self.stored, self.say = stored, say
+        self._model = locate_model(stored.settings.model, stored.root, stored.target)
+        require_hardware(stored.target, stored.nodes.ranks_each(stored.target))
+        if stored.nodes.nnodes > 1:
+            read_secret()  # for its refusal
+        self._digest_key = new_seed()
+        with ExitStack() as stack:
+            self._open(stack)
+            self.pool = pool or stack.enter_context(new_pool(stored, preloads, say))
+            self._by_node = {"model": model_by_node(self._model, stored, self.pool)}
+            self._resources: ExitStack | None = stack.pop_all()
+
+    def close(self) -> None:
+        resources, self._resources = self._resources, None
+        if resources:
+            resources.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def is_closed(self) -> bool:
+        return self._resources is None
+
+    def start(
+        self,
+        job: str,
+        on_fork: Callable[[Team], None] = lambda _: None,
+        blocking_launches: bool = False,
+        **arguments: Any,
+    ) -> Team:
+        """Fork a team and build `job`, a subclass of `flatten.jobs.rank.Job` given as `module:Class`, on each rank.
+
+        A start that hangs, dies, or fails in the GPU or the network is tried again. No candidate has run by then.
+        """
+        arguments |= {"job": job, "target": str(self.stored.target), "settings": self.stored.settings.model_dump()}
+        for attempt in Retrying(
+            retry=retry_if_exception(_may_pass),
+            stop=stop_after_attempt(_STARTS),
+            before_sleep=self._announce_retry,
+            reraise=True,
+        ):
+            with attempt:
+                if not self.pool.is_warm:
+                    self._announce_launch()
+                team = self.pool.fork(blocking_launches)
+                on_fork(team)
+                team.call("start", _START_TIMEOUT_S, by_node=self._by_node, **arguments)
+        return team
+
+    def start_rank(self, job: str = "flatten.jobs.rank:Rank", **arguments: Any) -> Team:
+        """Start a subclass of `Rank`. The digests of all teams started here can be compared."""
+        return self.start(job, key=self._digest_key, **arguments)
+
+    def measured_peak_tflops(self, team: Team, dtype: str) -> float:
+        """It takes seconds and does not depend on the workload, so a pool's ranks measure it once."""
+        peaks = self.pool.measured_peaks
+        if dtype not in peaks:
+            peaks[dtype] = team.call("measure_peak_tflops", dtype=dtype)[0]
+        return peaks[dtype]
+
+    def _announce_launch(self) -> None:
+        target = self.stored.target
+        self.say(f"Starting torchrun with {target.world_size} rank{'s' * (target.world_size > 1)}")
+        if target.one_card:
+            self.say("This is a test with all ranks on one card: the bits count, the times do not, and there is no MFU")
+        if target.device_type == "cuda" and (log := nccl_log(os.environ)):
+            self.say(f"NCCL_DEBUG writes to {log}")
+
+    def _announce_retry(self, state: RetryCallState) -> None:
+        assert state.outcome
+        self.say(f"The workers did not start, so they are started again. {redact(str(state.outcome.exception()))}")
+
+    def _open(self, stack: ExitStack) -> None:
+        """For subclasses, before any worker starts."""

@@ -1,0 +1,47 @@
+"""A workload opened for work on its files: its lock held, and its repository and its workers at hand."""
+
+from contextlib import AbstractContextManager, ExitStack
+from pathlib import Path
+
+from flatten.config.presets import PRESETS
+from flatten.config.room import COPIES, free_host_bytes, require_room
+from flatten.control.launcher import Launcher, Say
+from flatten.store.manifest import Manifest
+from flatten.store.rank_files import RankFiles, manifest_name
+from flatten.store.repository import Repository
+from flatten.store.stored import StoredWorkload
+from flatten.workers.pool import Pool
+
+
+class Session(Launcher):
+    def __init__(
+        self,
+        stored: StoredWorkload,
+        say: Say,
+        preloads: tuple[str, ...] = (),
+        *,
+        own_repository: bool = False,
+        pool: Pool | None = None,
+    ) -> None:
+        self._own_repository = own_repository
+        super().__init__(stored, say, preloads, pool=pool)
+
+    def staged(self, files: RankFiles) -> AbstractContextManager[Path]:
+        """A private folder that holds `files`, for workers to load."""
+        return self.pool.shared({str(path): data for path, data in files.contents(Path()).items()})
+
+    def read(self, folder: Path) -> RankFiles:
+        return RankFiles.read(folder, self.stored.name, self.stored.target.world_size)
+
+    def manifest(self, folder: Path) -> Manifest:
+        return Manifest.read(folder / manifest_name(self.stored.name))
+
+    def _open(self, stack: ExitStack) -> None:
+        target, settings = self.stored.target, self.stored.settings
+        if self._model in PRESETS and target.device_type == "cpu":  # the workers would say so too, but later
+            itemsize = 2 if settings.dtype == "bfloat16" and not settings.mixed_precision else 4
+            rank_bytes = PRESETS[self._model].config.parameters * itemsize // (target.tp * max(target.fsdp, target.ep))
+            require_room(target, COPIES * rank_bytes, free_host_bytes() * self.stored.nodes.nnodes)
+        self.repository = Repository(self.stored.root, self.say, self._own_repository)
+        self.repository.require_ready(self.say)
+        stack.enter_context(self.repository.lock(self.stored))

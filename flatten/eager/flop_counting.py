@@ -1,0 +1,47 @@
+"""FLOPs from the ops that run, for models that do not state theirs."""
+
+import math
+from collections import Counter
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+
+def op_flops(func: Any, args: Any, kwargs: Any, result: Any) -> Counter[torch.dtype]:
+    name = func.overloadpacket.__name__
+    if name.startswith("_scaled_dot_product"):
+        # By the convention of `flatten.models.flops`: backward is twice forward, with no discount for a mask.
+        is_backward = name.endswith("backward")
+        query, key, value = args[is_backward : is_backward + 3]
+        pairs = math.prod(query.shape[:-1]) * key.shape[-2]
+        return Counter({query.dtype: (4 if is_backward else 2) * pairs * (query.shape[-1] + value.shape[-1])})
+    if name in ("_grouped_mm", "_scaled_grouped_mm", "_scaled_mm"):
+        # MFU of fp8 is given against the bf16 peak, so that recipes compare.
+        dtype, flops = (
+            args[0].dtype if name == "_grouped_mm" else torch.bfloat16,
+            2 * args[0].numel() * args[1].shape[-1],
+        )
+    elif func.overloadpacket in flop_registry:
+        dtype, flops = args[0].dtype, flop_registry[func.overloadpacket](*args, **kwargs, out_val=result)
+    else:
+        return Counter()
+    return Counter({dtype: flops if isinstance(flops, int) else 0})
+
+
+class FlopCounter(TorchDispatchMode):
+    """Of one rank, without what checkpointing computes again."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.by_dtype: Counter[torch.dtype] = Counter()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(issubclass(kind, DTensor) for kind in types):
+            return NotImplemented  # it comes back as ops on this rank's part
+        result = func(*args, **(kwargs or {}))
+        if not (torch._C._current_autograd_node() and torch.is_grad_enabled()):
+            self.by_dtype.update(op_flops(func, args, kwargs or {}, result))
+        return result

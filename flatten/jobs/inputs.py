@@ -1,0 +1,85 @@
+"""New weights, a new batch and a new loss scale for every call, all from one seed."""
+
+import random
+from typing import Any
+
+import numpy
+import torch
+
+from flatten.config.stresses import SCALES
+from flatten.eager import batches, sharding
+from flatten.eager.mesh import Mesh
+from flatten.eager.workload import Workload
+
+_NOISE = 0.05  # of a tensor's root mean square
+_RMS_OF_ZEROS = 0.02  # so that biases and adapters that start at zero move too
+
+
+class Inputs:
+    """Ranks share what they share in training: tp peers a batch, and replicas their weights."""
+
+    def __init__(self, workload: Workload, mesh: Mesh) -> None:
+        self._workload, self._mesh = workload, mesh
+        model = workload.model
+        self._params = dict(model.named_parameters())
+        self._persistent = set(model.state_dict())
+        tensors = {**self._params, **dict(model.named_buffers())}
+        self._base = {name: sharding.local(tensor).detach().clone() for name, tensor in tensors.items()}
+        self._seeds = {name: sharding.shard_seed(name, tensor) for name, tensor in tensors.items()}
+        self._amplitudes = {
+            name: _NOISE * (float(base.float().square().mean().sqrt()) or _RMS_OF_ZEROS)
+            for name, base in self._base.items()
+            if name in self._params and base.is_floating_point()
+        }
+        self._generator = torch.Generator(mesh.device)
+
+    @property
+    def own_bytes(self) -> int:
+        """The memory that is held here and that training would not need."""
+        return sum(base.nbytes for base in self._base.values())
+
+    def draw(self, seed: int, probe: str = "ordinary", keep_buffers: bool = False) -> tuple[Any, float]:
+        """Set the model's weights, buffers and random state, and return a batch and a loss scale."""
+        chance = random.Random(seed)
+        spoilt = chance.choice(list(self._amplitudes)) if probe == "nonfinite" else None
+        for name, param in self._params.items():
+            param.grad = None
+            if probe == "moved":
+                sharding.local(param).data = sharding.local(param).data.clone()
+            # Through .data, as a fused optimizer writes: neither address nor version counter tells.
+            weight = sharding.local(param).data
+            if name in self._amplitudes and weight.numel():
+                self._perturb(name, weight, seed)
+                if probe in SCALES:
+                    weight.mul_(float(SCALES[probe]))
+                if name == spoilt:
+                    weight[(0,) * weight.dim()] = float("inf")
+                    weight[(-1,) * weight.dim()] = float("nan")
+        for name, buffer in [] if keep_buffers else self._workload.model.named_buffers():
+            buffer.data.copy_(self._base[name])
+            if name in self._persistent and buffer.is_floating_point():
+                buffer.data.mul_(chance.uniform(1 - _NOISE, 1 + _NOISE))  # zeros and signs stay
+        loss_scale = chance.choice([1.0, chance.uniform(0.1, 2)])
+        return draw_batch(self._workload, self._mesh, seed), loss_scale
+
+    def _perturb(self, name: str, weight: torch.Tensor, seed: int) -> None:
+        """Add an outer product of noise. It moves every element, at the speed of a copy."""
+        self._generator.manual_seed(seed ^ self._seeds[name])
+        rows, columns = (
+            weight.new_empty(shape).normal_(generator=self._generator)
+            for shape in ((*weight.shape[:-1], 1)[: weight.dim()], weight.shape[-1:])
+        )
+        torch.addcmul(self._base[name], rows, columns, value=self._amplitudes[name], out=weight)
+
+
+def draw_batch(workload: Workload, mesh: Mesh, seed: int) -> Any:
+    """This data-parallel rank's batch, on the device. Also seeds the generators that dropout uses."""
+    seed += 2 * mesh.data_rank
+    random.seed(seed)  # a batch function may well use these two
+    numpy.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed + 1)
+    if mesh.device.type == "cuda":
+        torch.cuda.manual_seed(seed + 1)
+    batch = workload.batch(torch.Generator().manual_seed(seed))
+    # A copy, because a workload may hand out the same tensor twice and a step may write to it.
+    return batches.map_tensors(lambda tensor: tensor.to(mesh.device, copy=True), batch)

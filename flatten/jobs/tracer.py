@@ -1,0 +1,175 @@
+"""The worker job that traces a workload's loss and gradients with `make_fx`."""
+
+import contextlib
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.utils.stateless import _reparametrize_module
+from torch.utils.checkpoint import CheckpointFunction, _CheckpointFrame
+
+from flatten.config.room import COPIES, free_host_bytes, require_room
+from flatten.eager import batches, parallel, sharding, torch_versions
+from flatten.eager.materialize import materialize
+from flatten.eager.source_lines import current_line
+from flatten.errors import FlatstepError
+from flatten.ir.layout import Layout
+from flatten.ir.trace import Mode, Packing, Trace
+from flatten.jobs.inputs import draw_batch
+from flatten.jobs.rank import Job
+from flatten.tracing import rebinding, rng
+from flatten.tracing.export import Exporter
+from flatten.tracing.recorder import Recorder
+from flatten.tracing.scaffolding import drop_scaffolding
+from flatten.tracing.stand_ins import StandIns
+
+
+class Tracer(Job):
+    """Traces the model under tp, ep and checkpointing. `fully_shard`'s hooks do not trace, so the step is
+    traced on gathered weights, and the folder puts the gathers and reductions around each block."""
+
+    def modes(self) -> list[Mode]:
+        """Those to try, in order. Real weights come last for a model that has not allocated any."""
+        return ["weightless", "symbolic", "real"] if self._is_on_meta() else ["real", "symbolic"]
+
+    def trace(self, mode: Mode, constants_file: str | None = None, seed: int = 0) -> dict[str, Any]:
+        model = self.workload.model
+        if not any(param.requires_grad for param in model.parameters()):
+            raise FlatstepError("The model has no parameter that requires a gradient.")
+        if mode == "real" and self._is_on_meta():
+            needed = COPIES * sum(sharding.local(param).nbytes for param in model.parameters())
+            require_room(self.mesh.target, needed, self.free_bytes(), "the whole weights that a real trace takes")
+            materialize(self.workload, self.mesh.device)
+        self._batch = draw_batch(self.workload, self.mesh, seed)
+        if not batches.tensors(self._batch):
+            raise FlatstepError("The batch has no tensors. Give them alone, or in tuples, lists and dicts.")
+        stand_ins = StandIns(mode, self.mesh.device)
+        params = {
+            name: stand_ins.of(sharding.local(param), is_parameter=True, dtype=self._gather_dtype())
+            for name, param in model.named_parameters()
+        }
+        buffers = {name: stand_ins.of(buffer) for name, buffer in model.named_buffers()}
+        batch = {name: stand_ins.of(tensor) for name, tensor in batches.tensors(self._batch).items()}
+        blocks, experts = self.workload.named_blocks(), parallel.expert_modules(self.workload, self.mesh)
+        self._recorder = Recorder(blocks, [*blocks.values(), *experts.values()] if self.mesh.dense else [])
+        module = make_fx(
+            lambda *tensors: self._step(*tensors),
+            tracing_mode="fake" if mode == "symbolic" else "real",
+            _allow_non_fake_inputs=True,
+            _error_on_data_dependent_ops=False,
+        )(params, buffers, batch)
+
+        placeholders = module.graph.find_nodes(op="placeholder")
+        rebinding.turn_into_copies(module.graph, dict(zip(buffers, placeholders[len(params) :], strict=False)))
+        rng.drop_if_nothing_is_drawn(module.graph)
+        drop_scaffolding(module.graph)
+        exporter = Exporter(module, self.mesh.groups, weights=[*params, *buffers], batch=list(batch))
+        trace = exporter.export(self._recorder.regions)
+        if constants_file and exporter.large_constants and dist.get_rank() == 0:
+            torch.save(exporter.large_constants, Path(constants_file))
+        self._add_packings(trace, params)
+        return trace.model_dump()
+
+    def facts(self) -> dict[str, Any]:
+        """Of the last trace, for the manifest."""
+        model, counted = self.workload.model, self._recorder.flops_by_dtype
+        compute_dtype = counted.most_common(1)[0][0] if counted else self._loss_dtype
+        return {
+            "conditions": self.conditions(),
+            "flops_per_rank": self.workload.flops / self.mesh.target.tp if self.workload.flops else counted.total(),
+            "compute_dtype": str(compute_dtype).removeprefix("torch."),
+            "loss_dtype": str(self._loss_dtype).removeprefix("torch."),
+            "batch": {name: Layout.of(tensor) for name, tensor in batches.tensors(self._batch).items()},
+            "batch_constants": batches.constants(self._batch),
+            "frozen": [name for name, param in model.named_parameters() if not param.requires_grad],
+            "eval_modules": [name for name, module in model.named_modules() if not module.training],
+            "blocks": list(self.workload.named_blocks()),
+        }
+
+    def free_bytes(self) -> int:
+        return torch.cuda.mem_get_info()[0] if self.mesh.device.type == "cuda" else free_host_bytes()
+
+    def _is_on_meta(self) -> bool:
+        return any(param.is_meta for param in self.workload.model.parameters())
+
+    def _gather_dtype(self) -> str | None:
+        """Under mixed precision the step computes on cast copies of the shards."""
+        return self.settings.dtype if self.settings.mixed_precision and self.settings.dtype != "float32" else None
+
+    def _add_packings(self, trace: Trace, params: dict[str, Tensor]) -> None:
+        if self.mesh.dense is None:
+            return
+        target, cast = self.mesh.target, self._gather_dtype()
+        alike: dict[str, Any] = {"cast": cast, "collectives": torch_versions.collective_names()}
+        dense = Packing(shards=target.fsdp, replicas=target.mesh.get("dp", 1), **alike)
+        shards, replicas = (target.expert_mesh.get(axis, 1) for axis in ("efsdp", "edp"))
+        sparse = Packing(shards=shards, replicas=replicas, experts=True, divisor=target.data_ranks, **alike)
+        experts = parallel.expert_modules(self.workload, self.mesh)
+        for prefix, names in parallel.units(self.workload, self.mesh).items():
+            packing = sparse if prefix[:-1] in experts else dense
+            packing.units[prefix] = {name: str(tuple(params[name].shape)) for name in names}
+            dtypes = {self._gradient_dtypes[name] for name in names if name in self._gradient_dtypes}
+            packing.has_mixed_gradients |= cast is not None and len(dtypes) > 1
+        trace.packings = [packing for packing in (dense, sparse) if packing.units]
+
+    def _step(self, params: dict[str, Tensor], buffers: dict[str, Tensor], batch: dict[str, Tensor]) -> Tensor:
+        model, recorder = self.workload.model, self._recorder
+        torch.set_autocast_cache_enabled(True)  # make_fx turns it off, which sums gradients otherwise
+        tensors = iter(batch.values())
+        traced_batch = batches.map_tensors(lambda _: next(tensors), self._batch)
+        leaves = {
+            name: sharding.like(param, params[name]).requires_grad_(param.requires_grad)
+            for name, param in model.named_parameters()
+        }
+        trainable = {name: leaf for name, leaf in leaves.items() if leaf.requires_grad}
+        for leaf in trainable.values() if self._gather_dtype() else ():
+            parallel.keep_gradient_unrounded(leaf)
+        self._gradient_dtypes: dict[str, torch.dtype] = {}
+        self._storages: set[Any] = set()
+        with contextlib.ExitStack() as stack:
+            # The swap lasts through backward, where checkpointing reads the module's weights again.
+            stack.enter_context(_reparametrize_module(model, leaves | buffers, tie_weights=True))
+            stack.enter_context(torch_versions.checkpointing_as_in_eager())
+            stack.enter_context(torch_versions.shape_propagation_untraced())
+            stack.enter_context(torch_versions.broadcasting_of_unknown_sizes())
+            stack.enter_context(mock.patch.object(CheckpointFunction, "apply", _refuse_reentrant))
+            # It cannot tell that a recomputed size which depends on the data is the same. Eager still checks.
+            stack.enter_context(mock.patch.object(_CheckpointFrame, "check_recomputed_tensors_match", lambda *_: None))
+            stack.enter_context(rng.recording_random_state())
+            stack.enter_context(rebinding.marking_assignments(model, recorder))
+            stack.enter_context(recorder.recording())
+            for name, leaf in trainable.items():
+                stack.enter_context(leaf.register_hook(partial(self._finish_gradient, name, leaf)))
+            loss = self.workload.loss(model, traced_batch)
+            if not isinstance(loss, Tensor) or sharding.is_sharded(loss) or loss.numel() != 1 or not loss.requires_grad:
+                raise FlatstepError("The loss must be a plain scalar tensor that depends on the parameters.")
+            self._loss_dtype = loss.dtype
+            result = loss.detach()
+            recorder.backward = True
+            grad_loss = recorder.mark(result.new_ones(()), seed=True)
+            self._storages.add(grad_loss.untyped_storage())
+            seed = grad_loss.view(loss.shape) if loss.dim() else grad_loss
+            torch.autograd.grad(loss, list(trainable.values()), seed, allow_unused=True)
+        return result
+
+    def _finish_gradient(self, name: str, leaf: Tensor, grad: Tensor | None) -> None:
+        """Do what autograd does before it stores `.grad`: the parameter's strides, in memory of its own."""
+        if grad is None:
+            return
+        if grad.layout != torch.strided:
+            raise FlatstepError(f"{name} has a sparse gradient, and only dense ones can be flattened.")
+        part, weight = sharding.local_grad(leaf, grad), sharding.local(leaf)
+        self._gradient_dtypes[name], layout = part.dtype, Layout.of(part)
+        if part.untyped_storage() in self._storages or str(layout) != str(layout._replace(strides=weight.stride())):
+            part = part.new_empty_strided(weight.shape, weight.stride()).copy_(part)
+        self._storages.add(part.untyped_storage())
+        self._recorder.mark(part, gradient=name)
+
+
+def _refuse_reentrant(*_: Any) -> None:
+    raise FlatstepError(f"{current_line()} checkpoints with use_reentrant=True, which does not trace. Pass False.")

@@ -1,0 +1,1 @@
+"""What a training script loads: a rank file, bound to its model."""

@@ -1,0 +1,175 @@
+"""A rank file's `step`, bound to a model: it stands for forward and backward."""
+
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from flatten.eager import batches, sharding
+from flatten.eager.workload import tied_parameters
+from flatten.errors import FlatstepError
+from flatten.ir.layout import Layout
+from flatten.store.manifest import Manifest
+
+
+def import_rank_file(path: Path, code: bytes) -> ModuleType:
+    """Run `code` as a new module. Not through importlib, whose cache can serve an earlier edit."""
+    module = ModuleType(f"flatstep_rank_file_{abs(hash((path, code)))}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module  # dataclasses and Triton look their module up there
+    exec(compile(code, path, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+class OtherBatch(FlatstepError):
+    """The batch has the traced tensors' names, and is otherwise not as it was traced."""
+
+
+class _Slot:
+    """Where a module keeps one parameter or buffer. What is there may be replaced between calls."""
+
+    def __init__(self, model: nn.Module, name: str) -> None:
+        owner, _, self.key = name.rpartition(".")
+        module = model.get_submodule(owner)
+        self.name = name
+        self.table = getattr(module, "_parameters" if self.key in module._parameters else "_buffers")
+        tensor = self.table[self.key]
+        self.is_sharded, self._requires_grad = sharding.is_sharded(tensor), tensor.requires_grad
+        self._layout = Layout.of(sharding.local(tensor))
+        self._device, self._address = tensor.device, -1
+
+    def read(self) -> Tensor:
+        """This rank's part, outside autograd. The alias is made anew only when the memory has moved."""
+        tensor = self.table[self.key]
+        part = sharding.local(tensor) if self.is_sharded else tensor
+        if part.data_ptr() != self._address or part.stride() != self._layout.strides:
+            if str(Layout.of(part)) != str(self._layout) or part.device != self._device:
+                raise FlatstepError(
+                    f"{self.name} was {self._layout} on {self._device} when the step was loaded, "
+                    f"and is {Layout.of(part)} on {part.device} now."
+                )
+            self._address, self._alias = part.data_ptr(), part.data.as_strided(*self._layout[1:])
+        if tensor.requires_grad is not self._requires_grad:
+            raise FlatstepError(f"requires_grad of {self.name} has changed since the step was loaded.")
+        alias: Tensor = self._alias
+        return alias
+
+
+class FlatStep:
+    """Reads the model's live parameters and buffers, and accumulates into `.grad`. The gate times this."""
+
+    def __init__(
+        self, step: Callable[..., Any], manifest: Manifest, model: nn.Module, groups: Mapping[str, Any]
+    ) -> None:
+        self._step, self.manifest, self.model, self._groups = step, manifest, model, dict(groups)
+        self._loss_dtype = getattr(torch, manifest.loss_dtype)
+        layouts = {name: (getattr(torch, dtype), *rest, False) for name, (dtype, *rest) in manifest.batch.items()}
+        self._plain_batch = None if manifest.batch_constants else layouts
+        # Walking the modules on each call would take as long as a small model's layer.
+        tensors = [*model.named_parameters(), *model.named_buffers()]
+        self._slots = {name: _Slot(model, name) for name, _ in tensors}
+        self._ties = [(_Slot(model, alias), self._slots[name]) for alias, name in tied_parameters(model).items()]
+        eval_modules = set(manifest.eval_modules)
+        self._modules = [
+            (name, module, name not in eval_modules, dict(module._modules)) for name, module in model.named_modules()
+        ]
+        self.device = next((param.device for param in model.parameters()), torch.device("cpu"))
+
+    def require_traced_model(self) -> None:
+        manifest = self.manifest
+
+        def describe(layout: Layout, split: str | None, trainable: bool) -> str:
+            # Ranks' shards may differ in size, so of a split tensor the whole is compared.
+            return f"{split or layout}{', trainable' * trainable}"
+
+        trainable = manifest.params.keys() - set(manifest.frozen)
+        layouts = (manifest.params | manifest.buffers).items()
+        traced = {name: describe(layout, manifest.splits.get(name), name in trainable) for name, layout in layouts}
+        tensors = [*self.model.named_parameters(), *self.model.named_buffers()]
+        given = {name: describe(Layout.of(x), sharding.describe_split(x), x.requires_grad) for name, x in tensors}
+        for name in traced | given:
+            if traced.get(name) != given.get(name):
+                what = "model, or the mesh," if manifest.splits else "model"
+                raise FlatstepError(
+                    f"This is not the {what} that was flattened: {name} is {given.get(name, 'missing')} "
+                    f"here and {traced.get(name, 'missing')} there."
+                )
+        if (self.device.type == "cpu") != manifest.target.startswith("cpu"):
+            raise FlatstepError(f"The model is on {self.device}, and the target is {manifest.target}.")
+        if self.device.type == "cuda" and self.device.index != torch.cuda.current_device():
+            raise FlatstepError(
+                f"Rank files use the current GPU. Call torch.cuda.set_device({self.device.index}) first."
+            )
+
+    def __call__(self, batch: Any, loss_scale: float | Tensor = 1.0) -> Tensor:
+        """Stands for `(loss * loss_scale).backward()`, and returns the unscaled loss."""
+        loss, grads = self.compute(batch, loss_scale)
+        for name, grad in grads.items():
+            slot = self._slots[name]
+            param = slot.table[slot.key]
+            if param.grad is None:
+                param.grad = sharding.like(param, grad) if slot.is_sharded else grad
+            else:
+                sharding.local(param.grad).add_(grad)
+        return loss
+
+    def compute(self, batch: Any, loss_scale: float | Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """The loss and this rank's gradients. Buffers and the random state advance; `.grad` is left alone."""
+        self._require_usable()
+        return self._run(self._conform(batch), loss_scale)
+
+    def _run(self, batch: dict[str, Tensor], loss_scale: float | Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        weights = {name: slot.read() for name, slot in self._slots.items()}
+        grad_loss = torch.ones((), dtype=self._loss_dtype, device=self.device)
+        if isinstance(loss_scale, Tensor) or loss_scale != 1:
+            grad_loss = (grad_loss * loss_scale).to(self._loss_dtype)
+        match self._step(weights, batch, grad_loss, self._groups):
+            case Tensor() as loss, dict() as grads:
+                return loss, grads
+        raise TypeError("step must return the loss, a tensor, and the gradients, a dict of tensors by name")
+
+    def _require_usable(self) -> None:
+        if torch.is_autocast_enabled(self.device.type):
+            raise FlatstepError("Call the step outside autocast: its casts were fixed when it was flattened.")
+        for name, module, training, children in self._modules:
+            if module.training != training:
+                mode, path = "train" if training else "eval", f"model.{name}".rstrip(".")
+                raise FlatstepError(f"The step was flattened with {path} in {mode} mode. Call {path}.{mode}() first.")
+            if module._modules != children:
+                raise FlatstepError(
+                    f"A submodule of {name or 'the model'} has been replaced since the step was loaded."
+                )
+        for alias, first in self._ties:
+            if alias.table[alias.key] is not first.table[first.key]:
+                raise FlatstepError(f"{alias.name} is no longer tied to {first.name}.")
+
+    def _conform(self, batch: Any) -> dict[str, Tensor]:
+        """The batch's tensors by name, laid out as they were traced."""
+        leaves = batches.leaves(batch)
+        if self._plain_batch == {
+            name: isinstance(x, Tensor) and (x.dtype, x.shape, x.stride(), x.requires_grad)
+            for name, x in leaves.items()
+        }:
+            return leaves
+        traced, given = self.manifest.batch, batches.tensors(batch)
+        if given.keys() != traced.keys() or batches.constants(batch) != self.manifest.batch_constants:
+            wanted = {name: str(layout) for name, layout in traced.items()} | self.manifest.batch_constants
+            found = {name: str(Layout.of(tensor)) for name, tensor in given.items()} | batches.constants(batch)
+            kind = OtherBatch if given.keys() == traced.keys() else FlatstepError
+            raise kind(f"The step was flattened for a batch of {wanted}, not {found}.")
+        for name, tensor in given.items():
+            layout = traced[name]
+            if tensor.requires_grad:
+                raise FlatstepError(f"batch[{name!r}] requires grad, and the step gives gradients to the model alone.")
+            if Layout.of(tensor) == layout:
+                continue
+            # The order in memory can decide the bits of a sum, so only integers are rearranged.
+            dense = Layout.of(tensor.clone())
+            if str(dense) != str(layout) and (tensor.is_floating_point() or dense[:2] != layout[:2]):
+                raise OtherBatch(f"The step was flattened for batch[{name!r}] of {layout}, not {dense}.")
+            given[name] = tensor.new_empty_strided(layout.shape, layout.strides).copy_(tensor)
+        return given

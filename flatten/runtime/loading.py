@@ -1,0 +1,90 @@
+"""Use a target's result from your own program."""
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from flatten.config.model_names import HF, locate_model
+from flatten.eager.materialize import materialize
+from flatten.eager.workload import Workload, hf_loss, under_autocast
+from flatten.errors import FlatstepError
+from flatten.runtime.flat_step import import_rank_file
+from flatten.runtime.training_step import TrainingStep
+from flatten.store.manifest import Manifest
+from flatten.store.rank_files import manifest_name, rank_file_name
+from flatten.store.stored import StoredWorkload
+
+
+def load_step(
+    target: str, model: nn.Module, *, root: str | Path = ".", name: str | None = None, check: bool = True
+) -> TrainingStep:
+    """The target's optimized step, bound to `model`.
+
+    >>> step = load_step("cpu", model)
+    >>> loss = step(batch)  # loss = loss_fn(model, batch); loss.backward()
+
+    With `check`, the first call also runs eagerly, and raises if a bit differs; under another torch or device, so do
+    calls 2, 4, 8 and so on. A batch of another shape runs eagerly. Both take the workload's loss function, for which
+    a workload of your own is built once more.
+    On a target of several ranks, each calls this, with the model sharded as the target has it.
+    """
+    if not (isinstance(target, str) and isinstance(model, nn.Module)):
+        raise TypeError("load_step takes a target, such as 'cpu', and then an nn.Module")
+    stored = StoredWorkload.select(target, root=root, name=name)
+    ranks, found = stored.target.world_size, dist.get_world_size() if dist.is_initialized() else 1
+    if ranks not in (1, found):
+        raise FlatstepError(
+            f"Target {stored.target} has {ranks} ranks, and this program has {found}. Start it under torchrun, "
+            "and call init_process_group and shard the model before load_step."
+        )
+    file = stored.optimized / rank_file_name(stored.name, dist.get_rank() if ranks > 1 else 0)
+    if not file.exists():
+        raise FlatstepError(f"There is no {file}. Make it with: {stored.flatten_command()}")
+    manifest = Manifest.read(stored.optimized / manifest_name(stored.name))
+    function = import_rank_file(file, file.read_bytes()).step
+    return TrainingStep(function, manifest, model, partial(_loss, replace(stored, settings=manifest.settings)), check)
+
+
+def load_workload(target: str, *, root: str | Path = ".", name: str | None = None) -> Workload:
+    """The target's workload on the CPU, whole and unwrapped: its model, `batch` and `loss`."""
+    stored = StoredWorkload.select(target, root=root, name=name)
+    workload = _build(stored)
+    with _keeping_random_state():
+        materialize(workload, torch.device("cpu"))
+    return workload
+
+
+def _loss(stored: StoredWorkload) -> Callable[[Any, Any], torch.Tensor]:
+    settings = stored.settings
+    if settings.model.startswith(HF):  # known without building the model
+        return under_autocast(hf_loss) if settings.autocast else hf_loss
+    return _build(stored).loss
+
+
+def _build(stored: StoredWorkload) -> Workload:
+    from flatten.models.build import build_workload
+
+    with _keeping_random_state():
+        return build_workload(
+            locate_model(stored.settings.model, stored.root, stored.target), stored.settings, stored.target
+        )
+
+
+@contextmanager
+def _keeping_random_state() -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), numpy.random.get_state()
+    try:
+        with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_available() else []):
+            yield
+    finally:
+        random.setstate(python_state)
+        numpy.random.set_state(numpy_state)

@@ -1,0 +1,1 @@
+"""What lies under `targets/`, and the git repository that keeps it. No torch here."""

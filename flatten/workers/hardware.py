@@ -1,0 +1,77 @@
+"""Refuse a target on any hardware but the one that its label names."""
+
+import json
+import re
+import subprocess
+import sys
+from collections import Counter
+from dataclasses import replace
+from typing import NamedTuple
+
+from flatten.config.target import Target
+from flatten.errors import FlatstepError
+
+# torch is asked, because it alone knows what it can use; in a process of its own, to keep it out of ours.
+_PROBE = """
+import json, torch
+cards = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
+def architecture(card):
+    return card.gcnArchName.split(":")[0] if torch.version.hip else f"sm{card.major}{card.minor}"
+print(json.dumps([torch.__version__, [[card.name, architecture(card)] for card in cards]]))
+"""
+
+
+class Card(NamedTuple):
+    name: str
+    architecture: str
+
+    def has_label(self, label: str) -> bool:
+        model, architecture = label.split("-")
+        words = name_words(self.name)
+        spellings = {*words, *map(str.__add__, words, words[1:])}  # "RTX 4090" is 4090 or rtx4090
+        return model in spellings and architecture == self.architecture
+
+
+def name_words(device_name: str) -> list[str]:
+    """Cards are matched on whole words, or an H20 would pass for an H200."""
+    return re.findall(r"[a-z0-9]+", device_name.lower())
+
+
+def require_hardware(target: Target, cards: int | None = None) -> None:
+    """`cards` is how many are needed, if not one for each rank."""
+    if target.device_type != "cpu":
+        check_cards(target, *_visible_cards(), cards)
+
+
+def first_label() -> str:
+    """The target for the first card alone, such as h100-sm90."""
+    cards, torch_version = _visible_cards()
+    if not cards:
+        raise FlatstepError(f"This needs a GPU, and torch {torch_version} sees none.")
+    model = next(word for word in name_words(cards[0].name) if re.search(r"\d", word))
+    return f"{model}-{cards[0].architecture}"
+
+
+def _visible_cards() -> tuple[list[Card], str]:
+    """With torch's version."""
+    probe = subprocess.run([sys.executable, "-P", "-c", _PROBE], capture_output=True, text=True)
+    if probe.returncode:
+        raise FlatstepError(f"torch could not list this machine's GPUs:\n{probe.stderr[-500:]}")
+    torch_version, found = json.loads(probe.stdout.splitlines()[-1])
+    return [Card(*card) for card in found], torch_version
+
+
+def check_cards(target: Target, cards: list[Card], torch_version: str, needed: int | None = None) -> None:
+    """Rank i runs on card i, so the first `world_size` visible cards must all be the named one."""
+    needed = 1 if target.one_card else needed or target.world_size
+    used = cards[:needed]
+    if len(used) == needed and all(card.has_label(target.hardware) for card in used):
+        return
+    found = ", ".join(f"{n} x {card.name} ({card.architecture})" for card, n in Counter(cards).items())
+    model, architecture = target.hardware.split("-")
+    on_cpu = replace(target, hardware="cpu", one_card=False)
+    raise FlatstepError(
+        f"Target {target} needs {needed} x {model.upper()} ({architecture}); "
+        f"found {found or 'no GPU'} with torch {torch_version}. "
+        f"To run the same parallelism on this machine's CPU, try --target {on_cpu}."
+    )
