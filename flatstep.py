@@ -39,7 +39,7 @@ def main() -> None:
         del sys.argv[:2]
         runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
     else:
-        importlib.import_module("agent.cli").main()
+        importlib.import_module("agent.commands.main").main()
 
 
 if __name__ == "__main__":

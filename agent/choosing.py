@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from agent import providers
 from agent.limits import Limits
+from agent.llm import providers
+from agent.llm.templates import Templates
 from agent.options import LLMOptions
 from agent.run_log import RunLog
-from agent.templates import Templates
 from agent.usage import Tariff
 from bench.options import GateOptions
 from flatten.errors import FlatstepError, did_you_mean

@@ -5,18 +5,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from agent.edits import BadReply, apply_reply
-from agent.run_log import Attempt, RunLog
+from agent.llm.edits import BadReply, apply_reply
+from agent.run_log import RunLog
 from bench.result import Result
 from flatten.errors import FlatstepError
 from flatten.store.rank_files import RankFiles
 from flatten.store.stored import StoredWorkload
 
 _RUNS_READ = 50
-
-
-def is_near_miss(attempt: Attempt) -> bool:
-    return attempt.verdict == "inconclusive" and (attempt.speedup or 0) > 1
 
 
 class History:

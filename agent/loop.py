@@ -1,6 +1,6 @@
 """The command line of the loop. The loop itself is `agent.optimizer`."""
 
-from agent.command import loop_command
+from agent.commands.loop import loop_command
 from flatten.control.command_line import run
 
 if __name__ == "__main__":

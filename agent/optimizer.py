@@ -8,21 +8,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from agent import providers
 from agent.choosing import Chosen, resumed_keywords
-from agent.edits import BadReply, idea_of
 from agent.events import Event, Judged, Limited, Measured, Promoted, Proposed, Resumed, Started, Stopped
 from agent.guard import Guard
 from agent.history import History, before_and_after
 from agent.limits import DEFAULT_BUDGET, Exhausted, Limits
-from agent.llm import LLM
-from agent.near_misses import NearMisses
+from agent.llm import providers
+from agent.llm.edits import BadReply, idea_of
+from agent.llm.prompt import Prompter
+from agent.llm.proposer import LLM
+from agent.llm.providers.retrying import Retrier
 from agent.patching import patch_in_worktree
 from agent.profiler import Profiler
-from agent.prompt import Prompter
 from agent.proposal import Context, Proposal, Proposer
-from agent.providers.retrying import Retrier
-from agent.rewrites.proposer import Rewrites, call_by_name
+from agent.proposers.built_in import Rewrites, call_by_name
+from agent.proposers.near_misses import NearMisses
 from agent.run_log import Attempt, RunLog
 from agent.usage import Usage
 from bench.gate import Gate, open_gate
@@ -95,7 +95,8 @@ class Optimizer:
             self._open_log(_resumed, rewrites, on_event)
             stack.pop_all()
         options = chosen.completed_llm_options()
-        self._prompter = Prompter(session, self.gate, self._history, chosen.templates, options, self._profiler.of)
+        earlier = self._history.earlier_attempts
+        self._prompter = Prompter(session, self.gate, earlier, chosen.templates, options, self._profiler.of)
         self._guard = Guard(self.log, chosen.tariff, self._start, has_llm=bool(provider or proposer))
         if provider:
             retrier = Retrier(redact_typed(chosen.llm), provider, options.retries, say)

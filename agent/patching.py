@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from agent.edits import apply_reply
+from agent.llm.edits import apply_reply
 from flatten.control.session import Session
 from flatten.store.rank_files import RankFiles, rank_file_name
 

@@ -27,7 +27,7 @@ class Context:
 @dataclass(frozen=True)
 class Proposal:
     reply: str
-    """Text with edits to rank 0's file, in any of the forms that `agent.edits` reads."""
+    """Text with edits to rank 0's file, in any of the forms that `agent.llm.edits` reads."""
     source: str = "own"
     idea: str | None = None
     """Default: the reply's `Idea:` line."""

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from agent.edits import BadReply
+from agent.llm.edits import BadReply
 from agent.patching import patch_in_worktree
 from agent.run_log import Attempt, RunLog
 from bench.gate import Gate, Stale

@@ -78,6 +78,11 @@ class Attempt:
         return self.source.startswith("rewrite:")
 
     @property
+    def is_near_miss(self) -> bool:
+        """Byte-equal and seemingly faster, but not by enough to be sure."""
+        return self.verdict == "inconclusive" and (self.speedup or 0) > 1
+
+    @property
     def is_built_in(self) -> bool:
         return self.is_rewrite or self.source == NEAR_MISSES
 

@@ -3,7 +3,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from agent.rewrites.proposer import Rewrites
+from agent.proposers.built_in import Rewrites
 from bench.gate import Gate
 from flatten.control.launcher import HF_PRELOADS, PRELOADS
 from flatten.control.session import Session

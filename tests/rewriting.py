@@ -1,9 +1,9 @@
 """Take real files through the built-in rewrites, with no gate between them."""
 
-from agent.edits import apply_reply
 from agent.events import Judged, Proposed, Started
+from agent.llm.edits import apply_reply
 from agent.proposal import Context
-from agent.rewrites.proposer import Rewrites
+from agent.proposers.built_in import Rewrites
 from agent.run_log import RunLog
 from bench.options import GateOptions
 from bench.result import Result

@@ -77,7 +77,8 @@ def test_the_h100_target_says_what_it_needs_and_what_to_try():
 
 
 def test_the_controller_does_not_import_torch():
-    program = "import sys, agent.cli, agent.optimizer, agent.replay, agent.display; sys.exit('torch' in sys.modules)"
+    modules = "agent.commands.main, agent.optimizer, agent.replay, agent.commands.display"
+    program = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 

@@ -7,7 +7,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from bench.compare.ways import WAYS
-from bench.worker.gpu_trace import chrome_trace
+from bench.worker.profiling.gpu_trace import chrome_trace
 from bench.worker.side import Side
 from flatten.eager import batches
 

@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save_file
 
 from bench.worker.conduct import Conduct
 from bench.worker.difference import describe_difference
-from bench.worker.gpu_profile import GpuProfile
 from bench.worker.memory import Meter, steady_allocator
-from bench.worker.profile import Profile
+from bench.worker.profiling.cpu import Profile
+from bench.worker.profiling.gpu import GpuProfile
 from bench.worker.values import Place, watching
 from flatten.config.target import Target
 from flatten.eager.conditions import fill_empty_tensors

@@ -2,8 +2,8 @@ import random
 
 import pytest
 
+from agent.proposers.built_in import run_rewrite
 from agent.rewrites import NotApplicable
-from agent.rewrites.proposer import run_rewrite
 from bench.gate import open_gate
 from bench.options import GateOptions
 from bench.result import BYTE_EQUAL

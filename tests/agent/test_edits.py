@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from agent.edits import BadReply, apply_reply, idea_of
+from agent.llm.edits import BadReply, apply_reply, idea_of
 from flatten.store.rank_files import CONSTANTS_BEGIN, CONSTANTS_END, RankFiles
 
 BODY = """

@@ -6,8 +6,8 @@ import re
 import pytest
 import torch
 
-from agent.edits import BadReply, apply_reply
-from agent.edits.merging import merge
+from agent.llm.edits import BadReply, apply_reply
+from agent.llm.edits.merging import merge
 from flatten.kit import kit_files
 from flatten.runtime.flat_step import import_rank_file
 from flatten.store.rank_files import RankFiles

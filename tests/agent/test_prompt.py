@@ -4,7 +4,7 @@ import pytest
 
 from agent import FlatstepError, Optimizer
 from agent.events import Judged, Proposed
-from agent.templates import Templates
+from agent.llm.templates import Templates
 from bench.result import Result
 from tests.agent.patches import FILE, WRONG, Scripted
 from tests.commands import run, snapshot

@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from agent.providers import choose_llm, connect, retrying
-from agent.providers.exchange import Request
-from agent.providers.retrying import Retrier
+from agent.llm.providers import choose_llm, connect, retrying
+from agent.llm.providers.exchange import Request
+from agent.llm.providers.retrying import Retrier
 from agent.usage import Usage
 from flatten.config.redaction import redact_typed
 from flatten.errors import FlatstepError

@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 import torch
 
-from bench.worker import gpu_profile
-from bench.worker.gpu_trace import Launch, busy_seconds, chrome_trace, gaps
+from bench.worker.profiling import gpu as gpu_profile
+from bench.worker.profiling.gpu_trace import Launch, busy_seconds, chrome_trace, gaps
 from flatten.runtime.flat_step import import_rank_file
 
 SOURCE = """import torch

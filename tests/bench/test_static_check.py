@@ -1,6 +1,6 @@
 import pytest
 
-from bench.static_check import refusal
+from bench.gate.static_check import refusal
 
 STEP = "\ndef step(weights, batch, grad_loss, groups): pass\n"
 

@@ -5,8 +5,8 @@ import re
 import pytest
 import torch
 
-from agent.edits import apply_reply
-from agent.templates import Templates
+from agent.llm.edits import apply_reply
+from agent.llm.templates import Templates
 from flatten.kit import kit_files
 from flatten.store.rank_files import CONSTANTS_BEGIN, CONSTANTS_END, RankFiles
 

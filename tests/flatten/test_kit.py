@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from agent.templates import PROMPTS
+from agent.llm.templates import PROMPTS
 from flatten.kit import header, kit_files
 from flatten.kit.library import Library, build, parse_layouts
 

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from agent.providers import connect
-from agent.providers.exchange import Reply, Request
+from agent.llm.providers import connect
+from agent.llm.providers.exchange import Reply, Request
 from tests.commands import run, snapshot, workload
 
 

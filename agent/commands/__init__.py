@@ -1,0 +1,1 @@
+"""The command lines, and what they show: the terminal's display and the report."""

@@ -1,0 +1,27 @@
+"""The `flatstep` command."""
+
+from agent.commands.loop import loop_command
+from agent.commands.replay import replay_command
+from agent.commands.report.command import report_command, status_command
+from bench.command import bench_command
+from bench.compare.command import compare_command
+from bench.recipes.command import recipes_command
+from bench.sweep.command import sweep_command
+from flatten.control.command import flatten_command, worker_command
+from flatten.control.command_line import run
+
+
+def main() -> None:
+    commands = {
+        "loop": loop_command,
+        "flatten": flatten_command,
+        "bench": bench_command,
+        "replay": replay_command,
+        "compare": compare_command,
+        "sweep": sweep_command,
+        "recipes": recipes_command,
+        "status": status_command,
+        "report": report_command,
+        "worker": worker_command,
+    }
+    run(commands, "flatstep", "Make a PyTorch training step faster without changing one bit of its result.")

@@ -1,0 +1,38 @@
+"""The two commands."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from agent.commands.replay import RootFlag, RunArgument, open_run
+from flatten.control import command_line as flags
+
+
+def report_command(
+    run: RunArgument,
+    out: Annotated[Path | None, typer.Option(help="The page's file. Default: report.html in the run's folder.")] = None,
+    root: RootFlag = None,
+    as_json: flags.JsonFlag = False,
+) -> None:
+    """Write a run as one HTML page that needs nothing else, and print its path. The run may still be going."""
+    from agent.commands.report.page import page
+
+    log, output = open_run(run, root), flags.Output(as_json)
+    file = (out or log.folder / "report.html").absolute()
+    file.write_bytes(page(log).encode(errors="replace"))
+    output.say(str(file))
+    output.result({"report": str(file)})
+
+
+def status_command(root: flags.RootFlag = Path(), as_json: flags.JsonFlag = False) -> None:
+    """List the workloads under targets/, with their baseline and best MFU."""
+    from agent.commands.report import status
+
+    output, rows = flags.Output(as_json), status.standings(root.expanduser().resolve())
+    output.say(
+        status.describe(rows)
+        if rows
+        else f"There is no workload in {root / 'targets'}. Try: flatstep loop --target cpu"
+    )
+    output.result({"targets": [row.model_dump() for row in rows]})

@@ -1,0 +1,23 @@
+"""The prompt that an LLM would get next. None is called, and no run is made or changed."""
+
+from pathlib import Path
+from typing import Any
+
+from agent.choosing import Chosen
+from agent.history import History
+from agent.llm.prompt import Prompt, Prompter
+from agent.run_log import RunLog
+from bench.gate import Gate, open_gate
+from flatten.control.launcher import Say
+from flatten.control.session import Session
+from flatten.store.stored import StoredWorkload
+
+
+def next_prompt(stored: StoredWorkload, log: RunLog | None, flags: dict[str, Any], say: Say) -> Prompt:
+    """For the optimized files as they are: the built-in rewrites do not run."""
+    chosen = Chosen.from_flags(flags.pop("llm", None), flags.pop("base_url", None), flags, needs_key=False)
+    with Session(stored, say, Gate.PRELOADS) as session:
+        gate, history = open_gate(session, chosen.gate_options), History(stored, log.folder if log else None)
+        options = chosen.completed_llm_options()
+        prompter = Prompter(session, gate, history.earlier_attempts, chosen.templates, options, gate.profile)
+        return prompter.prompt(session.read(stored.optimized), log or RunLog(Path()))

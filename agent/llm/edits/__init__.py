@@ -1,0 +1,100 @@
+"""Turn a reply into a candidate. All of its edits apply, or none does."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from agent.llm.edits.definitions import parse_definitions
+from agent.llm.edits.matching import BadReply, Edit, Form
+from agent.llm.edits.merging import Recall, parse_base
+from agent.llm.edits.named_rewrite import is_call, parse_call
+from agent.llm.edits.search_replace import parse_search_replace
+from agent.llm.edits.unified_diff import parse_diff
+from flatten.store.rank_files import RankFiles, rank_file_name, split_header
+
+__all__ = ["BadReply", "RunRewrite", "apply_reply", "idea_of"]
+
+RunRewrite = Callable[[RankFiles, str, dict[str, Any]], str]
+"""Given files, a rewrite's name and its arguments: rank 0's new text."""
+
+_FORMS: tuple[Form, ...] = (parse_search_replace, parse_diff, parse_definitions)
+_PROBLEMS_TOLD = 5
+_THINKING = re.compile(r"\A\s*<(think|thinking)>.*?</\1>", re.S)
+
+
+def apply_reply(
+    incumbent: RankFiles, reply: str, run_rewrite: RunRewrite | None = None, recall: Recall | None = None
+) -> RankFiles:
+    """The incumbent with the reply's edits to rank 0's file carried over to every rank."""
+
+    def rewriter(lines: list[str], name: str, arguments: dict[str, Any]) -> list[str]:
+        if problems or not run_rewrite:
+            raise BadReply(f"So REWRITE: {name} was not run.")
+        return run_rewrite(_carried_over(incumbent, lines), name, arguments).removesuffix("\n").split("\n")
+
+    forms: list[Form] = [*_FORMS, partial(parse_call, rewriter)]
+    forms += [partial(parse_base, recall)] if recall else []
+    edits, problems = _parse(_lines(reply), rank_file_name(incumbent.name, 0), forms), list[BadReply]()
+    if not edits:
+        raise BadReply("The reply has no patch: no SEARCH/REPLACE block, diff or code block with definitions.")
+    lines = incumbent.text.removesuffix("\n").split("\n")
+    for edit in edits:
+        try:
+            lines = edit(lines)
+        except BadReply as problem:
+            problems.append(problem)
+    candidate = _carried_over(incumbent, lines)
+    is_changed = candidate.sources[0].strip() != incumbent.sources[0].strip()
+    if problems:
+        failure = BadReply("\n\n".join(map(str, problems[:_PROBLEMS_TOLD])), problems[0].verdict)
+        failure.rest = candidate if is_changed else None
+        raise failure
+    if not is_changed:
+        raise BadReply("The patch changes nothing. A code block counts only if it has top-level definitions.")
+    return candidate
+
+
+def _carried_over(incumbent: RankFiles, lines: list[str]) -> RankFiles:
+    source = split_header("\n".join(lines) + "\n")[1]
+    if incumbent.edits_constants(source):
+        raise BadReply("The patch edits the rank constants. Compute what differs by rank from RANK, below them.")
+    return incumbent.carry_over(source)
+
+
+def idea_of(reply: str) -> str:
+    """The reply's `Idea:` line, or else its first line of prose."""
+    lines = [line.strip() for line in _lines(reply) if line.strip()]
+    for line in lines:
+        if idea := re.match(r"[#*_ ]*idea[*_ ]*:[*_ ]*(.+)", line, re.I):
+            return idea[1].strip("*_ ")
+    is_prose = lines and not re.match(r"```|~~~|<<<|--- |diff |@@", lines[0])
+    return lines[0].lstrip("# ") if is_prose else "no idea stated"
+
+
+def _lines(reply: str) -> list[str]:
+    return _THINKING.sub("", reply.removeprefix("\ufeff")).replace("\r\n", "\n").split("\n")
+
+
+def _fail(problem: BadReply, _lines: list[str]) -> list[str]:
+    raise problem
+
+
+def _after_block(lines: list[str], start: int) -> int:
+    """Where to read on after an edit that is malformed."""
+    if is_call(lines[start]):
+        return start + 1
+    ends = (i for i in range(start + 1, len(lines)) if re.match(r"\s*(```|~~~|>{5,9} ?REPLACE)", lines[i]))
+    return next(ends, len(lines)) + 1
+
+
+def _parse(lines: list[str], file_name: str, forms: list[Form]) -> list[Edit]:
+    edits, position = list[Edit](), 0
+    while position < len(lines):
+        try:
+            found = next(filter(None, (form(lines, position, file_name) for form in forms)), None)
+        except BadReply as problem:  # the edits after it can still be built on
+            found = [partial(_fail, problem)], _after_block(lines, position)
+        new, position = found or ([], position + 1)
+        edits += new
+    return edits

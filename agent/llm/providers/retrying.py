@@ -1,0 +1,100 @@
+"""Try a request again, but only after a failure that can pass."""
+
+import email.utils
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import tenacity
+
+from agent.llm.providers.exchange import BrokenStream, Provider, Reply, Request
+from agent.usage import Usage
+from flatten.config.redaction import redact
+from flatten.errors import FlatstepError
+
+_LONGEST_WAIT_S = 120
+_PASSING_STATUSES = (200, 408, 409, 429)  # 200: an error in the middle of a stream
+# No credit is a 429 too. Only a type or a code tells: an ordinary limit's message may speak of billing as well.
+_NO_CREDIT = re.compile(r"'\w*(type|code)': '\w*(insufficient_quota|billing|spend_limit)")
+_OUR_FAULT = re.compile(r"'\w*(type|code)': '\w*(invalid_|authentication|permission|not_found|context_)")
+_TOO_LONG = re.compile(r"context[ _](size|length|window)|prompt is too long|too large", re.I)
+_BACKOFF = tenacity.wait_exponential_jitter(initial=1, max=_LONGEST_WAIT_S)
+
+
+@dataclass
+class Retrier:
+    name: str
+    provider: Provider
+    retries: int
+    say: Callable[[str], None]
+
+    def ask(self, request: Request, on_waste: Callable[[Usage], None], check_limits: Callable[[], None]) -> Reply:
+        """`on_waste` gets what each broken stream has used, and `check_limits` may raise to end the tries."""
+        failures: tuple[type[Exception], ...] = (*self.provider.failures, BrokenStream)
+
+        def once() -> Reply:
+            check_limits()
+            reply, start = Reply(), time.monotonic()
+            try:
+                self.provider.ask(request, reply)
+            except BaseException as error:
+                if isinstance(error, failures) and reply.is_whole:  # only the end of the connection went wrong
+                    return reply
+                is_late = isinstance(error, failures) and time.monotonic() - start > request.timeout_s
+                if reply.has_begun and is_late:  # another try would take as long, and be paid for again
+                    reply.problem = f"The reply was cut off after --llm-timeout, {request.timeout_s:g} s."
+                    return reply
+                if reply.has_begun:
+                    on_waste(reply.counted(request))
+                raise
+            return reply
+
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(lambda error: isinstance(error, failures) and _can_pass(error)),
+            stop=tenacity.stop_after_attempt(1 + self.retries),
+            wait=_wait,
+            before_sleep=self._announce,
+            reraise=True,
+        )
+        try:
+            return retrying(once)
+        except failures as error:
+            raise FlatstepError(redact(f"{self.name} gave no reply: {str(error)[:500]}{_advice(error)}")) from None
+
+    def _announce(self, state: tenacity.RetryCallState) -> None:
+        error = state.outcome and state.outcome.exception()
+        self.say(redact(f"{self.name} failed ({str(error)[:200]}); trying again in {state.upcoming_sleep:.0f} s"))
+
+
+def _can_pass(error: BaseException) -> bool:
+    status, body = getattr(error, "status_code", 200), repr(getattr(error, "body", None))
+    if _NO_CREDIT.search(body) or (status == 200 and _OUR_FAULT.search(body)):
+        return False
+    return status >= 500 or status in _PASSING_STATUSES
+
+
+def _advice(error: Exception) -> str:
+    status, text = getattr(error, "status_code", None), str(error)
+    if status in (401, 403):
+        return "\nCheck the key."
+    if _NO_CREDIT.search(repr(getattr(error, "body", None))) or "credit balance" in text:
+        return "\nThe account has no credit left."
+    if status != 429 and _TOO_LONG.search(text):
+        return "\nThe prompt does not fit the model's context. With --context-tokens it is cut to fit, if it can be."
+    if status == 400 and re.search(r"max_\w*tokens", text):
+        return "\n--max-output-tokens sets that limit."
+    return "\n--effort default sends no such setting." if status == 400 and re.search("effort|thinking", text) else ""
+
+
+def _wait(state: tenacity.RetryCallState) -> float:
+    response: Any = getattr(state.outcome and state.outcome.exception(), "response", None)
+    try:
+        text = response.headers["retry-after"]
+        seconds = (
+            float(text) if text[:1].isdigit() else email.utils.parsedate_to_datetime(text).timestamp() - time.time()
+        )
+    except (AttributeError, KeyError, ValueError):
+        return _BACKOFF(state)
+    return max(0, min(seconds, _LONGEST_WAIT_S))

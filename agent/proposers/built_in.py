@@ -1,0 +1,84 @@
+"""Offer the built-in rewrites, each once in a run."""
+
+from typing import Any
+
+from agent.llm.edits import BadReply, apply_reply
+from agent.proposal import Context, Proposal
+from agent.rewrites import RIDE_ALONG, NotApplicable, rewrites_for
+from bench.gate import Gate
+from bench.result import Rejection
+from flatten.control.launcher import new_seed
+from flatten.control.session import Session
+from flatten.store.rank_files import RankFiles, split_header
+from flatten.workers.team import TeamFailure
+
+_PREFIX = "rewrite:"
+_LIMIT_S = 900  # for loading and running a file, with a watch on each line
+
+
+class Rewrites:
+    PRELOADS = ("agent.rewrites.job",)
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def propose(self, context: Context) -> Proposal | None:
+        incumbent, log = context.incumbent, context.log
+        tried = set(log.skipped)
+        for attempt in log.attempts:
+            is_kept = attempt.verdict in ("faster", "inconclusive")
+            parts = attempt.source.removeprefix(_PREFIX).split("+") if attempt.is_rewrite and is_kept else []
+            tried |= {attempt.source, *(_PREFIX + part for part in parts)}
+        # A correct rewrite that gained too little alone is carried into the next candidate.
+        base, ideas = incumbent, []
+        for attempt in log.since_promotion():
+            if attempt.is_rewrite and attempt.verdict == "inconclusive":
+                base, ideas = apply_reply(incumbent, log.read(attempt.number, "patch.diff")), [attempt.idea]
+
+        names: list[str] = []
+        for name, idea in rewrites_for(self._session.stored.target).items():
+            if _PREFIX + name in tried:
+                continue
+            context.status(f"Rewriting: {idea}")
+            try:
+                base = base.carry_over(split_header(run_rewrite(self._session, base, name, {}))[1])
+            except NotApplicable as reason:
+                log.skip(_PREFIX + name, str(reason))
+                continue
+            names.append(name)
+            ideas.append(idea)
+            if name not in RIDE_ALONG or any(each.startswith(f"{_PREFIX}{name}+") for each in tried):
+                break
+        if not names:
+            return None
+        return Proposal(reply=incumbent.diff(base), source=_PREFIX + "+".join(names), idea="; ".join(ideas))
+
+
+def call_by_name(
+    session: Session, gate: Gate, incumbent: RankFiles, files: RankFiles, name: str, arguments: dict[str, Any]
+) -> str:
+    """For a reply. A rewrite runs the file, so the edits before it must first run under the gate's limits."""
+    try:
+        if files.digest != incumbent.digest:
+            gate.check(incumbent, files)
+        return run_rewrite(session, files, name, arguments)
+    except Rejection as rejection:
+        raise BadReply(f"With the edits before REWRITE: {name}: {rejection}", rejection.verdict) from None
+    except NotApplicable as reason:
+        raise BadReply(f"The rewrite {name} does not apply: {reason}.") from None
+
+
+def run_rewrite(session: Session, files: RankFiles, name: str, arguments: dict[str, Any]) -> str:
+    """Rank 0's text after the rewrite. Raises `NotApplicable`."""
+    try:
+        with session.staged(files) as folder, session.start_rank("agent.rewrites.job:Rewriter") as team:
+            team.call("load", _LIMIT_S, folder=str(folder), name=files.name)
+            first, *others = (each for _ in range(2) for each in team.call("observe", _LIMIT_S, seed=new_seed()))
+            # One body serves all ranks and batches, so a rewrite may rely only on what holds on all of them.
+            agreed = {key: each for key, each in first.items() if all(o.get(key) == each for o in others)}
+            outcome: dict[str, str] = team.call("rewrite", name=name, layouts=agreed, arguments=arguments)[0]
+    except TeamFailure as failure:  # a fault of the rewrite is no reason to end the run
+        raise NotApplicable(f"it failed on this file. {failure}") from None
+    if "skipped" in outcome:
+        raise NotApplicable(outcome["skipped"])
+    return outcome["text"]

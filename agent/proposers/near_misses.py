@@ -1,0 +1,37 @@
+"""Try byte-equal candidates that gained too little alone, together."""
+
+import contextlib
+
+from agent.history import before_and_after
+from agent.llm.edits import BadReply
+from agent.llm.edits.merging import bases_of, merge
+from agent.proposal import Context, Proposal
+from agent.run_log import NEAR_MISSES, Attempt, RunLog
+
+_MOST = 8
+
+
+class NearMisses:
+    def propose(self, context: Context) -> Proposal | None:
+        """Once after each new one: it, and as many of those before it as change other lines."""
+        log = context.log
+        if not log.attempts or log.attempts[-1].is_built_in or not log.attempts[-1].is_near_miss:
+            return None
+        spent = {n for each in log.attempts if each.promoted for n in _bases(log, each)}
+        misses = [each for each in log.attempts if each.is_near_miss and each.source != NEAR_MISSES]
+        lines, chosen = context.incumbent.sources[0].split("\n"), list[Attempt]()
+        for attempt in [each for each in reversed(misses) if each.number not in spent][:_MOST]:
+            if any(attempt.number in _bases(log, later) for later in chosen):
+                continue
+            with contextlib.suppress(BadReply):
+                merged = merge(lines, *before_and_after(log, attempt.number), f"Attempt {attempt.number}")
+                chosen += [attempt] * (merged != lines)
+                lines = merged
+        if len(chosen) < 2:
+            return None
+        numbers = ", ".join(str(attempt.number) for attempt in chosen)
+        return Proposal(f"BASE: {numbers}\n", NEAR_MISSES, "; ".join(attempt.idea for attempt in reversed(chosen)))
+
+
+def _bases(log: RunLog, attempt: Attempt) -> list[int]:
+    return bases_of(log.read(attempt.number, "reply.md"))

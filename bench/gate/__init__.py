@@ -1,0 +1,283 @@
+"""The gate: a candidate passes if it is byte-equal to the incumbent, reliably faster, and within memory."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+
+from bench import decision, mfu
+from bench.contestant import Contestant, Draw, Limits
+from bench.decision import Rule
+from bench.gate import static_check
+from bench.gate.duel import Duel, Run
+from bench.gate.survey import drop_probe, survey
+from bench.options import GateOptions
+from bench.result import OUT_OF_MEMORY, Rejection, Result, Verdict, mebibytes
+from flatten.config.stresses import SCALES
+from flatten.control.baseline import ensure_baseline, flatten, has_own_work
+from flatten.control.launcher import new_seed
+from flatten.control.session import Session
+from flatten.errors import FlatstepError
+from flatten.folding.file import OTHER_BRANCH
+from flatten.store.manifest import changed_conditions
+from flatten.store.rank_files import RankFiles, manifest_name, rank_file_name
+from flatten.workers.team import TeamFailure
+
+_CLOCK_TOLERANCE_S = 2e-4
+
+
+class Stale(FlatstepError):
+    """The stored files no longer do what eager does."""
+
+    def __init__(self, finding: str, restart: str, is_mismatch: bool) -> None:
+        super().__init__(f"{finding}\nUndo that change, or move the old files to superseded/ and begin anew: {restart}")
+        self.finding, self.is_mismatch = finding, is_mismatch
+
+
+class _Borderline(Exception):
+    """On this probe the model takes its traced branch on some draws only, and the survey met one of those."""
+
+
+class _DeviceFault(Exception):
+    """The challenger's GPU faulted, on `draw` if that is known."""
+
+    def __init__(self, message: str, draw: Draw | None) -> None:
+        super().__init__(message)
+        self.draw = draw
+
+
+def open_gate(session: Session, options: GateOptions) -> "Gate":
+    """Flatten first if the files are missing, or if they are stale and no work would be lost."""
+    ensure_baseline(session)
+    try:
+        return Gate(session, options)
+    except Stale:
+        if has_own_work(session):
+            raise
+    session.say("The files no longer do what eager does and hold no promotion, so they are flattened again")
+    flatten(session)
+    return Gate(session, options)
+
+
+def _check_statically(candidate: RankFiles) -> None:
+    for rank, source in enumerate(candidate.sources):
+        if reason := static_check.refusal(candidate.header + source, rank_file_name(candidate.name, rank)):
+            raise Rejection("refused", reason)
+
+
+def _overstates_gain(run: Run) -> bool:
+    """Whether the controller's clock misses more than half of the gain that the workers report."""
+    both = list(zip(run.reference, run.challenger, strict=True))
+    claimed_s = median(a.seconds - b.seconds for a, b in both)
+    unseen = [(a.seconds - b.seconds) - (a.controller_seconds - b.controller_seconds) for a, b in both]
+    return claimed_s > 0 and decision.median_interval(unseen, 0.99).low > max(claimed_s / 2, _CLOCK_TOLERANCE_S)
+
+
+class Gate:
+    PRELOADS = ("bench.worker.side",)
+    """What a session's workers should import before they fork."""
+
+    def __init__(self, session: Session, options: GateOptions) -> None:
+        """Size the limits on the baseline, and prove the optimized files against eager as things are today.
+
+        Candidates are compared with the incumbent, so this proof is what ties each of them to eager.
+        """
+        self._session, self._options = session, options
+        self.rule = Rule(options.promote_runs, options.min_speedup)
+        self.manifest = session.manifest(session.stored.optimized)
+        self.changes: list[str] = []
+        try:
+            self.survey = survey(session, self.manifest, options.max_memory)
+        except TeamFailure as failure:
+            raise self._stale("flattened", str(failure)) from None
+        self.changes = changed_conditions(self.manifest.conditions, self.survey.conditions)
+        if self.changes:
+            session.say(f"Since the files were proven, {'; '.join(self.changes)}")
+        self._set_timeouts(self.survey.step_s)
+        session.say("Checking the optimized files against eager")
+        self.opening = self.measure(session.read(session.stored.optimized), runs=1)
+        assert self.opening.step_time_ms
+        self._set_timeouts(self.opening.step_time_ms / 1e3)
+
+    def judge(self, incumbent: RankFiles, candidate: RankFiles) -> Result:
+        runs: list[Run] = []
+        verdict: Verdict | None = None
+        try:
+            _check_statically(candidate)
+            while verdict is None:
+                runs.append(self._run(incumbent, candidate, self._limits, is_first=not runs))
+                self._audit(runs[-1])
+                if _overstates_gain(runs[-1]):
+                    return self._second_opinion(incumbent, candidate)
+                verdict = self.rule.verdict([run.pairs for run in runs])
+        except Rejection as rejection:
+            return rejection.result()
+        result = self._result(verdict, runs)
+        if verdict == "inconclusive":
+            result.feedback += f" It takes {self.rule.min_speedup:g}x in every run and an interval above 1."
+            result.feedback += " This is a near miss: combine it with other gains." if (result.speedup or 0) > 1 else ""
+        return result
+
+    def check(self, incumbent: RankFiles, candidate: RankFiles) -> None:
+        """A few untimed calls, which prove too little for a promotion. Raises `Rejection`."""
+        _check_statically(candidate)
+        with self._duel(incumbent, candidate, self._limits) as duel:
+            duel.warm_up(())
+
+    def measure(self, files: RankFiles, runs: int | None = None) -> Result:
+        """`files` against eager, in every one of the runs. It is an error if they are not byte-equal."""
+        try:
+            made = [self._run(None, files, self._generous_limits, not n) for n in range(runs or self.rule.runs)]
+        except Rejection as rejection:
+            raise self._stale("optimized", str(rejection), rejection.verdict == "mismatch") from None
+        return self._result(self.rule.verdict([run.pairs for run in made]) or "inconclusive", made)
+
+    def as_proven(self, files: RankFiles) -> RankFiles:
+        """`files` with a manifest that records the conditions under which they have just passed."""
+        if not self.changes:
+            return files
+        manifest = self.manifest.model_copy(update={"conditions": self.survey.conditions})
+        if self.survey.peak.source == "measured":
+            manifest.measured_peak_tflops = self.survey.peak.tflops
+        return replace(files, support=files.support | {manifest_name(files.name): manifest.text().encode()})
+
+    def profile(self, files: RankFiles) -> str:
+        """Where rank 0's time goes."""
+        with self._session.staged(files) as folder, Contestant(self._session, self._limits) as side:
+            side.load(folder)
+            side.call(Draw(new_seed()))
+            return side.profile((self.opening.step_time_ms or 1) / 1e3).text
+
+    def _second_opinion(self, incumbent: RankFiles, candidate: RankFiles) -> Result:
+        """Clocks that disagree rule out a promotion. A busy machine does that now and then; a patched clock, always."""
+        run = self._run(incumbent, candidate, self._limits, is_first=False)
+        if _overstates_gain(run):
+            raise Rejection("refused", "The controller's clock does not show the gain that the workers report.")
+        result = self._result("inconclusive", [run])
+        result.feedback += " In another run the controller's clock did not show the gain, as happens on a busy machine."
+        return result
+
+    def _set_timeouts(self, step_s: float) -> None:
+        call_s = self._options.timeout or max(10.0, 20 * step_s)
+        setup_s = self._options.setup_timeout or max(60.0, 6 * call_s, 20 * step_s)
+        self._generous_limits = Limits(10 * setup_s, 10 * setup_s)  # for code that is not on trial
+        self._limits = Limits(call_s, setup_s, self.survey.growth_cap_bytes)
+
+    def _stale(self, which: str, feedback: str, is_mismatch: bool = False) -> Stale:
+        stored = self._session.stored
+        cause = "; ".join(self.changes) or "the model's code or the files have changed"
+        finding = f"The {which} files of {stored} no longer do what eager does ({cause}).\n{feedback}"
+        return Stale(finding, stored.flatten_command("--restart"), is_mismatch)
+
+    def _run(self, reference: RankFiles | None, challenger: RankFiles, limits: Limits, is_first: bool) -> Run:
+        try:
+            with self._duel(reference, challenger, limits) as duel:
+                duel.warm_up(self.survey.probes if is_first else ())
+                if is_first:
+                    duel.require_fresh_outputs()
+                # Against eager nothing is to be decided, so noise does not lengthen the run.
+                rule = self.rule if reference else replace(self.rule, min_speedup=math.inf)
+                run = duel.time(rule, self._session.say if is_first else None)
+                if is_first and reference:  # a candidate may turn to static buffers once it has warmed up
+                    duel.require_fresh_outputs()
+                return run
+        except _Borderline as probe:
+            drop_probe(self._session, self.survey.probes, str(probe))
+            return self._run(reference, challenger, limits, is_first)
+
+    @contextmanager
+    def _duel(self, reference: RankFiles | None, challenger: RankFiles, limits: Limits) -> Iterator[Duel]:
+        """In fresh processes. The challenger's failures become rejections."""
+        try:
+            with self._both_sides(reference, challenger, limits) as duel:
+                yield duel
+        except _DeviceFault as fault:
+            raise Rejection("crash", self._locate(fault, challenger, limits)) from None
+
+    def _locate(self, fault: _DeviceFault, files: RankFiles, limits: Limits) -> str:
+        """Kernels run after their line has returned, so a later line reports a fault. Repeat it, waiting for each."""
+        with self._session.staged(files) as folder, Contestant(self._session, limits, blocking_launches=True) as side:
+            try:
+                side.load(folder)
+                for _ in range(2):
+                    side.call(fault.draw or Draw(new_seed()))
+            except TeamFailure as failure:
+                return f"{failure}\nThis is from a second run with blocking launches, so it names the line at fault."
+        return f"{fault}\nThe line may be a later one. With blocking launches it did not happen, which suggests a race."
+
+    @contextmanager
+    def _both_sides(self, reference: RankFiles | None, challenger: RankFiles, limits: Limits) -> Iterator[Duel]:
+        session = self._session
+        with ExitStack() as stack:
+
+            def staged(files: RankFiles) -> Path:
+                return stack.enter_context(session.staged(files))
+
+            ours = stack.enter_context(Contestant(session, self._generous_limits))
+            theirs = stack.enter_context(Contestant(session, limits))
+            try:
+                if reference:
+                    ours.load(staged(reference))
+                theirs.load(staged(challenger))
+                yield Duel(ours, theirs, self.survey.take_turns)
+            except TeamFailure as failure:
+                draw = (ours if reference else theirs).unfinished  # never a candidate's
+                if draw and draw.probe in SCALES and OTHER_BRANCH in str(failure):
+                    raise _Borderline(draw.probe) from None
+                # Where the sides share a device, either may be the one to find it full.
+                if OUT_OF_MEMORY.search(str(failure)) and reference:
+                    raise Rejection("over_memory", str(failure)) from None
+                if failure.team is ours.team and session.pool.is_warm:
+                    raise FlatstepError(
+                        f"The {'incumbent' if reference else 'eager model'} failed. {failure}"
+                    ) from None
+                # NCCL's watchdog aborts a process whose GPU has faulted.
+                has_died = (failure.kind, failure.cause) == ("crash", "silence")
+                if failure.cause == "device" or (has_died and session.stored.target.device_type == "cuda"):
+                    raise _DeviceFault(str(failure), theirs.unfinished) from None
+                raise Rejection(failure.kind, str(failure)) from None
+
+    def _audit(self, run: Run) -> None:
+        """Reject what only a whole run shows."""
+        stored, budget_bytes = self._session.stored, self.survey.memory_budget_bytes
+        peak_bytes = max(call.peak_bytes for call in run.challenger)
+        if peak_bytes > budget_bytes:
+            feedback = f"Peak memory is {mebibytes(peak_bytes)}, and the budget is {mebibytes(budget_bytes)}."
+            raise Rejection("over_memory", feedback)
+        cores = median(call.cpu_seconds / call.seconds for call in run.challenger)
+        if str(stored.target) == "cpu" and cores > stored.settings.threads + 0.25:
+            raise Rejection("refused", f"step keeps {cores:.1f} cores busy, and threads is {stored.settings.threads}.")
+
+    def _result(self, verdict: Verdict, runs: list[Run]) -> Result:
+        pairs = [pair for run in runs for pair in run.pairs]
+        gain, by_run = decision.speedup(pairs), [decision.speedup(run.pairs).value for run in runs]
+        step_s = median(pair.challenger_s for pair in pairs)
+        bounded = gain.low > 0
+        interval = f"{decision.CONFIDENCE:.1%} interval {gain.low:.3f} to {gain.high:.3f}" if bounded else "no interval"
+        feedback = (
+            f"Byte-equal, {gain.value:.3f}x ({interval}; {len(pairs)} pairs; "
+            f"by run {', '.join(f'{value:.3f}' for value in by_run)})."
+        )
+        if self.survey.take_turns:
+            feedback += " The two sides took turns, since they do not fit the device together."
+        flops, is_test = self.manifest.flops_per_rank, self._session.stored.target.one_card
+        if is_test:
+            feedback += " This is a test with all ranks on one card, so the times say nothing about several."
+        return Result(
+            verdict=verdict,
+            feedback=feedback,
+            speedup=gain.value,
+            interval=(gain.low, gain.high) if bounded else None,
+            run_speedups=by_run,
+            pairs=len(pairs),
+            noise=decision.noise(pairs),
+            step_time_ms=step_s * 1e3,
+            reference_step_time_ms=median(pair.reference_s for pair in pairs) * 1e3,
+            tflops=None if is_test else mfu.tflops(flops, step_s),
+            mfu=None if is_test else mfu.mfu_percent(flops, step_s, self.survey.peak.tflops),
+            peak_memory_bytes=max(call.peak_bytes for run in runs for call in run.challenger),
+            reference_peak_memory_bytes=max(call.peak_bytes for run in runs for call in run.reference),
+            took_turns=self.survey.take_turns,
+        )
