@@ -32,8 +32,8 @@ test-slow: $(INSTALLED)
 # The oldest torch and transformers that pyproject.toml allows, on the tests that meet their differences.
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/python -m pytest --numprocesses 2 --dist loadfile -m "not slow" \
-		tests/flatten/test_flattening.py tests/flatten/test_hugging_face.py tests/flatten/test_parallelism.py \
-		tests/bench/test_recipes.py tests/agent/test_rewrites.py tests/cuda/test_graph.py tests/cuda/test_fusion.py
+		tests/flatten/tracing/test_flattening.py tests/flatten/models/test_hugging_face.py tests/flatten/tracing/test_parallelism.py \
+		tests/bench/recipes/test_recipes.py tests/agent/rewrites/test_rewrites.py tests/cuda/test_graph.py tests/cuda/test_fusion.py
 
 $(OLDEST)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(OLDEST)

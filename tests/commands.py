@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+PROJECT = Path(__file__).parents[1]
 WORKLOADS = Path(__file__).with_name("workloads.py")
 
 

@@ -9,9 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.commands import run, snapshot
-
-PROJECT = Path(__file__).parents[1]
+from tests.commands import PROJECT, run, snapshot
 
 
 @pytest.mark.parametrize(

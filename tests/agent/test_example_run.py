@@ -1,13 +1,12 @@
-from pathlib import Path
-
 from agent.history import before_and_after
 from agent.run_log import RunLog
 from flatten.store.manifest import Manifest
 from flatten.store.rank_files import RankFiles
+from tests.commands import PROJECT
 
 
 def test_the_shipped_run_opens_and_its_patches_give_the_logged_code():
-    log = RunLog.open(Path(__file__).parents[2] / "runs/example")
+    log = RunLog.open(PROJECT / "runs/example")
     assert Manifest.read(log.baseline / "llama3_tiny_manifest.json").settings == log.started.settings
     found = [RankFiles("m", before_and_after(log, each.number)[1:], {}).digest for each in log.attempts]
     assert found == [each.digest for each in log.attempts] and len(found) == 8

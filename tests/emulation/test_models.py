@@ -3,7 +3,6 @@
 import re
 from dataclasses import replace
 from importlib import import_module
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -12,6 +11,7 @@ from agent.compiler.program import Program
 from agent.rewrites import cuda_graph, rewrites_for
 from flatten.config.presets import DEFAULTS, PRESETS
 from flatten.config.target import Target
+from tests.commands import PROJECT
 from tests.emulation.cards import EmulatedCard, FakeCard
 from tests.emulation.tracing import Flattened, alone_in_a_group
 from tests.hf_models import write_config
@@ -96,7 +96,7 @@ def test_the_8b_under_tp_and_fsdp_is_fused_between_its_collectives(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("row", ["llama3_8b_4_layers", "gpt2", "smollm2"])
 def test_the_other_rows_of_the_benchmark_fuse_and_can_be_captured(tmp_path, monkeypatch, row):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    monkeypatch.syspath_prepend(PROJECT / "benchmarks")
     flattened = Flattened(**import_module("gpu_speedups").flags_of(row, tmp_path))
     with FakeCard(tmp_path).in_use() as card:
         source = card.rewrite(flattened.source, flattened.on_fakes(), *REWRITES)

@@ -2,7 +2,6 @@ import email.utils
 import subprocess
 import sys
 import time
-from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -14,7 +13,7 @@ from agent.llm.providers.retrying import Retrier
 from agent.usage import Usage
 from flatten.config.redaction import redact_typed
 from flatten.errors import FlatstepError
-from tests.commands import is_alive, wait_until
+from tests.commands import PROJECT, is_alive, wait_until
 from tests.llm_server import Partial, Status, scripted_server
 
 
@@ -147,9 +146,9 @@ def test_a_command_reads_the_prompt_and_writes_the_reply():
 
 
 def test_a_command_ends_with_a_killed_controller(tmp_path):
-    program = "from tests.agent.test_providers import *; complete(connect(sys.argv[1], None), '')"
+    program = "from tests.agent.llm.test_providers import *; complete(connect(sys.argv[1], None), '')"
     command = f"command:sleep 600 & echo $! > {tmp_path}/pid; wait"
-    with subprocess.Popen([sys.executable, "-c", program, command], cwd=Path(__file__).parents[2]) as controller:
+    with subprocess.Popen([sys.executable, "-c", program, command], cwd=PROJECT) as controller:
         wait_until(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text())
         sleeper = psutil.Process(int((tmp_path / "pid").read_text()))
         controller.kill()

@@ -6,9 +6,9 @@ import pytest
 
 from flatten import FlatstepError, load_step, load_workload
 from flatten.control.baseline import flatten
-from tests.commands import free_port, workload
+from tests.commands import PROJECT, free_port, workload
 
-EXAMPLE = Path(__file__).parents[2] / "examples/train_on_text.py"
+EXAMPLE = PROJECT / "examples/train_on_text.py"
 
 
 def python(*arguments, ranks, cwd):

@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import pytest
 
 from flatten.config.model_names import locate_model
@@ -7,6 +5,7 @@ from flatten.config.settings import settings_text
 from flatten.config.target import Target
 from flatten.errors import FlatstepError
 from flatten.store.stored import StoredWorkload
+from tests.commands import PROJECT
 
 
 def store(root, text, name="mine"):
@@ -23,7 +22,7 @@ def test_a_new_target_has_a_default_workload_and_writes_nothing(tmp_path):
 
 
 def test_the_shipped_target_is_the_8b_in_bf16_with_checkpointing(tmp_path):
-    settings = StoredWorkload.select("h100-sm90_tp2_fsdp4", root=Path(__file__).parents[2]).settings
+    settings = StoredWorkload.select("h100-sm90_tp2_fsdp4", root=PROJECT).settings
     assert (settings.model, settings.dtype, settings.ac) == ("llama3_8b", "bfloat16", "full")
     assert (settings.batch_size, settings.seq_len) == (1, 8192)
     assert settings == StoredWorkload.select("h100-sm90_tp2_fsdp4", root=tmp_path).settings
