@@ -10,7 +10,7 @@ from agent.options import LLMOptions
 from agent.usage import Usage
 from bench.options import GateOptions
 from bench.result import Result
-from flatten.config.machines import Nodes
+from flatten.config.machines import Machines
 from flatten.config.settings import Settings
 
 FORMAT = 1
@@ -27,7 +27,7 @@ class Choices(_Event):
     options: GateOptions
     llm_options: LLMOptions
     limits: Limits
-    nodes: Nodes
+    nodes: Machines
     conditions: dict[str, Any]
 
     @property

@@ -29,7 +29,7 @@ from bench.gate import Gate, open_gate
 from bench.promotion import one_line, promote
 from bench.result import Rejection, Result
 from bench.summary import describe_gate
-from flatten.config.machines import Nodes
+from flatten.config.machines import Machines
 from flatten.config.redaction import REDACTED, redact, redact_typed
 from flatten.config.settings import Settings
 from flatten.control.launcher import Say
@@ -76,7 +76,7 @@ class Optimizer:
     ) -> None:
         self._start, self._status = time.monotonic(), status
         settings = {"seq_len": seq_len, "batch_size": batch_size, "dtype": dtype, "ac": ac, "threads": threads}
-        settings |= {key: flags.pop(key) for key in (*Settings.model_fields, *Nodes.model_fields) if key in flags}
+        settings |= {key: flags.pop(key) for key in (*Settings.model_fields, *Machines.model_fields) if key in flags}
         stored = StoredWorkload.select(target, root=root, model=model, name=name, **settings)
         if proposer and (llm not in (None, providers.NONE) or not callable(getattr(proposer, "propose", None))):
             raise FlatstepError("A proposer is an object with a method propose(context), and takes the place of llm.")
@@ -228,7 +228,7 @@ class Optimizer:
         choices: dict[str, Any] = {"llm": redact_typed(chosen.llm), "rewrites": rewrites}
         choices["base_url"] = chosen.base_url and redact_typed(chosen.base_url)
         choices |= {"options": chosen.gate_options, "llm_options": chosen.llm_options, "limits": chosen.limits}
-        choices |= {"nodes": stored.nodes, "conditions": self.gate.survey.conditions}
+        choices |= {"nodes": stored.machines, "conditions": self.gate.survey.conditions}
         if resumed:
             self._catch_up()
         else:

@@ -14,7 +14,7 @@ from agent.run_log import Attempt, RunLog
 from bench.gate import Gate, Stale
 from bench.options import GateOptions
 from bench.result import BYTE_EQUAL, Result
-from flatten.config.machines import Nodes
+from flatten.config.machines import Machines
 from flatten.config.model_names import locate_model
 from flatten.config.target import Target
 from flatten.control.launcher import Say
@@ -34,7 +34,7 @@ class Replayed:
     """How the code or its bits differ from the log. Timings never make a divergence."""
 
 
-def replay(log: RunLog, root: Path, options: GateOptions, nodes: Nodes, say: Say) -> Iterator[Replayed]:
+def replay(log: RunLog, root: Path, options: GateOptions, machines: Machines, say: Say) -> Iterator[Replayed]:
     """Apply the logged patches to the logged baseline, judge each anew, and follow the logged promotions.
 
     `root` is where a relative path in the model's name starts. Nothing under it is written.
@@ -45,7 +45,7 @@ def replay(log: RunLog, root: Path, options: GateOptions, nodes: Nodes, say: Say
     model = locate_model(started.settings.model, root.resolve(), target)
     with tempfile.TemporaryDirectory(prefix="flatstep-replay-") as scratch, _as_logged(log, say):
         settings = started.settings.model_copy(update={"model": model})
-        stored = StoredWorkload(Path(scratch).resolve(), target, started.name, settings, nodes)
+        stored = StoredWorkload(Path(scratch).resolve(), target, started.name, settings, machines)
         shutil.copytree(log.folder / "baseline", stored.folder)
         with Session(stored, say, Gate.PRELOADS, own_repository=True) as session:
             incumbent = session.read(stored.optimized)

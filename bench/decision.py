@@ -19,25 +19,25 @@ _FEWEST_POOLED_PAIRS = 12  # fewer give no interval at CONFIDENCE
 
 class Pair(NamedTuple):
     reference_s: float
-    challenger_s: float
+    candidate_s: float
 
 
-class Estimate(NamedTuple):
+class Median(NamedTuple):
     value: float
     low: float
     high: float
 
 
-def median_interval(values: Sequence[float], confidence: float = CONFIDENCE) -> Estimate:
+def median_interval(values: Sequence[float], confidence: float = CONFIDENCE) -> Median:
     """The median with the sign test's interval, which assumes nothing about the noise's distribution."""
     ordered, dropped = sorted(values), _dropped_from_each_end(len(values), confidence)
     if dropped < 0:
-        return Estimate(median(ordered), -math.inf, math.inf)
-    return Estimate(median(ordered), ordered[dropped], ordered[-1 - dropped])
+        return Median(median(ordered), -math.inf, math.inf)
+    return Median(median(ordered), ordered[dropped], ordered[-1 - dropped])
 
 
-def speedup(pairs: Sequence[Pair], confidence: float = CONFIDENCE) -> Estimate:
-    return Estimate(*map(math.exp, median_interval(_log_ratios(pairs), confidence)))
+def speedup(pairs: Sequence[Pair], confidence: float = CONFIDENCE) -> Median:
+    return Median(*map(math.exp, median_interval(_log_ratios(pairs), confidence)))
 
 
 def noise(pairs: Sequence[Pair]) -> float:
@@ -48,7 +48,7 @@ def noise(pairs: Sequence[Pair]) -> float:
 
 
 @dataclass(frozen=True)
-class Rule:
+class PromotionRule:
     """Faster means: at least `min_speedup` in each of `runs` runs, and a pooled interval above 1.
 
     A gain that is small, or within the noise, takes twice as many runs.
@@ -92,7 +92,7 @@ class Rule:
 
 
 def _log_ratios(pairs: Sequence[Pair]) -> list[float]:
-    return [math.log(pair.reference_s / pair.challenger_s) for pair in pairs]
+    return [math.log(pair.reference_s / pair.candidate_s) for pair in pairs]
 
 
 @cache

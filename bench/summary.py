@@ -15,14 +15,14 @@ def describe_gate(gate: Gate) -> str:
     )
 
 
-def describe_against(reference: str, challenger: str, result: Result, gate: Gate) -> str:
+def describe_against(reference: str, candidate: str, result: Result, gate: Gate) -> str:
     assert result.peak_memory_bytes is not None and result.reference_peak_memory_bytes is not None
     peak = "" if result.mfu is None else " of {:.4g} TFLOPS ({})".format(*gate.survey.peak)
     return "\n".join(
         [
             f"  {reference:<10} {result.reference_step_time_ms:10.2f} ms   "
             f"peak memory {mebibytes(result.reference_peak_memory_bytes)}",
-            f"  {challenger:<10} {result.step_time_ms:10.2f} ms   peak memory {mebibytes(result.peak_memory_bytes)}   "
+            f"  {candidate:<10} {result.step_time_ms:10.2f} ms   peak memory {mebibytes(result.peak_memory_bytes)}   "
             f"MFU {mfu_text(result.mfu)}{peak}",
             f"  {result.feedback}",
         ]

@@ -57,13 +57,13 @@ def _show(log: "RunLog", display: "Display") -> dict[str, Any]:
 
 def _judge_again(log: "RunLog", root: Path | None, given: dict[str, Any], display: "Display") -> dict[str, Any]:
     from agent.replay import Diverged, replay
-    from flatten.config.machines import Nodes
+    from flatten.config.machines import Machines
 
     root = root or (log.folder.parents[1] if log.folder.parent.name == "runs" else Path())
     options, rows, divergences = log.choices.options.taking(dict(given)), [], []
     display.say(f"Replaying {len(log.attempts)} attempts on {log.started.name}, with no LLM")
     try:
-        for each in replay(log, root, options, Nodes().taking(dict(given)), display.say):
+        for each in replay(log, root, options, Machines().taking(dict(given)), display.say):
             old = each.attempt
             was = f"{old.verdict} {old.speedup:.3f}x, {old.result.step_time_ms:.2f} ms" if old.speedup else old.verdict
             display.attempt(old.number, each.result, f"(was {was}{', promoted' * old.promoted}) {old.idea}")

@@ -1,4 +1,4 @@
-"""Turn each run of kernels, matmuls, sums, activations and attention into one C++ function.
+"""Turn each bundle of kernels, matmuls, sums, activations and attention into one C++ function.
 
 Its views become addresses and its temporaries share planned scratch memory. Only what the rest of the
 file reads is still a tensor.
@@ -11,8 +11,8 @@ from collections import Counter
 from string import Template
 
 from agent.compiler.cpu.buffers import Life, plan_buffers
+from agent.compiler.cpu.native_bundles import Bundle, schedule
 from agent.compiler.cpu.native_ops import native_code
-from agent.compiler.cpu.native_runs import Run, schedule
 from agent.compiler.cpu.numerics import C_TYPES
 from agent.compiler.kernels import Kernels, signature
 from agent.compiler.program import Function, Program, Statement
@@ -45,7 +45,7 @@ def rewrite(program: Program) -> str:
         function.statements = statements
         function.drop_dead_code()
         for driver in drivers:
-            absorbed.update(name for member in driver.run.members for name in member.reads)
+            absorbed.update(name for member in driver.bundle.members for name in member.reads)
             name = kernels.new_name(f"{function.node.name}_native")
             if driver.connect(name):
                 sources.append(driver.source(name, code))
@@ -66,17 +66,19 @@ def _has_c_types(function: Function, statement: Statement) -> bool:
 
 
 class _Driver:
-    def __init__(self, function: Function, run: Run, views: dict[str, Address]) -> None:
-        self._function, self._layouts, self.run, self._views = function, function.layouts, run, views
-        bases = (self._address(name).base for member in run.members for name in member.reads if name in self._layouts)
-        self._inputs = [name for name in dict.fromkeys(bases) if name not in run.made]
+    def __init__(self, function: Function, bundle: Bundle, views: dict[str, Address]) -> None:
+        self._function, self._layouts, self.bundle, self._views = function, function.layouts, bundle, views
+        bases = (
+            self._address(name).base for member in bundle.members for name in member.reads if name in self._layouts
+        )
+        self._inputs = [name for name in dict.fromkeys(bases) if name not in bundle.made]
         self._outputs: dict[str, str] = {}  # the name that the file has for each
-        self.call = Statement(f"run({', '.join(self._inputs)})")
+        self.call = Statement(f"bundle({', '.join(self._inputs)})")
 
     def connect(self, name: str) -> bool:
         """Make `call` give what the function still reads. False if that is nothing."""
         function, users = self._function, self._function.users()
-        for member in self.run.members:
+        for member in self.bundle.members:
             self._outputs |= {made: self._last_view(made, users) for made in member.writes if users.get(made)}
         if not self._outputs:
             function.statements.remove(self.call)
@@ -88,9 +90,9 @@ class _Driver:
         return signature(*([self._layouts[name] for name in side] for side in (self._inputs, self._outputs.values())))
 
     def source(self, name: str, code: dict[Statement, str]) -> str:
-        members = self.run.members
+        members = self.bundle.members
         taken = {*_CPP_WORDS.split(), *re.findall(r"(?<![$\w])\w+", " ".join(code[each] for each in members))}
-        spelt = {each: self._outputs.get(each, each) for each in (*self._inputs, *self.run.made)}
+        spelt = {each: self._outputs.get(each, each) for each in (*self._inputs, *self.bundle.made)}
         spelt = {each: f"{text}_" if text in taken else text for each, text in spelt.items()}
 
         def pointer(each: str) -> str:
@@ -127,7 +129,7 @@ class _Driver:
 
     def _temporaries(self) -> dict[str, Life]:
         lives: dict[str, Life] = {}
-        for step, member in enumerate(self.run.members):
+        for step, member in enumerate(self.bundle.members):
             for base in (self._address(name).base for name in member.reads):
                 if base in lives:
                     lives[base] = lives[base]._replace(last=step)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from bench.compare.ways import WAYS
+from bench.compare.modes import MODES
 from flatten.control import command_line as flags
 from flatten.errors import FlatstepError
 from flatten.store.stored import StoredWorkload
@@ -19,7 +19,7 @@ StepsFlag = Annotated[int, typer.Option(min=1, help="Timed steps.")]
 def compare_command(
     target: flags.TargetFlag,
     workload: dict[str, Any],
-    modes: Annotated[str, typer.Option(help=f"Any of {', '.join(WAYS)}.")] = "eager,compile,flat,optimized",
+    modes: Annotated[str, typer.Option(help=f"Any of {', '.join(MODES)}.")] = "eager,compile,flat,optimized",
     warmup: WarmupFlag = 3,
     steps: StepsFlag = 10,
     per_step: Annotated[bool, typer.Option("--per-step", help="Show each step.")] = False,

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from bench.compare.ways import WAYS
+from bench.compare.modes import MODES as _BY_NAME
 from flatten.config.settings import Settings
 from flatten.errors import FlatstepError, did_you_mean
 from flatten.store.stored import StoredWorkload
 
 FORMAT = 1
-MODES = tuple(WAYS)
+MODES = tuple(_BY_NAME)
 CONFIDENCE = 0.95
 
 
@@ -61,11 +61,11 @@ class Comparison(BaseModel):
 
 
 def parse_modes(text: str) -> list[str]:
-    modes = list(dict.fromkeys(text.lower().replace("_", "-").replace(",", " ").split()))
-    for mode in modes or [""]:
+    names = list(dict.fromkeys(text.lower().replace("_", "-").replace(",", " ").split()))
+    for mode in names or [""]:
         if mode not in MODES:
             raise FlatstepError(f"Unknown mode {mode!r}.{did_you_mean(mode, MODES)} The modes are {', '.join(MODES)}.")
-    return modes
+    return names
 
 
 def read_baseline(path: Path, stored: StoredWorkload, modes: list[str]) -> Comparison:

@@ -9,7 +9,7 @@ from statistics import median
 
 from bench import decision, mfu
 from bench.compare.results import CONFIDENCE, Comparison, Figures, ModeResult
-from bench.contestant import Call, Contestant, Draw, Limits
+from bench.side import Allowance, Call, Draw, Side
 from flatten.control.baseline import ensure_baseline
 from flatten.control.launcher import new_seed
 from flatten.control.proof import differing
@@ -19,7 +19,7 @@ from flatten.workers.team import TeamFailure
 
 PRELOADS = ("bench.worker.modes",)
 
-_LIMITS = Limits(call_s=3600, setup_s=3600)
+_ALLOWANCE = Allowance(call_s=3600, setup_s=3600)
 
 
 class Race:
@@ -28,7 +28,7 @@ class Race:
     def __init__(self, session: Session, modes: list[str], warmup: int, steps: int) -> None:
         self._session, self._stored, self._modes = session, session.stored, modes
         self._warmup, self._steps = warmup, steps
-        self._sides: dict[str, Contestant] = {}
+        self._sides: dict[str, Side] = {}
         self._results = {mode: ModeResult() for mode in ("eager", *modes)}
         self._calls: dict[str, list[Call]] = {mode: [] for mode in self._results}
         self._flops: float | None = None
@@ -66,13 +66,13 @@ class Race:
 
     def _start(self, mode: str, stack: ExitStack) -> None:
         self._session.say(f"Warming up {mode}")
-        side = stack.enter_context(Contestant(self._session, _LIMITS, "bench.worker.modes:Mode", mode=mode))
+        side = stack.enter_context(Side(self._session, _ALLOWANCE, "bench.worker.modes:Mode", mode=mode))
         self._sides[mode], start = side, time.monotonic()
         if folder := {"flat": self._stored.flattened, "optimized": self._stored.optimized}.get(mode):
             side.load(stack.enter_context(self._session.staged(self._session.read(folder))))
         peak_bytes = max((side.call(Draw(new_seed())).peak_bytes for _ in range(self._warmup)), default=0)
         self._results[mode].warmup_s = time.monotonic() - start
-        sharers = self._stored.nodes.ranks_each(self._stored.target) if self._stored.target.ranks_share_memory else 1
+        sharers = self._stored.machines.ranks_each(self._stored.target) if self._stored.target.ranks_share_memory else 1
         self._comparison.took_turns |= len(self._results) * sharers * peak_bytes > side.release()
 
     def _survey(self) -> None:

@@ -8,13 +8,13 @@ from pathlib import Path
 from statistics import median
 
 from bench import decision, mfu
-from bench.contestant import Contestant, Draw, Limits
-from bench.decision import Rule
+from bench.decision import PromotionRule
 from bench.gate import static_check
-from bench.gate.duel import Duel, Run
-from bench.gate.survey import drop_probe, survey
+from bench.gate.duel import Duel, Timings
+from bench.gate.survey import drop_stress, survey
 from bench.options import GateOptions
 from bench.result import OUT_OF_MEMORY, Rejection, Result, Verdict, mebibytes
+from bench.side import Allowance, Draw, Side
 from flatten.config.stresses import SCALES
 from flatten.control.baseline import ensure_baseline, flatten, has_own_work
 from flatten.control.launcher import new_seed
@@ -37,11 +37,11 @@ class Stale(FlatstepError):
 
 
 class _Borderline(Exception):
-    """On this probe the model takes its traced branch on some draws only, and the survey met one of those."""
+    """On this stress the model takes its traced branch on some draws only, and the survey met one of those."""
 
 
 class _DeviceFault(Exception):
-    """The challenger's GPU faulted, on `draw` if that is known."""
+    """The candidate's GPU faulted, on `draw` if that is known."""
 
     def __init__(self, message: str, draw: Draw | None) -> None:
         super().__init__(message)
@@ -67,9 +67,9 @@ def _check_statically(candidate: RankFiles) -> None:
             raise Rejection("refused", reason)
 
 
-def _overstates_gain(run: Run) -> bool:
+def _overstates_gain(run: Timings) -> bool:
     """Whether the controller's clock misses more than half of the gain that the workers report."""
-    both = list(zip(run.reference, run.challenger, strict=True))
+    both = list(zip(run.reference, run.candidate, strict=True))
     claimed_s = median(a.seconds - b.seconds for a, b in both)
     unseen = [(a.seconds - b.seconds) - (a.controller_seconds - b.controller_seconds) for a, b in both]
     return claimed_s > 0 and decision.median_interval(unseen, 0.99).low > max(claimed_s / 2, _CLOCK_TOLERANCE_S)
@@ -85,7 +85,7 @@ class Gate:
         Candidates are compared with the incumbent, so this proof is what ties each of them to eager.
         """
         self._session, self._options = session, options
-        self.rule = Rule(options.promote_runs, options.min_speedup)
+        self.rule = PromotionRule(options.promote_runs, options.min_speedup)
         self.manifest = session.manifest(session.stored.optimized)
         self.changes: list[str] = []
         try:
@@ -102,12 +102,12 @@ class Gate:
         self._set_timeouts(self.opening.step_time_ms / 1e3)
 
     def judge(self, incumbent: RankFiles, candidate: RankFiles) -> Result:
-        runs: list[Run] = []
+        runs: list[Timings] = []
         verdict: Verdict | None = None
         try:
             _check_statically(candidate)
             while verdict is None:
-                runs.append(self._run(incumbent, candidate, self._limits, is_first=not runs))
+                runs.append(self._run(incumbent, candidate, self._allowance, is_first=not runs))
                 self._audit(runs[-1])
                 if _overstates_gain(runs[-1]):
                     return self._second_opinion(incumbent, candidate)
@@ -123,13 +123,13 @@ class Gate:
     def check(self, incumbent: RankFiles, candidate: RankFiles) -> None:
         """A few untimed calls, which prove too little for a promotion. Raises `Rejection`."""
         _check_statically(candidate)
-        with self._duel(incumbent, candidate, self._limits) as duel:
+        with self._duel(incumbent, candidate, self._allowance) as duel:
             duel.warm_up(())
 
     def measure(self, files: RankFiles, runs: int | None = None) -> Result:
         """`files` against eager, in every one of the runs. It is an error if they are not byte-equal."""
         try:
-            made = [self._run(None, files, self._generous_limits, not n) for n in range(runs or self.rule.runs)]
+            made = [self._run(None, files, self._generous_allowance, not n) for n in range(runs or self.rule.runs)]
         except Rejection as rejection:
             raise self._stale("optimized", str(rejection), rejection.verdict == "mismatch") from None
         return self._result(self.rule.verdict([run.pairs for run in made]) or "inconclusive", made)
@@ -145,14 +145,14 @@ class Gate:
 
     def profile(self, files: RankFiles) -> str:
         """Where rank 0's time goes."""
-        with self._session.staged(files) as folder, Contestant(self._session, self._limits) as side:
+        with self._session.staged(files) as folder, Side(self._session, self._allowance) as side:
             side.load(folder)
             side.call(Draw(new_seed()))
             return side.profile((self.opening.step_time_ms or 1) / 1e3).text
 
     def _second_opinion(self, incumbent: RankFiles, candidate: RankFiles) -> Result:
         """Clocks that disagree rule out a promotion. A busy machine does that now and then; a patched clock, always."""
-        run = self._run(incumbent, candidate, self._limits, is_first=False)
+        run = self._run(incumbent, candidate, self._allowance, is_first=False)
         if _overstates_gain(run):
             raise Rejection("refused", "The controller's clock does not show the gain that the workers report.")
         result = self._result("inconclusive", [run])
@@ -162,8 +162,8 @@ class Gate:
     def _set_timeouts(self, step_s: float) -> None:
         call_s = self._options.timeout or max(10.0, 20 * step_s)
         setup_s = self._options.setup_timeout or max(60.0, 6 * call_s, 20 * step_s)
-        self._generous_limits = Limits(10 * setup_s, 10 * setup_s)  # for code that is not on trial
-        self._limits = Limits(call_s, setup_s, self.survey.growth_cap_bytes)
+        self._generous_allowance = Allowance(10 * setup_s, 10 * setup_s)  # for code that is not on trial
+        self._allowance = Allowance(call_s, setup_s, self.survey.growth_cap_bytes)
 
     def _stale(self, which: str, feedback: str, is_mismatch: bool = False) -> Stale:
         stored = self._session.stored
@@ -171,10 +171,10 @@ class Gate:
         finding = f"The {which} files of {stored} no longer do what eager does ({cause}).\n{feedback}"
         return Stale(finding, stored.flatten_command("--restart"), is_mismatch)
 
-    def _run(self, reference: RankFiles | None, challenger: RankFiles, limits: Limits, is_first: bool) -> Run:
+    def _run(self, reference: RankFiles | None, candidate: RankFiles, allowance: Allowance, is_first: bool) -> Timings:
         try:
-            with self._duel(reference, challenger, limits) as duel:
-                duel.warm_up(self.survey.probes if is_first else ())
+            with self._duel(reference, candidate, allowance) as duel:
+                duel.warm_up(self.survey.stresses if is_first else ())
                 if is_first:
                     duel.require_fresh_outputs()
                 # Against eager nothing is to be decided, so noise does not lengthen the run.
@@ -183,22 +183,22 @@ class Gate:
                 if is_first and reference:  # a candidate may turn to static buffers once it has warmed up
                     duel.require_fresh_outputs()
                 return run
-        except _Borderline as probe:
-            drop_probe(self._session, self.survey.probes, str(probe))
-            return self._run(reference, challenger, limits, is_first)
+        except _Borderline as stress:
+            drop_stress(self._session, self.survey.stresses, str(stress))
+            return self._run(reference, candidate, allowance, is_first)
 
     @contextmanager
-    def _duel(self, reference: RankFiles | None, challenger: RankFiles, limits: Limits) -> Iterator[Duel]:
-        """In fresh processes. The challenger's failures become rejections."""
+    def _duel(self, reference: RankFiles | None, candidate: RankFiles, allowance: Allowance) -> Iterator[Duel]:
+        """In fresh processes. The candidate's failures become rejections."""
         try:
-            with self._both_sides(reference, challenger, limits) as duel:
+            with self._both_sides(reference, candidate, allowance) as duel:
                 yield duel
         except _DeviceFault as fault:
-            raise Rejection("crash", self._locate(fault, challenger, limits)) from None
+            raise Rejection("crash", self._locate(fault, candidate, allowance)) from None
 
-    def _locate(self, fault: _DeviceFault, files: RankFiles, limits: Limits) -> str:
+    def _locate(self, fault: _DeviceFault, files: RankFiles, allowance: Allowance) -> str:
         """Kernels run after their line has returned, so a later line reports a fault. Repeat it, waiting for each."""
-        with self._session.staged(files) as folder, Contestant(self._session, limits, blocking_launches=True) as side:
+        with self._session.staged(files) as folder, Side(self._session, allowance, blocking_launches=True) as side:
             try:
                 side.load(folder)
                 for _ in range(2):
@@ -208,24 +208,24 @@ class Gate:
         return f"{fault}\nThe line may be a later one. With blocking launches it did not happen, which suggests a race."
 
     @contextmanager
-    def _both_sides(self, reference: RankFiles | None, challenger: RankFiles, limits: Limits) -> Iterator[Duel]:
+    def _both_sides(self, reference: RankFiles | None, candidate: RankFiles, allowance: Allowance) -> Iterator[Duel]:
         session = self._session
         with ExitStack() as stack:
 
             def staged(files: RankFiles) -> Path:
                 return stack.enter_context(session.staged(files))
 
-            ours = stack.enter_context(Contestant(session, self._generous_limits))
-            theirs = stack.enter_context(Contestant(session, limits))
+            ours = stack.enter_context(Side(session, self._generous_allowance))
+            theirs = stack.enter_context(Side(session, allowance))
             try:
                 if reference:
                     ours.load(staged(reference))
-                theirs.load(staged(challenger))
+                theirs.load(staged(candidate))
                 yield Duel(ours, theirs, self.survey.take_turns)
             except TeamFailure as failure:
                 draw = (ours if reference else theirs).unfinished  # never a candidate's
-                if draw and draw.probe in SCALES and OTHER_BRANCH in str(failure):
-                    raise _Borderline(draw.probe) from None
+                if draw and draw.stress in SCALES and OTHER_BRANCH in str(failure):
+                    raise _Borderline(draw.stress) from None
                 # Where the sides share a device, either may be the one to find it full.
                 if OUT_OF_MEMORY.search(str(failure)) and reference:
                     raise Rejection("over_memory", str(failure)) from None
@@ -239,21 +239,21 @@ class Gate:
                     raise _DeviceFault(str(failure), theirs.unfinished) from None
                 raise Rejection(failure.kind, str(failure)) from None
 
-    def _audit(self, run: Run) -> None:
+    def _audit(self, run: Timings) -> None:
         """Reject what only a whole run shows."""
         stored, budget_bytes = self._session.stored, self.survey.memory_budget_bytes
-        peak_bytes = max(call.peak_bytes for call in run.challenger)
+        peak_bytes = max(call.peak_bytes for call in run.candidate)
         if peak_bytes > budget_bytes:
             feedback = f"Peak memory is {mebibytes(peak_bytes)}, and the budget is {mebibytes(budget_bytes)}."
             raise Rejection("over_memory", feedback)
-        cores = median(call.cpu_seconds / call.seconds for call in run.challenger)
+        cores = median(call.cpu_seconds / call.seconds for call in run.candidate)
         if str(stored.target) == "cpu" and cores > stored.settings.threads + 0.25:
             raise Rejection("refused", f"step keeps {cores:.1f} cores busy, and threads is {stored.settings.threads}.")
 
-    def _result(self, verdict: Verdict, runs: list[Run]) -> Result:
+    def _result(self, verdict: Verdict, runs: list[Timings]) -> Result:
         pairs = [pair for run in runs for pair in run.pairs]
         gain, by_run = decision.speedup(pairs), [decision.speedup(run.pairs).value for run in runs]
-        step_s = median(pair.challenger_s for pair in pairs)
+        step_s = median(pair.candidate_s for pair in pairs)
         bounded = gain.low > 0
         interval = f"{decision.CONFIDENCE:.1%} interval {gain.low:.3f} to {gain.high:.3f}" if bounded else "no interval"
         feedback = (
@@ -277,7 +277,7 @@ class Gate:
             reference_step_time_ms=median(pair.reference_s for pair in pairs) * 1e3,
             tflops=None if is_test else mfu.tflops(flops, step_s),
             mfu=None if is_test else mfu.mfu_percent(flops, step_s, self.survey.peak.tflops),
-            peak_memory_bytes=max(call.peak_bytes for run in runs for call in run.challenger),
+            peak_memory_bytes=max(call.peak_bytes for run in runs for call in run.candidate),
             reference_peak_memory_bytes=max(call.peak_bytes for run in runs for call in run.reference),
             took_turns=self.survey.take_turns,
         )

@@ -4,8 +4,8 @@ import contextlib
 from collections import Counter
 from typing import Any
 
-from bench.contestant import Contestant, Draw
-from flatten.config.stresses import PROBES
+from bench.side import Draw, Side
+from flatten.config.stresses import STRESSES
 from flatten.control.proof import Digests, differing
 from flatten.errors import some_of
 from flatten.workers.team import TeamFailure
@@ -13,15 +13,13 @@ from flatten.workers.team import TeamFailure
 _DETAILED = 4
 
 
-def explain_mismatch(
-    reference: Contestant, challenger: Contestant, draw: Draw, expected: Digests, found: Digests
-) -> str:
+def explain_mismatch(reference: Side, candidate: Side, draw: Draw, expected: Digests, found: Digests) -> str:
     wrong = differing(expected, found)
     ranks = sorted({rank for ranks in wrong.values() for rank in ranks})
     rank = ranks[0]
     lines = [
         f"{len(wrong)} of {len(expected[0])} results differ, on rank{'s' * (len(ranks) > 1)} "
-        f"{', '.join(map(str, ranks))}, in call {challenger.calls}. {PROBES.get(draw.probe, '')}".strip()
+        f"{', '.join(map(str, ranks))}, in call {candidate.calls}. {STRESSES.get(draw.stress, '')}".strip()
     ]
     # A changed input explains all else, and backward reaches the last gradients first.
     names = [name for name in reversed(wrong) if rank in wrong[name]]
@@ -29,8 +27,8 @@ def explain_mismatch(
     details = {name: _layout_problem(expected[rank].get(name), found[rank].get(name)) for name in names[:_DETAILED]}
     parting = None
     with contextlib.suppress(TeamFailure):  # a candidate that breaks while it is examined is still a mismatch
-        details |= _compare(reference, challenger, draw, rank, [name for name in details if not details[name]])
-        parting = _first_differing_value(reference, challenger, draw, rank)
+        details |= _compare(reference, candidate, draw, rank, [name for name in details if not details[name]])
+        parting = _first_differing_value(reference, candidate, draw, rank)
     lines += [f"- {name} (rank {rank}): {detail or 'differs'}" for name, detail in details.items()]
     if rest := [name for name in wrong if name not in details]:
         lines.append(f"- also: {some_of(rest, 6)}")
@@ -44,35 +42,35 @@ def _layout_problem(expected: str | None, found: str | None) -> str | None:
     return f"wrong shape, dtype or strides: expected {ours}, got {theirs}" if ours != theirs else None
 
 
-def _compare(reference: Contestant, challenger: Contestant, draw: Draw, rank: int, names: list[str]) -> dict[str, str]:
-    assert challenger.folder
-    with challenger.pool.shared({}) as path:
+def _compare(reference: Side, candidate: Side, draw: Draw, rank: int, names: list[str]) -> dict[str, str]:
+    assert candidate.folder
+    with candidate.pool.shared({}) as path:
         folder = str(path)
-        if challenger.draw != draw:
-            challenger.call(draw)
-        challenger.team.call("dump", challenger.limits.setup_s, folder=folder, names=names, rank=rank)
-        challenger.release()
+        if candidate.draw != draw:
+            candidate.call(draw)
+        candidate.team.call("dump", candidate.allowance.setup_s, folder=folder, names=names, rank=rank)
+        candidate.release()
         if reference.draw != draw:
             reference.call(draw)
         details: dict[str, str] = reference.team.call("compare", folder=folder, rank=rank)[rank]
     return details
 
 
-def _first_differing_value(reference: Contestant, challenger: Contestant, draw: Draw, rank: int) -> str | None:
+def _first_differing_value(reference: Side, candidate: Side, draw: Draw, rank: int) -> str | None:
     """Compares the values that both files bind once, under one name, in the same call of one function."""
     if reference.folder is None:
         return None
 
-    def named_values(side: Contestant) -> dict[tuple[Any, ...], tuple[int, str]]:
-        side.team.call("prepare", side.limits.setup_s, **draw._asdict())
-        values = side.team.call("named_values", side.limits.setup_s)[rank]
+    def named_values(side: Side) -> dict[tuple[Any, ...], tuple[int, str]]:
+        side.team.call("prepare", side.allowance.setup_s, **draw._asdict())
+        values = side.team.call("named_values", side.allowance.setup_s)[rank]
         side.release()
         keys = [(function, call, name, layout) for (function, call, _), name, layout, _ in values]
         counts = Counter(keys)
         return {key: (value[0][2], value[3]) for key, value in zip(keys, values, strict=True) if counts[key] == 1}
 
     expected = named_values(reference)
-    for key, (line, digest) in named_values(challenger).items():
+    for key, (line, digest) in named_values(candidate).items():
         if key in expected and expected[key][1] != digest:
             function, call, name, _ = key
             return f"The first named value that differs is `{name}`, line {line}, in call {call + 1} of {function}."

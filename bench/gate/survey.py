@@ -1,4 +1,4 @@
-"""What the gate learns from the baseline alone, before any candidate: the device, the memory and the probes."""
+"""What the gate learns from the baseline alone, before any candidate: the device, the memory and the stresses."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 import psutil
 
 from bench import mfu
-from bench.contestant import Contestant, Draw, Limits
-from flatten.config.stresses import PROBES
+from bench.side import Allowance, Draw, Side
+from flatten.config.stresses import STRESSES
 from flatten.control.launcher import new_seed
 from flatten.control.session import Session
 from flatten.store.manifest import Manifest
@@ -20,7 +20,7 @@ _MEMORY_MARGIN_BYTES = 256 << 20
 class Survey:
     conditions: dict[str, Any]
     peak: mfu.Peak
-    probes: list[str]
+    stresses: list[str]
     """Those that the model can run."""
     step_s: float
     memory_budget_bytes: int
@@ -31,21 +31,21 @@ class Survey:
 
 def survey(session: Session, manifest: Manifest, max_memory: int | None) -> Survey:
     """Raises `TeamFailure` if the baseline does not run on ordinary weights."""
-    stored, probes = session.stored, list(PROBES)
+    stored, stresses = session.stored, list(STRESSES)
     while True:
-        with session.staged(session.read(stored.flattened)) as folder, Contestant(session, Limits()) as side:
+        with session.staged(session.read(stored.flattened)) as folder, Side(session, Allowance()) as side:
             conditions = side.team.call("conditions")[0]
             peak = mfu.choose_peak(manifest, conditions["device"], stored.settings.peak_tflops)
             peak = peak or mfu.Peak(session.measured_peak_tflops(side.team, manifest.compute_dtype), "measured")
             side.load(folder)
             calls = [side.call(Draw(new_seed())) for _ in range(2)]
-            failed = next((probe for probe in probes if not _survives(side, probe)), None)
+            failed = next((stress for stress in stresses if not _survives(side, stress)), None)
             if failed is None:
                 free_bytes = side.release()
                 break
-        drop_probe(session, probes, failed)
+        drop_stress(session, stresses, failed)
 
-    on_cpu, ranks = stored.target.device_type == "cpu", stored.nodes.ranks_each(stored.target)
+    on_cpu, ranks = stored.target.device_type == "cpu", stored.machines.ranks_each(stored.target)
     peak_bytes = max(call.peak_bytes for call in calls)
     budget_bytes = max_memory or peak_bytes + max(peak_bytes // 10, _MEMORY_MARGIN_BYTES)
     cap_bytes = int(0.8 * psutil.virtual_memory().available) // ranks
@@ -53,17 +53,17 @@ def survey(session: Session, manifest: Manifest, max_memory: int | None) -> Surv
         cap_bytes = min(cap_bytes, budget_bytes + (1 << 30))  # with room for held outputs and loaded libraries
     # Beside this side's weights must fit the other side's, both steps, and the outputs that are held.
     take_turns = 2.5 * (ranks if stored.target.ranks_share_memory else 1) * peak_bytes > free_bytes
-    return Survey(conditions, peak, probes, calls[-1].seconds, budget_bytes, cap_bytes, take_turns)
+    return Survey(conditions, peak, stresses, calls[-1].seconds, budget_bytes, cap_bytes, take_turns)
 
 
-def drop_probe(session: Session, probes: list[str], probe: str) -> None:
-    probes.remove(probe)
-    session.say(f"The model does not run on {probe} weights, so candidates are not checked on them")
+def drop_stress(session: Session, stresses: list[str], stress: str) -> None:
+    stresses.remove(stress)
+    session.say(f"The model does not run on {stress} weights, so candidates are not checked on them")
 
 
-def _survives(side: Contestant, probe: str) -> bool:
+def _survives(side: Side, stress: str) -> bool:
     try:
-        side.call(Draw(new_seed(), probe))
+        side.call(Draw(new_seed(), stress))
     except TeamFailure:  # the model branches on such weights, or asserts against them
         return False
     return True

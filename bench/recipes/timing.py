@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from bench import decision
 from bench.compare.results import CONFIDENCE
-from bench.contestant import Contestant, Draw, Limits
+from bench.side import Allowance, Draw, Side
 from bench.tables import cell, table
 from flatten.control.launcher import Launcher, Say, new_seed
 from flatten.store.stored import StoredWorkload
@@ -19,7 +19,7 @@ from flatten.workers.team import TeamFailure
 PRELOADS = ("bench.worker.recipe_error",)
 RECIPE = "fp8_rowwise"
 
-_LIMITS = Limits(call_s=3600, setup_s=3600)
+_ALLOWANCE = Allowance(call_s=3600, setup_s=3600)
 
 
 class Row(BaseModel):
@@ -42,7 +42,7 @@ def measure(stored: StoredWorkload, pool: Pool, say: Say, warmup: int, steps: in
             for recipe in ("bf16", RECIPE):
                 variant = replace(stored, settings=stored.settings.model_copy(update={"recipe": recipe}))
                 launcher = stack.enter_context(Launcher(variant, say, pool=pool))
-                sides.append(stack.enter_context(Contestant(launcher, _LIMITS, "bench.worker.recipe_error:Recipe")))
+                sides.append(stack.enter_context(Side(launcher, _ALLOWANCE, "bench.worker.recipe_error:Recipe")))
             pairs = []
             for _ in range(warmup + steps):
                 draw = Draw(new_seed())

@@ -44,8 +44,8 @@ def sweep_command(
     axes = read_grid(grid or [], max_points)
     points = workloads(axes, target, root, workload)
     first = points[0]
-    require_hardware(first.target, first.nodes.ranks_each(first.target))
-    if first.nodes.nnodes > 1 and "threads" in axes:
+    require_hardware(first.target, first.machines.ranks_each(first.target))
+    if first.machines.nnodes > 1 and "threads" in axes:
         raise FlatstepError("Other threads take another launch of torchrun, so with --nnodes they need a sweep each.")
     method = Method(target=str(first.target), mode=mode, warmup=warmup, steps=steps, max_memory=cap_bytes)
     name = folder_name(first.name, method, [point.settings.model_dump() for point in points])

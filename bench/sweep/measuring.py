@@ -72,5 +72,5 @@ class Measurer(ExitStack):
 
     def _cap_bytes(self, stored: StoredWorkload) -> int:
         """On the host. On a GPU, --max-memory is the allocator's to enforce."""
-        share = int(0.8 * free_host_bytes()) // stored.nodes.ranks_each(stored.target)
+        share = int(0.8 * free_host_bytes()) // stored.machines.ranks_each(stored.target)
         return min(share, self._method.max_memory or share) if stored.target.device_type == "cpu" else share

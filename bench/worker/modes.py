@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch._dynamo.utils import counters
 
-from bench.compare.ways import WAYS
+from bench.compare.modes import MODES
 from bench.worker.profiling.gpu_trace import chrome_trace
-from bench.worker.side import Side
+from bench.worker.side import SideJob
 from flatten.eager import batches
 
 
-class Mode(Side):
+class Mode(SideJob):
     def __init__(self, mode: str, **job: Any) -> None:
-        self._way = WAYS[mode]
+        self._way = MODES[mode]
         if not self._way.deterministic:
             del os.environ["CUBLAS_WORKSPACE_CONFIG"]
         super().__init__(**job)

@@ -3,10 +3,10 @@
 import torch
 import torch.distributed as dist
 
-from bench.worker.side import Side
+from bench.worker.side import SideJob
 
 
-class Recipe(Side):
+class Recipe(SideJob):
     def errors(self, seed: int) -> dict[str, float]:
         """The norm of the difference from bf16, over the norm of bf16's: of the output, and of the worst gradient."""
         ours, theirs = (self._tensors(recipe, seed) for recipe in (self.settings.recipe, "bf16"))

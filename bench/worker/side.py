@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from bench.worker.conduct import Conduct
 from bench.worker.difference import describe_difference
 from bench.worker.memory import Meter, steady_allocator
-from bench.worker.profiling.cpu import Profile
+from bench.worker.profiling.cpu import CpuProfile
 from bench.worker.profiling.gpu import GpuProfile
 from bench.worker.values import Place, watching
 from flatten.config.target import Target
@@ -21,7 +21,7 @@ from flatten.jobs.rank import Rank
 from flatten.runtime.flat_step import FlatStep
 
 
-class Side(Rank):
+class SideJob(Rank):
     def __init__(self, **job: Any) -> None:
         steady_allocator()
         self._meter = Meter(on_gpu=Target.parse(job["target"]).device_type == "cuda")
@@ -99,7 +99,7 @@ class Side(Rank):
     def profile(self, steps: int) -> dict[str, Any]:
         self._whole_step()
         on_gpu = self.mesh.device.type == "cuda"
-        found = self._profile_gpu(steps) if on_gpu else Profile(self._whole_step, steps, self.module)
+        found = self._profile_gpu(steps) if on_gpu else CpuProfile(self._whole_step, steps, self.module)
         return {"text": found.text(), "floor_share": found.floor_share}
 
     def _profile_gpu(self, steps: int) -> GpuProfile:

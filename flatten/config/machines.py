@@ -16,7 +16,7 @@ _DEFAULT_PORT = 29400
 _SHORTEST_SECRET = 16
 
 
-class Nodes(Options):
+class Machines(Options):
     nnodes: Annotated[int, Field(ge=1)] = 1
     rdzv_endpoint: str | None = None
     """The controller's machine. torchrun meets on this port, and the controller listens on the next."""

@@ -44,7 +44,7 @@ def worker_command(
     root: Annotated[Path, typer.Option(help="Where a relative path to a model's weights starts.")] = Path(),
 ) -> None:
     """Lend this machine to a command that was started with --nnodes. Both need the same FLATSTEP_SECRET."""
-    from flatten.config.machines import Nodes
-    from flatten.workers.lender import Node
+    from flatten.config.machines import Machines
+    from flatten.workers.lender import Lender
 
-    Node(Nodes().updated(rdzv_endpoint=rdzv_endpoint), root.resolve(), flags.Output(as_json=False).say).serve()
+    Lender(Machines().updated(rdzv_endpoint=rdzv_endpoint), root.resolve(), flags.Output(as_json=False).say).serve()

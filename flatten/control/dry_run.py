@@ -62,11 +62,11 @@ def dry_run(stored: StoredWorkload, say: Say) -> DryRun:
 def _trace(pool: Pool, stored: StoredWorkload, model: str) -> Trace:
     job = {"target": str(stored.target), "settings": stored.settings.model_dump(), "model": model, "dry_run": True}
     failures = []
-    for mode in ("weightless", "symbolic"):
+    for basis in ("weightless", "symbolic"):
         with pool.fork() as team:
             team.call("start", job="flatten.jobs.tracer:Tracer", **job)
             try:
-                return Trace.model_validate(team.call("trace", mode=mode)[0])
+                return Trace.model_validate(team.call("trace", basis=basis)[0])
             except TeamFailure as failure:
                 failures.append(failure)
     raise FlatstepError(f"{stored} does not trace on fake weights; a real run may still flatten it.\n{failures[-1]}")

@@ -11,7 +11,7 @@ from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_at
 from flatten.config.machines import read_secret
 from flatten.config.model_names import HF, locate_model
 from flatten.config.redaction import redact
-from flatten.control.shipping import model_by_node
+from flatten.control.shipping import model_by_machine
 from flatten.store.stored import StoredWorkload
 from flatten.workers.hardware import require_hardware
 from flatten.workers.pool import Pool
@@ -35,7 +35,7 @@ def new_seed() -> int:
 def new_pool(stored: StoredWorkload, preloads: tuple[str, ...], say: Say) -> Pool:
     """Its workers import `preloads` before they fork."""
     preloads += PRELOADS + (HF_PRELOADS if stored.settings.model.startswith(HF) else ())
-    return Pool(stored.target, stored.settings.threads, preloads, stored.nodes, say)
+    return Pool(stored.target, stored.settings.threads, preloads, stored.machines, say)
 
 
 def _may_pass(error: BaseException) -> bool:
@@ -49,14 +49,14 @@ class Launcher:
         """A `pool` that is given outlives this."""
         self.stored, self.say = stored, say
         self._model = locate_model(stored.settings.model, stored.root, stored.target)
-        require_hardware(stored.target, stored.nodes.ranks_each(stored.target))
-        if stored.nodes.nnodes > 1:
+        require_hardware(stored.target, stored.machines.ranks_each(stored.target))
+        if stored.machines.nnodes > 1:
             read_secret()  # for its refusal
         self._digest_key = new_seed()
         with ExitStack() as stack:
             self._open(stack)
             self.pool = pool or stack.enter_context(new_pool(stored, preloads, say))
-            self._by_node = {"model": model_by_node(self._model, stored, self.pool)}
+            self._by_machine = {"model": model_by_machine(self._model, stored, self.pool)}
             self._resources: ExitStack | None = stack.pop_all()
 
     def close(self) -> None:
@@ -97,7 +97,7 @@ class Launcher:
                     self._announce_launch()
                 team = self.pool.fork(blocking_launches)
                 on_fork(team)
-                team.call("start", _START_TIMEOUT_S, by_node=self._by_node, **arguments)
+                team.call("start", _START_TIMEOUT_S, by_machine=self._by_machine, **arguments)
         return team
 
     def start_rank(self, job: str = "flatten.jobs.rank:Rank", **arguments: Any) -> Team:

@@ -10,7 +10,7 @@ from flatten.control.session import Session
 from flatten.errors import FlatstepError, some_of
 from flatten.folding.estimate import estimate
 from flatten.folding.file import print_rank_files
-from flatten.ir.trace import Mode, Trace
+from flatten.ir.trace import Basis, Trace
 from flatten.kit import kit_files
 from flatten.store.manifest import Manifest
 from flatten.store.rank_files import RankFiles, constants_name, manifest_name
@@ -36,24 +36,24 @@ def proven_files(session: Session) -> tuple[RankFiles, Manifest]:
     """Each way of tracing is tried until one equals eager."""
     stored, proof = session.stored, _Proof(session)
     session.say(f"Flattening {stored.settings.model} as {stored}")
-    modes: list[Mode] = []
-    reasons: dict[Mode, FlatstepError] = {}
-    while not modes or len(reasons) < len(modes):
+    bases: list[Basis] = []
+    reasons: dict[Basis, FlatstepError] = {}
+    while not bases or len(reasons) < len(bases):
         # One team at a time: eager and the trace may not fit the device together.
         with session.start(_TRACER) as tracer:
-            modes = modes or tracer.call("modes")[0]
-            mode = modes[len(reasons)]
+            bases = bases or tracer.call("bases")[0]
+            basis = bases[len(reasons)]
             proof.constants.unlink(missing_ok=True)
             free_bytes = min(tracer.call("free_bytes")) * (
-                stored.nodes.nnodes if stored.target.device_type == "cpu" else 1
+                stored.machines.nnodes if stored.target.device_type == "cpu" else 1
             )
             try:
-                traced = tracer.call("trace", mode=mode, constants_file=str(proof.constants))
+                traced = tracer.call("trace", basis=basis, constants_file=str(proof.constants))
             except TeamFailure as failure:
-                reasons[mode] = failure
+                reasons[basis] = failure
                 continue
             traces = [Trace.model_validate(each) for each in traced]
-            if mode != "real":
+            if basis != "real":
                 needs = estimate(traces[0])
                 require_room(
                     stored.target, needs.peak_bytes + needs.weight_bytes, free_bytes, "the step and its checks"
@@ -61,9 +61,9 @@ def proven_files(session: Session) -> tuple[RankFiles, Manifest]:
             facts = tracer.call("facts")[0]
             facts["measured_peak_tflops"] = session.measured_peak_tflops(tracer, facts["compute_dtype"])
         try:
-            return proof.of(traces, facts, mode)
+            return proof.of(traces, facts, basis)
         except _Unproven as reason:
-            reasons[mode] = reason
+            reasons[basis] = reason
     # Real tensors give the plainest account, and a trace that was made a plainer one than a failure to make it.
     raise min((reasons["real"], *reasons.values()), key=lambda reason: "cannot fit" in str(reason))
 
@@ -79,7 +79,7 @@ class _Proof:
         # Each check but the first of a pair goes on from the buffers that the one before has left.
         self._draws = [{"seed": new_seed(), "keep_buffers": bool(number % 2)} for number in range(_CHECKS)]
 
-    def of(self, traces: list[Trace], facts: dict[str, Any], mode: Mode) -> tuple[RankFiles, Manifest]:
+    def of(self, traces: list[Trace], facts: dict[str, Any], basis: Basis) -> tuple[RankFiles, Manifest]:
         stored, name = self._stored, self._stored.name
         layouts, expected = self._eager
         manifest = Manifest(target=str(stored.target), settings=stored.settings, **layouts, **facts)
@@ -97,7 +97,7 @@ class _Proof:
             raise _Unproven(refusal) from None
         for ours, theirs in zip(expected, found, strict=True):
             if wrong := differing(ours, theirs):
-                raise self._explain(list(wrong), mode)
+                raise self._explain(list(wrong), basis)
         ops = sum(node.kind in ("op", "view") for node in traces[0].nodes)
         size = f"{ops} ops in {len(files.sources[0]) / 1000:.0f} kB"
         self._session.say(f"Flattened to {size}, byte-equal to eager on {_CHECKS} new sets of weights and inputs")
@@ -118,10 +118,10 @@ class _Proof:
                 raise FlatstepError(f"{self._stored} cannot serve as a reference: on its own inputs {reason}.")
         return layouts, expected
 
-    def _explain(self, wrong: list[str], mode: Mode) -> FlatstepError:
+    def _explain(self, wrong: list[str], basis: Basis) -> FlatstepError:
         with self._session.start_rank() as eager:
             again = [eager.call("sample", **self._draws[0]) for _ in range(2)]
-        cause = self._unsteady_line(mode)
+        cause = self._unsteady_line(basis)
         if unstable := [name for each in again for name in differing(self._eager[1][0], each)]:
             return FlatstepError(
                 f"{self._stored} does not repeat itself: two eager runs from one seed differ in "
@@ -131,11 +131,11 @@ class _Proof:
         listed = some_of(wrong)
         return _Unproven(f"The trace of {self._stored} differs from eager in {listed}, so it was not kept.{cause}")
 
-    def _unsteady_line(self, mode: Mode) -> str:
+    def _unsteady_line(self, basis: Basis) -> str:
         """Trace two calls, and name the first op in which they differ."""
         with suppress(TeamFailure), self._session.start(_TRACER) as tracer:
-            first, second = (Trace.model_validate(tracer.call("trace", mode=mode, seed=seed)[0]) for seed in (0, 1))
-            for ours, theirs in zip(first.nodes, second.nodes, strict=False):
+            first, second = (Trace.model_validate(tracer.call("trace", basis=basis, seed=seed)[0]) for seed in (0, 1))
+            for ours, theirs in zip(first.machines, second.nodes, strict=False):
                 is_constant = ours.kind == theirs.kind == "constant"
                 if ours != theirs or (
                     is_constant and first.constants[int(ours.key)] != second.constants[int(ours.key)]

@@ -41,7 +41,7 @@ class Session(Launcher):
         if self._model in PRESETS and target.device_type == "cpu":  # the workers would say so too, but later
             itemsize = 2 if settings.dtype == "bfloat16" and not settings.mixed_precision else 4
             rank_bytes = PRESETS[self._model].config.parameters * itemsize // (target.tp * max(target.fsdp, target.ep))
-            require_room(target, COPIES * rank_bytes, free_host_bytes() * self.stored.nodes.nnodes)
+            require_room(target, COPIES * rank_bytes, free_host_bytes() * self.stored.machines.nnodes)
         self.repository = Repository(self.stored.root, self.say, self._own_repository)
         self.repository.require_ready(self.say)
         stack.enter_context(self.repository.lock(self.stored))

@@ -1,4 +1,4 @@
-"""Give every node the model, with no shared file system."""
+"""Give every machine the model, with no shared file system."""
 
 import os
 from itertools import compress
@@ -15,20 +15,20 @@ _SUFFIXES = (".py", ".json", ".toml", ".yaml", ".yml")
 _NOT_CODE = ("targets", "runs", "sweeps", "profiles", "node_modules")
 
 
-def model_by_node(located: str, stored: StoredWorkload, pool: Pool) -> list[str]:
-    """The model's located name on each node, from the controller's. Code and configs are sent; weights are not."""
-    nodes = stored.nodes.nnodes
-    if nodes == 1 or located in DEFAULTS:
-        return [located] * nodes
+def model_by_machine(located: str, stored: StoredWorkload, pool: Pool) -> list[str]:
+    """The model's located name on each machine, from the controller's. Code and configs are sent; weights are not."""
+    machines = stored.machines.nnodes
+    if machines == 1 or located in DEFAULTS:
+        return [located] * machines
     if located.startswith(HF):
         path = Path(located.removeprefix(HF))
         if path.is_dir() and any(path.glob("*.safetensors")):
-            return [located, *pool.ask_nodes(do="locate", model=stored.settings.model, target=str(stored.target))]
+            return [located, *pool.ask_machines(do="locate", model=stored.settings.model, target=str(stored.target))]
         files, name = {"config.json": (path if path.is_file() else path / "config.json").read_bytes()}, f"{HF}{{}}"
     else:
         file, _, function = located.rpartition(":")
         files, name = _code_beside(Path(file)), f"{{}}/{Path(file).name}:{function}"
-    return [located, *[name.replace("{}", str(pool.share(files)), 1)] * (nodes - 1)]
+    return [located, *[name.replace("{}", str(pool.share(files)), 1)] * (machines - 1)]
 
 
 def _code_beside(file: Path) -> dict[str, bytes]:
@@ -41,6 +41,6 @@ def _code_beside(file: Path) -> dict[str, bytes]:
         paths += [path for path in found if path.is_file() and path.stat().st_size < _MOST_FILE_BYTES]
     if sum(path.stat().st_size for path in paths) > _MOST_BYTES:
         raise FlatstepError(
-            f"The code in {folder} is too much to send to other nodes. Move {file.name} to its own folder."
+            f"The code in {folder} is too much to send to other machines. Move {file.name} to its own folder."
         )
     return {str(path.relative_to(folder)): path.read_bytes() for path in paths}

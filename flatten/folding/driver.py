@@ -13,7 +13,7 @@ from flatten.ir.trace import Trace
 
 
 @dataclass
-class _Run:
+class _Loop:
     """Calls of one function. Each argument is the same in all, or is a result of the call before."""
 
     calls: list[Call]
@@ -62,14 +62,14 @@ class _Driver:
         self._last_to_write = {unit: each for each in segments for unit in units_of(each, "grad", self._owners)}
 
     def lines(self) -> list[str]:
-        runs: list[_Run] = []
+        loops: list[_Loop] = []
         for call in self._calls:
-            if not (runs and self._extend(runs[-1], call)):
-                runs.append(_Run([call]))
-        return [line for run in runs for line in self._print_run(run)]
+            if not (loops and self._extend(loops[-1], call)):
+                loops.append(_Loop([call]))
+        return [line for loop in loops for line in self._print_loop(loop)]
 
-    def _extend(self, run: _Run, call: Call) -> bool:
-        before = run.calls[-1]
+    def _extend(self, loop: _Loop, call: Call) -> bool:
+        before = loop.calls[-1]
         if not (call.segment.prefix and before.segment.prefix) or call.function != before.function:
             return False
         if self._sharding(call, "layer") != self._sharding(before, "layer"):
@@ -84,20 +84,20 @@ class _Driver:
         only_here = all(
             value in call.segment.arguments and self._readers[value] == 1 for value in before.segment.results
         )
-        if not only_here or (len(run.calls) > 1 and carried != run.carried):
+        if not only_here or (len(loop.calls) > 1 and carried != loop.carried):
             return False
-        run.calls.append(call)
-        run.carried = carried
+        loop.calls.append(call)
+        loop.carried = carried
         return True
 
-    def _print_run(self, run: _Run) -> list[str]:
-        first, last = run.calls[0], run.calls[-1]
+    def _print_loop(self, loop: _Loop) -> list[str]:
+        first, last = loop.calls[0], loop.calls[-1]
         arguments = [self.names[value] for value in first.segment.arguments]
-        for call in run.calls:
+        for call in loop.calls:
             self._readers.subtract(call.segment.arguments)
         spent = [self.names[v] for v in first.segment.arguments if not self._readers[v] and v != self._trace.grad_loss]
         lines, results = [], dict[int, str]()
-        for position, result in run.carried.items():
+        for position, result in loop.carried.items():
             if arguments[position] in spent:
                 spent.remove(arguments[position])
             else:  # it is needed after the loop, or by every turn
@@ -110,14 +110,14 @@ class _Driver:
             hint = lone if len(last.result_names) == 1 and value != self._trace.loss else last.result_names[result]
             self.names[value] = results.get(result) or self._namer.new(hint)
 
-        layer = "layer" if len(run.calls) > 1 else f'"{first.segment.prefix}"'
+        layer = "layer" if len(loop.calls) > 1 else f'"{first.segment.prefix}"'
         context = [layer if name == "layer" else name for name in first.context]
         targets = ", ".join(self.names[value] for value in last.segment.results)
         statement = f"{targets}{' = ' if targets else ''}{first.function}({', '.join([*context, *arguments])})"
         before, after = self._sharding(first, layer)
         body = [*before, statement, *after]
-        if len(run.calls) > 1:
-            clause, prefix = print_prefixes([call.segment.prefix or "" for call in run.calls])
+        if len(loop.calls) > 1:
+            clause, prefix = print_prefixes([call.segment.prefix or "" for call in loop.calls])
             body = [f"layer = {prefix}", *body] if prefix != "layer" else body
             body = [f"{clause}:", *(INDENT + line for line in body)]
         return [*lines, *body, *([f"del {', '.join(spent)}"] if spent else [])]

@@ -1,4 +1,4 @@
-"""Print straight-line code that frees each value at its last use. The folder and the rewrites share it."""
+"""Print straight-line code that frees each value at its last use. Folding and the rewrites share it."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field

@@ -1,10 +1,10 @@
-"""One rank's traced step as plain data: what a worker sends and the folder prints."""
+"""One rank's traced step as plain data: what a worker sends and `flatten.folding` prints."""
 
 from typing import Literal
 
 from pydantic import BaseModel
 
-Mode = Literal["real", "weightless", "symbolic"]
+Basis = Literal["real", "weightless", "symbolic"]
 """What a step is traced on.
 
 real: real tensors. A value that Python reads is fixed, and the file checks it on each call.

@@ -35,7 +35,7 @@ def serve(scratch: str, address: str, team: int, parent: int) -> None:
     their_scratch = scratch
     while (call := controller.receive()) is not None:
         try:
-            result, arguments = None, _on_this_node(call["arguments"], their_scratch, scratch)
+            result, arguments = None, _on_this_machine(call["arguments"], their_scratch, scratch)
             if call["method"] == "join":
                 their_scratch = arguments.pop("scratch")
                 _join(**arguments)
@@ -48,9 +48,9 @@ def serve(scratch: str, address: str, team: int, parent: int) -> None:
             controller.send({"error": _describe(error), "cause": _cause(error)})
 
 
-def _on_this_node(arguments: dict[str, Any], their_scratch: str, scratch: str) -> dict[str, Any]:
-    """Paths in the controller's private folder become those in this node's, and `by_node` gives this node's values."""
-    arguments |= {key: values[int(os.environ["GROUP_RANK"])] for key, values in arguments.pop("by_node", {}).items()}
+def _on_this_machine(arguments: dict[str, Any], their_scratch: str, scratch: str) -> dict[str, Any]:
+    """Paths in the controller's private folder become this machine's, and so do the values in `by_machine`."""
+    arguments |= {key: values[int(os.environ["GROUP_RANK"])] for key, values in arguments.pop("by_machine", {}).items()}
     return {key: x.replace(their_scratch, scratch) if isinstance(x, str) else x for key, x in arguments.items()}
 
 

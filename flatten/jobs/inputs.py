@@ -38,20 +38,20 @@ class Inputs:
         """The memory that is held here and that training would not need."""
         return sum(base.nbytes for base in self._base.values())
 
-    def draw(self, seed: int, probe: str = "ordinary", keep_buffers: bool = False) -> tuple[Any, float]:
+    def draw(self, seed: int, stress: str = "ordinary", keep_buffers: bool = False) -> tuple[Any, float]:
         """Set the model's weights, buffers and random state, and return a batch and a loss scale."""
         chance = random.Random(seed)
-        spoilt = chance.choice(list(self._amplitudes)) if probe == "nonfinite" else None
+        spoilt = chance.choice(list(self._amplitudes)) if stress == "nonfinite" else None
         for name, param in self._params.items():
             param.grad = None
-            if probe == "moved":
+            if stress == "moved":
                 sharding.local(param).data = sharding.local(param).data.clone()
             # Through .data, as a fused optimizer writes: neither address nor version counter tells.
             weight = sharding.local(param).data
             if name in self._amplitudes and weight.numel():
                 self._perturb(name, weight, seed)
-                if probe in SCALES:
-                    weight.mul_(float(SCALES[probe]))
+                if stress in SCALES:
+                    weight.mul_(float(SCALES[stress]))
                 if name == spoilt:
                     weight[(0,) * weight.dim()] = float("inf")
                     weight[(-1,) * weight.dim()] = float("nan")

@@ -92,10 +92,10 @@ class Rank(Job):
             "splits": {name: split for name, x in model.named_parameters() if (split := sharding.describe_split(x))},
         }
 
-    def prepare(self, seed: int, probe: str = "ordinary", keep_buffers: bool = False) -> None:
-        if probe == "moved" and self.module is None and self.mesh.dense:
-            probe = "ordinary"  # fully_shard keeps pointers of its own; the values are the same either way
-        self.batch, self.loss_scale = self.inputs.draw(seed, probe, keep_buffers)
+    def prepare(self, seed: int, stress: str = "ordinary", keep_buffers: bool = False) -> None:
+        if stress == "moved" and self.module is None and self.mesh.dense:
+            stress = "ordinary"  # fully_shard keeps pointers of its own; the values are the same either way
+        self.batch, self.loss_scale = self.inputs.draw(seed, stress, keep_buffers)
 
     def run(self) -> Any:
         self.loss = self.step(self.batch, loss_scale=self.loss_scale)

@@ -19,7 +19,7 @@ from flatten.eager.materialize import materialize
 from flatten.eager.source_lines import current_line
 from flatten.errors import FlatstepError
 from flatten.ir.layout import Layout
-from flatten.ir.trace import Mode, Packing, Trace
+from flatten.ir.trace import Basis, Packing, Trace
 from flatten.jobs.inputs import draw_batch
 from flatten.jobs.rank import Job
 from flatten.tracing import rebinding, rng
@@ -31,24 +31,24 @@ from flatten.tracing.stand_ins import StandIns
 
 class Tracer(Job):
     """Traces the model under tp, ep and checkpointing. `fully_shard`'s hooks do not trace, so the step is
-    traced on gathered weights, and the folder puts the gathers and reductions around each block."""
+    traced on gathered weights, and folding puts the gathers and reductions around each block."""
 
-    def modes(self) -> list[Mode]:
+    def bases(self) -> list[Basis]:
         """Those to try, in order. Real weights come last for a model that has not allocated any."""
         return ["weightless", "symbolic", "real"] if self._is_on_meta() else ["real", "symbolic"]
 
-    def trace(self, mode: Mode, constants_file: str | None = None, seed: int = 0) -> dict[str, Any]:
+    def trace(self, basis: Basis, constants_file: str | None = None, seed: int = 0) -> dict[str, Any]:
         model = self.workload.model
         if not any(param.requires_grad for param in model.parameters()):
             raise FlatstepError("The model has no parameter that requires a gradient.")
-        if mode == "real" and self._is_on_meta():
+        if basis == "real" and self._is_on_meta():
             needed = COPIES * sum(sharding.local(param).nbytes for param in model.parameters())
             require_room(self.mesh.target, needed, self.free_bytes(), "the whole weights that a real trace takes")
             materialize(self.workload, self.mesh.device)
         self._batch = draw_batch(self.workload, self.mesh, seed)
         if not batches.tensors(self._batch):
             raise FlatstepError("The batch has no tensors. Give them alone, or in tuples, lists and dicts.")
-        stand_ins = StandIns(mode, self.mesh.device)
+        stand_ins = StandIns(basis, self.mesh.device)
         params = {
             name: stand_ins.of(sharding.local(param), is_parameter=True, dtype=self._gather_dtype())
             for name, param in model.named_parameters()
@@ -59,7 +59,7 @@ class Tracer(Job):
         self._recorder = Recorder(blocks, [*blocks.values(), *experts.values()] if self.mesh.dense else [])
         module = make_fx(
             lambda *tensors: self._step(*tensors),
-            tracing_mode="fake" if mode == "symbolic" else "real",
+            tracing_mode="fake" if basis == "symbolic" else "real",
             _allow_non_fake_inputs=True,
             _error_on_data_dependent_ops=False,
         )(params, buffers, batch)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from flatten.config.machines import Nodes
+from flatten.config.machines import Machines
 from flatten.config.model_names import canonical_model, default_settings, workload_name
 from flatten.config.presets import LAYERS
 from flatten.config.settings import Settings, read_settings, validate_settings
@@ -21,7 +21,7 @@ class StoredWorkload:
     target: Target
     name: str
     settings: Settings
-    nodes: Nodes = field(default_factory=Nodes)
+    machines: Machines = field(default_factory=Machines)
     """Where this command runs it, which is not stored."""
 
     @classmethod
@@ -33,8 +33,8 @@ class StoredWorkload:
         Nothing is written: a new workload is stored once it has been flattened.
         """
         parsed, root = Target.parse(target), Path(root).expanduser().resolve()
-        nodes = Nodes().taking(flags)
-        nodes.ranks_each(parsed)
+        machines = Machines().taking(flags)
+        machines.ranks_each(parsed)
         folder = _folder(root, parsed)
         files = settings_files(folder)
         names = list(files)
@@ -68,7 +68,7 @@ class StoredWorkload:
         if settings.mixed_precision and parsed.fsdp == 1:
             raise FlatstepError(f"mixed_precision is a setting of fsdp, and target {parsed} has no fsdp.")
         _check_layer_settings(settings)
-        return cls(root, parsed, name, settings, nodes)
+        return cls(root, parsed, name, settings, machines)
 
     @property
     def folder(self) -> Path:

@@ -7,18 +7,18 @@ from torch import Tensor
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from flatten.ir.trace import Mode
+from flatten.ir.trace import Basis
 
 
 class StandIns:
-    def __init__(self, mode: Mode, device: torch.device) -> None:
-        self._mode, self._device = mode, device
-        shapes = ShapeEnv() if mode == "symbolic" else None
+    def __init__(self, basis: Basis, device: torch.device) -> None:
+        self._basis, self._device = basis, device
+        shapes = ShapeEnv() if basis == "symbolic" else None
         self._fakes = _Fakes(allow_non_fake_inputs=True, shape_env=shapes, static_shapes=True)
 
     def of(self, tensor: Tensor, *, is_parameter: bool = False, dtype: str | None = None) -> Tensor:
         cast = getattr(torch, dtype) if dtype and tensor.is_floating_point() else tensor.dtype
-        if not (tensor.is_meta or self._mode == "symbolic" or (self._mode == "weightless" and is_parameter)):
+        if not (tensor.is_meta or self._basis == "symbolic" or (self._basis == "weightless" and is_parameter)):
             return tensor.detach().to(self._device, cast, copy=not is_parameter)
         with self._fakes:
             return torch.empty_strided(tensor.shape, tensor.stride(), dtype=cast, device=self._device)

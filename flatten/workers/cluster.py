@@ -13,7 +13,7 @@ from importlib.metadata import version
 from typing import Any
 
 import flatstep
-from flatten.config.machines import Nodes, read_secret
+from flatten.config.machines import Machines, read_secret
 from flatten.config.target import Target
 from flatten.errors import FlatstepError
 from flatten.workers.link import Link
@@ -27,7 +27,7 @@ class NodeLost(FlatstepError):
 
 
 def software() -> str:
-    """What must be the same on every node."""
+    """What must be the same on every machine."""
     files = sorted(file for package in flatstep.PACKAGES for file in (flatstep.HOME / package).rglob("*.py"))
     return (
         f"torch {version('torch')} and flatstep {sha256(b''.join(file.read_bytes() for file in files)).hexdigest()[:8]}"
@@ -36,34 +36,36 @@ def software() -> str:
 
 class Cluster:
     def __init__(self, local_address: str) -> None:
-        """Connections of other nodes' workers are carried to the Unix socket at `local_address`."""
+        """Connections of other machines' workers are carried to the Unix socket at `local_address`."""
         self._local_address = local_address
-        self._nodes: dict[str, Link] = {}
+        self._machines: dict[str, Link] = {}
         self._listener: socket.socket | None = None
         self._joining: queue.Queue[tuple[Link, str]] = queue.Queue()
         self.interface = "lo"
 
-    def gather(self, nodes: Nodes, target: Target, say: Callable[[str], None]) -> None:
-        if nodes.nnodes == 1:
+    def gather(self, machines: Machines, target: Target, say: Callable[[str], None]) -> None:
+        if machines.nnodes == 1:
             return
-        secret, self._listener = read_secret(), _listen(*nodes.address)
+        secret, self._listener = read_secret(), _listen(*machines.address)
         threading.Thread(target=self._serve, args=(self._listener, secret), daemon=True).start()
-        command = f"flatstep worker --rdzv-endpoint {nodes.rdzv_endpoint}"
-        say(f"Waiting for {nodes.nnodes - 1} more node(s). On each, run: {command}")
-        for number in range(1, nodes.nnodes):
+        command = f"flatstep worker --rdzv-endpoint {machines.rdzv_endpoint}"
+        say(f"Waiting for {machines.nnodes - 1} more machine(s). On each, run: {command}")
+        for number in range(1, machines.nnodes):
             try:
                 link, host = self._joining.get(timeout=JOIN_TIMEOUT_S)
             except queue.Empty:
-                raise FlatstepError(f"Only {number} of {nodes.nnodes} nodes came within {JOIN_TIMEOUT_S} s.") from None
-            self._nodes[f"Node {number} ({host})"], self.interface = link, link.interface
-        self.ask(do="check", software=software(), target=str(target), ranks=nodes.ranks_each(target))
+                raise FlatstepError(
+                    f"Only {number} of {machines.nnodes} machines came within {JOIN_TIMEOUT_S} s."
+                ) from None
+            self._machines[f"Machine {number} ({host})"], self.interface = link, link.interface
+        self.ask(do="check", software=software(), target=str(target), ranks=machines.ranks_each(target))
 
     def launch(self, launch: Launch) -> None:
-        for number, name in enumerate(self._nodes, 1):
+        for number, name in enumerate(self._machines, 1):
             self._ask(name, do="launch", launch=asdict(replace(launch, node_rank=number)))
 
     def put(self, folder: str, files: Mapping[str, bytes]) -> None:
-        if self._nodes:
+        if self._machines:
             self.ask(do="put", folder=folder, files={name: base64.b64encode(x).decode() for name, x in files.items()})
 
     def drop(self, folder: str) -> None:
@@ -74,7 +76,7 @@ class Cluster:
         self.ask(do="failure")
 
     def ask(self, **order: Any) -> list[Any]:
-        return [self._ask(name, **order) for name in self._nodes]
+        return [self._ask(name, **order) for name in self._machines]
 
     def close(self) -> None:
         if self._listener:
@@ -82,16 +84,16 @@ class Cluster:
             self._listener.close()
         while not self._joining.empty():
             self._joining.get()[0].socket.close()
-        for link in self._nodes.values():
+        for link in self._machines.values():
             with contextlib.suppress(OSError), link.socket:
                 link.send(do="leave")
 
     def _ask(self, name: str, **order: Any) -> Any:
         try:
-            self._nodes[name].send(**order)
-            answer = self._nodes[name].receive()
+            self._machines[name].send(**order)
+            answer = self._machines[name].receive()
         except OSError:
-            self._nodes[name].socket.close()
+            self._machines[name].socket.close()
             raise NodeLost(f"{name} was lost. Start its worker again.") from None
         if "error" in answer:
             raise FlatstepError(f"{name}: {answer['error']}")
@@ -108,7 +110,7 @@ class Cluster:
             threading.Thread(target=self._greet, args=(connected, secret), daemon=True).start()
 
     def _greet(self, connected: socket.socket, secret: bytes) -> None:
-        with contextlib.suppress(OSError):  # a stranger, or a node that has gone again
+        with contextlib.suppress(OSError):  # a stranger, or a machine that has gone again
             link = Link(connected, secret, is_controller=True)
             if host := link.receive().get("joins"):
                 return self._joining.put((link, host))

@@ -12,7 +12,7 @@ from flatten.config.target import Target
 from flatten.errors import FlatstepError
 
 # torch is asked, because it alone knows what it can use; in a process of its own, to keep it out of ours.
-_PROBE = """
+_LIST_CARDS = """
 import json, torch
 cards = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
 def architecture(card):
@@ -54,10 +54,10 @@ def first_label() -> str:
 
 def _visible_cards() -> tuple[list[Card], str]:
     """With torch's version."""
-    probe = subprocess.run([sys.executable, "-P", "-c", _PROBE], capture_output=True, text=True)
-    if probe.returncode:
-        raise FlatstepError(f"torch could not list this machine's GPUs:\n{probe.stderr[-500:]}")
-    torch_version, found = json.loads(probe.stdout.splitlines()[-1])
+    listing = subprocess.run([sys.executable, "-P", "-c", _LIST_CARDS], capture_output=True, text=True)
+    if listing.returncode:
+        raise FlatstepError(f"torch could not list this machine's GPUs:\n{listing.stderr[-500:]}")
+    torch_version, found = json.loads(listing.stdout.splitlines()[-1])
     return [Card(*card) for card in found], torch_version
 
 

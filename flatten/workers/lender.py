@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from flatten.config.machines import SECRET, Nodes, read_secret
+from flatten.config.machines import SECRET, Machines, read_secret
 from flatten.config.model_names import locate_model
 from flatten.config.target import Target
 from flatten.errors import FlatstepError
@@ -20,11 +20,11 @@ from flatten.workers.link import Link, WrongSecret
 from flatten.workers.torchrun import Launch, Torchrun
 
 
-class Node:
+class Lender:
     """Each `_do_` method is an order that the controller can give."""
 
-    def __init__(self, nodes: Nodes, root: Path, say: Callable[[str], None]) -> None:
-        host, port = nodes.address
+    def __init__(self, machines: Machines, root: Path, say: Callable[[str], None]) -> None:
+        host, port = machines.address
         self._address, self._secret, self._root, self._say = (host, port + 1), read_secret(), root, say
 
     def serve(self) -> None:
@@ -78,7 +78,7 @@ class Node:
 
     def _do_check(self, target: str, ranks: int, **expected: str) -> None:
         if software() != expected["software"]:
-            raise FlatstepError(f"This node has {software()}, and the controller {expected['software']}.")
+            raise FlatstepError(f"This machine has {software()}, and the controller {expected['software']}.")
         require_hardware(Target.parse(target), ranks)
         self._say(f"Joined, with {ranks} of the ranks of {target}")
 

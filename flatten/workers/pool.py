@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from flatten.config.machines import Nodes
+from flatten.config.machines import Machines
 from flatten.config.target import Target
 from flatten.errors import FlatstepError
 from flatten.workers.channel import Channel
@@ -31,13 +31,15 @@ class Pool:
         target: Target,
         threads: int,
         preloads: Sequence[str] = (),
-        nodes: Nodes | None = None,
+        machines: Machines | None = None,
         say: Callable[[str], None] = lambda _: None,
     ) -> None:
-        """With several `nodes`, this waits for the others to join."""
-        nodes = nodes or Nodes()
-        self.target, self.is_spread = target, nodes.nnodes > 1
-        self._launch = Launch(nodes.ranks_each(target), threads, tuple(preloads), nodes.nnodes, nodes.rdzv_endpoint)
+        """With several `machines`, this waits for the others to join."""
+        machines = machines or Machines()
+        self.target, self.is_spread = target, machines.nnodes > 1
+        self._launch = Launch(
+            machines.ranks_each(target), threads, tuple(preloads), machines.nnodes, machines.rdzv_endpoint
+        )
         self.measured_peaks: dict[str, float] = {}
         """One rank's TFLOPS, by dtype."""
         self._team_numbers = itertools.count()
@@ -47,7 +49,7 @@ class Pool:
         self._cluster = Cluster(self.torchrun.address)
         self.close = weakref.finalize(self, _shut_down, self.torchrun, self._zygotes, self._cluster)
         try:
-            self._cluster.gather(nodes, target, say)
+            self._cluster.gather(machines, target, say)
         except BaseException:
             self.close()
             raise
@@ -88,7 +90,7 @@ class Pool:
         return team
 
     def share(self, files: Mapping[str, bytes]) -> Path:
-        """A new private folder with `files`, on every node. A worker that is passed its path gets its own node's."""
+        """A new private folder with `files`, on every machine. A worker that is passed its path gets its own."""
         folder = Path(tempfile.mkdtemp(dir=self.scratch))
         for name, data in files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -106,8 +108,8 @@ class Pool:
             shutil.rmtree(folder, ignore_errors=True)
             self._cluster.drop(folder.name)
 
-    def ask_nodes(self, **order: Any) -> list[Any]:
-        """The other nodes' answers."""
+    def ask_machines(self, **order: Any) -> list[Any]:
+        """The other machines' answers."""
         return self._cluster.ask(**order)
 
     def _accept(self, team: int | None) -> list[Channel]:

@@ -37,11 +37,11 @@ class Team:
         channels: list[Channel],
         zygotes: list[Channel],
         store: Path,
-        require_nodes: Callable[[], None],
+        require_machines: Callable[[], None],
     ) -> None:
-        """`require_nodes` raises if a machine has been lost, which is then what a failure is put down to."""
+        """`require_machines` raises if a machine has been lost, which is then what a failure is put down to."""
         self.size, self._number, self._channels, self._zygotes = len(channels), number, channels, zygotes
-        self._store, self._require_nodes = store, require_nodes
+        self._store, self._require_machines = store, require_machines
 
     def __enter__(self) -> Self:
         return self
@@ -106,7 +106,7 @@ class Team:
         if any(reply and _PEER_LOST.search(reply.get("error", "")) for reply in replies.values()):
             self._collect(replies, 1.0)  # that rank is only a witness: wait for the one that it lost
         endings = self.close()
-        self._require_nodes()
+        self._require_machines()
         if over := [rank for rank, ending in enumerate(endings) if ending["is_over_cap"]]:
             grown = f"{(self._cap_bytes or 0) / 2**20:,.0f} MiB"
             return TeamFailure(
@@ -122,7 +122,7 @@ class Team:
         return TeamFailure(self, "crash", prefix + errors[rank]["error"], errors[rank]["cause"])
 
     def _timeout(self, waiting: list[int], timeout_s: float) -> TeamFailure:
-        self._require_nodes()
+        self._require_machines()
         self._tell_zygotes("ask_where")
         time.sleep(0.2)  # for the stacks to be printed
         endings = self.close()

@@ -20,7 +20,7 @@ from flatten.config.redaction import is_secret
 @dataclass(frozen=True)
 class Launch:
     ranks: int
-    """On each node."""
+    """On each machine."""
     threads: int
     preloads: tuple[str, ...]
     nnodes: int = 1

@@ -6,9 +6,9 @@ from collections import Counter
 
 import pytest
 
-from bench.decision import Pair, Rule, median_interval, noise
+from bench.decision import Pair, PromotionRule, median_interval, noise
 
-RULE = Rule()
+RULE = PromotionRule()
 
 
 def simulate(chance, gain, spread, pair_s=0.04, outliers=0.05, process_spread=0.003):

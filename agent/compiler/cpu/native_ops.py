@@ -1,4 +1,4 @@
-"""Find the statements that C++ can stand for: calls of the file's kernels, and ops whose recipe passes its probe."""
+"""Find the statements that C++ can stand for: calls of the file's kernels, and ops whose routine passes its probe."""
 
 import ast
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from string import Template
 from typing import NamedTuple
 
 from agent.compiler.cpu.backend import Cpu
-from agent.compiler.cpu.recipes import candidates
+from agent.compiler.cpu.routines import candidates
 from agent.compiler.cpu.stopwatch import seconds
 from agent.compiler.kernels import Kernels, signature
 from agent.compiler.probing import Probe

@@ -1,7 +1,7 @@
 """ATen's pointwise ops on a CPU, as C++.
 
 Only ops that IEEE 754 pins down are here, with ATen's order of operations. Reductions and
-transcendentals depend on the library's own code; see `recipes`.
+transcendentals depend on the library's own code; see `routines`.
 """
 
 import math

@@ -29,7 +29,7 @@ class _Cost:
         self.seconds, self.calls, self.flops = self.seconds + seconds, self.calls + calls, self.flops + flops
 
 
-class Profile:
+class CpuProfile:
     """`run` makes one step. `module` is the rank file, where the step is one."""
 
     def __init__(self, run: Callable[[], object], steps: int, module: ModuleType | None) -> None:

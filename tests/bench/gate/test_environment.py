@@ -36,7 +36,7 @@ def test_nothing_listens_beyond_loopback(judges):
     assert not torchrun.net_connections()
 
 
-def test_a_model_that_branches_on_its_weights_skips_that_probe(open_session, tmp_path):
+def test_a_model_that_branches_on_its_weights_skips_that_stress(open_session, tmp_path):
     model = tmp_path / "model.py"
     model.write_text(
         WORKLOADS.read_text().replace('(batch["x"].abs() < 100).all()', "(model.head.weight.abs() > 1e-9).any()")
@@ -47,8 +47,8 @@ def test_a_model_that_branches_on_its_weights_skips_that_probe(open_session, tmp
         assert gate.opening.verdict in BYTE_EQUAL
         assert any("does not run on tiny weights" in line for line in said)
         for judge in (lambda: gate.judge(files, files), lambda: gate.measure(files)):
-            gate.survey.probes.append("tiny")  # as if the survey's one draw had taken the traced branch
-            assert judge().verdict in BYTE_EQUAL and "tiny" not in gate.survey.probes
+            gate.survey.stresses.append("tiny")  # as if the survey's one draw had taken the traced branch
+            assert judge().verdict in BYTE_EQUAL and "tiny" not in gate.survey.stresses
 
 
 def test_a_changed_model_is_noticed(open_session, tmp_path):

@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from bench.contestant import Contestant, Limits
 from bench.result import BYTE_EQUAL
+from bench.side import Allowance, Side
 from flatten.errors import FlatstepError
 from tests.bench.judging import BIAS, STATE, rejects
 from tests.candidates import slowed, wrapped
@@ -230,7 +230,7 @@ def test_clocks_that_disagree_in_one_run_only_neither_promote_nor_accuse(judges,
 def test_workers_must_have_loaded_the_code_that_was_staged(judges, monkeypatch):
     judge = judges("cpu")
     other = judge.files.carry_over(judge.source + "# other\n")
-    with judge.session.staged(judge.files) as folder, Contestant(judge.session, Limits()) as side:
+    with judge.session.staged(judge.files) as folder, Side(judge.session, Allowance()) as side:
         call = side.team.call
         monkeypatch.setattr(side.team, "call", lambda *args, **kwargs: other.write(folder) and call(*args, **kwargs))
         with pytest.raises(FlatstepError, match="loaded other code"):

@@ -27,11 +27,11 @@ SECRET = "dummy-secret-for-tests"
 def start(tmp_path):
     with ExitStack() as stack:
 
-        def start(node, *arguments, secret=SECRET):
-            (tmp_path / node / "tmp").mkdir(parents=True, exist_ok=True)
-            env = os.environ | {"FLATSTEP_SECRET": secret, "TMPDIR": str(tmp_path / node / "tmp")}
+        def start(machine, *arguments, secret=SECRET):
+            (tmp_path / machine / "tmp").mkdir(parents=True, exist_ok=True)
+            env = os.environ | {"FLATSTEP_SECRET": secret, "TMPDIR": str(tmp_path / machine / "tmp")}
             command, pipe = [sys.executable, "-m", "flatstep", *map(str, arguments)], subprocess.PIPE
-            process = subprocess.Popen(command, cwd=tmp_path / node, env=env, stdout=pipe, stderr=pipe, text=True)
+            process = subprocess.Popen(command, cwd=tmp_path / machine, env=env, stdout=pipe, stderr=pipe, text=True)
             stack.enter_context(process)
             stack.callback(process.kill)
             return process
@@ -39,7 +39,7 @@ def start(tmp_path):
         yield start
 
 
-def test_a_run_on_two_nodes_survives_a_stranger_and_the_loss_of_one(open_session, start, tmp_path):
+def test_a_run_on_two_machines_survives_a_stranger_and_the_loss_of_one(open_session, start, tmp_path):
     root, marker, endpoint = tmp_path / "first", tmp_path / "second/hanging", f"127.0.0.1:{free_port()}"
     root.mkdir()
     shutil.copy(WORKLOADS, root / "beside.py")
@@ -48,7 +48,7 @@ def test_a_run_on_two_nodes_survives_a_stranger_and_the_loss_of_one(open_session
         flatten(session)
         slow_down(session)
     before = snapshot(root / "targets")
-    # Rank 1 says where its files are. The first time, it then hangs until its node is killed.
+    # Rank 1 says where its files are. The first time, it then hangs until its machine is killed.
     wrong = patch("wrong on rank 1", "    return loss, grads\n", "    return loss + RANK, grads\n")
     hangs = """import os, beside
 if RANK and not os.path.exists("hanging"):
@@ -89,15 +89,15 @@ def test_a_message_that_the_other_side_did_not_send_just_then_is_refused(fault):
         far, links = server.accept()[0], []
         greeting = threading.Thread(target=lambda: links.append(Link(far, b"secret", is_controller=True)))
         greeting.start()
-        node = Link(near, b"secret", is_controller=False)
+        machine = Link(near, b"secret", is_controller=False)
         greeting.join()
         with far:
-            sender, wire = (node, far) if fault == "reflected" else (links[0], near)
+            sender, wire = (machine, far) if fault == "reflected" else (links[0], near)
             sender.send(do="put")
             data = wire.recv(8 + 32 + len('{"do": "put"}') + 32, socket.MSG_WAITALL)
             if fault == "replayed":
                 far.sendall(data)
-                assert node.receive() == {"do": "put"}
+                assert machine.receive() == {"do": "put"}
             far.sendall(data.replace(b"put", b"pat") if fault == "altered" else data)
             with pytest.raises(WrongSecret):
-                node.receive()
+                machine.receive()

@@ -1,6 +1,6 @@
 """C++ that may give an ATen op's bits with the kit's functions. A probe decides which of it does.
 
-A recipe takes the op's arguments by their names in its schema, and then its results. It returns
+A routine takes the op's arguments by their names in its schema, and then its results. It returns
 candidates, in which `$name` stands for the address of the file's tensor `name`.
 """
 
@@ -39,16 +39,16 @@ class Value(NamedTuple):
 
 
 def candidates(op: Op, results: Sequence[str], layouts: Mapping[str, Layout]) -> list[str]:
-    recipe = _RECIPES.get(op.name)
-    arguments = op.by_name() if recipe else None
-    if not (recipe and arguments and results):
+    routine = _ROUTINES.get(op.name)
+    arguments = op.by_name() if routine else None
+    if not (routine and arguments and results):
         return []
     names = [*(each.name for each in arguments.values() if isinstance(each, Variable)), *results]
     if not all(name in layouts and layouts[name].dtype == "float32" and all(layouts[name].shape) for name in names):
         return []
     values = {name: Value(name, *layouts[name][1:]) for name in names}
     given = {key: values[each.name] if isinstance(each, Variable) else each for key, each in arguments.items()}
-    return recipe(given, *(values[name] for name in results))
+    return routine(given, *(values[name] for name in results))
 
 
 def _products(a: Value, b: Value, c: Value, accumulate: bool = False) -> list[str]:
@@ -102,13 +102,13 @@ def _sum(given: dict[str, Any], y: Value) -> list[str]:
 
 
 def _activation(function: str) -> Callable[..., list[str]]:
-    def recipe(given: dict[str, Any], y: Value) -> list[str]:
+    def routine(given: dict[str, Any], y: Value) -> list[str]:
         if not all(x.is_dense and (x.shape, x.memory_order) == (y.shape, y.memory_order) for x in given.values()):
             return []
         # ATen takes two vectors at a time, of 8 or 16 lanes.
         return [f"{function}({', '.join(map(str, given.values()))}, {y}, {y.numel}, {step});" for step in (32, 16)]
 
-    return recipe
+    return routine
 
 
 def _heads(x: Value) -> str:
@@ -143,7 +143,7 @@ def _attention_backward(given: dict[str, Any], *results: Value) -> list[str]:
     return [f"attention_backward({fields}, {{{', '.join(map(_heads, grads))}}});"]
 
 
-_RECIPES: dict[str, Callable[..., list[str]]] = {
+_ROUTINES: dict[str, Callable[..., list[str]]] = {
     "mm": _mm,
     "addmm": _addmm,
     "bmm": _bmm,

@@ -17,11 +17,11 @@ class Draw(NamedTuple):
     """All that decides one call's weights, batch and loss scale. See `flatten.jobs.inputs`."""
 
     seed: int
-    probe: str = "ordinary"
+    stress: str = "ordinary"
 
 
 @dataclass(frozen=True)
-class Limits:
+class Allowance:
     call_s: float | None = None
     setup_s: float | None = None
     resident_bytes: int | None = None
@@ -39,18 +39,18 @@ class Call:
     complaint: str | None
 
 
-class Profile(NamedTuple):
+class ProfileSummary(NamedTuple):
     text: str
     floor_share: float
     """Of the step's time, what matmuls, convolutions and attention take."""
 
 
-class Contestant:
+class Side:
     def __init__(
-        self, launcher: Launcher, limits: Limits, job: str = "bench.worker.side:Side", **arguments: Any
+        self, launcher: Launcher, allowance: Allowance, job: str = "bench.worker.side:SideJob", **arguments: Any
     ) -> None:
         """Start fresh processes with the workload built. They step eagerly until `load`."""
-        self._name, self.limits = launcher.stored.name, limits
+        self._name, self.allowance = launcher.stored.name, allowance
         self.team = launcher.start_rank(job, **arguments)
         self.pool = launcher.pool
         self.folder: Path | None = None
@@ -59,8 +59,8 @@ class Contestant:
         """Of the last call, whose results the ranks still hold."""
         self.unfinished: Draw | None = None
         """Of the call that failed."""
-        if limits.resident_bytes:
-            self.team.cap_memory(limits.resident_bytes)
+        if allowance.resident_bytes:
+            self.team.cap_memory(allowance.resident_bytes)
 
     def __enter__(self) -> Self:
         return self
@@ -71,21 +71,21 @@ class Contestant:
     def load(self, folder: Path) -> None:
         files = [folder / rank_file_name(self._name, rank) for rank in range(self.team.size)]
         expected = [sha256(file.read_bytes()).hexdigest() for file in files]
-        if self.team.call("load", self.limits.setup_s, folder=str(folder), name=self._name) != expected:
+        if self.team.call("load", self.allowance.setup_s, folder=str(folder), name=self._name) != expected:
             raise FlatstepError(f"The workers loaded other code than {folder} held. Is something editing it?")
         self.folder = folder
 
     def call(self, draw: Draw, *, warming_up: bool = False) -> Call:
         """One step, timed and digested. Only the step itself is inside the timed span."""
-        limits = self.limits
+        allowance = self.allowance
         # A first call may build kernels, and scaled weights make denormals, which some CPUs crawl through.
-        is_slow = self.calls == 0 or draw.probe in SCALES
+        is_slow = self.calls == 0 or draw.stress in SCALES
         self.unfinished = draw
-        self.team.call("prepare", limits.setup_s, **draw._asdict())
+        self.team.call("prepare", allowance.setup_s, **draw._asdict())
         start = time.perf_counter()
-        times = self.team.call("timed_run", limits.setup_s if is_slow else limits.call_s, warming_up=warming_up)
+        times = self.team.call("timed_run", allowance.setup_s if is_slow else allowance.call_s, warming_up=warming_up)
         controller_seconds = time.perf_counter() - start
-        reports = self.team.call("check", limits.setup_s)
+        reports = self.team.call("check", allowance.setup_s)
         self.draw, self.unfinished = draw, None
         self.calls += 1
         complaints = [f"On rank {rank}, {each['complaint']}." for rank, each in enumerate(reports) if each["complaint"]]
@@ -98,12 +98,12 @@ class Contestant:
             complaint=complaints[0] if complaints else None,
         )
 
-    def profile(self, step_s: float) -> Profile:
+    def profile(self, step_s: float) -> ProfileSummary:
         """Where rank 0's time goes, on the draw of the last call."""
-        return Profile(**self.team.call("profile", steps=max(1, min(10, int(0.1 / step_s))))[0])
+        return ProfileSummary(**self.team.call("profile", steps=max(1, min(10, int(0.1 / step_s))))[0])
 
     def release(self) -> int:
         """Free all but the weights. Returns the free bytes on the fullest device."""
-        free_bytes: int = min(self.team.call("release", self.limits.setup_s))
+        free_bytes: int = min(self.team.call("release", self.allowance.setup_s))
         self.draw = None
         return free_bytes
