@@ -8,9 +8,12 @@ from typing import Any, NamedTuple, Self
 
 from flatten.config.stresses import SCALES
 from flatten.control.launcher import Launcher
-from flatten.control.proof import Digests
 from flatten.errors import FlatstepError
+from flatten.ir.results import Digests
 from flatten.store.rank_files import rank_file_name
+
+SIDE_MODULE = "bench.worker.side"
+"""Of the job that runs on the ranks."""
 
 
 class Draw(NamedTuple):
@@ -46,12 +49,10 @@ class ProfileSummary(NamedTuple):
 
 
 class Side:
-    def __init__(
-        self, launcher: Launcher, allowance: Allowance, job: str = "bench.worker.side:SideJob", **arguments: Any
-    ) -> None:
+    def __init__(self, launcher: Launcher, allowance: Allowance, **arguments: Any) -> None:
         """Start fresh processes with the workload built. They step eagerly until `load`."""
         self._name, self.allowance = launcher.stored.name, allowance
-        self.team = launcher.start_rank(job, **arguments)
+        self.team = launcher.start_rank(f"{SIDE_MODULE}:SideJob", **arguments)
         self.pool = launcher.pool
         self.folder: Path | None = None
         self.calls = 0
@@ -71,7 +72,7 @@ class Side:
     def load(self, folder: Path) -> None:
         files = [folder / rank_file_name(self._name, rank) for rank in range(self.team.size)]
         expected = [sha256(file.read_bytes()).hexdigest() for file in files]
-        if self.team.call("load", self.allowance.setup_s, folder=str(folder), name=self._name) != expected:
+        if self.team.call("rank.load", self.allowance.setup_s, folder=str(folder), name=self._name) != expected:
             raise FlatstepError(f"The workers loaded other code than {folder} held. Is something editing it?")
         self.folder = folder
 
@@ -81,7 +82,7 @@ class Side:
         # A first call may build kernels, and scaled weights make denormals, which some CPUs crawl through.
         is_slow = self.calls == 0 or draw.stress in SCALES
         self.unfinished = draw
-        self.team.call("prepare", allowance.setup_s, **draw._asdict())
+        self.team.call("rank.prepare", allowance.setup_s, **draw._asdict())
         start = time.perf_counter()
         times = self.team.call("timed_run", allowance.setup_s if is_slow else allowance.call_s, warming_up=warming_up)
         controller_seconds = time.perf_counter() - start

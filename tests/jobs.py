@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.file_baton import FileBaton
 
 from flatten.eager import sharding
-from flatten.jobs.rank import Rank
+from flatten.jobs.sampler import Sampler
 
 
 class MallocInfo(ctypes.Structure):
@@ -26,7 +26,7 @@ def allocated_bytes():
     return counts[4] + counts[7]  # mapped blocks, and the heap's
 
 
-class Sampler(TorchDispatchMode):
+class PeakWatcher(TorchDispatchMode):
     peak = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
@@ -35,30 +35,30 @@ class Sampler(TorchDispatchMode):
         return result
 
 
-class Inspector(Rank):
+class Inspector(Sampler):
     def allocated_peak(self):
         """The most that malloc has out after any op, weights included. Resident memory would be noisy."""
         self.sample(seed=0)
-        self.prepare(seed=1)
+        self.rank.prepare(seed=1)
         before = allocated_bytes()
-        with Sampler() as sampler:
-            self.run()
-        return sampler.peak - before + self.inputs.own_bytes
+        with PeakWatcher() as watcher:
+            self.rank.run()
+        return watcher.peak - before + self.rank.inputs.own_bytes
 
     def gradient_norms(self, batches):
         """Of the mean loss over `batches` batches, from whole weights that are the same on any target."""
-        model, generator = self.workload.model, torch.Generator().manual_seed(0)
+        model, generator = self.setup.workload.model, torch.Generator().manual_seed(0)
         for param in model.parameters():
             whole = torch.randn(param.shape, generator=generator) / 5
             sharding.local(param).data.copy_(sharding.own_part(param, whole))
-        own = range(self.mesh.data_rank, batches, self.mesh.target.data_ranks)
+        own = range(self.setup.mesh.data_rank, batches, self.setup.mesh.target.data_ranks)
         for seed in own:
-            self.step(self.workload.batch(torch.Generator().manual_seed(seed)), loss_scale=1 / len(own))
+            self.rank.step(self.setup.workload.batch(torch.Generator().manual_seed(seed)), 1 / len(own))
         grads = {name: param.grad for name, param in model.named_parameters()}
         return {name: float((g.full_tensor() if sharding.is_sharded(g) else g).norm()) for name, g in grads.items()}
 
     def weight_sums(self):
-        params = self.workload.model.named_parameters()
+        params = self.setup.workload.model.named_parameters()
         return {name: float((p.full_tensor() if sharding.is_sharded(p) else p).double().sum()) for name, p in params}
 
 

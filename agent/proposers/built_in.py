@@ -72,7 +72,7 @@ def run_rewrite(session: Session, files: RankFiles, name: str, arguments: dict[s
     """Rank 0's text after the rewrite. Raises `NotApplicable`."""
     try:
         with session.staged(files) as folder, session.start_rank("agent.rewrites.job:Rewriter") as team:
-            team.call("load", _LIMIT_S, folder=str(folder), name=files.name)
+            team.call("rank.load", _LIMIT_S, folder=str(folder), name=files.name)
             first, *others = (each for _ in range(2) for each in team.call("observe", _LIMIT_S, seed=new_seed()))
             # One body serves all ranks and batches, so a rewrite may rely only on what holds on all of them.
             agreed = {key: each for key, each in first.items() if all(o.get(key) == each for o in others)}

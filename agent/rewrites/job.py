@@ -14,6 +14,7 @@ from agent.rewrites import NotApplicable
 from bench.worker.values import Place, watching
 from flatten.ir.layout import Layout
 from flatten.jobs.rank import Rank
+from flatten.jobs.setup import Setup
 
 PLAIN_TYPES = (torch.Tensor,)
 """A subclass may do anything in an op, so no rewrite touches it."""
@@ -35,11 +36,17 @@ def observe_layouts(file: Path, device: torch.device, run: Callable[[], object])
     return {key: layout for key, layout in layouts.items() if layout}
 
 
-class Rewriter(Rank):
+class Rewriter:
+    """Learns the layouts of a rank file's values from a step, and hands them to a rewrite."""
+
+    def __init__(self, key: int, **job: Any) -> None:
+        self.setup = Setup(**job)
+        self.rank = Rank(self.setup, key)
+
     def observe(self, seed: int) -> dict[str, Layout]:
-        self.prepare(seed)
-        layouts = observe_layouts(self.file, self.mesh.device, self.run)
-        self.workload.model.zero_grad()
+        self.rank.prepare(seed)
+        layouts = observe_layouts(self.rank.file, self.setup.mesh.device, self.rank.run)
+        self.rank.model.zero_grad()
         return layouts
 
     def rewrite(self, name: str, layouts: dict[str, list[Any]], arguments: dict[str, Any]) -> dict[str, str] | None:
@@ -47,7 +54,7 @@ class Rewriter(Rank):
         if dist.get_rank():
             return None
         known = {key: Layout.from_json(fields) for key, fields in layouts.items()}
-        program = Program(self.file.read_text("utf-8"), known, vars(self.module), self.mesh.device.type)
+        program = Program(self.rank.file.read_text("utf-8"), known, vars(self.rank.module), self.setup.mesh.device.type)
         function = import_module(f"agent.rewrites.{name}").rewrite
         takes = ["functions", *list(inspect.signature(function).parameters)[1:]]
         try:

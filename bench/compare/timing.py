@@ -9,15 +9,15 @@ from statistics import median
 
 from bench import decision, mfu
 from bench.compare.results import CONFIDENCE, Comparison, Figures, ModeResult
-from bench.side import Allowance, Call, Draw, Side
+from bench.side import SIDE_MODULE, Allowance, Call, Draw, Side
 from flatten.control.baseline import ensure_baseline
 from flatten.control.launcher import new_seed
-from flatten.control.proof import differing
 from flatten.control.session import Session
 from flatten.errors import FlatstepError
+from flatten.ir.results import LOSS, differing, is_gradient
 from flatten.workers.team import TeamFailure
 
-PRELOADS = ("bench.worker.modes",)
+PRELOADS = (SIDE_MODULE,)
 
 _ALLOWANCE = Allowance(call_s=3600, setup_s=3600)
 
@@ -66,7 +66,7 @@ class Race:
 
     def _start(self, mode: str, stack: ExitStack) -> None:
         self._session.say(f"Warming up {mode}")
-        side = stack.enter_context(Side(self._session, _ALLOWANCE, "bench.worker.modes:Mode", mode=mode))
+        side = stack.enter_context(Side(self._session, _ALLOWANCE, mode=mode))
         self._sides[mode], start = side, time.monotonic()
         if folder := {"flat": self._stored.flattened, "optimized": self._stored.optimized}.get(mode):
             side.load(stack.enter_context(self._session.staged(self._session.read(folder))))
@@ -78,7 +78,7 @@ class Race:
     def _survey(self) -> None:
         """The FLOPs and the peak come with the flattened files. Without those, the other modes still run."""
         session, comparison, eager = self._session, self._comparison, self._sides["eager"].team
-        comparison.device = device = eager.call("conditions")[0]["device"]
+        comparison.device = device = eager.call("setup.conditions")[0]["device"]
         try:
             ensure_baseline(session)
         except FlatstepError as refusal:
@@ -116,7 +116,7 @@ class Race:
             [decision.Pair(a.seconds, b.seconds) for a, b in zip(eager, calls, strict=True)], CONFIDENCE
         )
         result.speedup, result.interval = gain.value, (gain.low, gain.high) if gain.low else None
-        outputs = {name for name in eager[0].digests[0] if name == "loss" or name.startswith("gradient")}
+        outputs = {name for name in eager[0].digests[0] if name == LOSS or is_gradient(name)}
         wrong = {name for a, b in zip(eager, calls, strict=True) for name in differing(a.digests, b.digests)}
         wrong |= outputs if any(call.complaint for call in calls) else set()
         result.bitwise, result.equal_outputs, result.outputs = not wrong, len(outputs - wrong), len(outputs)

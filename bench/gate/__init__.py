@@ -14,7 +14,7 @@ from bench.gate.duel import Duel, Timings
 from bench.gate.survey import drop_stress, survey
 from bench.options import GateOptions
 from bench.result import OUT_OF_MEMORY, Rejection, Result, Verdict, mebibytes
-from bench.side import Allowance, Draw, Side
+from bench.side import SIDE_MODULE, Allowance, Draw, Side
 from flatten.config.stresses import SCALES
 from flatten.control.baseline import ensure_baseline, flatten, has_own_work
 from flatten.control.launcher import new_seed
@@ -76,7 +76,7 @@ def _overstates_gain(run: Timings) -> bool:
 
 
 class Gate:
-    PRELOADS = ("bench.worker.side",)
+    PRELOADS = (SIDE_MODULE,)
     """What a session's workers should import before they fork."""
 
     def __init__(self, session: Session, options: GateOptions) -> None:

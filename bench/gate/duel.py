@@ -10,7 +10,7 @@ from bench.gate.mismatch import explain_mismatch
 from bench.result import Rejection
 from bench.side import Call, Draw, Side
 from flatten.control.launcher import new_seed
-from flatten.control.proof import differing
+from flatten.ir.results import differing
 
 _TURN_CALLS = 4
 _HELD_CALLS = 3

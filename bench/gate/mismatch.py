@@ -6,8 +6,8 @@ from typing import Any
 
 from bench.side import Draw, Side
 from flatten.config.stresses import STRESSES
-from flatten.control.proof import Digests, differing
 from flatten.errors import some_of
+from flatten.ir.results import LOSS, Digests, differing, is_gradient
 from flatten.workers.team import TeamFailure
 
 _DETAILED = 4
@@ -23,7 +23,7 @@ def explain_mismatch(reference: Side, candidate: Side, draw: Draw, expected: Dig
     ]
     # A changed input explains all else, and backward reaches the last gradients first.
     names = [name for name in reversed(wrong) if rank in wrong[name]]
-    names.sort(key=lambda name: (name.startswith("gradient"), name != "loss"))
+    names.sort(key=lambda name: (is_gradient(name), name != LOSS))
     details = {name: _layout_problem(expected[rank].get(name), found[rank].get(name)) for name in names[:_DETAILED]}
     parting = None
     with contextlib.suppress(TeamFailure):  # a candidate that breaks while it is examined is still a mismatch
@@ -62,7 +62,7 @@ def _first_differing_value(reference: Side, candidate: Side, draw: Draw, rank: i
         return None
 
     def named_values(side: Side) -> dict[tuple[Any, ...], tuple[int, str]]:
-        side.team.call("prepare", side.allowance.setup_s, **draw._asdict())
+        side.team.call("rank.prepare", side.allowance.setup_s, **draw._asdict())
         values = side.team.call("named_values", side.allowance.setup_s)[rank]
         side.release()
         keys = [(function, call, name, layout) for (function, call, _), name, layout, _ in values]

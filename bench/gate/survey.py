@@ -34,7 +34,7 @@ def survey(session: Session, manifest: Manifest, max_memory: int | None) -> Surv
     stored, stresses = session.stored, list(STRESSES)
     while True:
         with session.staged(session.read(stored.flattened)) as folder, Side(session, Allowance()) as side:
-            conditions = side.team.call("conditions")[0]
+            conditions = side.team.call("setup.conditions")[0]
             peak = mfu.choose_peak(manifest, conditions["device"], stored.settings.peak_tflops)
             peak = peak or mfu.Peak(session.measured_peak_tflops(side.team, manifest.compute_dtype), "measured")
             side.load(folder)

@@ -9,14 +9,14 @@ from pydantic import BaseModel
 
 from bench import decision
 from bench.compare.results import CONFIDENCE
-from bench.side import Allowance, Draw, Side
+from bench.side import SIDE_MODULE, Allowance, Draw, Side
 from bench.tables import cell, table
 from flatten.control.launcher import Launcher, Say, new_seed
 from flatten.store.stored import StoredWorkload
 from flatten.workers.pool import Pool
 from flatten.workers.team import TeamFailure
 
-PRELOADS = ("bench.worker.recipe_error",)
+PRELOADS = (SIDE_MODULE,)
 RECIPE = "fp8_rowwise"
 
 _ALLOWANCE = Allowance(call_s=3600, setup_s=3600)
@@ -42,13 +42,16 @@ def measure(stored: StoredWorkload, pool: Pool, say: Say, warmup: int, steps: in
             for recipe in ("bf16", RECIPE):
                 variant = replace(stored, settings=stored.settings.model_copy(update={"recipe": recipe}))
                 launcher = stack.enter_context(Launcher(variant, say, pool=pool))
-                sides.append(stack.enter_context(Side(launcher, _ALLOWANCE, "bench.worker.recipe_error:Recipe")))
+                sides.append(stack.enter_context(Side(launcher, _ALLOWANCE)))
             pairs = []
             for _ in range(warmup + steps):
                 draw = Draw(new_seed())
                 seconds = {side: side.call(draw).seconds for side in random.sample(sides, 2)}
                 pairs.append(decision.Pair(*(seconds[side] for side in sides)))
-            row = row.model_copy(update=sides[1].team.call("errors", seed=0)[0])
+            for side in sides:
+                side.team.close()
+            with launcher.start_rank("bench.worker.recipe_error:RecipeError") as team:
+                row = row.model_copy(update=team.call("errors", seed=0)[0])
     except TeamFailure as failure:
         return row.model_copy(update={"error": str(failure)})
     row.bf16_us, row.recipe_us = (median(times) * 1e6 for times in zip(*pairs[warmup:], strict=True))

@@ -40,13 +40,13 @@ class Measurer(ExitStack):
 
     def _figures(self, launcher: Launcher) -> dict[str, Any]:
         method, stored = self._method, launcher.stored
-        job = {
+        job: dict[str, Any] = {
             # A sweep that is resumed must go on measuring the same thing, and its `compile` is of each block.
             "mode": "compile-blocks" if method.mode == "compile" else method.mode,
             "max_memory": method.max_memory,
             "on_fork": lambda team: team.cap_memory(self._cap_bytes(stored)),
         }
-        with launcher.start_rank("bench.worker.phases:Phases", **job) as team:
+        with launcher.start("bench.worker.phases:Phases", **job) as team:
             steps = []
             for _ in range(method.warmup + method.steps):
                 steps.append(team.call("train", self._timeout_s, seed=new_seed()))

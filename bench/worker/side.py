@@ -9,11 +9,13 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 
+from bench.worker import modes
 from bench.worker.conduct import Conduct
 from bench.worker.difference import describe_difference
 from bench.worker.memory import Meter, steady_allocator
 from bench.worker.profiling.cpu import CpuProfile
 from bench.worker.profiling.gpu import GpuProfile
+from bench.worker.profiling.gpu_trace import chrome_trace
 from bench.worker.values import Place, watching
 from flatten.config.target import Target
 from flatten.eager.conditions import fill_empty_tensors
@@ -21,61 +23,65 @@ from flatten.jobs.rank import Rank
 from flatten.runtime.flat_step import FlatStep
 
 
-class SideJob(Rank):
-    def __init__(self, **job: Any) -> None:
+class SideJob:
+    """Times and checks the steps of one rank, which runs in one of `compare`'s modes or through a rank file."""
+
+    def __init__(self, key: int, mode: str = "eager", **job: Any) -> None:
         steady_allocator()
         self._meter = Meter(on_gpu=Target.parse(job["target"]).device_type == "cuda")
-        super().__init__(**job)
-        self._conduct = Conduct(self.mesh.device, self.settings.threads)
+        self.setup = modes.set_up(mode, **job)
+        self.rank = Rank(self.setup, key)
+        self._conduct = Conduct(self.setup.mesh.device, self.setup.settings.threads)
         self._complaint: str | None = None
         self._kept: dict[str, tuple[torch.Tensor, str]] = {}
 
     def timed_run(self, warming_up: bool = False) -> dict[str, float]:
         """The span ends when every rank's device is idle, so no work can be left for later."""
         self._meter.reset()
-        self.mesh.synchronize()
+        self.setup.mesh.synchronize()
         with self._conduct.counting_collectives() if warming_up else nullcontext():
             cpu_start, start = process_time(), perf_counter()
-            self.run()
+            self.rank.run()
             self._complaint = self._conduct.left_running()
-        self.mesh.synchronize()
+        self.setup.mesh.synchronize()
         return {"seconds": perf_counter() - start, "cpu_seconds": process_time() - cpu_start}
 
     def check(self) -> dict[str, Any]:
         report: dict[str, Any] = {
-            "peak_bytes": max(self._meter.peak_bytes() - self.inputs.own_bytes, 0),
+            "peak_bytes": max(self._meter.peak_bytes() - self.rank.inputs.own_bytes, 0),
             "complaint": None,
         }
-        if self.module and (complaint := self._complaint or self._conduct.complaint(self.outputs(), self.state())):
+        rank = self.rank
+        if rank.module and (complaint := self._complaint or self._conduct.complaint(rank.outputs(), rank.state())):
             return report | {"complaint": complaint, "digests": {}}
-        return report | {"digests": self.digests()}
+        return report | {"digests": self.rank.digests()}
 
     def keep_outputs(self) -> None:
-        self._kept = {name: (tensor, self.digest(tensor)) for name, tensor in self.outputs().items()}
+        self._kept = {name: (tensor, self.rank.digest(tensor)) for name, tensor in self.rank.outputs().items()}
 
     def overwritten_outputs(self) -> list[str]:
         """Which of the kept outputs later calls have changed."""
         kept, self._kept = self._kept, {}
-        return [name for name, (tensor, digest) in kept.items() if self.digest(tensor) != digest]
+        return [name for name, (tensor, digest) in kept.items() if self.rank.digest(tensor) != digest]
 
     def release(self) -> int:
         """Free all but the weights, and return how much of the device is free."""
-        self.workload.model.zero_grad()
-        if release := getattr(self.module, "release", None):  # a CUDA graph keeps a whole step's memory
+        self.rank.model.zero_grad()
+        if release := getattr(self.rank.module, "release", None):  # a CUDA graph keeps a whole step's memory
             release()
         self._meter.release()
-        self.mesh.synchronize()
+        self.setup.mesh.synchronize()
         return self._meter.free_bytes()
 
     def dump(self, folder: str, names: list[str], rank: int) -> None:
-        results = self.results()  # on every rank, since under tp this can be a collective
+        results = self.rank.results()  # on every rank, since under tp this can be a collective
         if rank == dist.get_rank():
             chosen = {name: results[name].cpu().contiguous().clone() for name in names}
             save_file(chosen, Path(folder, "results.safetensors"))
 
     def compare(self, folder: str, rank: int) -> dict[str, str]:
         """How the results that the other side dumped differ from this side's."""
-        results = self.results()
+        results = self.rank.results()
         if rank != dist.get_rank():
             return {}
         theirs = load_file(Path(folder, "results.safetensors"))
@@ -88,31 +94,41 @@ class SideJob(Rank):
         def see(place: Place, name: str, tensor: torch.Tensor) -> None:
             if type(tensor) is torch.Tensor and tensor.layout == torch.strided:
                 torch.ops._c10d_functional.wait_tensor(tensor)  # or a collective may still be writing it
-                values.append((place, name, f"{tensor.dtype}{tensor.shape}", self.digest(tensor)))
+                values.append((place, name, f"{tensor.dtype}{tensor.shape}", self.rank.digest(tensor)))
 
         fill_empty_tensors(True)  # or the two sides would differ in each one
-        with watching(self.file, see):
-            self.run()
+        with watching(self.rank.file, see):
+            self.rank.run()
         fill_empty_tensors(False)
         return values
 
     def profile(self, steps: int) -> dict[str, Any]:
         self._whole_step()
-        on_gpu = self.mesh.device.type == "cuda"
-        found = self._profile_gpu(steps) if on_gpu else CpuProfile(self._whole_step, steps, self.module)
+        on_gpu = self.setup.mesh.device.type == "cuda"
+        found = self._profile_gpu(steps) if on_gpu else CpuProfile(self._whole_step, steps, self.rank.module)
         return {"text": found.text(), "floor_share": found.floor_share}
 
+    def chrome_trace(self) -> str:
+        """Of one step."""
+        return chrome_trace(self._whole_step, on_gpu=self.setup.mesh.device.type == "cuda", record_shapes=True)
+
+    def graph_breaks(self) -> dict[str, int]:
+        return modes.graph_breaks()
+
+    def tokens(self) -> int | None:
+        return self.setup.tokens_in(self.rank.batch)
+
     def _profile_gpu(self, steps: int) -> GpuProfile:
-        found, step = GpuProfile(self._whole_step, steps), self.step
+        found, step = GpuProfile(self._whole_step, steps), self.rank.step
         if isinstance(step, FlatStep):
-            if uncaptured := getattr(self.module, "uncaptured_step", None):  # a graph's replay runs no line
+            if uncaptured := getattr(self.rank.module, "uncaptured_step", None):  # a graph's replay runs no line
                 self.release()
-                self.step = FlatStep(uncaptured, step.manifest, step.model, self.mesh.groups)
-            found.add_lines(self.file)
-            self.step = step
+                self.rank.step = FlatStep(uncaptured, step.manifest, step.model, self.setup.mesh.groups)
+            found.add_lines(self.rank.file)
+            self.rank.step = step
         return found
 
     def _whole_step(self) -> None:
-        self.workload.model.zero_grad()
-        self.run()
-        self.mesh.synchronize()
+        self.rank.model.zero_grad()
+        self.rank.run()
+        self.setup.mesh.synchronize()

@@ -20,7 +20,7 @@ from flatten.workers.torchrun import nccl_log
 
 Say = Callable[[str], None]
 
-PRELOADS = ("torch._dynamo", "flatten.jobs.tracer")
+PRELOADS = ("torch._dynamo", "flatten.jobs.tracer", "flatten.jobs.sampler")
 HF_PRELOADS = ("transformers.modeling_utils", "transformers.models.auto.modeling_auto", "flatten.models.hf")
 
 _STARTS = 3
@@ -81,7 +81,7 @@ class Launcher:
         blocking_launches: bool = False,
         **arguments: Any,
     ) -> Team:
-        """Fork a team and build `job`, a subclass of `flatten.jobs.rank.Job` given as `module:Class`, on each rank.
+        """Fork a team and build `job`, given as `module:Class`, on each rank. Each job has a `setup`.
 
         A start that hangs, dies, or fails in the GPU or the network is tried again. No candidate has run by then.
         """
@@ -100,15 +100,15 @@ class Launcher:
                 team.call("start", _START_TIMEOUT_S, by_machine=self._by_machine, **arguments)
         return team
 
-    def start_rank(self, job: str = "flatten.jobs.rank:Rank", **arguments: Any) -> Team:
-        """Start a subclass of `Rank`. The digests of all teams started here can be compared."""
+    def start_rank(self, job: str, **arguments: Any) -> Team:
+        """Start a job that has a `Rank`. The digests of all teams started here can be compared."""
         return self.start(job, key=self._digest_key, **arguments)
 
     def measured_peak_tflops(self, team: Team, dtype: str) -> float:
         """It takes seconds and does not depend on the workload, so a pool's ranks measure it once."""
         peaks = self.pool.measured_peaks
         if dtype not in peaks:
-            peaks[dtype] = team.call("measure_peak_tflops", dtype=dtype)[0]
+            peaks[dtype] = team.call("setup.measure_peak_tflops", dtype=dtype)[0]
         return peaks[dtype]
 
     def _announce_launch(self) -> None:

@@ -10,6 +10,7 @@ from flatten.control.session import Session
 from flatten.errors import FlatstepError, some_of
 from flatten.folding.estimate import estimate
 from flatten.folding.file import print_rank_files
+from flatten.ir.results import Digests, differing
 from flatten.ir.trace import Basis, Trace
 from flatten.kit import kit_files
 from flatten.store.manifest import Manifest
@@ -17,19 +18,8 @@ from flatten.store.rank_files import RankFiles, constants_name, manifest_name
 from flatten.workers.team import TeamFailure
 
 _CHECKS = 4
+_SAMPLER = "flatten.jobs.sampler:Sampler"
 _TRACER = "flatten.jobs.tracer:Tracer"
-
-Digests = list[dict[str, str]]
-
-
-def differing(expected: Digests, found: Digests) -> dict[str, list[int]]:
-    """The ranks on which each result differs."""
-    ranks: dict[str, list[int]] = {}
-    for rank, (ours, theirs) in enumerate(zip(expected, found, strict=True)):
-        for name in ours | theirs:
-            if ours.get(name) != theirs.get(name):
-                ranks.setdefault(name, []).append(rank)
-    return ranks
 
 
 def proven_files(session: Session) -> tuple[RankFiles, Manifest]:
@@ -88,8 +78,8 @@ class _Proof:
             support[self.constants.name] = self.constants.read_bytes()
         try:
             files = RankFiles(name, print_rank_files(traces, name, str(stored.target)), support)
-            with self._session.staged(files) as folder, self._session.start_rank() as flat:
-                flat.call("load", folder=str(folder), name=name)
+            with self._session.staged(files) as folder, self._session.start_rank(_SAMPLER) as flat:
+                flat.call("rank.load", folder=str(folder), name=name)
                 found = [flat.call("sample", **draw) for draw in self._draws]
         except TeamFailure as failure:
             raise _Unproven(f"The trace of {stored} fails on new inputs, so it was not kept.\n{failure}") from None
@@ -106,7 +96,7 @@ class _Proof:
     @cached_property
     def _eager(self) -> tuple[dict[str, Any], list[Digests]]:
         self._session.say("Checking the trace against eager")
-        with self._session.start_rank() as eager:
+        with self._session.start_rank(_SAMPLER) as eager:
             layouts = eager.call("layouts")[0]
             expected = [eager.call("sample", **draw) for draw in self._draws]
             if any(eager.call("has_drawn_in_python")):
@@ -119,7 +109,7 @@ class _Proof:
         return layouts, expected
 
     def _explain(self, wrong: list[str], basis: Basis) -> FlatstepError:
-        with self._session.start_rank() as eager:
+        with self._session.start_rank(_SAMPLER) as eager:
             again = [eager.call("sample", **self._draws[0]) for _ in range(2)]
         cause = self._unsteady_line(basis)
         if unstable := [name for each in again for name in differing(self._eager[1][0], each)]:
@@ -135,7 +125,7 @@ class _Proof:
         """Trace two calls, and name the first op in which they differ."""
         with suppress(TeamFailure), self._session.start(_TRACER) as tracer:
             first, second = (Trace.model_validate(tracer.call("trace", basis=basis, seed=seed)[0]) for seed in (0, 1))
-            for ours, theirs in zip(first.machines, second.nodes, strict=False):
+            for ours, theirs in zip(first.nodes, second.nodes, strict=False):
                 is_constant = ours.kind == theirs.kind == "constant"
                 if ours != theirs or (
                     is_constant and first.constants[int(ours.key)] != second.constants[int(ours.key)]

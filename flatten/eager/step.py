@@ -1,4 +1,4 @@
-"""The eager step that a loaded one stands for, on the user's own model."""
+"""The eager step: the loss, and its backward."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,27 +17,38 @@ Loss = Callable[[Any, Any], Tensor]
 Results = tuple[Tensor, dict[str, Tensor]]
 
 
+def eager_step(
+    model: nn.Module,
+    loss_of: Loss,
+    batch: Any,
+    loss_scale: float | Tensor = 1,
+    backward: Callable[[Tensor], object] = Tensor.backward,
+) -> Tensor:
+    """Returns the unscaled loss. `backward` gets the scaled one."""
+    loss = loss_of(model, batch)
+    backward(loss * loss_scale if isinstance(loss_scale, Tensor) or loss_scale != 1 else loss)
+    return loss.detach()
+
+
 def eager_results(model: nn.Module, manifest: Manifest, loss_of: Loss, batch: Any, scale: float | Tensor) -> Results:
-    """The loss and this rank's gradients. `.grad` is left as it was."""
+    """The step that a loaded one stands for: the loss and this rank's gradients. `.grad` is left as it was."""
     params = {name: param for name, param in model.named_parameters() if param.requires_grad}
+    grads: list[Tensor | None] = []
     with torch.enable_grad(), ExitStack() as stack:
         # Recomputation updates running statistics once more, so the reference must recompute too.
         for name in manifest.blocks if manifest.settings.ac != "none" else []:
             stack.enter_context(_checkpointing(model.get_submodule(name), manifest.settings))
-        loss = loss_of(model, batch)
-        if any(map(sharding.is_sharded, params.values())):
-            grads = _through_backward(loss * scale, list(params.values()))
-        else:  # this way no hook on a parameter steps an optimizer
-            grads = list(torch.autograd.grad(loss * scale, list(params.values()), allow_unused=True))
+        loss = eager_step(model, loss_of, batch, scale, lambda loss: grads.extend(_gradients(loss, [*params.values()])))
     if all(grad is None for grad in grads):
         raise FlatstepError("The workload's loss does not use the model that is passed to it.")
     found = zip(params.items(), grads, strict=True)
-    return loss.detach(), {name: sharding.local_grad(param, grad) for (name, param), grad in found if grad is not None}
+    return loss, {name: sharding.local_grad(param, grad) for (name, param), grad in found if grad is not None}
 
 
-def _through_backward(loss: Tensor, params: list[nn.Parameter]) -> list[Tensor | None]:
-    """`fully_shard` gives gradients only through `.grad`."""
-    held = [param.grad for param in params]
+def _gradients(loss: Tensor, params: list[nn.Parameter]) -> list[Tensor | None]:
+    if not any(map(sharding.is_sharded, params)):  # this way no hook on a parameter steps an optimizer
+        return list(torch.autograd.grad(loss, params, allow_unused=True))
+    held = [param.grad for param in params]  # fully_shard gives gradients only through `.grad`
     try:
         for param in params:
             param.grad = None

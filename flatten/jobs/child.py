@@ -7,6 +7,7 @@ import pkgutil
 import signal
 import traceback
 from datetime import timedelta
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,7 @@ def serve(scratch: str, address: str, team: int, parent: int) -> None:
             elif call["method"] == "start":
                 job = pkgutil.resolve_name(arguments.pop("job"))(**arguments)
             else:
-                result = getattr(job, call["method"])(**arguments)
+                result = attrgetter(call["method"])(job)(**arguments)
             controller.send({"result": result})
         except BaseException as error:
             controller.send({"error": _describe(error), "cause": _cause(error)})

@@ -21,7 +21,7 @@ from flatten.errors import FlatstepError
 from flatten.ir.layout import Layout
 from flatten.ir.trace import Basis, Packing, Trace
 from flatten.jobs.inputs import draw_batch
-from flatten.jobs.rank import Job
+from flatten.jobs.setup import Setup
 from flatten.tracing import rebinding, rng
 from flatten.tracing.export import Exporter
 from flatten.tracing.recorder import Recorder
@@ -29,34 +29,41 @@ from flatten.tracing.scaffolding import drop_scaffolding
 from flatten.tracing.stand_ins import StandIns
 
 
-class Tracer(Job):
+class Tracer:
     """Traces the model under tp, ep and checkpointing. `fully_shard`'s hooks do not trace, so the step is
     traced on gathered weights, and folding puts the gathers and reductions around each block."""
+
+    def __init__(self, **job: Any) -> None:
+        self.setup = Setup(**job)
+        self._workload, self._mesh = self.setup.workload, self.setup.mesh
 
     def bases(self) -> list[Basis]:
         """Those to try, in order. Real weights come last for a model that has not allocated any."""
         return ["weightless", "symbolic", "real"] if self._is_on_meta() else ["real", "symbolic"]
 
     def trace(self, basis: Basis, constants_file: str | None = None, seed: int = 0) -> dict[str, Any]:
-        model = self.workload.model
+        model = self._workload.model
         if not any(param.requires_grad for param in model.parameters()):
             raise FlatstepError("The model has no parameter that requires a gradient.")
         if basis == "real" and self._is_on_meta():
             needed = COPIES * sum(sharding.local(param).nbytes for param in model.parameters())
-            require_room(self.mesh.target, needed, self.free_bytes(), "the whole weights that a real trace takes")
-            materialize(self.workload, self.mesh.device)
-        self._batch = draw_batch(self.workload, self.mesh, seed)
+            require_room(self._mesh.target, needed, self.free_bytes(), "the whole weights that a real trace takes")
+            materialize(self._workload, self._mesh.device)
+        self._batch = draw_batch(self._workload, self._mesh, seed)
         if not batches.tensors(self._batch):
             raise FlatstepError("The batch has no tensors. Give them alone, or in tuples, lists and dicts.")
-        stand_ins = StandIns(basis, self.mesh.device)
+        stand_ins = StandIns(basis, self._mesh.device)
         params = {
             name: stand_ins.of(sharding.local(param), is_parameter=True, dtype=self._gather_dtype())
             for name, param in model.named_parameters()
         }
         buffers = {name: stand_ins.of(buffer) for name, buffer in model.named_buffers()}
         batch = {name: stand_ins.of(tensor) for name, tensor in batches.tensors(self._batch).items()}
-        blocks, experts = self.workload.named_blocks(), parallel.expert_modules(self.workload, self.mesh)
-        self._recorder = Recorder(blocks, [*blocks.values(), *experts.values()] if self.mesh.dense else [])
+        blocks, experts = (
+            self._workload.named_blocks(),
+            parallel.expert_modules(self._workload, self._mesh),
+        )
+        self._recorder = Recorder(blocks, [*blocks.values(), *experts.values()] if self._mesh.dense else [])
         module = make_fx(
             lambda *tensors: self._step(*tensors),
             tracing_mode="fake" if basis == "symbolic" else "real",
@@ -68,7 +75,7 @@ class Tracer(Job):
         rebinding.turn_into_copies(module.graph, dict(zip(buffers, placeholders[len(params) :], strict=False)))
         rng.drop_if_nothing_is_drawn(module.graph)
         drop_scaffolding(module.graph)
-        exporter = Exporter(module, self.mesh.groups, weights=[*params, *buffers], batch=list(batch))
+        exporter = Exporter(module, self._mesh.groups, weights=[*params, *buffers], batch=list(batch))
         trace = exporter.export(self._recorder.regions)
         if constants_file and exporter.large_constants and dist.get_rank() == 0:
             torch.save(exporter.large_constants, Path(constants_file))
@@ -77,40 +84,41 @@ class Tracer(Job):
 
     def facts(self) -> dict[str, Any]:
         """Of the last trace, for the manifest."""
-        model, counted = self.workload.model, self._recorder.flops_by_dtype
+        model, counted = self._workload.model, self._recorder.flops_by_dtype
         compute_dtype = counted.most_common(1)[0][0] if counted else self._loss_dtype
         return {
-            "conditions": self.conditions(),
-            "flops_per_rank": self.workload.flops / self.mesh.target.tp if self.workload.flops else counted.total(),
+            "conditions": self.setup.conditions(),
+            "flops_per_rank": self._workload.flops / self._mesh.target.tp if self._workload.flops else counted.total(),
             "compute_dtype": str(compute_dtype).removeprefix("torch."),
             "loss_dtype": str(self._loss_dtype).removeprefix("torch."),
             "batch": {name: Layout.of(tensor) for name, tensor in batches.tensors(self._batch).items()},
             "batch_constants": batches.constants(self._batch),
             "frozen": [name for name, param in model.named_parameters() if not param.requires_grad],
             "eval_modules": [name for name, module in model.named_modules() if not module.training],
-            "blocks": list(self.workload.named_blocks()),
+            "blocks": list(self._workload.named_blocks()),
         }
 
     def free_bytes(self) -> int:
-        return torch.cuda.mem_get_info()[0] if self.mesh.device.type == "cuda" else free_host_bytes()
+        return torch.cuda.mem_get_info()[0] if self._mesh.device.type == "cuda" else free_host_bytes()
 
     def _is_on_meta(self) -> bool:
-        return any(param.is_meta for param in self.workload.model.parameters())
+        return any(param.is_meta for param in self._workload.model.parameters())
 
     def _gather_dtype(self) -> str | None:
         """Under mixed precision the step computes on cast copies of the shards."""
-        return self.settings.dtype if self.settings.mixed_precision and self.settings.dtype != "float32" else None
+        settings = self.setup.settings
+        return settings.dtype if settings.mixed_precision and settings.dtype != "float32" else None
 
     def _add_packings(self, trace: Trace, params: dict[str, Tensor]) -> None:
-        if self.mesh.dense is None:
+        if self._mesh.dense is None:
             return
-        target, cast = self.mesh.target, self._gather_dtype()
+        target, cast = self._mesh.target, self._gather_dtype()
         alike: dict[str, Any] = {"cast": cast, "collectives": torch_versions.collective_names()}
         dense = Packing(shards=target.fsdp, replicas=target.mesh.get("dp", 1), **alike)
         shards, replicas = (target.expert_mesh.get(axis, 1) for axis in ("efsdp", "edp"))
         sparse = Packing(shards=shards, replicas=replicas, experts=True, divisor=target.data_ranks, **alike)
-        experts = parallel.expert_modules(self.workload, self.mesh)
-        for prefix, names in parallel.units(self.workload, self.mesh).items():
+        experts = parallel.expert_modules(self._workload, self._mesh)
+        for prefix, names in parallel.units(self._workload, self._mesh).items():
             packing = sparse if prefix[:-1] in experts else dense
             packing.units[prefix] = {name: str(tuple(params[name].shape)) for name in names}
             dtypes = {self._gradient_dtypes[name] for name in names if name in self._gradient_dtypes}
@@ -118,7 +126,7 @@ class Tracer(Job):
         trace.packings = [packing for packing in (dense, sparse) if packing.units]
 
     def _step(self, params: dict[str, Tensor], buffers: dict[str, Tensor], batch: dict[str, Tensor]) -> Tensor:
-        model, recorder = self.workload.model, self._recorder
+        model, recorder = self._workload.model, self._recorder
         torch.set_autocast_cache_enabled(True)  # make_fx turns it off, which sums gradients otherwise
         tensors = iter(batch.values())
         traced_batch = batches.map_tensors(lambda _: next(tensors), self._batch)
@@ -145,7 +153,7 @@ class Tracer(Job):
             stack.enter_context(recorder.recording())
             for name, leaf in trainable.items():
                 stack.enter_context(leaf.register_hook(partial(self._finish_gradient, name, leaf)))
-            loss = self.workload.loss(model, traced_batch)
+            loss = self._workload.loss(model, traced_batch)
             if not isinstance(loss, Tensor) or sharding.is_sharded(loss) or loss.numel() != 1 or not loss.requires_grad:
                 raise FlatstepError("The loss must be a plain scalar tensor that depends on the parameters.")
             self._loss_dtype = loss.dtype

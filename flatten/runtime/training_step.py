@@ -10,13 +10,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from flatten.config.target import Target
-from flatten.eager import batches
+from flatten.eager import batches, results
 from flatten.eager.conditions import current_conditions
 from flatten.eager.digest import Digester, rng_states
 from flatten.eager.mesh import Mesh
 from flatten.eager.step import Loss, Results, eager_results
 from flatten.eager.torch_versions import fsdp_parameter_groups
 from flatten.errors import FlatstepError, some_of
+from flatten.ir.results import differing
 from flatten.runtime.flat_step import FlatStep, OtherBatch
 from flatten.store.manifest import Manifest, changed_conditions
 
@@ -82,7 +83,7 @@ class TrainingStep(FlatStep):
         found = self._digests(loss, grads)
         self._restore(start)
         expected = self._digests(*eager_results(self.model, self.manifest, loss_of, eager_batch, loss_scale))
-        wrong = [name for name in expected | found if expected.get(name) != found.get(name)]
+        wrong = list(differing([expected], [found]))
         if self._on_any_rank(bool(wrong)):
             self._restore(start)
             changes = changed_conditions(self.manifest.conditions, current_conditions(self.device))
@@ -95,10 +96,9 @@ class TrainingStep(FlatStep):
         return loss, grads
 
     def _digests(self, loss: Tensor, grads: dict[str, Tensor]) -> dict[str, str]:
-        results = {"loss": loss} | {f"gradient of {name}": grad for name, grad in grads.items()}
-        results |= {f"buffer {name}": buffer for name, buffer in self.model.named_buffers()}
+        found = results.outputs(loss, grads) | results.buffers(self.model) | rng_states(self.device)
         digest = Digester(0, self.device)
-        return {name: digest(tensor) for name, tensor in (results | rng_states(self.device)).items()}
+        return {name: digest(tensor) for name, tensor in found.items()}
 
     def _state(self) -> tuple[list[Tensor], list[Tensor]]:
         return [buffer.clone() for buffer in self.model.buffers()], list(rng_states(self.device).values())

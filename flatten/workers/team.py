@@ -68,7 +68,7 @@ class Team:
         self._tell_zygotes("cap", growth_bytes=growth_bytes)
 
     def call(self, method: str, timeout_s: float | None = None, /, **arguments: Any) -> list[Any]:
-        """Run a method of the job on every rank, and return the results by rank."""
+        """Run a method of the job, or of a part of it as in `rank.load`, on every rank. Gives the results by rank."""
         self.send(method, **arguments)
         return self.receive(timeout_s)
 

@@ -120,19 +120,19 @@ class Flattened:
         parsed = Target.parse(target)
         settings = {"model": model, **default_settings(model), **flags}
         settings["mixed_precision"] = settings.get("mixed_precision", False) and parsed.fsdp > 1
-        job = str(replace(parsed, hardware="cpu")), Settings(**settings).model_dump(), model
+        job = {"target": str(replace(parsed, hardware="cpu")), "settings": Settings(**settings).model_dump()}
         with (
             mock.patch.object(dist, "get_rank", lambda *_: 0),
-            mock.patch("flatten.jobs.rank.fix_conditions"),
+            mock.patch("flatten.jobs.setup.fix_conditions"),
             mock.patch("flatten.tracing.stand_ins._Fakes", Fakes),
         ):
-            tracer = Tracer(*job, dry_run=parsed.world_size > 1)
+            tracer = Tracer(**job, model=model, dry_run=parsed.world_size > 1)
             with ops_of_a_gpu():
                 trace = Trace.model_validate(tracer.trace(mode))
         self.source = print_rank_files([trace], "m", target)[0]
-        self._workload, self._loss_dtype = tracer.workload, getattr(torch, tracer.facts()["loss_dtype"])
+        self._workload, self._loss_dtype = tracer.setup.workload, getattr(torch, tracer.facts()["loss_dtype"])
         self._batch = batches.tensors(self._workload.batch(torch.Generator().manual_seed(1)))
-        self._groups, self._shards = tracer.mesh.groups, parsed.fsdp
+        self._groups, self._shards = tracer.setup.mesh.groups, parsed.fsdp
 
     def on_values(self):
         """The `call` that `Card.rewrite` takes."""

@@ -27,7 +27,7 @@ def test_candidates_run_without_secrets(open_session, tmp_path, monkeypatch):
 def test_nothing_listens_beyond_loopback(judges):
     session = judges("cpu_fsdp2").session
     torchrun = psutil.Process(session.pool.torchrun.process.pid)
-    with session.start_rank():
+    with session.start_rank("flatten.jobs.sampler:Sampler"):
         sockets = [
             each for process in (torchrun, *torchrun.children(recursive=True)) for each in process.net_connections()
         ]

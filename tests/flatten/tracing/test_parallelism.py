@@ -105,5 +105,5 @@ def test_peak_memory_is_within_a_tenth_of_fully_shards(open_session, tmp_path, f
     with open_session("cpu_fsdp2", tmp_path, model="llama3_debug", **flags) as session:
         flatten(session)
         with session.start_rank(INSPECTOR) as eager, session.start_rank(INSPECTOR) as flat:
-            flat.call("load", folder=str(session.stored.flattened), name="llama3_debug")
+            flat.call("rank.load", folder=str(session.stored.flattened), name="llama3_debug")
             assert max(flat.call("allocated_peak")) <= 1.1 * max(eager.call("allocated_peak"))

@@ -1,0 +1,49 @@
+"""The job that proves a trace: it steps on given draws, eagerly or through the new files."""
+
+from typing import Any
+
+from flatten.eager import sharding
+from flatten.ir.layout import Layout
+from flatten.ir.results import is_gradient
+from flatten.jobs.python_random import line_that_draws, python_random_state
+from flatten.jobs.rank import Rank
+from flatten.jobs.setup import Setup
+
+
+class Sampler:
+    """Gives the digests of untimed steps, and says whether they are fit to be a reference."""
+
+    def __init__(self, key: int, **job: Any) -> None:
+        self.setup = Setup(**job)
+        self.rank = Rank(self.setup, key)
+
+    def layouts(self) -> dict[str, dict[str, Any]]:
+        model = self.rank.model
+        return {
+            "params": {name: Layout.of(sharding.local(param)) for name, param in model.named_parameters()},
+            "buffers": {name: Layout.of(buffer) for name, buffer in model.named_buffers()},
+            "splits": {name: split for name, x in model.named_parameters() if (split := sharding.describe_split(x))},
+        }
+
+    def sample(self, seed: int, keep_buffers: bool = False) -> dict[str, str]:
+        self.rank.prepare(seed, keep_buffers=keep_buffers)
+        before = python_random_state()
+        self.rank.run()
+        self._has_drawn = python_random_state() != before
+        return self.rank.digests()
+
+    def has_drawn_in_python(self) -> bool:
+        return self._has_drawn
+
+    def line_that_draws(self) -> str:
+        return line_that_draws(self.rank.run)
+
+    def unfit_as_reference(self) -> str | None:
+        """Why matching the last `sample` would prove nothing."""
+        outputs = self.rank.outputs()
+        for name, tensor in outputs.items():
+            if not tensor.isfinite().all():
+                return f"the {name} is not finite"
+        if not any(tensor.any() for name, tensor in outputs.items() if is_gradient(name)):
+            return "every gradient is zero"
+        return None

@@ -1,0 +1,47 @@
+"""What every job in a worker starts from."""
+
+from contextlib import nullcontext
+from importlib import import_module
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from flatten.config.settings import Settings
+from flatten.config.target import Target
+from flatten.eager import batches, parallel
+from flatten.eager.conditions import current_conditions, fix_conditions
+from flatten.eager.materialize import parameters_on_meta
+from flatten.eager.mesh import Mesh
+from flatten.jobs.peak import measure_peak_tflops
+from flatten.models.build import build_workload
+
+
+class Setup:
+    """The fixed conditions, the mesh, and the workload under tp, ep and checkpointing."""
+
+    def __init__(self, target: str, settings: dict[str, Any], model: str, dry_run: bool = False) -> None:
+        """In a dry run this process is rank 0 of a group whose collectives do nothing."""
+        self.settings, parsed = Settings(**settings), Target.parse(target)
+        fix_conditions(self.settings.threads)
+        if dry_run:
+            import_module("torch.testing._internal.distributed.fake_pg")
+            dist.destroy_process_group()
+            dist.init_process_group("fake", rank=0, world_size=parsed.world_size, store=dist.HashStore())
+        self.mesh = Mesh(parsed)
+        with parameters_on_meta() if dry_run else nullcontext():
+            self.workload = build_workload(model, self.settings, parsed)
+        parallel.apply_plans(self.workload, self.mesh)
+        parallel.apply_checkpointing(self.workload, self.settings)
+
+    def conditions(self) -> dict[str, Any]:
+        return current_conditions(self.mesh.device)
+
+    def measure_peak_tflops(self, dtype: str) -> float:
+        return measure_peak_tflops(self.mesh, getattr(torch, dtype))
+
+    def tokens_in(self, batch: Any) -> int | None:
+        """Over all ranks. None where a batch is not made of tokens."""
+        ids = (each for each in batches.tensors(batch).values() if each.dim() > 1 and not each.is_floating_point())
+        stated = (self.settings.seq_len or 0) * (self.settings.batch_size or 0)
+        return next((each.numel() for each in ids), stated) * self.mesh.target.data_ranks or None
