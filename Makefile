@@ -41,7 +41,8 @@ $(OLDEST)/.installed: pyproject.toml
 	@touch $@
 
 test-gpu:
-	$(ON_GPU) -m pytest --gpu --numprocesses 8 tests/cuda
+	$(ON_GPU) -m pytest --gpu --verbose --numprocesses 6 tests/cuda \
+		-o faulthandler_timeout=300 -o faulthandler_exit_on_timeout=true
 
 # Needs llama.cpp's llama-server, on PATH or in LLAMA_SERVER, and downloads a model of 270 MB.
 test-live: $(INSTALLED)

@@ -82,7 +82,7 @@ class Side:
         # A first call may build kernels, and scaled weights make denormals, which some CPUs crawl through.
         is_slow = self.calls == 0 or draw.stress in SCALES
         self.unfinished = draw
-        self.team.call("rank.prepare", allowance.setup_s, **draw._asdict())
+        self.team.call("prepare", allowance.setup_s, **draw._asdict())
         start = time.perf_counter()
         times = self.team.call("timed_run", allowance.setup_s if is_slow else allowance.call_s, warming_up=warming_up)
         controller_seconds = time.perf_counter() - start

@@ -51,12 +51,15 @@ def flags_of(name: str, root: Path) -> dict[str, Any]:
 
 
 def row(target: str, name: str, out: Path) -> str:
-    """The comparison, the profiles and the optimized files go into `out`."""
+    """The comparison, the profiles, the run's log and the files go into `out`."""
     compiled = "compile-graphs" if name in _BOUND_BY_LAUNCHES else "compile"
     modes = ["eager", f"{compiled}-deterministic", "eager-default", compiled, "optimized"]
     with tempfile.TemporaryDirectory() as root:
-        comparison, seconds = measure(target, flags_of(name, Path(root)), modes, 10, Path(root))
-        shutil.copytree(Path(root, "targets", target, "optimized_models"), out, dirs_exist_ok=True)
+        try:
+            comparison, seconds = measure(target, flags_of(name, Path(root)), modes, 10, Path(root))
+        finally:
+            for folder in (*Path(root).glob("runs"), *Path(root).glob("targets")):
+                shutil.copytree(folder, out / folder.name, dirs_exist_ok=True)
     (out / "comparison.json").write_text(comparison.model_dump_json(indent=1))
     (out / "comparison.txt").write_text(text.describe(comparison, per_step=False), "utf-8")
     *peers, ours = comparison.modes.values()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from agent import Optimizer
 from bench.compare import timing
 from bench.compare.results import Comparison, ModeResult
 from bench.decision import Pair, speedup
+from bench.result import BYTE_EQUAL
 from flatten.control.session import Session
 from flatten.errors import FlatstepError
 from flatten.store.stored import StoredWorkload
@@ -28,7 +30,9 @@ def measure(target: str, flags: dict[str, Any], modes: list[str], steps: int, ro
     os.environ |= {name: str(root / name.lower()) for name in caches}
     start = time.monotonic()
     with Optimizer(target, llm="none", root=root, **flags) as optimizer:
-        optimizer.run()
+        for attempt in optimizer.run():
+            if attempt.verdict not in BYTE_EQUAL:  # the row would otherwise look like any other
+                print(f"{attempt.source}: {attempt.verdict}. {attempt.feedback}", file=sys.stderr)
     seconds = time.monotonic() - start
     with Session(StoredWorkload.select(target, root=root), lambda _: None, timing.PRELOADS) as session:
         comparison = timing.Race(session, modes, warmup=3, steps=steps).run(profiles=root / "profiles")

@@ -6,6 +6,8 @@ from agent.compiler import NotApplicable
 from agent.compiler.program import Program
 
 _STEP = '''\
+import weakref
+
 captured = {}
 
 
@@ -15,35 +17,39 @@ def step(weights, batch, grad_loss, groups):
         release()
         return uncaptured_step(weights, batch, grad_loss, groups)
     addresses = [weight.data_ptr() for weight in weights.values()]
-    if addresses != captured["addresses"]:
+    if addresses != captured["addresses"] or not take_back_memory():
         release()
         capture(weights, {name: x.clone() for name, x in batch.items()}, grad_loss.clone(), groups)
         captured["addresses"] = addresses
     for name, tensor in batch.items():
         captured["batch"][name].copy_(tensor)
     captured["grad_loss"].copy_(grad_loss)
-    # Gradients are handed out in the graph's own memory. Those that are still held, as in accumulation, move out.
-    storages = captured["storages"]
-    for key, storage in storages.items():
-        if torch._C._storage_Use_Count(storage._cdata) > 1:
-            storages[key] = storage.clone()
-            storages[key]._swap_data_ptr_(storage)
     captured["graph"].replay()
     loss, grads = captured["loss"].clone(), {}
-    for name, (key, dtype, layout) in captured["grads"].items():
-        grads[name] = loss.new_empty(0, dtype=dtype).set_(storages[key], *layout)
+    for name, (storage, dtype, layout) in captured["grads"].items():
+        grads[name] = loss.new_empty(0, dtype=dtype).set_(storage, *layout)
+    captured["lent"] = list(map(weakref.ref, grads.values()))
     return loss, grads
+
+
+def take_back_memory():
+    """Gradients are lent in the graph's own memory. Those that are still held, as in accumulation, move out.
+
+    A view of one cannot be found. If there is such, the memory stays with it, and this returns False.
+    """
+    for reference in captured["lent"]:
+        if (grad := reference()) is not None:
+            grad.data = grad.clone()
+    return all(torch._C._storage_Use_Count(storage._cdata) == 1 for storage, *_ in captured["grads"].values())
 
 
 def capture(weights, batch, grad_loss, groups):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         loss, grads = uncaptured_step(weights, batch, grad_loss, groups)
-    captured.update(graph=graph, batch=batch, grad_loss=grad_loss, loss=loss, storages={}, grads={})
+    captured.update(graph=graph, batch=batch, grad_loss=grad_loss, loss=loss, grads={}, lent=[])
     for name, grad in grads.items():
-        storage = grad.untyped_storage()
-        captured["storages"][storage.data_ptr()] = storage
-        captured["grads"][name] = storage.data_ptr(), grad.dtype, (grad.storage_offset(), grad.shape, grad.stride())
+        captured["grads"][name] = grad.untyped_storage(), grad.dtype, (grad.storage_offset(), grad.shape, grad.stride())
 
 
 def release():
@@ -51,7 +57,7 @@ def release():
     captured.clear()
     captured["addresses"] = None'''
 
-_NEW_NAMES = ("captured", "capture", "release", "uncaptured_step")
+_NEW_NAMES = ("captured", "capture", "release", "take_back_memory", "uncaptured_step")
 _READS_VALUES = ("_local_scalar_dense", "item", "tolist", "nonzero", "masked_select", "equal")
 _NEEDS_THE_HOST = (*_READS_VALUES, "get_rng_state", "set_rng_state")
 

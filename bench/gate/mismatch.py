@@ -62,7 +62,7 @@ def _first_differing_value(reference: Side, candidate: Side, draw: Draw, rank: i
         return None
 
     def named_values(side: Side) -> dict[tuple[Any, ...], tuple[int, str]]:
-        side.team.call("rank.prepare", side.allowance.setup_s, **draw._asdict())
+        side.team.call("prepare", side.allowance.setup_s, **draw._asdict())
         values = side.team.call("named_values", side.allowance.setup_s)[rank]
         side.release()
         keys = [(function, call, name, layout) for (function, call, _), name, layout, _ in values]

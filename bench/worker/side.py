@@ -1,6 +1,7 @@
 """One rank of one side of a comparison."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from time import perf_counter, process_time
 from typing import Any
@@ -34,6 +35,11 @@ class SideJob:
         self._conduct = Conduct(self.setup.mesh.device, self.setup.settings.threads)
         self._complaint: str | None = None
         self._kept: dict[str, tuple[torch.Tensor, str]] = {}
+
+    def prepare(self, seed: int, stress: str) -> None:
+        if stress == "moved" and self.setup.mesh.device.type == "cuda":
+            self.release()  # or the old weights, the new ones and a graph's memory would all count towards the peak
+        self.rank.prepare(seed, stress)
 
     def timed_run(self, warming_up: bool = False) -> dict[str, float]:
         """The span ends when every rank's device is idle, so no work can be left for later."""
@@ -97,7 +103,7 @@ class SideJob:
                 values.append((place, name, f"{tensor.dtype}{tensor.shape}", self.rank.digest(tensor)))
 
         fill_empty_tensors(True)  # or the two sides would differ in each one
-        with watching(self.rank.file, see):
+        with self._line_by_line(), watching(self.rank.file, see):
             self.rank.run()
         fill_empty_tensors(False)
         return values
@@ -119,14 +125,21 @@ class SideJob:
         return self.setup.tokens_in(self.rank.batch)
 
     def _profile_gpu(self, steps: int) -> GpuProfile:
-        found, step = GpuProfile(self._whole_step, steps), self.rank.step
-        if isinstance(step, FlatStep):
-            if uncaptured := getattr(self.rank.module, "uncaptured_step", None):  # a graph's replay runs no line
-                self.release()
-                self.rank.step = FlatStep(uncaptured, step.manifest, step.model, self.setup.mesh.groups)
-            found.add_lines(self.rank.file)
-            self.rank.step = step
+        found = GpuProfile(self._whole_step, steps)
+        if self.rank.module:
+            with self._line_by_line():
+                found.add_lines(self.rank.file)
         return found
+
+    @contextmanager
+    def _line_by_line(self) -> Iterator[None]:
+        """A CUDA graph's replay runs no line of the file, so within this the file steps without its graph."""
+        step, uncaptured = self.rank.step, getattr(self.rank.module, "uncaptured_step", None)
+        if uncaptured and isinstance(step, FlatStep):
+            self.release()
+            self.rank.step = FlatStep(uncaptured, step.manifest, step.model, self.setup.mesh.groups)
+        yield
+        self.rank.step = step
 
     def _whole_step(self) -> None:
         self.rank.model.zero_grad()

@@ -75,7 +75,7 @@ def _join(store: str, endpoint: str | None, target: str, blocking_launches: bool
         rank=int(os.environ["RANK"]),
         world_size=int(os.environ["WORLD_SIZE"]),
         timeout=_NEVER,
-        device_id=device,
+        device_id=device if parsed.world_size > 1 else None,  # with it NCCL starts at once, which takes seconds
     )
 
 

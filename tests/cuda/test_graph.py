@@ -51,14 +51,22 @@ def test_replays_follow_new_batches_and_moved_weights_and_spare_what_is_still_he
 def test_gradients_that_were_let_go_are_not_copied(card, files):
     weights = {"w": torch.randn(4, 5, device=card.device)}
     addresses = [files[1].step(weights, *draw(card))[1]["w"].data_ptr() for _ in range(4)]
-    assert {*addresses[1:]} == files[1].captured["storages"].keys()
+    assert {*addresses[1:]} == {files[1].captured["grads"]["w"][0].data_ptr()}
 
 
-def test_gradients_accumulate_in_place(card, files):
-    weights, batches, totals = {"w": torch.randn(4, 5, device=card.device)}, [draw(card) for _ in range(5)], []
-    for file in files:
+def test_gradients_accumulate_in_a_parameter_with_no_new_capture(card, files):
+    weights, batches = {"w": torch.randn(4, 5, device=card.device)}, [draw(card) for _ in range(5)]
+    params, graphs = [torch.nn.Parameter(weights["w"]) for _ in files], []
+    for file, param in zip(files, params, strict=True):
         file.step(weights, *batches[0])
-        totals.append(file.step(weights, *batches[1])[1]["w"])
+        param.grad = file.step(weights, *batches[1])[1]["w"]
         for batch in batches[2:]:
-            totals[-1].add_(file.step(weights, *batch)[1]["w"])
-    assert torch.equal(*totals)
+            graphs.append(files[1].captured.get("graph"))
+            param.grad.add_(file.step(weights, *batch)[1]["w"])
+    assert torch.equal(params[0].grad, params[1].grad) and graphs[3] is files[1].captured["graph"]
+
+
+def test_a_view_of_a_gradient_keeps_its_values(card, files):
+    weights, batches = {"w": torch.randn(4, 5, device=card.device)}, [draw(card) for _ in range(5)]
+    rows = [[file.step(weights, *batch)[1]["w"].detach()[1] for batch in batches] for file in files]
+    torch.testing.assert_close(*rows, rtol=0, atol=0)

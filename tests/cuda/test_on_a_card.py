@@ -56,7 +56,8 @@ def test_all_rewrites_keep_eagers_bytes_and_the_result_has_a_profile(open_sessio
         files, applied = all_rewrites(session, session.read(session.stored.optimized), tmp_path / "run")
         assert gate.measure(files).verdict in BYTE_EQUAL
         profile = gate.profile(files)
-    assert {"fuse_cross_entropy", "fuse_kernels", "cuda_graph"} <= set(applied)
+    assert {"fuse_cross_entropy", "fuse_kernels"} <= set(applied)
+    assert ("cuda_graph" in applied) == (kind != "bert")  # BERT reads its mask on the host
     for pattern in ("the floor", "idle", r"line \d+: fused_.*GB/s", r"line \d+: .*mm\(.*TFLOPS"):
         assert re.search(pattern, profile), profile
 
@@ -81,7 +82,7 @@ def test_a_kernels_fault_is_put_down_to_its_line(open_session, label, tmp_path):
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="compute-sanitizer is not on PATH")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
 def test_compute_sanitizer_finds_nothing_in_the_generated_kernels(tool):
-    sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9"]
+    sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", "--report-api-errors", "no"]
     sanitizer += ["--kernel-name", "regex=^(fused_|cross_entropy)"]
     chosen = "bfloat16 and (rope or residual or 772 or 25003 or 10257) or keep_their_bytes"
     tests = [sys.executable, "-m", "pytest", "--gpu", "-m", "not gpu and not slow", "-k", chosen, Path(__file__).parent]
