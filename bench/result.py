@@ -1,6 +1,5 @@
 """What the gate says about a candidate."""
 
-import re
 from typing import Literal
 
 from pydantic import BaseModel
@@ -11,13 +10,6 @@ Verdict = Literal[
     "faster", "inconclusive", "slower", "mismatch", "over_memory", "crash", "timeout", "refused", "bad_reply"
 ]
 
-_OUT_OF_MEMORY_TEXTS = (
-    r"MemoryError|can't allocate memory|std::bad_alloc|Cannot allocate memory",  # the host
-    r"out of memory|OUT_OF_MEMORY|cudaErrorMemoryAllocation",  # CUDA's runtime and driver; NCCL and Triton quote them
-    r"CU[A-Z]+_(STATUS_)?\w*ALLOC(ATION)?_FAILED",  # cuBLAS, cuDNN, cuFFT, cuSOLVER and the like
-    r"Failed to CUDA (host )?c?alloc",  # NCCL
-)
-OUT_OF_MEMORY = re.compile("|".join(_OUT_OF_MEMORY_TEXTS))
 BYTE_EQUAL: tuple[Verdict, ...] = ("faster", "inconclusive", "slower")
 
 

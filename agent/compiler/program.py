@@ -2,7 +2,6 @@
 
 import ast
 import io
-import re
 import tokenize
 from collections import Counter
 from collections.abc import Mapping
@@ -17,13 +16,20 @@ from flatten.ir.names import Names
 
 _SIMPLE = (ast.Assign, ast.Expr, ast.Delete, ast.Return, ast.Assert)
 _OWN_SCOPE = (ast.Lambda, ast.comprehension, ast.JoinedStr, ast.NamedExpr, ast.Yield, ast.YieldFrom)
-_VARYING = re.compile(r"^ +([\w, ]+) = .*# .*\[.*\?", re.M)  # the size depends on the data
 _CHANGES_LAYOUT = ("t_", "transpose_", "squeeze_", "unsqueeze_", "resize_", "as_strided_", "set_")
 
 
 def _names(node: ast.AST, context: type) -> list[ast.Name]:
     found = (each for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, context))
     return sorted(found, key=lambda name: (name.lineno, name.col_offset))
+
+
+def _is_entry(node: ast.AST, *dictionaries: str) -> bool:
+    return isinstance(node, ast.Subscript) and isinstance(node.value, ast.Name) and node.value.id in dictionaries
+
+
+def _saves(node: ast.stmt) -> bool:
+    return isinstance(node, ast.Assign) and _is_entry(node.targets[0], "saved")
 
 
 @dataclass(eq=False)
@@ -59,6 +65,17 @@ class Statement:
             case ast.Assign([ast.Tuple(items) | ast.List(items)]) if all(isinstance(i, ast.Name) for i in items):
                 return [None if name == "_" else name for name in map(ast.unparse, items)]
         return []
+
+    @property
+    def expression(self) -> str:
+        """Of an assignment: what stands on its right, as it is written."""
+        assert isinstance(self.node, ast.Assign)
+        return ast.get_source_segment(self.code, self.node.value) or ""
+
+    @property
+    def left_side(self) -> str:
+        assert isinstance(self.node, ast.Assign)
+        return ast.get_source_segment(self.code, self.node.targets[0]) or ""
 
     @property
     def returns(self) -> bool:
@@ -98,14 +115,14 @@ class Function:
         calls = [node.func for node in ast.walk(statement.node) if isinstance(node, ast.Call)]
         stores = [node for node in ast.walk(statement.node) if isinstance(getattr(node, "ctx", None), ast.Store)]
         return any(ast.unparse(call) != "saved.pop" for call in calls) or not all(
-            isinstance(store, ast.Name | ast.Tuple | ast.List) or ast.unparse(store).startswith(("grads[", "saved["))
-            for store in stores
+            isinstance(store, ast.Name | ast.Tuple | ast.List) or _is_entry(store, "grads", "saved") for store in stores
         )
 
     def is_pure(self, statement: Statement) -> bool:
         """Whether all that the statement does is to give its results."""
         op = self.op(statement)
-        return op.is_pure if op else statement.code.partition(" = ")[2].startswith(("weights[", "batch["))
+        node = statement.node
+        return op.is_pure if op else isinstance(node, ast.Assign) and _is_entry(node.value, "weights", "batch")
 
     def users(self) -> dict[str, list[Statement]]:
         users: dict[str, list[Statement]] = {name: [] for each in self.statements for name in each.writes}
@@ -126,7 +143,7 @@ class Function:
     def lines(self) -> list[str]:
         lines = [Line(each.code, each.reads, each.writes, each.comment) for each in self.statements]
         # What the closing lines read goes on return anyway.
-        closing = [each for each in self.statements if each.code.startswith(("saved[", "return"))]
+        closing = [each for each in self.statements if each.returns or _saves(each.node)]
         return print_lines(lines, self.released - {name for each in closing for name in each.reads})
 
 
@@ -141,8 +158,9 @@ class Program:
         """Makes names that are new to the file."""
         definitions = [node for node in self.tree.body if isinstance(node, ast.FunctionDef)]
         counts = Counter(node.name for node in ast.walk(self.tree) if isinstance(node, ast.FunctionDef))
-        self._varying = set(re.findall(r"\w+", " ".join(_VARYING.findall(source))))
-        self.varying_lines = [source.count("\n", 0, found.start()) + 1 for found in _VARYING.finditer(source)]
+        varying = [node for node in ast.walk(self.tree) if isinstance(node, ast.Assign) and self._varies(node)]
+        self._varying = {name.id for node in varying for name in _names(node, ast.Store)}
+        self.varying_lines = [node.lineno for node in varying]
         """Those that make a value whose size depends on the data."""
         self.definitions = {node.name: node for node in definitions if counts[node.name] == 1}
         self.functions = list(filter(None, (self._parse(node, layouts) for node in self.definitions.values())))
@@ -169,6 +187,18 @@ class Program:
             start -= 1
         self._edits.append((start, start, [*text.split("\n"), "", ""]))
 
+    def insert_after(self, node: ast.stmt, text: str) -> None:
+        self._edits.append((node.end_lineno or 0, node.end_lineno or 0, text.split("\n")))
+
+    def rename(self, node: ast.FunctionDef, name: str) -> None:
+        """Its calls stay as they are."""
+        self._edits.append((node.lineno - 1, node.lineno, [self._lines[node.lineno - 1].replace(node.name, name, 1)]))
+
+    def add_argument(self, statement: ast.Expr, argument: str, before: str = "") -> None:
+        """To the call that the statement is. `before` goes in front of the call."""
+        call = (ast.get_source_segment(self.source, statement) or "").removesuffix(")").rstrip(", \n")
+        self.replace(statement, f"{' ' * statement.col_offset}{before}{call}, {argument})")
+
     def render(self) -> str:
         """The source with the edits made, and with the functions whose statements changed printed anew."""
         edits, lines = list(self._edits), list(self._lines)
@@ -178,6 +208,10 @@ class Program:
         for start, end, new in sorted(edits, key=lambda edit: edit[:2], reverse=True):
             lines[start:end] = new
         return "\n".join(lines)
+
+    def _varies(self, node: ast.Assign) -> bool:
+        """A rank file marks a size that depends on the data with ? in the value's comment, and nowhere else."""
+        return "?" in self._comments.get(node.end_lineno or 0, "").partition("[")[2]
 
     def _parse(self, node: ast.FunctionDef, all_layouts: Mapping[str, Layout]) -> Function | None:
         """None for a function that did not run, or that is more than straight-line code."""

@@ -1,9 +1,7 @@
 """Gather neighbouring fsdp units in one collective. A gather only moves bytes, so any packing keeps the bits."""
 
-import re
-
 from agent.compiler.program import Program
-from agent.rewrites.fsdp_calls import BUCKET_ELEMENTS, pass_a_list, require_as_flattened
+from agent.rewrites.fsdp_calls import BUCKET_ELEMENTS, calls_in_step, pass_a_list, require_as_flattened
 from flatten.folding.fsdp import RESHARD, UNSHARD
 
 _BUCKETS = '''\
@@ -37,7 +35,7 @@ def rewrite(program: Program, most_elements: int = BUCKET_ELEMENTS) -> str:
     unshard, reshard = require_as_flattened(program, most_elements, UNSHARD, RESHARD)
     program.replace(unshard, _BUCKETS.format(most_elements=most_elements))
     program.replace(reshard, _UNSHARD)
-    step = program.definitions["step"]
-    text = pass_a_list(program.text_of(step), "unshard", program.names.new("held"))
-    program.replace(step, re.sub(r"^ +reshard\(.*\)\n", "", text, flags=re.M))
+    pass_a_list(program, "unshard", program.names.new("held"))
+    for statement in calls_in_step(program, "reshard"):
+        program.replace(statement, "")
     return program.render()

@@ -21,6 +21,5 @@ def reduce_grads(unit, grads, groups, pending):
 def rewrite(program: Program, most_elements: int = BUCKET_ELEMENTS) -> str:
     (reduce_grads,) = require_as_flattened(program, most_elements, REDUCE_GRADS)
     program.replace(reduce_grads, _REDUCE_GRADS.format(most_elements=most_elements))
-    step = program.definitions["step"]
-    program.replace(step, pass_a_list(program.text_of(step), "reduce_grads", program.names.new("pending")))
+    pass_a_list(program, "reduce_grads", program.names.new("pending"))
     return program.render()

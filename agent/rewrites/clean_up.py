@@ -115,7 +115,7 @@ def _save_each_value_once(stores: list[End], pops: list[End]) -> None:
     values = lists.pop()
     distinct = list(dict.fromkeys(values))
     for _, statement, *_ in stores:
-        statement.set_code(f"{statement.code.rpartition(' = ')[0]} = [{', '.join(distinct)}]")
+        statement.set_code(f"{statement.left_side} = [{', '.join(distinct)}]")
     for function, statement, *_ in pops:
         old = dict(zip(statement.writes, values, strict=True))
         taken = {name for each in function.statements for name in (*each.reads, *each.writes)}
@@ -126,6 +126,6 @@ def _save_each_value_once(stores: list[End], pops: list[End]) -> None:
         function.layouts.update({renames[name]: function.layouts[name] for name in old if name in function.layouts})
         kept = {renames[name] for name in old if name not in function.released}
         function.released = (function.released | set(new.values())) - kept
-        statement.set_code(f"[{', '.join(new.values())}] = {statement.code.partition(' = ')[2]}")
+        statement.set_code(f"[{', '.join(new.values())}] = {statement.expression}")
         for each in function.statements:
             each.rename(renames)

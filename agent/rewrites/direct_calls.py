@@ -23,7 +23,7 @@ def rewrite(program: Program) -> str:
     for function in program.functions:
         for statement in function.statements:
             op = function.op(statement)
-            if op and " = aten." in statement.code and "\n" not in statement.code:
+            if op and statement.results and statement.expression.startswith("aten.") and "\n" not in statement.code:
                 _respell(statement, op, function, program.namespace)
     step = program.definitions.get("step")
     if step and step not in (function.node for function in program.functions):
@@ -33,7 +33,7 @@ def rewrite(program: Program) -> str:
 
 def _respell(statement: Statement, op: Op, function: Function, namespace: dict[str, Any]) -> None:
     """Take the first spelling that reaches the dispatcher with the same op and the same arguments."""
-    targets, _, call = statement.code.partition(" = ")
+    targets, call = statement.left_side, statement.expression
     arguments = call[call.index("(") + 1 : -1]
     name = op.name
     if name == "_unsafe_view":  # it differs from view in autograd's bookkeeping alone

@@ -2,7 +2,6 @@
 
 import ast
 import math
-import re
 from itertools import pairwise
 
 from agent.compiler.program import Program
@@ -14,7 +13,7 @@ BUCKET_ELEMENTS = 8 << 20
 
 def require_as_flattened(program: Program, most_elements: int, *texts: str) -> list[ast.FunctionDef]:
     """The functions with these texts. Only `step` may call them, and two neighbouring units must fit a bucket."""
-    names = [text.removeprefix("def ").partition("(")[0] for text in texts]
+    names = [node.name for node in ast.parse("\n".join(texts)).body if isinstance(node, ast.FunctionDef)]
     if not {"UNITS", names[0]} <= program.namespace.keys():
         raise NotApplicable("the file has no fsdp")
     nodes = [program.definitions.get(name) for name in names]
@@ -29,11 +28,22 @@ def require_as_flattened(program: Program, most_elements: int, *texts: str) -> l
     return list(filter(None, nodes))
 
 
-def pass_a_list(step_text: str, function: str, name: str) -> str:
-    """Have `step` make an empty list called `name`, and pass it as the last argument of `function`."""
-    calls = list(re.finditer(rf"^( +){function}\(.*, groups\)$", step_text, re.M))
-    state = re.search(r"^( +)weights, saved, grads = .*$", step_text, re.M)
-    if not state or len(calls) != step_text.count(f"{function}("):
+def calls_in_step(program: Program, function: str) -> list[ast.Expr]:
+    """The statements that are one call of it. It may be called in no other way."""
+    nodes = list(ast.walk(program.definitions["step"]))
+    calls = [node for node in nodes if isinstance(node, ast.Call) and ast.unparse(node.func) == function]
+    statements = [node for node in nodes if isinstance(node, ast.Expr) and node.value in calls]
+    if len(statements) < len(calls):
         raise NotApplicable(f"step no longer calls {function} as it was flattened")
-    text = re.sub(rf"^( +{function}\(.*, groups)\)$", rf"\1, {name})", step_text, flags=re.M)
-    return text.replace(state[0], f"{state[0]}\n{state[1]}{name} = []", 1)
+    return statements
+
+
+def pass_a_list(program: Program, function: str, name: str) -> None:
+    """Have `step` make an empty list called `name`, and pass it as the last argument of `function`."""
+    assignments = (node for node in ast.walk(program.definitions["step"]) if isinstance(node, ast.Assign))
+    state = next((node for node in assignments if ast.unparse(node.targets[0]) == "(weights, saved, grads)"), None)
+    if not state:
+        raise NotApplicable(f"step no longer calls {function} as it was flattened")
+    program.insert_after(state, f"{' ' * state.col_offset}{name} = []")
+    for statement in calls_in_step(program, function):
+        program.add_argument(statement, name)

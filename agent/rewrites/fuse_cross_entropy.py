@@ -198,7 +198,7 @@ def _call_kernels(program: Program, handover: Handover, use: _Use, kernels: Kern
         statement.set_code(f"{targets} = {replace(op, args=args).code()}")
         return str(op.args[first + 1].name)
 
-    labels = with_one_class(forward, use.nll_forward, 0, use.nll_forward.code.partition(" = ")[0])
+    labels = with_one_class(forward, use.nll_forward, 0, use.nll_forward.left_side)
     names = own | {"logits": use.logits, "labels": labels}
     forward.statements.insert(
         forward.statements.index(use.nll_forward), call(use.loss.forward(), "cross_entropy", names)

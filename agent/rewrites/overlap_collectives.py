@@ -2,7 +2,6 @@
 
 import ast
 import math
-import re
 
 from agent.compiler.program import Program
 from agent.rewrites import NotApplicable
@@ -40,36 +39,58 @@ def finish_reduction():
         next(in_flight.pop("reduce"), None)""",
 }
 _GENERATORS = {"gather": "gathering", "reduce": "reducing"}
-_COLLECTIVE = re.compile(r"^    (dist\.(?:all_gather_\w+|reduce_scatter_\w+|all_reduce)\(.*)\)$", re.M)
+_COLLECTIVES = ("all_gather_", "reduce_scatter_", "all_reduce")
 
 
 def rewrite(program: Program) -> str:
     namespace, step = program.namespace, program.definitions.get("step")
     if "UNITS" not in namespace:
         raise NotApplicable("the file has no fsdp")
-    elements = sum(math.prod(shape) for shapes in namespace["UNITS"].values() for shape in shapes.values())
-    limit = re.search(r"shapes.values\(\)\)\) >= ([\d_]+):", program.source)  # as bucket_reductions writes it
-    is_one_gather = any(len(run) == len(namespace["UNITS"]) for run in namespace.get("GATHER_BUCKETS", {}).values())
-    if len(namespace["UNITS"]) == 1 or (is_one_gather and limit and elements < int(limit[1])):
+    if len(namespace["UNITS"]) == 1 or _is_one_bucket(program):
         raise NotApplicable("a step has one gather and one reduction, so there is nothing to overlap")
-    nodes = {name: program.definitions[name] for name in _GENERATORS if name in program.definitions}
-    texts = {name: text for name, node in nodes.items() if (text := _as_generator(program.text_of(node), name))}
+    functions = (program.definitions[name] for name in _GENERATORS if name in program.definitions)
+    collectives = {node: found for node in functions if (found := _first_collective(node))}
     is_taken = not {"in_flight", "started", *_GENERATORS.values()}.isdisjoint(namespace)
-    if not (texts and step and isinstance(step.body[-1], ast.Return)) or is_taken or "async_op" in program.source:
+    is_taken |= any(isinstance(node, ast.keyword) and node.arg == "async_op" for node in ast.walk(program.tree))
+    if not (collectives and step and isinstance(step.body[-1], ast.Return)) or is_taken:
         raise NotApplicable("its collectives are no longer as they were flattened")
 
-    program.insert_before(nodes[next(iter(texts))], _STATE)
-    for name, text in texts.items():
-        program.replace(nodes[name], f"{text}\n\n\n{_WRAPPERS[name]}")
+    program.insert_before(next(iter(collectives)), _STATE)
+    for node, collective in collectives.items():
+        _make_generator(program, node, collective)
+        program.insert_after(node, f"\n\n{_WRAPPERS[node.name]}")
     first, last = step.body[0], step.body[-1]
     program.replace(first, f"    in_flight.clear()\n{program.text_of(first)}")
-    if "reduce" in texts:
+    if any(node.name == "reduce" for node in collectives):
         program.replace(last, f"    finish_reduction()\n{program.text_of(last)}")
     return program.render()
 
 
-def _as_generator(text: str, name: str) -> str | None:
-    """The function, pausing between the start of its first collective and the wait for it."""
-    text, count = _COLLECTIVE.subn(r"    work = \1, async_op=True)\n    yield\n    work.wait()", text, count=1)
-    text = re.sub(r"^    return (?=\S)", "    yield ", text.replace("        return {}", "        return"), flags=re.M)
-    return text.replace(f"def {name}(", f"def {_GENERATORS[name]}(", 1) if count else None
+def _is_one_bucket(program: Program) -> bool:
+    """Whether the two bucketing rewrites have left one gather and one reduction."""
+    units, reduce_grads = program.namespace["UNITS"], program.definitions.get("reduce_grads")
+    elements = sum(math.prod(shape) for shapes in units.values() for shape in shapes.values())
+    for node in ast.walk(reduce_grads) if reduce_grads else ():
+        match node:
+            case ast.Compare(_, [ast.GtE()], [ast.Constant(int(most_elements))]) if elements < most_elements:
+                return any(len(bucket) == len(units) for bucket in program.namespace.get("GATHER_BUCKETS", {}).values())
+    return False
+
+
+def _first_collective(function: ast.FunctionDef) -> ast.Expr | None:
+    for statement in function.body:
+        match statement:
+            case ast.Expr(ast.Call(ast.Attribute(ast.Name("dist"), name))) if name.startswith(_COLLECTIVES):
+                return statement
+    return None
+
+
+def _make_generator(program: Program, function: ast.FunctionDef, collective: ast.Expr) -> None:
+    """Let it pause between the start of the collective and the wait for it, and yield its result."""
+    program.rename(function, _GENERATORS[function.name])
+    program.add_argument(collective, "async_op=True", before="work = ")
+    program.insert_after(collective, "    yield\n    work.wait()")
+    for node in ast.walk(function):
+        if isinstance(node, ast.Return) and node.value:
+            as_yield = program.text_of(node).replace("return", "yield", 1)
+            program.replace(node, as_yield if node in function.body else f"{' ' * node.col_offset}return")

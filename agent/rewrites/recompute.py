@@ -101,7 +101,7 @@ class _Replay:
         copy = Statement(maker.code, maker.comment)
         copy.rename({each: self._make(each, statements) for each in maker.reads if each in self._forward.layouts})
         targets = ", ".join(new if each == name else "_" for each in maker.results)
-        copy.set_code(f"{targets} = {copy.code.partition(' = ')[2]}")
+        copy.set_code(f"{targets} = {copy.expression}")
         self._backward.layouts[new] = self._forward.layouts[name]
         self._backward.released.add(new)
         statements.append(copy)

@@ -13,14 +13,13 @@ from bench.gate import static_check
 from bench.gate.duel import Duel, Timings
 from bench.gate.survey import drop_stress, survey
 from bench.options import GateOptions
-from bench.result import OUT_OF_MEMORY, Rejection, Result, Verdict, mebibytes
+from bench.result import Rejection, Result, Verdict, mebibytes
 from bench.side import SIDE_MODULE, Allowance, Draw, Side
 from flatten.config.stresses import SCALES
 from flatten.control.baseline import ensure_baseline, flatten, has_own_work
 from flatten.control.launcher import new_seed
 from flatten.control.session import Session
 from flatten.errors import FlatstepError
-from flatten.folding.file import OTHER_BRANCH
 from flatten.store.manifest import changed_conditions
 from flatten.store.rank_files import RankFiles, manifest_name, rank_file_name
 from flatten.workers.team import TeamFailure
@@ -224,10 +223,10 @@ class Gate:
                 yield Duel(ours, theirs, self.survey.take_turns)
             except TeamFailure as failure:
                 draw = (ours if reference else theirs).unfinished  # never a candidate's
-                if draw and draw.stress in SCALES and OTHER_BRANCH in str(failure):
+                if draw and draw.stress in SCALES and failure.cause == "branch":
                     raise _Borderline(draw.stress) from None
                 # Where the sides share a device, either may be the one to find it full.
-                if OUT_OF_MEMORY.search(str(failure)) and reference:
+                if failure.cause == "memory" and reference:
                     raise Rejection("over_memory", str(failure)) from None
                 if failure.team is ours.team and session.pool.is_warm:
                     raise FlatstepError(

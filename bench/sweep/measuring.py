@@ -1,12 +1,12 @@
 """Measure points, each in fresh processes of a pool that stays warm."""
 
-import re
+import signal
 from contextlib import ExitStack
 from statistics import median
 from typing import Any
 
 from bench import mfu
-from bench.result import OUT_OF_MEMORY, mebibytes
+from bench.result import mebibytes
 from bench.sweep.results import Method, Point
 from flatten.config.redaction import redact
 from flatten.config.room import free_host_bytes
@@ -16,7 +16,6 @@ from flatten.workers.pool import Pool
 from flatten.workers.team import TeamFailure
 
 _PHASES = ("forward", "backward", "optimizer")
-_KILLED = re.compile(r"Rank \d+ was killed by SIGKILL")  # as the kernel does when the machine is full
 
 
 class Measurer(ExitStack):
@@ -33,9 +32,9 @@ class Measurer(ExitStack):
             with Launcher(stored, self._say, pool=self._pools[threads]) as launcher:
                 fields = self._figures(launcher)
         except TeamFailure as failure:
-            reason = redact(str(failure))
-            is_full = failure.kind == "over_memory" or OUT_OF_MEMORY.search(reason) or _KILLED.match(reason)
-            fields = {"status": "oom" if is_full else "error", "reason": reason}
+            # The kernel sends SIGKILL when the machine is full.
+            is_full = failure.cause == "memory" or failure.status == -signal.SIGKILL
+            fields = {"status": "oom" if is_full else "error", "reason": redact(str(failure))}
         return Point(settings=settings, method=self._method, **fields)
 
     def _figures(self, launcher: Launcher) -> dict[str, Any]:

@@ -12,6 +12,10 @@ COPIES = 3
 """Of a rank's weights: themselves, their gradients, and the copy from which each check draws new ones."""
 
 
+class NoRoom(FlatstepError):
+    """The workload needs more memory than is free."""
+
+
 def size_text(count: float) -> str:
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
 
@@ -31,7 +35,7 @@ def require_room(target: Target, rank_bytes: int, free_bytes: int, what: str = "
     on_cpu = target.device_type == "cpu"
     needed = rank_bytes * (target.world_size if on_cpu else 1)
     if needed > free_bytes:
-        raise FlatstepError(
+        raise NoRoom(
             f"The workload cannot fit on {target}: {what} need about {size_text(needed)}"
             f"{'' if on_cpu else ' a GPU'}, and {size_text(free_bytes)} is free. "
             "`python -m flatten --dry-run` traces it without allocating, and estimates its peak memory."

@@ -39,7 +39,7 @@ def new_pool(stored: StoredWorkload, preloads: tuple[str, ...], say: Say) -> Poo
 
 
 def _may_pass(error: BaseException) -> bool:
-    return isinstance(error, TeamFailure) and error.kind != "over_memory" and error.cause not in ("refusal", "code")
+    return isinstance(error, TeamFailure) and error.cause in ("device", "network", "peer", "silence")
 
 
 class Launcher:

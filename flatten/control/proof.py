@@ -55,7 +55,8 @@ def proven_files(session: Session) -> tuple[RankFiles, Manifest]:
         except _Unproven as reason:
             reasons[basis] = reason
     # Real tensors give the plainest account, and a trace that was made a plainer one than a failure to make it.
-    raise min((reasons["real"], *reasons.values()), key=lambda reason: "cannot fit" in str(reason))
+    telling = (each for each in (reasons["real"], *reasons.values()) if getattr(each, "cause", None) != "no_room")
+    raise next(telling, reasons["real"])
 
 
 class _Unproven(FlatstepError):

@@ -1,6 +1,5 @@
 """What a traced step will need, worked out from the trace alone."""
 
-import re
 from collections import Counter
 from dataclasses import dataclass
 from itertools import accumulate
@@ -8,6 +7,12 @@ from itertools import accumulate
 from flatten.folding.driver import units_of
 from flatten.folding.segments import cut_segments
 from flatten.ir.trace import Packing, Trace
+
+_COLLECTIVES = {
+    "all_gather_into_tensor": "all_gather",
+    "reduce_scatter_tensor": "reduce_scatter",
+    "all_to_all_single": "all_to_all",
+}
 
 
 @dataclass
@@ -60,7 +65,7 @@ def estimate(trace: Trace) -> Estimate:
     gathered: Counter[str] = Counter()
     for name, (packing, unit) in units.items():
         region = next((each for each in trace.regions if each and unit.startswith(each)), "")
-        gathered[region] += sizes[name] * packing.gathers
+        gathered[region] += sizes[name] if packing.gathers else 0
     hold(gathered[""], 0, end)
     for index, node in enumerate(trace.nodes):
         hold(gathered[trace.regions[node.region] or "between blocks"], index, index)
@@ -76,15 +81,17 @@ def _as_reduced(count: int, packing: Packing) -> int:
 def _collectives(trace: Trace) -> dict[str, int]:
     calls: Counter[str] = Counter()
     for node in trace.nodes:
-        if found := re.match(r'c10d\.(\w+?)(?:_into_tensor|_tensor|_single)?\..*groups\["(\w+)"\]', node.template):
-            calls[f"{found[1]} on {found[2]}"] += 1
+        if node.axis:
+            calls[f"{_COLLECTIVES.get(node.op, node.op)} on {node.axis}"] += 1
     segments = cut_segments(trace)
     for packing in trace.packings:
-        prefix = "e" * packing.experts
+        prefix = packing.axis_prefix
         owners = {name: unit for unit, names in packing.units.items() for name in names}
         gathers = sum(len(units_of(segment, "weight", owners)) for segment in segments) + bool(packing.units.get(""))
         reductions = len({owners[node.key] for node in trace.nodes if node.kind == "grad" and node.key in owners})
-        calls[f"all_gather on {prefix}fsdp"] += gathers * (packing.shards > 1)
-        calls[f"reduce_scatter on {prefix}fsdp"] += reductions * (packing.shards > 1)
-        calls[f"all_reduce on {prefix}dp"] += reductions * (packing.replicas > 1)
+        if packing.shards > 1:
+            calls[f"all_gather on {prefix}fsdp"] += gathers
+            calls[f"reduce_scatter on {prefix}fsdp"] += reductions
+        if packing.replicas > 1:
+            calls[f"all_reduce on {prefix}dp"] += reductions
     return dict(sorted((+calls).items()))

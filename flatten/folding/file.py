@@ -20,9 +20,6 @@ grads: this rank's gradients by parameter name.
 A comment gives each value's dtype and shape on rank 0, and its strides unless it is contiguous.{dynamic}
 """'''
 
-OTHER_BRANCH = "when it was traced and is"
-"""In the error that `expect` raises."""
-
 _EXPECT = '''\
 def expect(found, traced, where):
     """The model read this value in Python, so the ops that follow are right for that value alone."""
@@ -33,22 +30,26 @@ def expect(found, traced, where):
 def print_rank_files(traces: Sequence[Trace], name: str, target: str) -> tuple[str, ...]:
     trace, rank_constants = merge_ranks(traces)
     functions, calls = print_functions(trace, cut_segments(trace))
-    code = "\n".join(functions)
-    has_stored = any(text.startswith("STORED") for text in trace.constants)
+    has_stored = any(constant.is_stored for constant in trace.constants)
 
-    standard = ["import math"] * bool(trace.packings or "math." in code) + ["from pathlib import Path"] * has_stored
-    imports = ["import torch"] + ["import torch.distributed as dist"] * bool(trace.packings)
-    definitions = ["aten = torch.ops.aten"] + ["c10d = torch.ops._c10d_functional"] * ("c10d." in code)
+    standard, imports, definitions = [], ["import torch"], ["aten = torch.ops.aten"]
+    if trace.packings:
+        standard.append("import math")
+        imports.append("import torch.distributed as dist")
+    if any(node.namespace == "c10d" for node in trace.nodes):
+        definitions.append("c10d = torch.ops._c10d_functional")
     if has_stored:
-        definitions.append(
-            f'STORED = torch.load(Path(__file__).with_name("{constants_name(name)}"), weights_only=True)'
-        )
-    definitions += [f"CONSTANT_{number} = {text}" for number, text in enumerate(trace.constants)]
+        standard.append("from pathlib import Path")
+        file = f'Path(__file__).with_name("{constants_name(name)}")'
+        definitions.append(f"STORED = torch.load({file}, weights_only=True)")
+    definitions += [f"CONSTANT_{number} = {each.expression}" for number, each in enumerate(trace.constants)]
     body = ["\n".join(definitions), *print_fsdp(trace.packings)]
-    body += [*[_EXPECT] * ("expect(" in code), *functions, print_step(trace, calls)]
+    if any(node.is_check for node in trace.nodes):
+        body.append(_EXPECT)
+    body += [*functions, print_step(trace, calls)]
 
-    is_dynamic = any("?" in value.layout for value in trace.values)
-    docstring = _DOCSTRING.format(name=name, target=target, dynamic="\nA size of ? depends on the data." * is_dynamic)
+    note = "\nA size of ? depends on the data." if any(value.is_dynamic for value in trace.values) else ""
+    docstring = _DOCSTRING.format(name=name, target=target, dynamic=note)
 
     def for_rank(rank: int) -> str:
         own = [f"{key} = {texts[rank]}" for key, texts in rank_constants.items()]

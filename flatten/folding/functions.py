@@ -103,7 +103,7 @@ class _Printer:
             expression = f"batch[{_quote(node.key)}]"
         else:
             expression = node.template.format(v=reads, c=node.literals)
-            self._uses.update(["groups"] if "groups[" in node.template else [])
+            self._uses.update(["groups"] if node.axis else [])
         of_input = node.kind != "op" and all(value in self._views_of_inputs for value in node.inputs)
         for value in outputs:
             self.names[value] = self._namer.new(self._hint(node, value, of_input))

@@ -10,7 +10,7 @@ from flatten.errors import FlatstepError
 from flatten.ir.names import Names
 from flatten.ir.trace import Node, Trace
 
-_REARRANGEMENTS = ("aten.constant_pad_nd.", "aten.clone.", "aten._unsafe_view.")
+_REARRANGEMENTS = ("constant_pad_nd", "clone", "_unsafe_view")
 
 _Same = tuple[int, ...]
 """One value of the merged trace: its number on each rank."""
@@ -42,11 +42,14 @@ class _Merger:
         merged.loss = self._numbers[tuple(trace.loss for trace in traces)]
         if len({len(trace.constants) for trace in traces}) > 1:
             raise FlatstepError("The ranks use different tensor constants. Register them as buffers.")
-        merged.constants = [self._shared(texts, "tensor") for texts in zip(*(t.constants for t in traces), strict=True)]
-        for packing, *peers in zip(merged.packings, *(trace.packings for trace in traces), strict=True):
+        for constant, *peers in zip(merged.constants, *(trace.constants for trace in traces), strict=True):
+            if any(peer.is_stored for peer in peers) and any(peer != constant for peer in peers):
+                raise FlatstepError("A large tensor constant differs between ranks. Register it as a buffer.")
+            constant.expression = self._shared(tuple(peer.expression for peer in peers), "tensor")
+        for packing, *others in zip(merged.packings, *(trace.packings for trace in traces), strict=True):
             for prefix, shapes in packing.units.items():
                 for name in shapes:
-                    shapes[name] = self._shared(tuple(peer.units[prefix][name] for peer in peers), "shape")
+                    shapes[name] = self._shared(tuple(other.units[prefix][name] for other in others), "shape")
         return merged
 
     def _take_from_all(self, heads: list[Node | None]) -> list[int]:
@@ -86,9 +89,7 @@ class _Merger:
             }
             self._merged.nodes.append(node.model_copy(update=update))
             return list(takers)
-        texts = [
-            f"{node.template.partition('(')[0] or node.key} ({node.line})" if node else "nothing" for node in heads
-        ]
+        texts = [f"{_called(node)} ({node.line})" if node else "nothing" for node in heads]
         rank = next((rank for rank, text in enumerate(texts) if text != texts[0]), 1)
         raise FlatstepError(
             f"Ranks 0 and {rank} run different ops, and all ranks must share one file: {texts[0]} against "
@@ -103,11 +104,13 @@ class _Merger:
     def _shared(self, texts: tuple[str, ...], hint: str) -> str:
         if len(set(texts)) == 1:
             return texts[0]
-        if any(text.startswith("STORED") for text in texts):
-            raise FlatstepError("A large tensor constant differs between ranks. Register it as a buffer.")
         if texts not in self.constants:  # the same values get the same name, so that layers still fold
             self.constants[texts] = self._names.new(hint.upper())
         return self.constants[texts]
+
+
+def _called(node: Node) -> str:
+    return f"{node.namespace}.{node.op}" if node.op else node.key or "Python's own code"
 
 
 def _structure(node: Node) -> tuple[object, ...]:
@@ -116,4 +119,4 @@ def _structure(node: Node) -> tuple[object, ...]:
 
 def _is_rearrangement(node: Node | None) -> bool:
     is_unary = node and len(node.inputs) == len(node.outputs) == 1 and not node.unpacks
-    return bool(node and is_unary and (node.kind == "view" or node.template.startswith(_REARRANGEMENTS)))
+    return bool(node and is_unary and (node.kind == "view" or node.op in _REARRANGEMENTS))

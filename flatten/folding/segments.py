@@ -55,7 +55,7 @@ def _repeatable_nodes(trace: Trace) -> dict[int, Node]:
     """
     found: dict[int, Node] = {}
     # An in-place view op changes what later views of its input mean.
-    written = {node.inputs[0] for node in trace.nodes if node.inputs and "_." in node.template.split("(")[0]}
+    written = {node.inputs[0] for node in trace.nodes if node.inputs and node.op.endswith("_")}
     for node in trace.nodes:
         is_input = node.kind in ("weight", "batch", "constant")
         is_view = node.kind == "view" and all(value in found and value not in written for value in node.inputs)

@@ -18,7 +18,9 @@ class Value(BaseModel):
     hint: str
     """What to call it: its op, or its name in the model."""
     layout: str
-    """With ? for a size that depends on the data."""
+    """As a comment gives it, with ? for a size that depends on the data."""
+    is_dynamic: bool = False
+    """Whether it has such a size."""
     nbytes: int = 0
     """The memory that it adds: none for a view, or if a size is unknown."""
     base: int | None = None
@@ -32,6 +34,13 @@ class Node(BaseModel):
     """A `grad` node hands its input out as the gradient of `key`."""
     key: str = ""
     """The name of the weight or the batch entry, or the number of the constant."""
+    namespace: str = ""
+    op: str = ""
+    """What it calls, such as `aten` and `clone`. Both are empty for arithmetic on numbers."""
+    axis: str = ""
+    """Of a collective: the mesh axis that it runs over."""
+    is_check: bool = False
+    """Whether it calls `expect`, to hold a value that Python read to what it was in the trace."""
     template: str = ""
     """The expression, with `{v[0]}` for an input and `{c[0]}` for a literal."""
     inputs: list[int] = []
@@ -44,6 +53,14 @@ class Node(BaseModel):
     backward: bool = False
     line: str = ""
     """Of the model's code."""
+
+
+class Constant(BaseModel):
+    """A tensor that the model's code made outside the trace."""
+
+    expression: str
+    is_stored: bool
+    """Whether it is too large to be written out, and so lies in a file beside the rank files."""
 
 
 class Packing(BaseModel):
@@ -71,7 +88,12 @@ class Packing(BaseModel):
     @property
     def suffix(self) -> str:
         """Of its functions in a rank file."""
-        return "_experts" * self.experts
+        return "_experts" if self.experts else ""
+
+    @property
+    def axis_prefix(self) -> str:
+        """The experts' axes are `efsdp` and `edp`."""
+        return "e" if self.experts else ""
 
 
 class Trace(BaseModel):
@@ -81,6 +103,5 @@ class Trace(BaseModel):
     """The stretches of the forward pass in order: a block's prefix, or None between blocks."""
     grad_loss: int
     loss: int
-    constants: list[str]
-    """The expression that makes each tensor constant."""
+    constants: list[Constant]
     packings: list[Packing] = []

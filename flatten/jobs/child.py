@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import flatstep
+from flatten.config.room import NoRoom
 from flatten.config.target import Target
 from flatten.errors import FlatstepError
+from flatten.workers.causes import Cause, cause_in
 from flatten.workers.channel import Channel
 from flatten.workers.processes import die_with_parent
-from flatten.workers.team import Cause
 
 _NEVER = timedelta(hours=24)  # the controller keeps the deadlines
 
@@ -85,7 +86,11 @@ def _cause(error: BaseException) -> Cause:
     from flatten.jobs.gpu import has_faulted
 
     if isinstance(error, FlatstepError):
-        return "refusal"
+        return "no_room" if isinstance(error, NoRoom) else "refusal"
+    if traceback.extract_tb(error.__traceback__)[-1].name == "expect":
+        return "branch"
+    if cause := cause_in("".join(traceback.format_exception_only(error))):
+        return cause
     if isinstance(error, torch.AcceleratorError) or has_faulted():
         return "device"
     return "network" if isinstance(error, torch.distributed.DistError) else "code"

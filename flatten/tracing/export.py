@@ -11,7 +11,7 @@ from torch import fx
 
 from flatten.errors import FlatstepError
 from flatten.ir.layout import Layout
-from flatten.ir.trace import Node, Trace, Value
+from flatten.ir.trace import Constant, Node, Trace, Value
 from flatten.tracing import rng
 
 _NAMESPACES = {"aten": "aten", "_c10d_functional": "c10d"}
@@ -62,11 +62,11 @@ class Exporter:
 
     def _value(self, node: fx.Node, hint: str) -> int:
         example = node.meta.get("val")
-        value = Value(hint=hint, layout=describe(example))
+        value = Value(hint=hint, layout=describe(example), is_dynamic=is_dynamic(example))
         maker: Any = node.args[0] if node.target is operator.getitem else node
         if maker.args and _shares_memory(maker.target):
             value.base = self._numbers.get(maker.args[0])
-        elif isinstance(example, torch.Tensor) and "?" not in value.layout:
+        elif isinstance(example, torch.Tensor) and not value.is_dynamic:
             value.nbytes = example.numel() * example.itemsize
         self._numbers[node] = len(self._trace.values)
         self._trace.values.append(value)
@@ -82,17 +82,18 @@ class Exporter:
                 "and a trace would fix its value. Make it part of the model."
             )
         device, tensor = tensor.device.type, tensor.detach().cpu()
-        if 0 < tensor.numel() <= _INLINE_ELEMENTS and tensor.is_contiguous():
+        is_inline = 0 < tensor.numel() <= _INLINE_ELEMENTS and tensor.is_contiguous()
+        if is_inline:
             text = f"torch.tensor({_literal(tensor.tolist())}, dtype={tensor.dtype}, device={_literal(device)})"
         else:
             data = tensor.contiguous().view(-1).view(torch.uint8).numpy().tobytes()
             key = sha256(str(Layout.of(tensor)).encode() + data).hexdigest()[:12]
             self.large_constants[key] = tensor.clone()
             text = f'STORED["{key}"].to("{device}")'
-        constants = self._trace.constants
-        if text not in constants:  # equal constants are one, or the layers that use them would not fold
-            constants.append(text)
-        key = str(constants.index(text))
+        constants, constant = self._trace.constants, Constant(expression=text, is_stored=not is_inline)
+        if constant not in constants:  # equal constants are one, or the layers that use them would not fold
+            constants.append(constant)
+        key = str(constants.index(constant))
         self._trace.nodes.append(Node(kind="constant", key=key, outputs=[self._value(node, "constant")], line=line))
 
     def _arithmetic(self, source: Any) -> None:
@@ -107,13 +108,13 @@ class Exporter:
         if not isinstance(op, torch._ops.OpOverload):
             raise FlatstepError(f"{_place(source)['line']} calls {op} on a number that depends on the data.")
         name, overload = op.__name__.split(".")
-        node = Node(kind="view" if op.is_view else "op", **_place(source))
+        namespace = _NAMESPACES.get(op.namespace, f"torch.ops.{op.namespace}")
+        node = Node(kind="view" if op.is_view else "op", namespace=namespace, op=name, **_place(source))
         parameters = [argument.name for argument in op._schema.arguments]
         texts = [self._argument(node, name, key, value) for key, value in zip(parameters, source.args, strict=False)]
         for key, value in source.kwargs.items():
             if key not in _DEFAULT_KEYWORDS or value != _DEFAULT_KEYWORDS[key]:
                 texts.append(f"{key}={self._argument(node, name, key, value)}")
-        namespace = _NAMESPACES.get(op.namespace, f"torch.ops.{op.namespace}")
         function = f"{namespace}.{name}.{overload}"
         function = f"torch.enable_grad()({function})" if name in _READS_GRAD_MODE else function
         node.template = rng.template(source) or f"{function}({', '.join(texts)})"
@@ -122,14 +123,13 @@ class Exporter:
         what, expected = source.meta.get("expect", (None, None))
         guard = f"{_literal(expected)}, {_literal(node.line)}".replace("{", "{{").replace("}", "}}")
         if what == "value":
-            node.template = f"expect({node.template}, {guard})"
+            node.template, node.is_check = f"expect({node.template}, {guard})", True
             return
         self._bind_outputs(node, source, hint=name.strip("_").replace("scaled_dot_product_", ""))
         if what == "shape":
             first = next(output for output in node.outputs if output is not None)
-            check = Node(kind="op", template=f"expect(list({{v[0]}}.shape), {guard})", **_place(source))
-            check.inputs.append(first)
-            self._trace.nodes.append(check)
+            check = f"expect(list({{v[0]}}.shape), {guard})"
+            self._trace.nodes.append(Node(kind="op", is_check=True, template=check, inputs=[first], **_place(source)))
 
     def _bind_outputs(self, node: Node, source: Any, hint: str) -> None:
         example = source.meta.get("val")
@@ -159,7 +159,8 @@ class Exporter:
         if key == "group_name":  # a group's own name is a counter, and means another group next time
             if value not in self._axes:
                 raise FlatstepError(f"{node.line} calls {op} on a process group that is no axis of the target.")
-            return f'groups["{self._axes[value]}"].group_name'
+            node.axis = self._axes[value]
+            return f'groups["{node.axis}"].group_name'
         try:
             node.literals.append(_literal(value))
         except TypeError:
@@ -172,6 +173,11 @@ class Exporter:
 
 def _place(node: fx.Node) -> dict[str, Any]:
     return {key: node.meta[key] for key in ("region", "backward", "line")}
+
+
+def is_dynamic(example: Any) -> bool:
+    """Whether it is a tensor with a size that depends on the data."""
+    return isinstance(example, torch.Tensor) and any(type(size) is not int for size in example.shape)
 
 
 def describe(example: Any) -> str:

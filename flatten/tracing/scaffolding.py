@@ -6,7 +6,7 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
-from flatten.tracing.export import ARITHMETIC, describe
+from flatten.tracing.export import ARITHMETIC, is_dynamic
 
 _IDENTITIES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
 
@@ -38,6 +38,6 @@ def _is_on_sizes(node: fx.Node) -> bool:
 def _is_identity(node: Any) -> bool:
     if node.target is torch.ops.aten.view.default:
         ours, theirs = (each.meta.get("val") for each in (node, node.args[0]))
-        is_static = theirs is not None and "?" not in describe(ours) + describe(theirs)
+        is_static = theirs is not None and not (is_dynamic(ours) or is_dynamic(theirs))
         return is_static and (ours.shape, ours.stride()) == (theirs.shape, theirs.stride())
     return node.target in _IDENTITIES and "gradient" not in node.meta

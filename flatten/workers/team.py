@@ -10,24 +10,26 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from flatten.errors import FlatstepError
+from flatten.workers.causes import Cause, cause_in
 from flatten.workers.channel import Channel
 
 FailureKind = Literal["crash", "timeout", "over_memory"]
-Cause = Literal["refusal", "code", "device", "network", "silence"]
-"""What went wrong: flatstep refused, other code raised, the GPU or the process group failed, or no answer came."""
 
 _POLL_S = 0.05
-_PEER_LOST = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited")
 
 
 class TeamFailure(FlatstepError):
     """A call raised, died or ran out of time on some rank. The team has been ended."""
 
-    def __init__(self, team: "Team", kind: FailureKind, message: str, cause: Cause = "silence") -> None:
+    def __init__(
+        self, team: "Team", kind: FailureKind, message: str, cause: Cause = "silence", status: int | None = None
+    ) -> None:
         super().__init__(message)
         self.team = team
         self.kind = kind
         self.cause = cause
+        self.status = status
+        """Of a rank that died: its exit status, or minus its signal."""
 
 
 class Team:
@@ -103,22 +105,23 @@ class Team:
         return list(pending.values())
 
     def _crash(self, replies: dict[int, Any]) -> TeamFailure:
-        if any(reply and _PEER_LOST.search(reply.get("error", "")) for reply in replies.values()):
+        if any(reply and reply.get("cause") == "peer" for reply in replies.values()):
             self._collect(replies, 1.0)  # that rank is only a witness: wait for the one that it lost
         endings = self.close()
         self._require_machines()
         if over := [rank for rank, ending in enumerate(endings) if ending["is_over_cap"]]:
             grown = f"{(self._cap_bytes or 0) / 2**20:,.0f} MiB"
             return TeamFailure(
-                self, "over_memory", f"Rank {over[0]} was stopped after it had grown by more than {grown}."
+                self, "over_memory", f"Rank {over[0]} was stopped after it had grown by more than {grown}.", "memory"
             )
         if dead := [rank for rank in sorted(replies) if replies[rank] is None]:
             status, output = endings[dead[0]]["status"], endings[dead[0]]["output"]
             how = f"was killed by {signal.Signals(-status).name}" if (status or 0) < 0 else f"exited ({status})"
-            return TeamFailure(self, "crash", f"Rank {dead[0]} {how}.\n{_innermost(output)}".strip())
+            message = f"Rank {dead[0]} {how}.\n{_innermost(output)}".strip()
+            return TeamFailure(self, "crash", message, "memory" if cause_in(message) == "memory" else "silence", status)
         errors = {rank: reply for rank, reply in sorted(replies.items()) if "result" not in reply}
-        rank = min(errors, key=lambda rank: bool(_PEER_LOST.search(errors[rank]["error"])))
-        prefix = "" if errors[rank]["cause"] == "refusal" else f"Rank {rank} raised "
+        rank = min(errors, key=lambda rank: errors[rank]["cause"] == "peer")
+        prefix = "" if errors[rank]["cause"] in ("refusal", "no_room") else f"Rank {rank} raised "
         return TeamFailure(self, "crash", prefix + errors[rank]["error"], errors[rank]["cause"])
 
     def _timeout(self, waiting: list[int], timeout_s: float) -> TeamFailure:

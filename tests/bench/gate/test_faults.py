@@ -2,7 +2,7 @@
 
 import pytest
 
-from bench.result import OUT_OF_MEMORY
+from flatten.workers.causes import cause_in
 from tests.bench.judging import BIAS, STATE, rejects
 
 FAULTS = {
@@ -88,8 +88,8 @@ def test_a_fault_of_the_gpu_is_run_again_with_blocking_launches(judges, when_blo
     ],
 )
 def test_each_librarys_words_for_a_full_device_are_known(text):
-    assert OUT_OF_MEMORY.search(text)
+    assert cause_in(text) == "memory"
 
 
 def test_a_kernel_that_asks_for_too_much_shared_memory_is_no_full_device():
-    assert not OUT_OF_MEMORY.search("OutOfResources: out of resource: shared memory, Required: 262144")
+    assert not cause_in("OutOfResources: out of resource: shared memory, Required: 262144")
