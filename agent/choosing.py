@@ -17,6 +17,8 @@ from flatten.errors import FlatstepError, did_you_mean
 
 @dataclass
 class Chosen:
+    """All that a run was asked for: the LLM, the gate's options, the limits and the templates."""
+
     llm: str
     reason: str
     """How the LLM came to be chosen."""

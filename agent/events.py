@@ -21,6 +21,8 @@ class _Event(BaseModel):
 
 
 class Choices(_Event):
+    """What a run goes by, as it was started or last resumed."""
+
     llm: str
     base_url: str | None
     rewrites: bool
@@ -48,10 +50,14 @@ class Started(Choices):
 
 
 class Resumed(Choices):
+    """A stopped run goes on, perhaps with other choices."""
+
     event: Literal["resumed"] = "resumed"
 
 
 class Limited(_Event):
+    """From here on, these limits hold."""
+
     event: Literal["limited"] = "limited"
     limits: Limits
 
@@ -84,6 +90,8 @@ class Wasted(_Event):
 
 
 class Judged(_Event):
+    """An attempt has its verdict."""
+
     event: Literal["judged"] = "judged"
     attempt: int
     result: Result
@@ -92,6 +100,8 @@ class Judged(_Event):
 
 
 class Promoted(_Event):
+    """An attempt's candidate has been committed, and is the incumbent now."""
+
     event: Literal["promoted"] = "promoted"
     attempt: int
     commit: str
@@ -100,11 +110,15 @@ class Promoted(_Event):
 
 
 class Stopped(_Event):
+    """The run has reached a limit, or has nothing left to propose."""
+
     event: Literal["stopped"] = "stopped"
     reason: str
 
 
 class Profiled(_Event):
+    """The profile of the files with this digest."""
+
     event: Literal["profiled"] = "profiled"
     digest: str
     text: str

@@ -16,6 +16,8 @@ _RUNS_READ = 50
 
 
 class History:
+    """A workload's earlier runs."""
+
     def __init__(self, stored: StoredWorkload, own_folder: Path | None) -> None:
         self._runs = list(runs_of(stored, own_folder))[::-1]
         self.earlier_attempts = [each for log in self._runs for each in log.attempts if not each.is_built_in]
@@ -29,7 +31,7 @@ class History:
                 # A new run tries again what a busy machine may have decided.
                 is_final = attempt.verdict not in (("faster",) if run is log else ("faster", "timeout", "over_memory"))
                 if (attempt.rules, attempt.reference, attempt.digest) == question and is_final:
-                    where = f"attempt {attempt.number}" + f" of run {run.folder.name}" * (run is not log)
+                    where = f"attempt {attempt.number}" + (f" of run {run.folder.name}" if run is not log else "")
                     feedback = f"This is the code of {where}, so it was not benchmarked again. {attempt.feedback}"
                     return attempt.result.model_copy(update={"feedback": feedback})
         return None

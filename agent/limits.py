@@ -20,6 +20,8 @@ class Exhausted(Exception):
 
 
 class Limits(Options):
+    """A run ends at the first of these that it reaches."""
+
     budget: Annotated[int, Field(ge=0)] | None = None
     """Counted attempts in the whole run: the LLM's, or with none the rewrites'."""
     max_cost: Dollars | None = None

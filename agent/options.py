@@ -13,6 +13,8 @@ Effort = Literal["default", "none", "minimal", "low", "medium", "high", "xhigh",
 
 
 class LLMOptions(Options):
+    """The flags that say how the LLM is asked."""
+
     effort: Effort | None = None
     """`default` sends none. None is `high` for the providers' own servers, and `default` for others."""
     max_output_tokens: Annotated[int, Field(gt=0)] = 64_000

@@ -12,6 +12,8 @@ from flatten.workers.team import TeamFailure
 
 @dataclass
 class Profiler:
+    """Profiles each incumbent once."""
+
     gate: Gate
     log: RunLog
     status: Callable[[str], None]

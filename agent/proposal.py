@@ -11,6 +11,8 @@ from flatten.store.rank_files import RankFiles
 
 @dataclass(frozen=True)
 class Context:
+    """What a proposer may look at."""
+
     incumbent: RankFiles
     """Its `text` is rank 0's file."""
     log: RunLog
@@ -26,6 +28,8 @@ class Context:
 
 @dataclass(frozen=True)
 class Proposal:
+    """A reply with edits, and where it came from."""
+
     reply: str
     """Text with edits to rank 0's file, in any of the forms that `agent.llm.edits` reads."""
     source: str = "own"
@@ -37,5 +41,7 @@ class Proposal:
 
 
 class Proposer(Protocol):
+    """Anything that offers patches: the built-in rewrites, an LLM, or code of your own."""
+
     def propose(self, context: Context) -> Proposal | str | None:
         """A string is a reply. None once there is nothing left to propose."""

@@ -28,6 +28,8 @@ _CAPABILITY = "ATEN_CPU_CAPABILITY"
 
 @dataclass
 class Replayed:
+    """A logged attempt, and what came of it this time."""
+
     attempt: Attempt
     result: Result
     divergence: str | None = None

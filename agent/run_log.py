@@ -37,6 +37,8 @@ _UNLOGGED = "unlogged.json"
 
 @dataclass
 class Attempt:
+    """One proposal with its verdict."""
+
     number: int
     source: str
     """`rewrite:NAME`, `near-misses`, or the LLM's name."""
@@ -88,6 +90,8 @@ class Attempt:
 
 
 class RunLog:
+    """Appends a run's events, and answers questions about them."""
+
     started: Started
     choices: Choices
     """As the run was last started or resumed."""

@@ -10,6 +10,8 @@ from flatten.errors import FlatstepError
 
 
 class Usage(BaseModel):
+    """The tokens of one or several requests, and their cost in dollars."""
+
     input_tokens: int = 0
     """With those that were read from a cache or written to one."""
     output_tokens: int = 0
@@ -24,7 +26,8 @@ class Usage(BaseModel):
     def __str__(self) -> str:
         cached = f" ({self.cache_read_tokens:,} cached)" if self.cache_read_tokens else ""
         cost = "price unknown" if self.cost is None else f"${self.cost:,.{2 if self.cost >= 1 else 4}f}"
-        return f"{'about ' * self.estimated}{self.input_tokens:,} tokens in{cached}, {self.output_tokens:,} out, {cost}"
+        about = "about " if self.estimated else ""
+        return f"{about}{self.input_tokens:,} tokens in{cached}, {self.output_tokens:,} out, {cost}"
 
 
 _COUNTS = {name for name in Usage.model_fields if name.endswith("_tokens")}
@@ -39,6 +42,8 @@ def total(usages: Sequence[Usage]) -> Usage:
 
 @dataclass(frozen=True)
 class Tariff:
+    """One model's prices and the size of its context."""
+
     llm: str
     price: tuple[float, float, float] | None = None
     """The user's, which goes before a published one."""

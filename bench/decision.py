@@ -18,11 +18,15 @@ _FEWEST_POOLED_PAIRS = 12  # fewer give no interval at CONFIDENCE
 
 
 class Pair(NamedTuple):
+    """The seconds that the two sides took on the same inputs."""
+
     reference_s: float
     candidate_s: float
 
 
 class Median(NamedTuple):
+    """A median, with the ends of its confidence interval."""
+
     value: float
     low: float
     high: float

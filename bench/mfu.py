@@ -29,6 +29,8 @@ _PUBLISHED_BF16 = {
 
 
 class Peak(NamedTuple):
+    """A device's highest rate of matmuls, and where that figure comes from."""
+
     tflops: float
     source: str
     """`published`, `measured` or `set`."""

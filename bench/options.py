@@ -13,6 +13,8 @@ _SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?) *([kmgt])(i?)b?")
 
 
 class GateOptions(Options):
+    """The flags of the gate."""
+
     promote_runs: Annotated[int, Field(ge=1)] = 3
     """Consecutive runs, each in fresh processes, that must all show the gain."""
     min_speedup: Annotated[float, Field(ge=1, allow_inf_nan=False)] = 1.01

@@ -29,6 +29,8 @@ def header_line(result: Result, fingerprint: str, idea: str, now: datetime) -> s
 
 
 class Promotion(NamedTuple):
+    """The figures in one MFU line of a rank file."""
+
     mfu: float | None
     speedup: float
 

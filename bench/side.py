@@ -25,6 +25,8 @@ class Draw(NamedTuple):
 
 @dataclass(frozen=True)
 class Allowance:
+    """The time and memory that a side may take. None is no limit."""
+
     call_s: float | None = None
     setup_s: float | None = None
     resident_bytes: int | None = None
@@ -33,6 +35,8 @@ class Allowance:
 
 @dataclass
 class Call:
+    """What one step of a side took and gave."""
+
     seconds: float
     """On the slowest rank."""
     controller_seconds: float
@@ -43,12 +47,16 @@ class Call:
 
 
 class ProfileSummary(NamedTuple):
+    """A profile, as the controller gets it."""
+
     text: str
     floor_share: float
     """Of the step's time, what matmuls, convolutions and attention take."""
 
 
 class Side:
+    """One side of a comparison: fresh workers that step eagerly or through rank files."""
+
     def __init__(self, launcher: Launcher, allowance: Allowance, **arguments: Any) -> None:
         """Start fresh processes with the workload built. They step eagerly until `load`."""
         self._name, self.allowance = launcher.stored.name, allowance

@@ -44,7 +44,7 @@ def row(target: str, workload: str, threads: str = "1") -> str:
     eager, *compiled, ours = comparison.modes.values()
     best = min(compiled, key=lambda result: result.step_time_ms or float("inf"))
     cells = [
-        f"`{workload}`" + f", {threads} threads" * (threads != "1"),
+        f"`{workload}`" + (f", {threads} threads" if threads != "1" else ""),
         f"`{target}`",
         *(cell(each.step_time_ms, ".1f") for each in (eager, ours)),
         ratio(eager, ours),

@@ -99,7 +99,7 @@ def scripted_server(*script):
                 (f"event: {each['type']}\n" if "type" in each else "") + f"data: {json.dumps(each)}\n\n"
                 for each in events
             )
-            body += "event: message_delta\ndata: {no\n\n" * (getattr(reply, "ending", None) in _AS)
+            body += "event: message_delta\ndata: {no\n\n" if getattr(reply, "ending", None) in _AS else ""
             self.answer(200, "text/event-stream", body)
             with contextlib.suppress(OSError):  # the client hangs up
                 while getattr(reply, "ending", None) == "endless":

@@ -17,6 +17,8 @@ _STYLES = {"faster": "bold green", "inconclusive": "yellow", "slower": "yellow"}
 
 
 class Display(Output):
+    """Shows a run in the terminal, or on stderr when stdout is kept for JSON."""
+
     def __init__(self, as_json: bool) -> None:
         super().__init__(as_json)
         self._console = Console(stderr=as_json, soft_wrap=True, highlight=False, markup=False, emoji=False)

@@ -66,7 +66,7 @@ def _judge_again(log: "RunLog", root: Path | None, given: dict[str, Any], displa
         for each in replay(log, root, options, Machines().taking(dict(given)), display.say):
             old = each.attempt
             was = f"{old.verdict} {old.speedup:.3f}x, {old.result.step_time_ms:.2f} ms" if old.speedup else old.verdict
-            display.attempt(old.number, each.result, f"(was {was}{', promoted' * old.promoted}) {old.idea}")
+            display.attempt(old.number, each.result, f"(was {was}{', promoted' if old.promoted else ''}) {old.idea}")
             rows.append({"number": old.number, "logged": old.result.model_dump(), **each.result.model_dump()})
             divergences += [f"Attempt {old.number}: {each.divergence}"] if each.divergence else []
     except Diverged as divergence:

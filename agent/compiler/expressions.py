@@ -52,6 +52,8 @@ def address_of(index: Index, strides: Sequence[int], offset: int = 0) -> Positio
 
 @dataclass(frozen=True, eq=False)
 class Load:
+    """One element of a tensor in memory."""
+
     tensor: str
     address: Position
     bounds: tuple[tuple[Position, int], ...]
@@ -67,6 +69,8 @@ class Counter:
 
 @dataclass(frozen=True, eq=False)
 class Apply:
+    """A formula, applied to its operands."""
+
     formula: str
     """From a back end's table, with `{0}` for the first operand. A constant has no operands."""
     operands: tuple["Expression", ...]

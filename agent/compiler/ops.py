@@ -20,6 +20,8 @@ _HIDDEN_ALIASES = ("unsafe_", "lift")
 
 @dataclass(frozen=True)
 class Variable:
+    """An argument that is one of the function's own tensors."""
+
     name: str
 
 
@@ -32,6 +34,8 @@ class Constant:
 
 @dataclass
 class Op:
+    """One ATen call, however the file spells it."""
+
     name: str
     args: list[Any]
     """Python values, `Variable`s for the function's tensors, `Constant`s, and lists of these."""

@@ -34,6 +34,8 @@ def _saves(node: ast.stmt) -> bool:
 
 @dataclass(eq=False)
 class Statement:
+    """One line of a function in a rank file, with the names that it reads and writes."""
+
     code: str
     """Empty for a line that is only a comment, or that only `keeps` values alive."""
     comment: str = ""
@@ -148,6 +150,8 @@ class Function:
 
 
 class Program:
+    """A parsed rank file, and the edits that a rewrite has made to it so far."""
+
     def __init__(self, source: str, layouts: Mapping[str, Layout], namespace: dict[str, Any], device_type: str):
         self.source, self.namespace, self.device_type = source, namespace, device_type
         self.tree = ast.parse(source)

@@ -35,6 +35,8 @@ _DETAILS = (_Detail(3, 80, True), _Detail(1, 80, True), _Detail(0, 20, True), _D
 
 
 class Prompt(NamedTuple):
+    """A prompt in its parts, so that a provider can cache those that stay the same."""
+
     parts: tuple[str, ...]
     tokens: int
     """An estimate, on the high side."""
@@ -48,6 +50,8 @@ class Prompt(NamedTuple):
 
 @dataclass
 class Prompter:
+    """Fills the templates, and leaves out detail until the prompt fits the model."""
+
     session: Session
     gate: Gate
     earlier_attempts: list[Attempt]

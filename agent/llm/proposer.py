@@ -13,6 +13,8 @@ from agent.usage import Tariff, Usage
 
 
 class LLM:
+    """Sends the prompt to a provider, and proposes its reply."""
+
     def __init__(
         self, retrier: Retrier, prompter: Prompter, options: LLMOptions, check_limits: Callable[[Usage], None]
     ) -> None:

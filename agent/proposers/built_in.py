@@ -17,6 +17,8 @@ _LIMIT_S = 900  # for loading and running a file, with a watch on each line
 
 
 class Rewrites:
+    """Proposes the next built-in rewrite that this run has not tried."""
+
     PRELOADS = ("agent.rewrites.job",)
 
     def __init__(self, session: Session) -> None:

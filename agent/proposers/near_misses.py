@@ -12,6 +12,8 @@ _MOST = 8
 
 
 class NearMisses:
+    """Proposes the recent near misses as one candidate."""
+
     def propose(self, context: Context) -> Proposal | None:
         """Once after each new one: it, and as many of those before it as change other lines."""
         log = context.log
@@ -25,7 +27,8 @@ class NearMisses:
                 continue
             with contextlib.suppress(BadReply):
                 merged = merge(lines, *before_and_after(log, attempt.number), f"Attempt {attempt.number}")
-                chosen += [attempt] * (merged != lines)
+                if merged != lines:
+                    chosen.append(attempt)
                 lines = merged
         if len(chosen) < 2:
             return None

@@ -96,14 +96,14 @@ class _Driver:
         spelt = {each: f"{text}_" if text in taken else text for each, text in spelt.items()}
 
         def pointer(each: str) -> str:
-            return f"{'const ' * (each in self._inputs)}{C_TYPES[self._layouts[each].dtype]}* {spelt[each]}"
+            return f"{'const ' if each in self._inputs else ''}{C_TYPES[self._layouts[each].dtype]}* {spelt[each]}"
 
         def address(each: str) -> str:
             base, offset = self._address(each)
             return f"({spelt[base]} + {offset})" if offset else spelt[base]
 
         offsets, nbytes = plan_buffers(self._temporaries())
-        lines = [f"Scratch scratch({nbytes});"] * bool(offsets)
+        lines = [f"Scratch scratch({nbytes});"] if offsets else []
         for member in members:
             for each in filter(offsets.__contains__, member.writes):
                 kind = f"<{C_TYPES[self._layouts[each].dtype]}>".replace("<float>", "")

@@ -28,6 +28,8 @@ class Figures(BaseModel):
 
 
 class ModeResult(Figures):
+    """How one mode did in a comparison."""
+
     error: str | None = None
     """Why the mode did not run. All else is then None."""
     warmup_s: float | None = None
@@ -47,6 +49,8 @@ class ModeResult(Figures):
 
 
 class Comparison(BaseModel):
+    """All that `compare --json` prints."""
+
     format: int = FORMAT
     target: str | None = None
     name: str | None = None
@@ -76,7 +80,8 @@ def read_baseline(path: Path, stored: StoredWorkload, modes: list[str]) -> Compa
     if old.format != FORMAT:
         raise FlatstepError(f"{path} has format {old.format}; this flatstep reads {FORMAT}.")
     changes = old.settings.differences(stored.settings) if old.settings else []
-    changes += [f"target: {old.target} -> {stored.target}"] * (old.target not in (None, str(stored.target)))
+    if old.target not in (None, str(stored.target)):
+        changes.append(f"target: {old.target} -> {stored.target}")
     if changes:
         raise FlatstepError(f"{path} is of another workload ({'; '.join(changes)}).")
     if not any(mode != "eager" and mode in old.modes and old.modes[mode].speedup for mode in modes):

@@ -35,7 +35,8 @@ def describe(comparison: Comparison, per_step: bool) -> str:
         if result.graph_breaks is not None:
             reasons = "".join(f"\n  {count} x {one_line(reason)}" for reason, count in result.graph_breaks.items())
             lines.append(f"Graph breaks in {mode}: {sum(result.graph_breaks.values())}{reasons}")
-    lines += ["The modes took turns, since they do not fit the device together."] * comparison.took_turns
+    if comparison.took_turns:
+        lines.append("The modes took turns, since they do not fit the device together.")
     lines += [f"Regression: {each}" for each in comparison.regressions]
     return "\n\n".join([*parts, "\n".join(lines)])
 
@@ -49,7 +50,8 @@ def _row(mode: str, result: ModeResult) -> list[str]:
         return [mode, *_cells(result), "-", "did not run", "-"]
     interval = " ({:.2f} to {:.2f})".format(*result.interval) if result.interval and mode != "eager" else ""
     bits = f"{result.equal_outputs} of {result.outputs}"
-    bits += ", other state differs" * (result.equal_outputs == result.outputs and not result.bitwise)
+    if result.equal_outputs == result.outputs and not result.bitwise:
+        bits += ", other state differs"
     return [mode, *_cells(result), cell(result.warmup_s, ".1f"), f"{result.speedup:.2f}x{interval}", bits]
 
 

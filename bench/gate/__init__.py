@@ -75,6 +75,8 @@ def _overstates_gain(run: Timings) -> bool:
 
 
 class Gate:
+    """Decides whether a candidate is byte-equal, within memory and faster."""
+
     PRELOADS = (SIDE_MODULE,)
     """What a session's workers should import before they fork."""
 

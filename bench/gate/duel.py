@@ -20,6 +20,8 @@ _ANNOUNCED_WAIT_S = 10
 
 @dataclass
 class Timings:
+    """The timed calls of two sides, from one set of fresh processes."""
+
     reference: list[Call] = field(default_factory=list)
     candidate: list[Call] = field(default_factory=list)
 
@@ -29,6 +31,8 @@ class Timings:
 
 
 class Duel:
+    """Has two sides step on the same draws, and compares each call's results."""
+
     def __init__(self, reference: Side, candidate: Side, take_turns: bool) -> None:
         """With `take_turns`, each side makes a block of calls and then frees its memory for the other."""
         self._reference, self._candidate, self._take_turns = reference, candidate, take_turns

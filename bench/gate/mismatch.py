@@ -18,7 +18,7 @@ def explain_mismatch(reference: Side, candidate: Side, draw: Draw, expected: Dig
     ranks = sorted({rank for ranks in wrong.values() for rank in ranks})
     rank = ranks[0]
     lines = [
-        f"{len(wrong)} of {len(expected[0])} results differ, on rank{'s' * (len(ranks) > 1)} "
+        f"{len(wrong)} of {len(expected[0])} results differ, on rank{'s' if len(ranks) > 1 else ''} "
         f"{', '.join(map(str, ranks))}, in call {candidate.calls}. {STRESSES.get(draw.stress, '')}".strip()
     ]
     # A changed input explains all else, and backward reaches the last gradients first.

@@ -18,6 +18,8 @@ _MEMORY_MARGIN_BYTES = 256 << 20
 
 @dataclass
 class Survey:
+    """What the baseline has shown about the device, the memory and the step's time."""
+
     conditions: dict[str, Any]
     peak: mfu.Peak
     stresses: list[str]

@@ -23,6 +23,8 @@ _ALLOWANCE = Allowance(call_s=3600, setup_s=3600)
 
 
 class Row(BaseModel):
+    """Both recipes' times and errors on one shape."""
+
     shape: tuple[int, ...]
     bf16_us: float | None = None
     recipe_us: float | None = None

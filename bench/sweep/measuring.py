@@ -19,6 +19,8 @@ _PHASES = ("forward", "backward", "optimizer")
 
 
 class Measurer(ExitStack):
+    """Measures a sweep's points, with one pool of workers for each number of threads."""
+
     def __init__(self, method: Method, timeout_s: float, say: Say) -> None:
         super().__init__()
         self._method, self._timeout_s, self._say = method, timeout_s, say

@@ -23,13 +23,13 @@ def plot(points: list[Point], keys: list[str], title: str, file: Path) -> None:
     for x, y, point in places:
         axes.scatter(x, y, s=90 if point is winner else 30, color="tab:green" if point is winner else "tab:blue")
     for x, y, point in places if len(places) <= _MOST_LABELS else front:
-        text = label(point, keys) + " (best)" * (point is winner)
+        text = label(point, keys) + (" (best)" if point is winner else "")
         axes.annotate(text, (x, y), (0, 7), textcoords="offset points", ha="center", fontsize=8, parse_math=False)
     if points and (cap := points[0].method.max_memory) and any(point.status == "oom" for point in points):
         axes.axvline(cap / 2**20, color="tab:red", linestyle=":", label="--max-memory")
         axes.legend(loc="lower right")
     missing = len(points) - len(fitting)
-    axes.set_title(title + f"; {missing} of {len(points)} points did not run" * bool(missing), parse_math=False)
+    axes.set_title(title + (f"; {missing} of {len(points)} points did not run" if missing else ""), parse_math=False)
     axes.set(xlabel="Peak memory of the worst rank, MiB", ylabel=f"{(winner and winner.unit) or 'tokens'} a second")
     axes.margins(0.15)
     axes.grid(alpha=0.3)

@@ -70,6 +70,8 @@ def label(point: Point, keys: list[str]) -> str:
 
 
 class Results:
+    """The files in a sweep's folder."""
+
     def __init__(self, folder: Path) -> None:
         self.lines, self.table, self.plot = folder / "points.jsonl", folder / "points.csv", folder / "plot.png"
         self.points: list[Point] = []

@@ -13,6 +13,8 @@ import torch
 
 
 class Place(NamedTuple):
+    """Where in a rank file a value was made."""
+
     function: str
     call: int
     """Which call of the function, from 0."""

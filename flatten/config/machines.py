@@ -17,6 +17,8 @@ _SHORTEST_SECRET = 16
 
 
 class Machines(Options):
+    """The flags `--nnodes` and `--rdzv-endpoint`."""
+
     nnodes: Annotated[int, Field(ge=1)] = 1
     rdzv_endpoint: str | None = None
     """The controller's machine. torchrun meets on this port, and the controller listens on the next."""

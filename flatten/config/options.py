@@ -8,6 +8,8 @@ from flatten.errors import FlatstepError
 
 
 class Options(BaseModel):
+    """A group of flags, checked when they are set."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
     def updated(self, **flags: Any) -> Self:

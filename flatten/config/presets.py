@@ -6,6 +6,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class LlamaConfig:
+    """The sizes of a built-in model."""
+
     dim: int
     layers: int
     heads: int
@@ -36,6 +38,8 @@ class LlamaConfig:
 
 @dataclass(frozen=True)
 class Preset:
+    """A built-in model, and the settings that it has unless others are given."""
+
     config: LlamaConfig
     defaults: dict[str, Any] = field(default_factory=dict)
 

@@ -20,6 +20,8 @@ Count = Annotated[int, Field(gt=0, strict=True)]
 
 
 class Settings(BaseModel):
+    """All that decides what a workload computes. A change of these means a new trace."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
     model: str

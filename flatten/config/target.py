@@ -15,6 +15,8 @@ _DEGREE = re.compile(rf"({'|'.join(AXES)})([0-9]{{1,6}})")
 
 @dataclass(frozen=True)
 class Target:
+    """A kind of hardware, and how many ranks there are along each axis."""
+
     hardware: str
     tp: int = 1
     fsdp: int = 1

@@ -20,6 +20,8 @@ from flatten.workers.team import TeamFailure
 
 @dataclass
 class DryRun:
+    """What a dry run reports."""
+
     file: Path
     file_bytes: int
     estimated_tokens: int

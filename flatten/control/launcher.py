@@ -43,6 +43,8 @@ def _may_pass(error: BaseException) -> bool:
 
 
 class Launcher:
+    """Starts jobs on a workload's workers."""
+
     def __init__(
         self, stored: StoredWorkload, say: Say, preloads: tuple[str, ...] = (), *, pool: Pool | None = None
     ) -> None:
@@ -113,7 +115,7 @@ class Launcher:
 
     def _announce_launch(self) -> None:
         target = self.stored.target
-        self.say(f"Starting torchrun with {target.world_size} rank{'s' * (target.world_size > 1)}")
+        self.say(f"Starting torchrun with {target.world_size} rank{'s' if target.world_size > 1 else ''}")
         if target.one_card:
             self.say("This is a test with all ranks on one card: the bits count, the times do not, and there is no MFU")
         if target.device_type == "cuda" and (log := nccl_log(os.environ)):

@@ -14,6 +14,8 @@ from flatten.workers.pool import Pool
 
 
 class Session(Launcher):
+    """A launcher that also holds the workload's lock and its repository."""
+
     def __init__(
         self,
         stored: StoredWorkload,

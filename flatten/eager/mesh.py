@@ -8,6 +8,8 @@ from flatten.config.target import Target
 
 
 class Mesh:
+    """This rank's device, and its process group along each axis."""
+
     def __init__(self, target: Target) -> None:
         self.target = target
         on_gpu = target.device_type == "cuda"

@@ -27,8 +27,10 @@ def print_step(trace: Trace, calls: list[Call]) -> str:
     if any(packing.gathers for packing in trace.packings):
         head = ["def step(shards, batch, grad_loss, groups):", "weights, saved, grads = dict(shards), {}, {}"]
     body = driver.lines()
-    for dense in trace.packings[:1]:
-        body = [*['unshard("", weights, shards, groups)'] * dense.gathers, *body, 'reduce_grads("", grads, groups)']
+    if trace.packings:
+        if trace.packings[0].gathers:
+            body.insert(0, 'unshard("", weights, shards, groups)')
+        body.append('reduce_grads("", grads, groups)')
     lines = [head[1], *body, f"return {driver.names[trace.loss]}, grads"]
     return "\n".join(["@torch.no_grad()", head[0], *(INDENT + line for line in lines)])
 

@@ -17,6 +17,8 @@ _COLLECTIVES = {
 
 @dataclass
 class Estimate:
+    """The memory and the collectives of one rank's step."""
+
     weight_bytes: int
     """This rank's parameters and buffers."""
     peak_bytes: int

@@ -78,9 +78,11 @@ def reduce_grads(unit, grads, groups):
 
 def print_fsdp(packings: list[Packing]) -> list[str]:
     parts = [_print_units(packing) for packing in packings]
-    parts += [_PADDED_NUMELS] * any(packing.shards > 1 for packing in packings)
+    if any(packing.shards > 1 for packing in packings):
+        parts.append(_PADDED_NUMELS)
     for packing in packings:
-        for text in (_UNIT_SHAPES, *_print_collectives(packing), *[UNSHARD, RESHARD] * packing.gathers, REDUCE_GRADS):
+        gathering = [UNSHARD, RESHARD] if packing.gathers else []
+        for text in (_UNIT_SHAPES, *_print_collectives(packing), *gathering, REDUCE_GRADS):
             parts.append(_for_experts(text) if packing.experts else text)
     return parts
 
@@ -92,7 +94,7 @@ def _for_experts(text: str) -> str:
 
 
 def _print_collectives(packing: Packing) -> list[str]:
-    prefix, op = "e" * packing.experts, "dist.ReduceOp.SUM" if packing.divisor else "dist.ReduceOp.AVG"
+    prefix, op = packing.axis_prefix, "dist.ReduceOp.SUM" if packing.divisor else "dist.ReduceOp.AVG"
     blanks = {
         **packing.collectives,
         "shards": f"{prefix}fsdp",
@@ -104,7 +106,10 @@ def _print_collectives(packing: Packing) -> list[str]:
         "all_reduce": f'\n    dist.all_reduce(reduced, {op}, groups["{prefix}dp"])' if packing.replicas > 1 else "",
         "divide": f"\n    reduced.div_({packing.divisor})" if packing.divisor else "",
     }
-    texts = [_GATHER, _REDUCE_SHARDS] if packing.shards > 1 else [*[_CAST] * packing.gathers, _REDUCE_WHOLE]
+    if packing.shards > 1:
+        texts = [_GATHER, _REDUCE_SHARDS]
+    else:
+        texts = [_CAST, _REDUCE_WHOLE] if packing.gathers else [_REDUCE_WHOLE]
     return [text.format(**blanks) for text in texts]
 
 

@@ -10,6 +10,8 @@ from flatten.ir.trace import Node, Trace
 
 @dataclass
 class Call:
+    """One call that `step` makes of a printed function."""
+
     segment: Segment
     function: str
     context: list[str]

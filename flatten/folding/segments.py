@@ -8,6 +8,8 @@ from flatten.ir.trace import Node, Trace
 
 @dataclass(eq=False)
 class Segment:
+    """The nodes of one region's forward or backward, which become one function."""
+
     region: int
     backward: bool
     prefix: str | None

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 
 class Layout(NamedTuple):
+    """A tensor's dtype, shape and strides."""
+
     dtype: str
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -62,4 +64,4 @@ class Layout(NamedTuple):
 
     def _text(self, with_strides: bool) -> str:
         dtype = self.dtype.replace("float", "f").replace("int", "i").replace("ui", "u")
-        return f"{dtype}{list(self.shape)}" + f" strides {list(self.strides)}" * with_strides
+        return f"{dtype}{list(self.shape)}" + (f" strides {list(self.strides)}" if with_strides else "")

@@ -8,6 +8,8 @@ INDENT = "    "
 
 @dataclass
 class Line:
+    """One statement, with the names that it reads and writes."""
+
     code: str
     reads: Sequence[str] = field(default_factory=list)
     writes: Sequence[str] = field(default_factory=list)

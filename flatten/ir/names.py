@@ -15,6 +15,8 @@ _RESERVED = {
 
 
 class Names:
+    """Hands out names that are not yet taken."""
+
     def __init__(self, taken: Iterable[str] = ()) -> None:
         self._taken = _RESERVED | set(taken)
         self._counts: dict[str, int] = {}

@@ -15,6 +15,8 @@ symbolic: fake tensors. A value that Python reads stays a variable, and no branc
 
 
 class Value(BaseModel):
+    """A tensor or a number that a node makes."""
+
     hint: str
     """What to call it: its op, or its name in the model."""
     layout: str
@@ -97,6 +99,8 @@ class Packing(BaseModel):
 
 
 class Trace(BaseModel):
+    """One rank's whole step."""
+
     values: list[Value]
     nodes: list[Node]
     regions: list[str | None]

@@ -24,8 +24,10 @@ from typing import Any
 
 # Nothing here may change a result: no contraction to FMA, no reassociation, no flush to zero.
 FLAGS = "-std=c++17 -O3 -march=native -ffp-contract=off -fno-math-errno -fno-trapping-math -shared -fPIC"
-FLAGS += " -mprefer-vector-width=512" * (platform.machine() == "x86_64")
-FLAGS += " -mno-avx512f" * (os.environ.get("ATEN_CPU_CAPABILITY") == "avx2")  # vectors must be as wide as ATen's
+if platform.machine() == "x86_64":
+    FLAGS += " -mprefer-vector-width=512"
+if os.environ.get("ATEN_CPU_CAPABILITY") == "avx2":  # vectors must be as wide as ATen's
+    FLAGS += " -mno-avx512f"
 INCLUDE = '#include "kit.h"'
 
 Layout = tuple[Any, tuple[int, ...], tuple[int, ...]]

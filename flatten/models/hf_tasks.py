@@ -20,6 +20,8 @@ Batch = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Task:
+    """One kind of training, such as causal language modelling, and how to draw a batch for it."""
+
     name: str
     """As in `AutoModelFor...`."""
     draw: Callable[[Any, int, int, Generator], Batch]

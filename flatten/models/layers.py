@@ -29,6 +29,8 @@ class GroupedMatmul(nn.Module):
 
 
 class MoELayer(nn.Module):
+    """A norm, a router and SwiGLU experts, whose matmuls follow a recipe."""
+
     def __init__(self, dim: int, ffn_dim: int, experts: int, recipe: str) -> None:
         super().__init__()
         self.recipe, self.top_k = recipe, min(_TOP_K, experts)

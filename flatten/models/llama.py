@@ -26,6 +26,8 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 class Attention(nn.Module):
+    """Causal attention with grouped queries and RoPE."""
+
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__()
         self.head_dim = config.head_dim
@@ -49,6 +51,8 @@ class Attention(nn.Module):
 
 
 class FeedForward(nn.Module):
+    """SwiGLU."""
+
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__()
         self.w1 = nn.Linear(config.dim, config.ffn_dim, bias=False)
@@ -61,6 +65,8 @@ class FeedForward(nn.Module):
 
 
 class Block(nn.Module):
+    """Attention and a feed-forward layer, each behind a norm and with a residual."""
+
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__()
         self.attention_norm = nn.RMSNorm(config.dim, config.norm_eps)
@@ -75,6 +81,8 @@ class Block(nn.Module):
 
 
 class Llama(nn.Module):
+    """From tokens to logits."""
+
     def __init__(self, config: LlamaConfig, seq_len: int) -> None:
         super().__init__()
         self.tok_embeddings = nn.Embedding(config.vocab_size, config.dim)

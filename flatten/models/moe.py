@@ -15,6 +15,8 @@ from flatten.config.presets import LlamaConfig
 
 
 class Experts(nn.Module):
+    """SwiGLU layers, whose weights are stacked so that they can be split over ranks."""
+
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__()
         self.w1 = nn.Parameter(torch.empty(config.experts, config.dim, config.ffn_dim))
@@ -29,6 +31,8 @@ class Experts(nn.Module):
 
 
 class MoE(nn.Module):
+    """Sends each token to its top few experts, and mixes their answers."""
+
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__()
         self.top_k = config.top_k

@@ -84,7 +84,7 @@ class FlatStep:
 
         def describe(layout: Layout, split: str | None, trainable: bool) -> str:
             # Ranks' shards may differ in size, so of a split tensor the whole is compared.
-            return f"{split or layout}{', trainable' * trainable}"
+            return f"{split or layout}{', trainable' if trainable else ''}"
 
         trainable = manifest.params.keys() - set(manifest.frozen)
         layouts = (manifest.params | manifest.buffers).items()

@@ -25,6 +25,8 @@ _KERNELS = ("torch", "device", "cpu_capability")
 
 
 class TrainingStep(FlatStep):
+    """Call it in place of forward and backward."""
+
     def __init__(
         self, step: Callable[..., Any], manifest: Manifest, model: nn.Module, make_loss: Callable[[], Loss], check: bool
     ) -> None:

@@ -5,6 +5,8 @@ from pathlib import Path
 
 
 class JsonLines:
+    """One such file."""
+
     def __init__(self, path: Path) -> None:
         self.path, self._whole_bytes = path, 0
 

@@ -14,6 +14,8 @@ FORMAT = 1
 
 
 class Manifest(BaseModel):
+    """What the rank files take and assume, and the conditions under which they were proven."""
+
     format: int = FORMAT
     target: str
     settings: Settings

@@ -61,6 +61,8 @@ def split_header(text: str) -> tuple[str, str]:
 
 @dataclass(frozen=True)
 class RankFiles:
+    """The contents of one such folder."""
+
     name: str
     sources: tuple[str, ...]
     """Each rank's code, without the header."""

@@ -34,6 +34,8 @@ _UNFINISHED = {
 
 
 class Repository:
+    """The repository around a root. It commits only the files that it is given."""
+
     def __init__(self, root: Path, say: Callable[[str], None], own: bool = False) -> None:
         """Open the repository around `root`. Where there is none, make one and say so.
 
@@ -139,6 +141,8 @@ class Repository:
 
 
 class Worktree:
+    """A scratch checkout, in which a patch is applied."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._git = git.Git(path)

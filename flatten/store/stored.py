@@ -17,6 +17,8 @@ from flatten.errors import FlatstepError, did_you_mean
 
 @dataclass(frozen=True)
 class StoredWorkload:
+    """A workload's settings, and the places of its files."""
+
     root: Path
     target: Target
     name: str

@@ -28,6 +28,8 @@ ARITHMETIC[operator.pow], ARITHMETIC[math.trunc] = "pow({}, {})", "int({})"
 
 
 class Exporter:
+    """Exports one graph."""
+
     def __init__(self, module: fx.GraphModule, groups: Mapping[str, Any], weights: list[str], batch: list[str]):
         self.large_constants: dict[str, torch.Tensor] = {}
         self._module = module

@@ -11,6 +11,8 @@ from flatten.ir.trace import Basis
 
 
 class StandIns:
+    """Gives a real or a fake tensor for each of the step's inputs."""
+
     def __init__(self, basis: Basis, device: torch.device) -> None:
         self._basis, self._device = basis, device
         shapes = ShapeEnv() if basis == "symbolic" else None

@@ -9,6 +9,8 @@ _MAX_MESSAGE_BYTES = 256 << 20
 
 
 class Channel:
+    """One end of a connection between the controller and a worker."""
+
     def __init__(self, connected: socket.socket) -> None:
         connected.setblocking(True)
         self._connection = Connection(connected.detach())

@@ -35,6 +35,8 @@ def software() -> str:
 
 
 class Cluster:
+    """The other machines of a run."""
+
     def __init__(self, local_address: str) -> None:
         """Connections of other machines' workers are carried to the Unix socket at `local_address`."""
         self._local_address = local_address

@@ -22,6 +22,8 @@ print(json.dumps([torch.__version__, [[card.name, architecture(card)] for card i
 
 
 class Card(NamedTuple):
+    """A GPU, as torch names it."""
+
     name: str
     architecture: str
 

@@ -21,10 +21,12 @@ _KEEP_ALIVE = {socket.TCP_KEEPIDLE: 10, socket.TCP_KEEPINTVL: 5, socket.TCP_KEEP
 
 
 class WrongSecret(OSError):
-    pass
+    """A message was not signed with the run's secret."""
 
 
 class Link:
+    """One end of such a connection."""
+
     def __init__(self, connected: socket.socket, secret: bytes, is_controller: bool) -> None:
         """Raises `OSError`, as the other methods do, and closes the socket, unless the other side knows the secret."""
         self.socket, self._counts = connected, {True: 0, False: 0}

@@ -33,6 +33,8 @@ class TeamFailure(FlatstepError):
 
 
 class Team:
+    """One process on each rank, all running the same job."""
+
     def __init__(
         self,
         number: int,

@@ -19,6 +19,8 @@ from flatten.config.redaction import is_secret
 
 @dataclass(frozen=True)
 class Launch:
+    """The arguments of one torchrun."""
+
     ranks: int
     """On each machine."""
     threads: int
@@ -29,6 +31,8 @@ class Launch:
 
 
 class Torchrun:
+    """Launches torchrun, and ends it with all its workers."""
+
     def __init__(self) -> None:
         # Mode 0700, which keeps other users from the socket and from the code that workers load.
         self.scratch = Path(tempfile.mkdtemp(prefix="flatstep-"))

@@ -14,6 +14,8 @@ from flatten.store.stored import StoredWorkload, settings_files
 
 
 class Standing(BaseModel):
+    """One workload's row in `flatstep status`."""
+
     target: str
     name: str
     state: str

@@ -7,6 +7,8 @@ _ALIGNMENT = 64  # as torch's allocator has it; a library may choose its order o
 
 
 class Life(NamedTuple):
+    """A temporary's size, and the first and the last statement that use it."""
+
     nbytes: int
     first: int
     last: int

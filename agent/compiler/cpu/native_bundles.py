@@ -13,6 +13,8 @@ _MOST_STATEMENTS = 160
 
 @dataclass
 class Bundle:
+    """Neighbouring statements that become one C++ function."""
+
     members: list[Statement] = field(default_factory=list)
     made: set[str] = field(default_factory=set)
     nbytes: int = 0

@@ -73,7 +73,7 @@ def _choose(probes: dict[_Form, Probe], kernels: Kernels) -> Iterator[tuple[_For
     symbols, sources = {}, list[str]()
     for form in probes:
         count = len(form.signature.split("f32")) - 1
-        parameters = ", ".join(f"{'const ' * (n < form.inputs)}float* x{n}" for n in range(count))
+        parameters = ", ".join(f"{'const ' if n < form.inputs else ''}float* x{n}" for n in range(count))
         for body in form.bodies:
             symbols[form, body] = f"trial_{len(sources)}"
             sources.append(f'extern "C" void {symbols[form, body]}({parameters}) {{ {body.replace("$", "")} }}')

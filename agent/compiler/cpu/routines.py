@@ -17,6 +17,8 @@ _MOST_TRIAL_ELEMENTS = 128 << 20  # `matmul` tries itself out on a copy of each 
 
 
 class Value(NamedTuple):
+    """A tensor as a routine sees it: its name in the file, and its layout."""
+
     name: str
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -65,8 +67,10 @@ def _products(a: Value, b: Value, c: Value, accumulate: bool = False) -> list[st
     if min(m, n, k) == 1 or not (fits_blas(a) and fits_blas(b)) or c.strides[-2:] != (n, 1):
         return []
     factors = ", ".join(f"{{{start(x)}, {x.strides[-2]}, {x.strides[-1]}}}" for x in (a, b))
-    functions = ["matmul"] * (m * k + k * n + 3 * m * n <= _MOST_TRIAL_ELEMENTS) + ["blas"]
-    return [f"{name}({{{m}, {n}, {k}, {factors}, {start(c)}, {n}{', true' * accumulate}}});" for name in functions]
+    functions = ["matmul", "blas"] if m * k + k * n + 3 * m * n <= _MOST_TRIAL_ELEMENTS else ["blas"]
+    return [
+        f"{name}({{{m}, {n}, {k}, {factors}, {start(c)}, {n}{', true' if accumulate else ''}}});" for name in functions
+    ]
 
 
 def _mm(given: dict[str, Any], c: Value) -> list[str]:
@@ -112,7 +116,7 @@ def _activation(function: str) -> Callable[..., list[str]]:
 
 
 def _heads(x: Value) -> str:
-    strides = (stride * (size > 1) for size, stride in zip(x.shape[:3], x.strides, strict=False))
+    strides = (stride if size > 1 else 0 for size, stride in zip(x.shape[:3], x.strides, strict=False))
     return f"{{{x}, {', '.join(map(str, strides))}}}"
 
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import repeat
 
 from agent.compiler import expressions
 from agent.compiler.expressions import Apply, Choice, Expression, Load, Position, Reduction, operands_of, positions_of
@@ -83,7 +84,8 @@ class Printer:
     def _operands(self) -> Iterable[Expression]:
         for node in self._nodes:
             for place, operand in enumerate(operands_of(node)):
-                yield from [operand] * (node.formula.count(f"{{{place}}}") if isinstance(node, Apply) else 1)
+                uses = node.formula.count(f"{{{place}}}") if isinstance(node, Apply) else 1
+                yield from repeat(operand, uses)
 
     def _computed(self, node: Expression, lanes: Lanes | None) -> str:
         if isinstance(node, expressions.Counter):

@@ -55,9 +55,9 @@ def replace_lines(lines: list[str], old: list[str], new: list[str], what: str) -
             return [*lines[:start], *_reindent(new, old, lines[start : start + len(old)]), *lines[start + len(old) :]]
     text, part = "\n".join(lines), "\n".join(old)
     # It may start or end within a line, but not within a word or a number.
-    pattern = (
-        r"(?<!\w)" * bool(re.match(r"\w", part)) + re.escape(part) + r"(?!\w|\.\d)" * bool(re.search(r"\w\Z", part))
-    )
+    before = r"(?<!\w)" if re.match(r"\w", part) else ""
+    after = r"(?!\w|\.\d)" if re.search(r"\w\Z", part) else ""
+    pattern = before + re.escape(part) + after
     matches = list(re.finditer(pattern, text))
     if len(matches) == 1:
         return (text[: matches[0].start()] + "\n".join(new) + text[matches[0].end() :]).split("\n")

@@ -21,6 +21,8 @@ _PROBLEMS = {
 
 @dataclass
 class Anthropic:
+    """The provider behind `anthropic:MODEL`."""
+
     client: anthropic.Anthropic
     model: str
     failures = (anthropic.APIError, httpx2.RequestError, JSONDecodeError)

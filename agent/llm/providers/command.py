@@ -19,6 +19,8 @@ _WATCHED = 'trap "kill -KILL 0" TERM; exec 3<&0; /bin/sh -c "$1" <&3 3<&- & wait
 
 @dataclass
 class Command:
+    """The provider behind `command:CMD`."""
+
     command: str
     failures = ()  # a command does its own retrying
 

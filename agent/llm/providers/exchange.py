@@ -12,6 +12,8 @@ REFUSED = "The model refused to answer."
 
 @dataclass(frozen=True)
 class Request:
+    """One question to a provider."""
+
     parts: tuple[str, ...]
     """The prompt. All but the last recur from one request to the next, and are worth caching."""
     max_output_tokens: int
@@ -58,6 +60,8 @@ class BrokenStream(Exception):
 
 
 class Provider(Protocol):
+    """Anything that can answer a prompt."""
+
     @property
     def failures(self) -> tuple[type[Exception], ...]:
         """What a request may raise besides `BrokenStream`."""

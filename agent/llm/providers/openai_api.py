@@ -17,6 +17,8 @@ _PROBLEMS = {"length": CUT_OFF, "content_filter": REFUSED}
 
 @dataclass
 class OpenAI:
+    """The provider behind `openai:MODEL`."""
+
     client: openai.OpenAI
     model: str
     use_responses: bool

@@ -25,6 +25,8 @@ _BACKOFF = tenacity.wait_exponential_jitter(initial=1, max=_LONGEST_WAIT_S)
 
 @dataclass
 class Retrier:
+    """Asks a provider, and asks again after a failure that can pass."""
+
     name: str
     provider: Provider
     retries: int

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 
 class Lap(NamedTuple):
+    """The time that the kit spent in one function, on one shape."""
+
     name: str
     shape: str
     flops: float

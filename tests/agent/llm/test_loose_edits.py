@@ -35,7 +35,7 @@ def random_edit(chance, name, old):
             ),
         ]
     )
-    fence = chance.choice(["```", "````", "~~~", *[""] * (edit is not new)])
+    fence = chance.choice(["```", "````", "~~~", *([""] if edit is not new else [])])
     return new, [chance.choice(PROSE), fence and fence + chance.choice([language, ""]), *edit, fence, "That is it."]
 
 

@@ -126,7 +126,7 @@ def test_real_files_stay_byte_equal_to_eager_and_folded(open_session, tmp_path, 
         gate = open_gate(session, GateOptions(promote_runs=1, min_speedup=50))
         baseline = session.read(session.stored.optimized)
         files, applied = all_rewrites(session, baseline, tmp_path / "run")
-        assert applied == ["bucket_gathers", "bucket_reductions"] * ("fsdp" in target) + list(GRAPH_REWRITES)
+        assert applied == (["bucket_gathers", "bucket_reductions"] if "fsdp" in target else []) + list(GRAPH_REWRITES)
         assert gate.measure(files).verdict in BYTE_EQUAL
         profile = gate.profile(files)
     for part in ("the floor", "exposed communication", "dispatch overhead", "C++ kernels", "Functions", "  line "):

@@ -13,7 +13,7 @@ EXAMPLE = PROJECT / "examples/train_on_text.py"
 
 def python(*arguments, ranks, cwd):
     torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", f"--master-port={free_port()}"]
-    command = [sys.executable, *torchrun * (ranks > 1), *arguments]
+    command = [sys.executable, *(torchrun if ranks > 1 else []), *arguments]
     process = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=600)
     assert process.returncode == 0, process.stdout + process.stderr
     return process.stdout
