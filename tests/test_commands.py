@@ -84,11 +84,19 @@ OWN_MODEL = """
 import bench
 from agent.sizes import WIDTH
 import torch
-from flatten import Workload
+from flatstep import Workload
+
+
+def loss(model, x):
+    from agent.scales import SCALE  # for the first time, and in the middle of a step
+    import bench as again
+
+    assert again is bench
+    return bench.loss(model, x) * SCALE
 
 
 def build():
-    return Workload(torch.nn.Linear(WIDTH, 2), lambda generator: torch.randn(3, WIDTH, generator=generator), bench.loss)
+    return Workload(torch.nn.Linear(WIDTH, 2), lambda generator: torch.randn(3, WIDTH, generator=generator), loss)
 """
 
 
@@ -96,6 +104,7 @@ def test_the_wheel_runs_in_a_project_with_its_own_bench_and_agent(tmp_path):
     site, project = tmp_path / "site-packages", tmp_path / "project"
     (project / "agent").mkdir(parents=True)
     own = {"bench.py": "def loss(model, x):\n    return model(x).square().sum()\n", "agent/sizes.py": "WIDTH = 5\n"}
+    own["agent/scales.py"] = "from .sizes import WIDTH\n\nSCALE = 1 / WIDTH\n"
     for name, text in (own | {"agent/__init__.py": "", "model.py": OWN_MODEL}).items():
         (project / name).write_text(text)
     for command in (
@@ -117,4 +126,6 @@ def test_the_wheel_runs_in_a_project_with_its_own_bench_and_agent(tmp_path):
     summary = json.loads(flatstep("loop", "--target", "cpu", *flags, "--llm", model))
     assert summary["attempts"][0]["idea"] == "# Your task"
     assert Path(flatstep("report", summary["run"]).strip()).exists()
+    (wheel,) = tmp_path.glob("flatstep-*.whl")
+    assert flatstep("--version").split() == wheel.name.split("-")[:2]
     assert all((site / name).exists() for name in ("prompts/INSTRUCTIONS.md", "flatten/kit/base.h", "flatstep.py"))

@@ -24,4 +24,5 @@ def main() -> None:
         "report": report_command,
         "worker": worker_command,
     }
-    run(commands, "flatstep", "Make a PyTorch training step faster without changing one bit of its result.")
+    about = "Make a PyTorch training step faster without changing one bit of its result. --version prints the version."
+    run(commands, "flatstep", about)

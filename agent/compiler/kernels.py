@@ -13,7 +13,7 @@ from agent.compiler.program import Program
 from flatten.ir.layout import Layout
 from flatten.kit import LIBRARY_CLASSES, library_lines
 from flatten.kit.library import INCLUDE, find_compiler
-from flatten.store.rank_files import kit_name
+from flatten.store.rank_files import kit_beside
 
 
 def signature(inputs: Iterable[Layout], outputs: Iterable[Layout]) -> str:
@@ -35,7 +35,7 @@ class Kernels:
         if device_type == "cpu" and find_compiler() is None:
             raise NotApplicable("there is no C++ compiler; install one, or name it in CXX")
         self._program, file = program, Path(program.namespace["__file__"])
-        self._kit = file.with_name(kit_name(file.stem.rpartition("_rank")[0]))
+        self._kit = file.with_name(kit_beside(file.name))
         self._class = LIBRARY_CLASSES[device_type]
         self._symbols: dict[Rendered, str] = {}
         self._new_names: dict[tuple[str, ...], str] = {}

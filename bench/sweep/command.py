@@ -53,3 +53,4 @@ def sweep_command(
         points, list(axes), method, out or first.root / "sweeps" / name, timeout, restart, retry_errors, as_json
     )
     flags.Output(as_json).result(summary)
+    raise typer.Exit(0 if summary["best"] else 1)

@@ -10,7 +10,7 @@ from flatten.control.session import Session
 from flatten.errors import FlatstepError
 from flatten.kit import kit_files
 from flatten.store.manifest import Manifest
-from flatten.store.rank_files import RankFiles, constants_name, manifest_name, rank_file_name
+from flatten.store.rank_files import RankFiles, constants_name, manifest_name, rank_file_name, support_names
 
 
 def ensure_baseline(session: Session) -> None:
@@ -66,7 +66,7 @@ def _keep_measured_peak(session: Session, files: RankFiles, manifest: Manifest) 
 def _own_files(session: Session, folder: Path) -> list[Path]:
     name = session.stored.name
     names = [rank_file_name(name, rank) for rank in range(session.stored.target.world_size)]
-    names += [manifest_name(name), *kit_files(name), constants_name(name)]
+    names += support_names(name)
     return [folder / file for file in names if (folder / file).exists()]
 
 

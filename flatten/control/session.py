@@ -44,6 +44,9 @@ class Session(Launcher):
             itemsize = 2 if settings.dtype == "bfloat16" and not settings.mixed_precision else 4
             rank_bytes = PRESETS[self._model].config.parameters * itemsize // (target.tp * max(target.fsdp, target.ep))
             require_room(target, COPIES * rank_bytes, free_host_bytes() * self.stored.machines.nnodes)
-        self.repository = Repository(self.stored.root, self.say, self._own_repository)
+        if self._own_repository:
+            self.repository = Repository(self.stored.root, self.say, own=True)
+        else:
+            self.repository = Repository.of(self.stored, self.say)
         self.repository.require_ready(self.say)
         stack.enter_context(self.repository.lock(self.stored))

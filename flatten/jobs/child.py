@@ -110,5 +110,4 @@ def _describe(error: BaseException) -> str:
 
 
 def _is_library(filename: str) -> bool:
-    ours = tuple(f"{flatstep.HOME / package}/" for package in flatstep.PACKAGES)
-    return filename.startswith((*ours, "<")) or "/lib/python" in filename
+    return flatstep.owns(filename) or filename.startswith("<") or "/lib/python" in filename

@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from flatten.eager.materialize import parameters_on_meta
 from flatten.eager.mesh import Mesh
 from flatten.jobs.peak import measure_peak_tflops
 from flatten.models.build import build_workload
+from flatten.models.own_imports import keep_own_imports
 
 
 class Setup:
@@ -31,6 +33,8 @@ class Setup:
         self.mesh = Mesh(parsed)
         with parameters_on_meta() if dry_run else nullcontext():
             self.workload = build_workload(model, self.settings, parsed)
+        if (file := model.rpartition(":")[0]).endswith(".py"):
+            keep_own_imports(Path(file).parent)
         parallel.apply_plans(self.workload, self.mesh)
         parallel.apply_checkpointing(self.workload, self.settings)
 

@@ -43,6 +43,16 @@ def constants_name(name: str) -> str:
     return f"{name}_constants.pt"
 
 
+def support_names(name: str) -> list[str]:
+    """Of the files that may lie beside the rank files."""
+    return [spell(name) for spell in (manifest_name, kit_name, kit_header_name, constants_name)]
+
+
+def kit_beside(rank_file: str) -> str:
+    """The name of the kit that belongs to a rank file of this name."""
+    return kit_name(rank_file.rpartition("_rank")[0])
+
+
 def read_source(path: Path) -> tuple[str, str]:
     """A rank file's MFU header and the code below it."""
     try:
@@ -74,7 +84,7 @@ class RankFiles:
     @classmethod
     def read(cls, folder: Path, name: str, world_size: int) -> "RankFiles":
         parts = [read_source(folder / rank_file_name(name, rank)) for rank in range(world_size)]
-        beside = [folder / spell(name) for spell in (manifest_name, kit_name, kit_header_name, constants_name)]
+        beside = [folder / file for file in support_names(name)]
         support = {path.name: path.read_bytes() for path in beside if path.exists()}
         return cls(name, tuple(source for _, source in parts), support, header=parts[0][0])
 

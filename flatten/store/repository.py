@@ -39,7 +39,7 @@ class Repository:
     def __init__(self, root: Path, say: Callable[[str], None], own: bool = False) -> None:
         """Open the repository around `root`. Where there is none, make one and say so.
 
-        With `own`, the root is a scratch folder, and gets a repository whatever is around it.
+        With `own`, the root gets a repository whatever is around it.
         """
         try:
             root.mkdir(parents=True, exist_ok=True)
@@ -52,6 +52,17 @@ class Repository:
         if self._repo.working_tree_dir is None:
             raise FlatstepError(f"{root} is in a bare git repository; flatstep needs a working tree.")
         self.top = Path(self._repo.working_tree_dir).resolve()
+
+    @classmethod
+    def of(cls, stored: StoredWorkload, say: Callable[[str], None]) -> "Repository":
+        """The one around the root. If that ignores the target's folder, the folder has a repository of its own."""
+        if (stored.folder / ".git").exists():
+            return cls(stored.folder, say)
+        outer, folder = cls(stored.root, say), f"{stored.folder}/"
+        if outer._repo.git.ls_files("--", folder) or not outer._repo.ignored(folder):
+            return outer
+        say(f"git ignores {stored.folder}, so its results are kept as commits of a repository in that folder.")
+        return cls(stored.folder, say, own=True)
 
     def require_ready(self, say: Callable[[str], None]) -> None:
         """Say now what would make a commit fail, or get lost, after hours of work."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from agent.llm.edits.matching import ELISION, BadReply
 from flatten.kit import LIBRARY_CLASSES, library_lines
 from flatten.kit.library import INCLUDE
+from flatten.store.rank_files import kit_beside
 
 _INERT = re.compile(r'//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"|\'(?:\\.|[^\'\\\n])\'', re.S)
 _DECLARES = re.compile(r'extern "C"|^(constexpr|static|inline|typedef|struct|template|namespace|#define)\b', re.M)
@@ -85,8 +86,7 @@ def _with_library(text: str, file_name: str, library_class: str) -> str:
     users = (node for node in body if isinstance(node, ast.FunctionDef) or "library." in ast.unparse(node))
     first = next(users, imports[-1] if imports else body[0])
     at = min(each.lineno for each in (first, *getattr(first, "decorator_list", []))) - 1
-    kit_file = file_name.replace("_rank0.py", "_kit.py")
-    lines[at:at] = [*library_lines("KERNELS", "library", "", kit_file, library_class), "", ""]
+    lines[at:at] = [*library_lines("KERNELS", "library", "", kit_beside(file_name), library_class), "", ""]
     return "\n".join(lines)
 
 

@@ -97,3 +97,12 @@ def test_text_stays_text_in_a_spreadsheet(tmp_path):
     with results.table.open(encoding="utf-8-sig", newline="") as file:
         (row,) = csv.DictReader(file)
     assert (row["model"], row["n"], row["reason"]) == ("'@a.py:f", "-1", "'" + point.reason)
+
+
+def test_a_sweep_in_which_no_point_runs_fails(tmp_path):
+    (tmp_path / "model.py").write_text("def build():\n    raise ValueError('mine')\n")
+    process = run(
+        "flatstep", "sweep", "--target", "cpu", "--model", "model.py:build", "--grid", "ac=none", "--json", cwd=tmp_path
+    )
+    assert process.returncode == 1 and "No point ran" in process.stderr
+    assert [point["status"] for point in json.loads(process.stdout)["points"]] == ["error"]

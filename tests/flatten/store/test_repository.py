@@ -88,3 +88,15 @@ def test_a_worktree_that_a_killed_run_left_is_replaced(repository, tmp_path):
     with repository.worktree(stored) as worktree:
         assert not (worktree.path / "leftover").exists()
     assert len(git(tmp_path, "worktree", "list").splitlines()) == 1
+
+
+@pytest.mark.parametrize(("pattern", "is_tracked"), [("targets/", False), ("/targets/cpu", False), ("targets/", True)])
+def test_an_ignored_target_gets_a_repository_of_its_own_unless_it_is_tracked(tmp_path, pattern, is_tracked):
+    stored, said = StoredWorkload.select("cpu", root=tmp_path), []
+    first = {tmp_path / ".gitignore": pattern.encode()} | ({stored.folder / "old": b""} if is_tracked else {})
+    head = Repository(tmp_path, lambda _: None).commit(first, "First")
+    for text in (b"one", b"two"):
+        commit = Repository.of(stored, said.append).commit({stored.folder / "file": text}, "Ours")
+    assert git(tmp_path, "rev-parse", "HEAD") == (commit if is_tracked else head)
+    assert git(stored.folder, "show", f"{commit}:./file") == "two" and not git(tmp_path, "status", "--porcelain")
+    assert len(said) == (0 if is_tracked else 1)
