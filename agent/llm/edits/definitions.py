@@ -5,7 +5,8 @@ import re
 import textwrap
 from functools import partial
 
-from agent.llm.edits.kernel_source import is_cuda, is_kernel_source, merge_kernels
+from agent.llm.edits.cpp import Source
+from agent.llm.edits.kernel_source import is_kernel_source, merge_kernels
 from agent.llm.edits.matching import CLOSED, ELISION, BadReply, Edit, check_heading
 from agent.llm.edits.merging import is_base
 from agent.llm.edits.named_rewrite import is_call
@@ -38,7 +39,7 @@ def parse_definitions(lines: list[str], start: int, file_name: str) -> tuple[lis
             lines[end] = CLOSED  # the block is another form's, and its closing fence must not open a new one
         return None
     is_python = language.startswith("py") or bool(_DEFINES.search(code) and not code.startswith('extern "C"'))
-    is_cpp = language in _CPP or (not is_python and ('extern "C"' in code or is_cuda(code)))
+    is_cpp = language in _CPP or (not is_python and ('extern "C"' in code or Source(code).is_cuda))
     if is_cpp and not is_kernel_source(code):
         return [], end + 1
     if not is_cpp and not _DEFINES.search(code):

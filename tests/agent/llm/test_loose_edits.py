@@ -159,6 +159,16 @@ def kernels(*blocks):
         ("void a() {1;} void b() {}", 'extern "C" { void a() {2;} }', 'extern "C" { void a() {2;} } void b() {}'),
         ("int f(int x) {1;} int f(vec x) {1;}", "int f(int y) {2;}", "int f(int y) {2;} int f(vec x) {1;}"),
         ("#if A\nint a() {}\n#endif", "#if A\nint b() {}\n#endif", "#if A int a() {} #endif #if A int b() {} #endif"),
+        (
+            "enum { A, B }; struct S { int a; };",
+            "struct S { int b; };\nenum { A, C };",
+            "enum { A, C }; struct S { int b; };",
+        ),
+        (
+            'void a() { FOR(i, 0, 2) { f("}"); } } /* { é */ void b() { EACH(i) {} }',
+            "void b() {2;}",
+            'void a() { FOR(i, 0, 2) { f("}"); } } /* { é */ void b() {2;}',
+        ),
         ("#define N 1\nconstexpr int T = 1;", "constexpr int T = 2;\n#define N 3", "#define N 3 constexpr int T = 2;"),
         (
             "void a() {}",
