@@ -16,6 +16,7 @@ _DECLARES = (
     "inline ",
     "typedef ",
     "struct ",
+    "enum ",
     "template",
     "namespace",
     "#define",
