@@ -64,7 +64,7 @@ def resumed_keywords(log: RunLog, changes: dict[str, Any]) -> dict[str, Any]:
     keywords: dict[str, Any] = {"root": root, "name": log.started.name, "rewrites": choices.rewrites}
     keywords |= choices.options.model_dump() | choices.llm_options.model_dump() | log.limits.model_dump()
     keywords |= {} if changes.get("nnodes") == 1 else choices.nodes.model_dump()
-    if llm != choices.llm:  # these were the other model's
+    if llm != choices.llm:  # they belong to the run's earlier model
         del keywords["price"], keywords["context_tokens"]
     if not changes.get("proposer"):
         keywords["llm"] = llm

@@ -37,11 +37,12 @@ from flatten.control.session import Session
 from flatten.errors import FlatstepError
 from flatten.store.rank_files import RankFiles
 from flatten.store.stored import StoredWorkload
+from flatten.workers.closing import Closing
 
 _logger = logging.getLogger("flatstep")
 
 
-class Optimizer:
+class Optimizer(Closing):
     """Makes a target's step faster, one attempt at a time.
 
     >>> with Optimizer("cpu", llm="none") as optimizer:
@@ -146,12 +147,6 @@ class Optimizer:
 
     def close(self) -> None:
         self._session.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def _attempt(self, limits: Limits) -> Attempt:
         if self._session.is_closed:

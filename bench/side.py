@@ -4,13 +4,14 @@ import time
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from flatten.config.stresses import SCALES
 from flatten.control.launcher import Launcher
 from flatten.errors import FlatstepError
 from flatten.ir.results import Digests
 from flatten.store.rank_files import rank_file_name
+from flatten.workers.closing import Closing
 
 SIDE_MODULE = "bench.worker.side"
 """Of the job that runs on the ranks."""
@@ -54,7 +55,7 @@ class ProfileSummary(NamedTuple):
     """Of the step's time, what matmuls, convolutions and attention take."""
 
 
-class Side:
+class Side(Closing):
     """One side of a comparison: fresh workers that step eagerly or through rank files."""
 
     def __init__(self, launcher: Launcher, allowance: Allowance, **arguments: Any) -> None:
@@ -71,10 +72,7 @@ class Side:
         if allowance.resident_bytes:
             self.team.cap_memory(allowance.resident_bytes)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self.team.close()
 
     def load(self, folder: Path) -> None:

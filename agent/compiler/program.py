@@ -144,7 +144,7 @@ class Function:
 
     def lines(self) -> list[str]:
         lines = [Line(each.code, each.reads, each.writes, each.comment) for each in self.statements]
-        # What the closing lines read goes on return anyway.
+        # What the last lines read is freed on return anyway, so it needs no `del`.
         closing = [each for each in self.statements if each.returns or _saves(each.node)]
         return print_lines(lines, self.released - {name for each in closing for name in each.reads})
 

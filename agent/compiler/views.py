@@ -27,7 +27,7 @@ def find_views(function: Function, namespace: dict[str, Any]) -> dict[str, Addre
         try:
             exec(statement.code, namespace, values)
         except (RuntimeError, NotImplementedError):
-            continue  # it needs the values
+            continue  # the op needs real values, which meta tensors lack
         base, offset = views.get(op.source, (op.source, 0))
         for name in statement.writes:
             if values[name].untyped_storage() is source.untyped_storage() and values[name].dtype == source.dtype:

@@ -30,7 +30,7 @@ class _Detail(NamedTuple):
     profile: bool
 
 
-# The first with which the prompt fits is used.
+# From the most detail to the least. The prompt gets the first that fits the model.
 _DETAILS = (_Detail(3, 80, True), _Detail(1, 80, True), _Detail(0, 20, True), _Detail(0, 5, False))
 
 

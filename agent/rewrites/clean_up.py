@@ -120,7 +120,7 @@ def _save_each_value_once(stores: list[End], pops: list[End]) -> None:
         old = dict(zip(statement.writes, values, strict=True))
         taken = {name for each in function.statements for name in (*each.reads, *each.writes)}
         new: dict[str, str] = {}
-        for name, value in old.items():  # the name that forward uses, unless backward has one like it
+        for name, value in old.items():  # take forward's name, unless backward already uses that name
             new.setdefault(value, value if value == name or value not in taken else name)
         renames = {name: new[value] for name, value in old.items()}
         function.layouts.update({renames[name]: function.layouts[name] for name in old if name in function.layouts})

@@ -62,7 +62,7 @@ class Race:
                 raise
             self._results[mode] = ModeResult(error=str(failure))
             if mode in self._sides:
-                self._sides.pop(mode).team.close()
+                self._sides.pop(mode).close()
 
     def _start(self, mode: str, stack: ExitStack) -> None:
         self._session.say(f"Warming up {mode}")

@@ -163,7 +163,7 @@ class Gate:
     def _set_timeouts(self, step_s: float) -> None:
         call_s = self._options.timeout or max(10.0, 20 * step_s)
         setup_s = self._options.setup_timeout or max(60.0, 6 * call_s, 20 * step_s)
-        self._generous_allowance = Allowance(10 * setup_s, 10 * setup_s)  # for code that is not on trial
+        self._generous_allowance = Allowance(10 * setup_s, 10 * setup_s)  # for trusted code: eager and the incumbent
         self._allowance = Allowance(call_s, setup_s, self.survey.growth_cap_bytes)
 
     def _stale(self, which: str, feedback: str, is_mismatch: bool = False) -> Stale:
@@ -224,7 +224,7 @@ class Gate:
                 theirs.load(staged(candidate))
                 yield Duel(ours, theirs, self.survey.take_turns)
             except TeamFailure as failure:
-                draw = (ours if reference else theirs).unfinished  # never a candidate's
+                draw = (ours if reference else theirs).unfinished  # the draw of the trusted side, if that failed
                 if draw and draw.stress in SCALES and failure.cause == "branch":
                     raise _Borderline(draw.stress) from None
                 # Where the sides share a device, either may be the one to find it full.

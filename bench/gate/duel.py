@@ -62,7 +62,7 @@ class Duel:
     def time(self, rule: PromotionRule, say: Callable[[str], None] | None) -> Timings:
         run, pair_s = Timings(), 0.0
         if not self._take_turns:
-            self._exchange([Draw(new_seed())])  # the allocators fill again
+            self._exchange([Draw(new_seed())])  # untimed, so that the allocators' caches are full again
         start = time.monotonic()
         while not run.reference or rule.wants_more(run.pairs, pair_s):
             is_first = not run.reference

@@ -53,7 +53,7 @@ def survey(session: Session, manifest: Manifest, max_memory: int | None) -> Surv
     cap_bytes = int(0.8 * psutil.virtual_memory().available) // ranks
     if on_cpu:
         cap_bytes = min(cap_bytes, budget_bytes + (1 << 30))  # with room for held outputs and loaded libraries
-    # Beside this side's weights must fit the other side's, both steps, and the outputs that are held.
+    # The free memory must hold the other side's weights, a step of each side, and the outputs that the gate keeps.
     take_turns = 2.5 * (ranks if stored.target.ranks_share_memory else 1) * peak_bytes > free_bytes
     return Survey(conditions, peak, stresses, calls[-1].seconds, budget_bytes, cap_bytes, take_turns)
 

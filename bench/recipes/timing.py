@@ -51,7 +51,7 @@ def measure(stored: StoredWorkload, pool: Pool, say: Say, warmup: int, steps: in
                 seconds = {side: side.call(draw).seconds for side in random.sample(sides, 2)}
                 pairs.append(decision.Pair(*(seconds[side] for side in sides)))
             for side in sides:
-                side.team.close()
+                side.close()
             with launcher.start_rank("bench.worker.recipe_error:RecipeError") as team:
                 row = row.model_copy(update=team.call("errors", seed=0)[0])
     except TeamFailure as failure:

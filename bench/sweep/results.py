@@ -105,7 +105,7 @@ class Results:
 
     def write_table(self, points: list[Point], keys: list[str]) -> None:
         fields = [name for name in Point.model_fields if name not in ("settings", "method")]
-        with self.table.open("w", encoding="utf-8-sig", newline="") as file:  # Excel needs the mark
+        with self.table.open("w", encoding="utf-8-sig", newline="") as file:  # Excel needs the byte order mark
             writer = csv.writer(file)
             writer.writerow([*keys, *fields])
             for point in points:

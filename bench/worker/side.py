@@ -102,7 +102,7 @@ class SideJob:
                 torch.ops._c10d_functional.wait_tensor(tensor)  # or a collective may still be writing it
                 values.append((place, name, f"{tensor.dtype}{tensor.shape}", self.rank.digest(tensor)))
 
-        fill_empty_tensors(True)  # or the two sides would differ in each one
+        fill_empty_tensors(True)  # or the two sides would differ in every tensor that is not yet written
         with self._line_by_line(), watching(self.rank.file, see):
             self.rank.run()
         fill_empty_tensors(False)

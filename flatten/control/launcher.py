@@ -4,7 +4,7 @@ import os
 import secrets
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, Self
+from typing import Any
 
 from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt
 
@@ -13,6 +13,7 @@ from flatten.config.model_names import HF, locate_model
 from flatten.config.redaction import redact
 from flatten.control.shipping import model_by_machine
 from flatten.store.stored import StoredWorkload
+from flatten.workers.closing import Closing
 from flatten.workers.hardware import require_hardware
 from flatten.workers.pool import Pool
 from flatten.workers.team import Team, TeamFailure
@@ -42,7 +43,7 @@ def _may_pass(error: BaseException) -> bool:
     return isinstance(error, TeamFailure) and error.cause in ("device", "network", "peer", "silence")
 
 
-class Launcher:
+class Launcher(Closing):
     """Starts jobs on a workload's workers."""
 
     def __init__(
@@ -53,7 +54,7 @@ class Launcher:
         self._model = locate_model(stored.settings.model, stored.root, stored.target)
         require_hardware(stored.target, stored.machines.ranks_each(stored.target))
         if stored.machines.nnodes > 1:
-            read_secret()  # for its refusal
+            read_secret()  # raises now if the secret is missing
         self._digest_key = new_seed()
         with ExitStack() as stack:
             self._open(stack)
@@ -65,12 +66,6 @@ class Launcher:
         resources, self._resources = self._resources, None
         if resources:
             resources.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     @property
     def is_closed(self) -> bool:

@@ -54,7 +54,7 @@ def proven_files(session: Session) -> tuple[RankFiles, Manifest]:
             return proof.of(traces, facts, basis)
         except _Unproven as reason:
             reasons[basis] = reason
-    # Real tensors give the plainest account, and a trace that was made a plainer one than a failure to make it.
+    # Report why real tensors failed, which is the easiest to understand, unless they only did not fit.
     telling = (each for each in (reasons["real"], *reasons.values()) if getattr(each, "cause", None) != "no_room")
     raise next(telling, reasons["real"])
 
@@ -67,7 +67,7 @@ class _Proof:
     def __init__(self, session: Session) -> None:
         self._session, self._stored = session, session.stored
         self.constants = session.pool.scratch / constants_name(session.stored.name)
-        # Each check but the first of a pair goes on from the buffers that the one before has left.
+        # Every second check starts from the buffers that the one before has left, as a training step does.
         self._draws = [{"seed": new_seed(), "keep_buffers": bool(number % 2)} for number in range(_CHECKS)]
 
     def of(self, traces: list[Trace], facts: dict[str, Any], basis: Basis) -> tuple[RankFiles, Manifest]:

@@ -40,7 +40,7 @@ class Session(Launcher):
 
     def _open(self, stack: ExitStack) -> None:
         target, settings = self.stored.target, self.stored.settings
-        if self._model in PRESETS and target.device_type == "cpu":  # the workers would say so too, but later
+        if self._model in PRESETS and target.device_type == "cpu":  # fail before the workers start
             itemsize = 2 if settings.dtype == "bfloat16" and not settings.mixed_precision else 4
             rank_bytes = PRESETS[self._model].config.parameters * itemsize // (target.tp * max(target.fsdp, target.ep))
             require_room(target, COPIES * rank_bytes, free_host_bytes() * self.stored.machines.nnodes)

@@ -15,7 +15,7 @@ _CUDA_VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "NVIDIA_TF32_OVERRIDE", "TORCH_DIS
 def fix_conditions(threads: int) -> None:
     torch.set_num_threads(threads)
     torch.use_deterministic_algorithms(True)
-    fill_empty_tensors(False)  # deterministic mode would, which costs time and decides no bit
+    fill_empty_tensors(False)  # deterministic mode fills them, which costs time and changes no result
 
 
 def fill_empty_tensors(fill: bool) -> None:

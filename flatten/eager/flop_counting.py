@@ -40,7 +40,7 @@ class FlopCounter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(issubclass(kind, DTensor) for kind in types):
-            return NotImplemented  # it comes back as ops on this rank's part
+            return NotImplemented  # DTensor then calls this again, on this rank's part
         result = func(*args, **(kwargs or {}))
         if not (torch._C._current_autograd_node() and torch.is_grad_enabled()):
             self.by_dtype.update(op_flops(func, args, kwargs or {}, result))

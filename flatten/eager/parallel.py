@@ -48,7 +48,7 @@ def apply_checkpointing(workload: Workload, settings: Settings) -> None:
 def apply_data_parallel(workload: Workload, mesh: Mesh, settings: Settings) -> None:
     if mesh.dense is None:
         return
-    units(workload, mesh)  # for its refusal, which is clearer than fully_shard's
+    units(workload, mesh)  # raises a clearer error than fully_shard would
     policy = MixedPrecisionPolicy()
     if settings.mixed_precision and settings.dtype:
         policy = MixedPrecisionPolicy(getattr(torch, settings.dtype), torch.float32, cast_forward_inputs=False)

@@ -78,7 +78,7 @@ class _Printer:
             lines.append(Line(f"saved[{self._saved_key()}] = [{', '.join(saved)}]", reads=saved))
         if results := [names[value] for value in segment.results]:
             lines.append(Line(f"return {', '.join(results)}", reads=results))
-        # The caller holds the arguments and the weights, and what the last lines read goes on return.
+        # The caller holds the arguments and the weights, and the return frees what the last lines read.
         held = {*segment.arguments, *segment.saves, *self._views_of_inputs}
         body = print_lines(lines, released={name for value, name in names.items() if value not in held})
         arguments = [names[value] for value in segment.arguments]

@@ -127,7 +127,7 @@ class Tracer:
 
     def _step(self, params: dict[str, Tensor], buffers: dict[str, Tensor], batch: dict[str, Tensor]) -> Tensor:
         model, recorder = self._workload.model, self._recorder
-        torch.set_autocast_cache_enabled(True)  # make_fx turns it off, which sums gradients otherwise
+        torch.set_autocast_cache_enabled(True)  # make_fx turns it off, which changes how gradients are summed
         tensors = iter(batch.values())
         traced_batch = batches.map_tensors(lambda _: next(tensors), self._batch)
         leaves = {

@@ -122,7 +122,7 @@ if __name__ == "__main__":
     torchrun = os.getppid()
     with contextlib.suppress(OSError):  # the controller has gone
         main(scratch, address, *preloads)
-    if not Path(address).exists():  # the path leads through the process that launched torchrun, so that was killed
+    if not Path(address).exists():  # the socket's path goes through the controller's /proc entry, so that is dead
         if os.getppid() == torchrun != 1:
             os.kill(torchrun, signal.SIGKILL)
         shutil.rmtree(scratch, ignore_errors=True)

@@ -14,7 +14,7 @@ from typing import Any
 
 from flatten.kit.library import cached, checked_call, count_tensors, with_header
 
-# Nothing here may change a result. Division and square roots are exact, and denormals are kept, by default.
+# These flags must change no result. Division and square roots are exact, and denormals are kept, by default.
 CUDA_FLAGS = "--std=c++17 --fmad=false --generate-line-info"
 _ALIGNMENT = 16
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
@@ -72,7 +72,7 @@ class CudaLibrary:
         import torch
 
         major, minor = torch.cuda.get_device_capability()
-        cubin = build_cubin(source, f"sm_{major}{minor}{'a' if major == 9 else ''}")  # wgmma needs the a
+        cubin = build_cubin(source, f"sm_{major}{minor}{'a' if major == 9 else ''}")  # wgmma is only in sm_90a
         torch.cuda.synchronize()  # so that this thread has the GPU's context
         self._driver, self._module = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
         self._check(self._driver.cuModuleLoadData(ctypes.byref(self._module), cubin.read_bytes()), "Loading kernels")

@@ -22,7 +22,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-# Nothing here may change a result: no contraction to FMA, no reassociation, no flush to zero.
+# These flags must change no result: no contraction to FMA, no reassociation, no flush to zero.
 FLAGS = "-std=c++17 -O3 -march=native -ffp-contract=off -fno-math-errno -fno-trapping-math -shared -fPIC"
 if platform.machine() == "x86_64":
     FLAGS += " -mprefer-vector-width=512"

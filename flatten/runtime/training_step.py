@@ -42,7 +42,7 @@ class TrainingStep(FlatStep):
         self._loss, self._check, self._has_warned = cache(make_loss), check, False
         self._checked_threads = self._calls = 0
         now = current_conditions(self.device)
-        # Other kernels can agree on new weights, and part only once training has grown them.
+        # Other kernels can give the same bits on new weights, and differ once training has made them larger.
         self._keeps_checking = self._on_any_rank(any(now[key] != manifest.conditions[key] for key in _KERNELS))
 
     def compute(self, batch: Any, loss_scale: float | Tensor) -> Results:

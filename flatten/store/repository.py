@@ -130,7 +130,7 @@ class Repository:
         """An empty worktree at HEAD, for the holder of the lock. A large repository costs nothing."""
         path = self._private(f"worktree-{self._key(stored)}")
         remove = partial(self._repo.git.worktree, "remove", "--force", "--force", path, with_exceptions=False)
-        if path.exists():  # a killed run's
+        if path.exists():  # left by a run that was killed
             remove()
             shutil.rmtree(path, ignore_errors=True)
         try:

@@ -77,7 +77,7 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(issubclass(kind, DTensor) for kind in types):
-            return NotImplemented  # it comes back as ops on this rank's part
+            return NotImplemented  # DTensor then calls this again, on this rank's part
         # Here and not in the export, since torch 2.11 cannot put one into a graph.
         if any(isinstance(arg, torch.Generator) for arg in (*args, *(kwargs or {}).values())):
             raise FlatstepError(f"{current_line()} uses a Generator of its own, which a rank file cannot hold.")

@@ -23,7 +23,7 @@ JOIN_TIMEOUT_S = 900
 
 
 class NodeLost(FlatstepError):
-    """It is never a candidate's verdict."""
+    """It is the draw of the trusted side, if that failed verdict."""
 
 
 def software() -> str:
@@ -124,7 +124,8 @@ class Cluster:
 def _listen(host: str, port: int) -> socket.socket:
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        socket.create_server(address, family=family).close()  # torchrun's, which would fail later and less clearly
+        # If torchrun's port is taken, fail now and not later with its unclear message.
+        socket.create_server(address, family=family).close()
         # Some systems give their own name a loopback address, which other machines know better.
         is_alias = ipaddress.ip_address(address[0]).is_loopback and host not in ("localhost", address[0])
         return socket.create_server(("" if is_alias else str(address[0]), port + 1), family=family)

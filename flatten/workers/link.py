@@ -53,7 +53,7 @@ class Link:
         return json.loads(self.receive_bytes())
 
     def send_bytes(self, data: bytes) -> None:
-        size = len(data).to_bytes(8)  # it has a tag of its own, so that a stranger cannot make us allocate
+        size = len(data).to_bytes(8)  # the length is signed too, so that a stranger cannot make us allocate
         self.socket.sendall(b"".join(part + self._tag(self._is_controller, part) for part in (size, data)))
 
     def receive_bytes(self) -> bytes:

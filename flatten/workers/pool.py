@@ -9,12 +9,13 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from flatten.config.machines import Machines
 from flatten.config.target import Target
 from flatten.errors import FlatstepError
 from flatten.workers.channel import Channel
+from flatten.workers.closing import Closing
 from flatten.workers.cluster import Cluster
 from flatten.workers.team import Team, TeamFailure
 from flatten.workers.torchrun import Launch, Torchrun
@@ -23,7 +24,7 @@ _LAUNCH_TIMEOUT_S = 900.0
 _JOIN_TIMEOUT_S = 300.0
 
 
-class Pool:
+class Pool(Closing):
     """The warm ranks of one target. They end with `close`, or with this process however it ends."""
 
     def __init__(
@@ -53,12 +54,6 @@ class Pool:
         except BaseException:
             self.close()
             raise
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     @property
     def is_warm(self) -> bool:

@@ -7,11 +7,12 @@ import signal
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from flatten.errors import FlatstepError
 from flatten.workers.causes import Cause, cause_in
 from flatten.workers.channel import Channel
+from flatten.workers.closing import Closing
 
 FailureKind = Literal["crash", "timeout", "over_memory"]
 
@@ -32,7 +33,7 @@ class TeamFailure(FlatstepError):
         """Of a rank that died: its exit status, or minus its signal."""
 
 
-class Team:
+class Team(Closing):
     """One process on each rank, all running the same job."""
 
     def __init__(
@@ -46,12 +47,6 @@ class Team:
         """`require_machines` raises if a machine has been lost, which is then what a failure is put down to."""
         self.size, self._number, self._channels, self._zygotes = len(channels), number, channels, zygotes
         self._store, self._require_machines = store, require_machines
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def close(self) -> list[Any]:
         """End the processes. Returns each one's exit status and last output."""

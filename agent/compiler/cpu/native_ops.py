@@ -12,7 +12,7 @@ from agent.compiler.kernels import Kernels, signature
 from agent.compiler.probing import Probe
 from agent.compiler.program import Function, Program, Statement
 
-# Staying in C++ saves more than this, since a call of ATen ends a run.
+# Staying in C++ saves more than this, since a call of ATen ends a bundle.
 _ALLOWANCE_S = 10e-6
 _CLEARLY_SLOWER = 1.05
 

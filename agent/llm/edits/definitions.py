@@ -36,7 +36,7 @@ def parse_definitions(lines: list[str], start: int, file_name: str) -> tuple[lis
         end = max((i for i in range(start, len(lines)) if lines[i].strip() == fence[1]), default=len(lines))
     if language in ("markdown", "md") or any(_starts_another_form(lines, i) for i in inside):
         if end < len(lines):
-            lines[end] = CLOSED  # the block is another form's, and its closing fence must not open a new one
+            lines[end] = CLOSED  # another edit form reads this block, and its closing fence opens no new one
         return None
     is_python = language.startswith("py") or bool(_DEFINES.search(code) and not code.startswith('extern "C"'))
     is_cpp = language in _CPP or (not is_python and ('extern "C"' in code or Source(code).is_cuda))

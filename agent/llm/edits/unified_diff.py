@@ -33,7 +33,7 @@ def _hunk(header: str, body: list[str], reply_line: int, is_open: bool) -> Edit:
         body = body[:-1]
     old = [line[1:] for line in body if line[:1] in ("", " ", "-")]
     new = [line[1:] for line in body if line[:1] in ("", " ", "+")]
-    stated = re.search(r"\+(\d+)", header)  # counted in the new file, which earlier hunks have made so far
+    stated = re.search(r"\+(\d+)", header)  # line numbers are of the file as the earlier hunks have left it
     what = f"The hunk at line {reply_line} of the reply"
 
     def edit(lines: list[str]) -> list[str]:
