@@ -8,7 +8,7 @@ from statistics import median
 from typing import Literal, NamedTuple
 
 CONFIDENCE = 0.999
-_WORKING_CONFIDENCE = 0.9  # enough to decide that more pairs would not change a run
+_WORKING_CONFIDENCE = 0.9  # enough to decide that more pairs would not change a timing
 
 _PLANNED_S, _PLANNED_PAIRS = 2.0, 60
 _LONGEST_S, _MOST_PAIRS = 10.0, 400
@@ -53,21 +53,26 @@ def noise(pairs: Sequence[Pair]) -> float:
 
 @dataclass(frozen=True)
 class PromotionRule:
-    """Faster means: at least `min_speedup` in each of `runs` runs, and a pooled interval above 1.
+    """Faster means: at least `min_speedup` in each of `timings` timings, and a pooled interval above 1.
 
-    A gain that is small, or within the noise, takes twice as many runs.
+    A gain that is small, or within the noise, takes twice as many timings.
     """
 
-    runs: int = 3
+    timings: int = 3
     min_speedup: float = 1.01
 
+    @property
+    def runs(self) -> int:
+        """The same as `timings`, for prompt templates that users have copied."""
+        return self.timings
+
     def planned_pairs(self, pair_s: float) -> int:
-        """The least that a run takes, when one pair with its checks takes `pair_s`."""
-        fewest = max(_FEWEST_PAIRS, math.ceil(_FEWEST_POOLED_PAIRS / self.runs))
+        """The least that a timing takes, when one pair with its checks takes `pair_s`."""
+        fewest = max(_FEWEST_PAIRS, math.ceil(_FEWEST_POOLED_PAIRS / self.timings))
         return max(fewest, min(_PLANNED_PAIRS, int(_PLANNED_S / pair_s)))
 
     def wants_more(self, pairs: Sequence[Pair], pair_s: float) -> bool:
-        """Past its planned pairs, a run goes on for as long as noise leaves its outcome open."""
+        """Past its planned pairs, a timing goes on for as long as noise leaves its outcome open."""
         planned = self.planned_pairs(pair_s)
         if len(pairs) < planned:
             return True
@@ -78,21 +83,21 @@ class PromotionRule:
             return gain.low < self.min_speedup
         return gain.high < 1 / self.min_speedup and speedup(pairs).high >= 1  # a loss that is not yet proven
 
-    def verdict(self, runs: Sequence[Sequence[Pair]]) -> Literal["faster", "inconclusive", "slower"] | None:
-        """None while it takes another run. One run can rule a promotion out; only all of them can earn it."""
-        pooled = speedup([pair for run in runs for pair in run])
-        if all(speedup(run).value >= self.min_speedup for run in runs):
+    def verdict(self, timings: Sequence[Sequence[Pair]]) -> Literal["faster", "inconclusive", "slower"] | None:
+        """None while it takes another timing. One timing can rule a promotion out; only all of them can earn it."""
+        pooled = speedup([pair for timing in timings for pair in timing])
+        if all(speedup(timing).value >= self.min_speedup for timing in timings):
             # A process can be a few percent luckier than its twin for life, most of all on a busy machine.
             # More pairs only make that luck look certain. More processes average it out.
-            is_clear = all(speedup(run).value - 1 >= max(_CLEAR_GAIN, noise(run)) for run in runs)
-            if len(runs) < (self.runs if is_clear else 2 * self.runs):
+            is_clear = all(speedup(timing).value - 1 >= max(_CLEAR_GAIN, noise(timing)) for timing in timings)
+            if len(timings) < (self.timings if is_clear else 2 * self.timings):
                 return None
             if pooled.low > 1:
                 return "faster"
-        if pooled.high >= 1 or any(speedup(run).value >= 1 / self.min_speedup for run in runs):
+        if pooled.high >= 1 or any(speedup(timing).value >= 1 / self.min_speedup for timing in timings):
             return "inconclusive"
-        is_clear = 1 / pooled.value - 1 >= max(_CLEAR_GAIN, noise(runs[0]))
-        return "slower" if is_clear or len(runs) >= self.runs else None  # the same luck can look like a loss
+        is_clear = 1 / pooled.value - 1 >= max(_CLEAR_GAIN, noise(timings[0]))
+        return "slower" if is_clear or len(timings) >= self.timings else None  # the same luck can look like a loss
 
 
 def _log_ratios(pairs: Sequence[Pair]) -> list[float]:

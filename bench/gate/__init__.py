@@ -10,7 +10,7 @@ from statistics import median
 from bench import decision, mfu
 from bench.decision import PromotionRule
 from bench.gate import static_check
-from bench.gate.duel import Duel, Timings
+from bench.gate.duel import Duel, Timing
 from bench.gate.survey import drop_stress, survey
 from bench.options import GateOptions
 from bench.result import Rejection, Result, Verdict, mebibytes
@@ -66,9 +66,9 @@ def _check_statically(candidate: RankFiles) -> None:
             raise Rejection("refused", reason)
 
 
-def _overstates_gain(run: Timings) -> bool:
+def _overstates_gain(timing: Timing) -> bool:
     """Whether the controller's clock misses more than half of the gain that the workers report."""
-    both = list(zip(run.reference, run.candidate, strict=True))
+    both = list(zip(timing.reference, timing.candidate, strict=True))
     claimed_s = median(a.seconds - b.seconds for a, b in both)
     unseen = [(a.seconds - b.seconds) - (a.controller_seconds - b.controller_seconds) for a, b in both]
     return claimed_s > 0 and decision.median_interval(unseen, 0.99).low > max(claimed_s / 2, _CLOCK_TOLERANCE_S)
@@ -98,24 +98,24 @@ class Gate:
             session.say(f"Since the files were proven, {'; '.join(self.changes)}")
         self._set_timeouts(self.survey.step_s)
         session.say("Checking the optimized files against eager")
-        self.opening = self.measure(session.read(session.stored.optimized), runs=1)
+        self.opening = self.measure(session.read(session.stored.optimized), timings=1)
         assert self.opening.step_time_ms
         self._set_timeouts(self.opening.step_time_ms / 1e3)
 
     def judge(self, incumbent: RankFiles, candidate: RankFiles) -> Result:
-        runs: list[Timings] = []
+        timings: list[Timing] = []
         verdict: Verdict | None = None
         try:
             _check_statically(candidate)
             while verdict is None:
-                runs.append(self._run(incumbent, candidate, self._allowance, is_first=not runs))
-                self._audit(runs[-1])
-                if _overstates_gain(runs[-1]):
+                timings.append(self._time(incumbent, candidate, self._allowance, is_first=not timings))
+                self._audit(timings[-1])
+                if _overstates_gain(timings[-1]):
                     return self._second_opinion(incumbent, candidate)
-                verdict = self.rule.verdict([run.pairs for run in runs])
+                verdict = self.rule.verdict([timing.pairs for timing in timings])
         except Rejection as rejection:
             return rejection.result()
-        result = self._result(verdict, runs)
+        result = self._result(verdict, timings)
         if verdict == "inconclusive":
             result.feedback += f" It takes {self.rule.min_speedup:g}x in every run and an interval above 1."
             result.feedback += " This is a near miss: combine it with other gains." if (result.speedup or 0) > 1 else ""
@@ -127,13 +127,15 @@ class Gate:
         with self._duel(incumbent, candidate, self._allowance) as duel:
             duel.warm_up(())
 
-    def measure(self, files: RankFiles, runs: int | None = None) -> Result:
-        """`files` against eager, in every one of the runs. It is an error if they are not byte-equal."""
+    def measure(self, files: RankFiles, timings: int | None = None) -> Result:
+        """`files` against eager, in every one of the timings. It is an error if they are not byte-equal."""
         try:
-            made = [self._run(None, files, self._generous_allowance, not n) for n in range(runs or self.rule.runs)]
+            made = [
+                self._time(None, files, self._generous_allowance, not n) for n in range(timings or self.rule.timings)
+            ]
         except Rejection as rejection:
             raise self._stale("optimized", str(rejection), rejection.verdict == "mismatch") from None
-        return self._result(self.rule.verdict([run.pairs for run in made]) or "inconclusive", made)
+        return self._result(self.rule.verdict([timing.pairs for timing in made]) or "inconclusive", made)
 
     def as_proven(self, files: RankFiles) -> RankFiles:
         """`files` with a manifest that records the conditions under which they have just passed."""
@@ -153,10 +155,10 @@ class Gate:
 
     def _second_opinion(self, incumbent: RankFiles, candidate: RankFiles) -> Result:
         """Clocks that disagree rule out a promotion. A busy machine does that now and then; a patched clock, always."""
-        run = self._run(incumbent, candidate, self._allowance, is_first=False)
-        if _overstates_gain(run):
+        timing = self._time(incumbent, candidate, self._allowance, is_first=False)
+        if _overstates_gain(timing):
             raise Rejection("refused", "The controller's clock does not show the gain that the workers report.")
-        result = self._result("inconclusive", [run])
+        result = self._result("inconclusive", [timing])
         result.feedback += " In another run the controller's clock did not show the gain, as happens on a busy machine."
         return result
 
@@ -172,21 +174,21 @@ class Gate:
         finding = f"The {which} files of {stored} no longer do what eager does ({cause}).\n{feedback}"
         return Stale(finding, stored.flatten_command("--restart"), is_mismatch)
 
-    def _run(self, reference: RankFiles | None, candidate: RankFiles, allowance: Allowance, is_first: bool) -> Timings:
+    def _time(self, reference: RankFiles | None, candidate: RankFiles, allowance: Allowance, is_first: bool) -> Timing:
         try:
             with self._duel(reference, candidate, allowance) as duel:
                 duel.warm_up(self.survey.stresses if is_first else ())
                 if is_first:
                     duel.require_fresh_outputs()
-                # Against eager nothing is to be decided, so noise does not lengthen the run.
+                # Against eager nothing is to be decided, so noise does not lengthen the timing.
                 rule = self.rule if reference else replace(self.rule, min_speedup=math.inf)
-                run = duel.time(rule, self._session.say if is_first else None)
+                timing = duel.time(rule, self._session.say if is_first else None)
                 if is_first and reference:  # a candidate may turn to static buffers once it has warmed up
                     duel.require_fresh_outputs()
-                return run
+                return timing
         except _Borderline as stress:
             drop_stress(self._session, self.survey.stresses, str(stress))
-            return self._run(reference, candidate, allowance, is_first)
+            return self._time(reference, candidate, allowance, is_first)
 
     @contextmanager
     def _duel(self, reference: RankFiles | None, candidate: RankFiles, allowance: Allowance) -> Iterator[Duel]:
@@ -240,26 +242,26 @@ class Gate:
                     raise _DeviceFault(str(failure), theirs.unfinished) from None
                 raise Rejection(failure.kind, str(failure)) from None
 
-    def _audit(self, run: Timings) -> None:
-        """Reject what only a whole run shows."""
+    def _audit(self, timing: Timing) -> None:
+        """Reject what only a whole timing shows."""
         stored, budget_bytes = self._session.stored, self.survey.memory_budget_bytes
-        peak_bytes = max(call.peak_bytes for call in run.candidate)
+        peak_bytes = max(call.peak_bytes for call in timing.candidate)
         if peak_bytes > budget_bytes:
             feedback = f"Peak memory is {mebibytes(peak_bytes)}, and the budget is {mebibytes(budget_bytes)}."
             raise Rejection("over_memory", feedback)
-        cores = median(call.cpu_seconds / call.seconds for call in run.candidate)
+        cores = median(call.cpu_seconds / call.seconds for call in timing.candidate)
         if str(stored.target) == "cpu" and cores > stored.settings.threads + 0.25:
             raise Rejection("refused", f"step keeps {cores:.1f} cores busy, and threads is {stored.settings.threads}.")
 
-    def _result(self, verdict: Verdict, runs: list[Timings]) -> Result:
-        pairs = [pair for run in runs for pair in run.pairs]
-        gain, by_run = decision.speedup(pairs), [decision.speedup(run.pairs).value for run in runs]
+    def _result(self, verdict: Verdict, timings: list[Timing]) -> Result:
+        pairs = [pair for timing in timings for pair in timing.pairs]
+        gain, by_timing = decision.speedup(pairs), [decision.speedup(timing.pairs).value for timing in timings]
         step_s = median(pair.candidate_s for pair in pairs)
         bounded = gain.low > 0
         interval = f"{decision.CONFIDENCE:.1%} interval {gain.low:.3f} to {gain.high:.3f}" if bounded else "no interval"
         feedback = (
             f"Byte-equal, {gain.value:.3f}x ({interval}; {len(pairs)} pairs; "
-            f"by run {', '.join(f'{value:.3f}' for value in by_run)})."
+            f"by run {', '.join(f'{value:.3f}' for value in by_timing)})."
         )
         if self.survey.take_turns:
             feedback += " The two sides took turns, since they do not fit the device together."
@@ -271,14 +273,14 @@ class Gate:
             feedback=feedback,
             speedup=gain.value,
             interval=(gain.low, gain.high) if bounded else None,
-            run_speedups=by_run,
+            run_speedups=by_timing,
             pairs=len(pairs),
             noise=decision.noise(pairs),
             step_time_ms=step_s * 1e3,
             reference_step_time_ms=median(pair.reference_s for pair in pairs) * 1e3,
             tflops=None if is_test else mfu.tflops(flops, step_s),
             mfu=None if is_test else mfu.mfu_percent(flops, step_s, self.survey.peak.tflops),
-            peak_memory_bytes=max(call.peak_bytes for run in runs for call in run.candidate),
-            reference_peak_memory_bytes=max(call.peak_bytes for run in runs for call in run.reference),
+            peak_memory_bytes=max(call.peak_bytes for timing in timings for call in timing.candidate),
+            reference_peak_memory_bytes=max(call.peak_bytes for timing in timings for call in timing.reference),
             took_turns=self.survey.take_turns,
         )

@@ -1,4 +1,4 @@
-"""One run: two sides take the same draws in turn, and every call is both timed and checked."""
+"""One timing: two sides take the same draws in turn, and every call is both timed and checked."""
 
 import random
 import time
@@ -19,7 +19,7 @@ _ANNOUNCED_WAIT_S = 10
 
 
 @dataclass
-class Timings:
+class Timing:
     """The timed calls of two sides, from one set of fresh processes."""
 
     reference: list[Call] = field(default_factory=list)
@@ -59,25 +59,25 @@ class Duel:
                 )
         candidate.release()  # so that the held outputs do not count towards the peak
 
-    def time(self, rule: PromotionRule, say: Callable[[str], None] | None) -> Timings:
-        run, pair_s = Timings(), 0.0
+    def time(self, rule: PromotionRule, say: Callable[[str], None] | None) -> Timing:
+        timing, pair_s = Timing(), 0.0
         if not self._take_turns:
             self._exchange([Draw(new_seed())])  # untimed, so that the allocators' caches are full again
         start = time.monotonic()
-        while not run.reference or rule.wants_more(run.pairs, pair_s):
-            is_first = not run.reference
+        while not timing.reference or rule.wants_more(timing.pairs, pair_s):
+            is_first = not timing.reference
             for candidate_first in random.sample([False, True], 2):
                 count = _TURN_CALLS if self._take_turns else 1
-                numbers = range(len(run.reference) + 1, len(run.reference) + 1 + count)
+                numbers = range(len(timing.reference) + 1, len(timing.reference) + 1 + count)
                 draws = [Draw(new_seed(), "ordinary" if number % _MOVE_EVERY else "moved") for number in numbers]
                 ours, theirs = self._exchange(draws, candidate_first=candidate_first)
-                run.reference += ours
-                run.candidate += theirs
-            pair_s = (time.monotonic() - start) / len(run.reference)
+                timing.reference += ours
+                timing.candidate += theirs
+            pair_s = (time.monotonic() - start) / len(timing.reference)
             planned = rule.planned_pairs(pair_s)
             if say and is_first and planned * pair_s > _ANNOUNCED_WAIT_S:
-                say(f"The step is slow, so a run takes only {planned} pairs, and about {planned * pair_s:.0f} s")
-        return run
+                say(f"The step is slow, so a timing takes only {planned} pairs, and about {planned * pair_s:.0f} s")
+        return timing
 
     def _exchange(
         self, draws: list[Draw], *, candidate_first: bool = False, warming_up: bool = False

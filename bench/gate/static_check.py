@@ -10,7 +10,7 @@ from flatten.config.redaction import redact
 from flatten.store.rank_files import UNVERIFIED
 
 _MODULES = {
-    **dict.fromkeys(("flatten", "bench", "agent"), "a rank file must run without flatstep"),
+    **dict.fromkeys(("flatstep", "flatten", "bench", "agent"), "a rank file must run without flatstep"),
     **dict.fromkeys(("gc", "inspect", "builtins", "signal", "atexit", "__main__"), "it reaches the harness"),
     **dict.fromkeys(("socket", "http", "urllib", "requests", "httpx"), "a step has no use for the network"),
     "multiprocessing": "a step's work stays in its own process",

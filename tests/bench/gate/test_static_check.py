@@ -9,6 +9,7 @@ STEP = "\ndef step(weights, batch, grad_loss, groups): pass\n"
     ("code", "reason"),
     [
         ("import time\ntime.perf_counter = float", "line 2: time.perf_counter may not be assigned"),
+        ("from flatstep import load_step", "must run without flatstep"),
         ("import time as t\nsetattr(t, 'monotonic', float)", "t may not be patched"),
         ("import torch\ntorch.backends.cuda.matmul.allow_tf32 = True", "allow_tf32 may not be assigned"),
         ("from torch import Tensor\nTensor.add_ = None", "Tensor.add_ may not be assigned"),
