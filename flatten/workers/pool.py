@@ -48,12 +48,15 @@ class Pool(Closing):
         self.torchrun = Torchrun()
         self.scratch = self.torchrun.scratch
         self._cluster = Cluster(self.torchrun.address)
-        self.close = weakref.finalize(self, _shut_down, self.torchrun, self._zygotes, self._cluster)
+        self._shut_down = weakref.finalize(self, _shut_down, self.torchrun, self._zygotes, self._cluster)
         try:
             self._cluster.gather(machines, target, say)
         except BaseException:
             self.close()
             raise
+
+    def close(self) -> None:
+        self._shut_down()
 
     @property
     def is_warm(self) -> bool:
