@@ -1,6 +1,7 @@
 """Say early that a workload cannot fit."""
 
 import contextlib
+import re
 from pathlib import Path
 
 import psutil
@@ -14,6 +15,16 @@ COPIES = 3
 
 class NoRoom(FlatstepError):
     """The workload needs more memory than is free."""
+
+
+# These libraries raise plain errors, so their words are all that there is to go by.
+_OUT_OF_MEMORY_TEXTS = (
+    r"MemoryError|can't allocate memory|std::bad_alloc|Cannot allocate memory",  # the host
+    r"out of memory|OUT_OF_MEMORY|cudaErrorMemoryAllocation",  # CUDA's runtime and driver; NCCL and Triton quote them
+    r"CU[A-Z]+_(STATUS_)?\w*ALLOC(ATION)?_FAILED",  # cuBLAS, cuDNN, cuFFT, cuSOLVER and the like
+    r"Failed to CUDA (host )?c?alloc",  # NCCL
+)
+_OUT_OF_MEMORY = re.compile("|".join(_OUT_OF_MEMORY_TEXTS))
 
 
 def size_text(count: float) -> str:
@@ -40,3 +51,7 @@ def require_room(target: Target, rank_bytes: int, free_bytes: int, what: str = "
             f"{'' if on_cpu else ' a GPU'}, and {size_text(free_bytes)} is free. "
             "`python -m flatten --dry-run` traces it without allocating, and estimates its peak memory."
         )
+
+
+def says_out_of_memory(words_of_a_library: str) -> bool:
+    return bool(_OUT_OF_MEMORY.search(words_of_a_library))

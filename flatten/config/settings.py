@@ -9,6 +9,7 @@ import tomlkit
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 from tomlkit.exceptions import TOMLKitError
 
+from flatten.config.conflicts import require_no_conflict
 from flatten.config.model_names import spell_model
 from flatten.errors import FlatstepError, did_you_mean
 
@@ -137,7 +138,7 @@ def _keys(document: tomlkit.TOMLDocument, path: Path) -> dict[str, str]:
 
 def parse_toml(path: Path) -> tomlkit.TOMLDocument:
     try:
-        data = path.read_bytes()
+        require_no_conflict(path, data := path.read_bytes())
         is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes
         return tomlkit.parse(data.decode("utf-16" if is_wide else "utf-8-sig"))
     except UnicodeDecodeError:

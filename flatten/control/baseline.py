@@ -9,6 +9,7 @@ from flatten.control.proof import proven_files
 from flatten.control.session import Session
 from flatten.errors import FlatstepError
 from flatten.kit import kit_files
+from flatten.store.damage import require_whole_rank_file
 from flatten.store.manifest import Manifest
 from flatten.store.rank_files import RankFiles, constants_name, manifest_name, rank_file_name, support_names
 
@@ -16,6 +17,8 @@ from flatten.store.rank_files import RankFiles, constants_name, manifest_name, r
 def ensure_baseline(session: Session) -> None:
     """Flatten, unless the optimized files are there and were traced with these settings."""
     stored = session.stored
+    for path in (*stored.flattened.glob(f"{stored.name}_rank*.py"), *stored.optimized.glob(f"{stored.name}_rank*.py")):
+        require_whole_rank_file(path)
     if not _has_files(session, stored.optimized) or _changed_settings(session):
         flatten(session)
     elif not session.repository.has_commits:  # the files were copied here, and a worktree needs a commit

@@ -1,57 +1,33 @@
 """Trace a workload, and prove the written files against the untouched eager model."""
 
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from flatten.config.room import require_room
 from flatten.control.launcher import new_seed
 from flatten.control.session import Session
+from flatten.control.tracings import TRACER, Traced, Tracings
 from flatten.errors import FlatstepError, some_of
-from flatten.folding.estimate import estimate
 from flatten.folding.file import print_rank_files
 from flatten.ir.results import Digests, differing
 from flatten.ir.trace import Basis, Trace
 from flatten.kit import kit_files
-from flatten.store.manifest import Manifest
+from flatten.store.manifest import Assumed, Manifest
 from flatten.store.rank_files import RankFiles, constants_name, manifest_name
-from flatten.workers.team import TeamFailure
+from flatten.workers.team import Team, TeamFailure
 
-_CHECKS = 4
+_LOSS_SCALES = (1.0, 0.3, 1.7, 1.0)  # one for each check
 _SAMPLER = "flatten.jobs.sampler:Sampler"
-_TRACER = "flatten.jobs.tracer:Tracer"
 
 
 def proven_files(session: Session) -> tuple[RankFiles, Manifest]:
     """Each way of tracing is tried until one equals eager."""
-    stored, proof = session.stored, _Proof(session)
-    session.say(f"Flattening {stored.settings.model} as {stored}")
-    bases: list[Basis] = []
-    reasons: dict[Basis, FlatstepError] = {}
-    while not bases or len(reasons) < len(bases):
-        # One team at a time: eager and the trace may not fit the device together.
-        with session.start(_TRACER) as tracer:
-            bases = bases or tracer.call("bases")[0]
-            basis = bases[len(reasons)]
-            proof.constants.unlink(missing_ok=True)
-            free_bytes = min(tracer.call("free_bytes")) * (
-                stored.machines.nnodes if stored.target.device_type == "cpu" else 1
-            )
-            try:
-                traced = tracer.call("trace", basis=basis, constants_file=str(proof.constants))
-            except TeamFailure as failure:
-                reasons[basis] = failure
-                continue
-            traces = [Trace.model_validate(each) for each in traced]
-            if basis != "real":
-                needs = estimate(traces[0])
-                require_room(
-                    stored.target, needs.peak_bytes + needs.weight_bytes, free_bytes, "the step and its checks"
-                )
-            facts = tracer.call("facts")[0]
-            facts["measured_peak_tflops"] = session.measured_peak_tflops(tracer, facts["compute_dtype"])
+    session.say(f"Flattening {session.stored.settings.model} as {session.stored}")
+    proof, reasons = _Proof(session), dict[Basis, FlatstepError]()
+    for basis, traced in Tracings(session, reasons).best_first():
         try:
-            return proof.of(traces, facts, basis)
+            return proof.of(traced, basis)
         except _Unproven as reason:
             reasons[basis] = reason
     # Report why real tensors failed, which is the easiest to understand, unless they only did not fit.
@@ -66,17 +42,19 @@ class _Unproven(FlatstepError):
 class _Proof:
     def __init__(self, session: Session) -> None:
         self._session, self._stored = session, session.stored
-        self.constants = session.pool.scratch / constants_name(session.stored.name)
         # Every second check starts from the buffers that the one before has left, as a training step does.
-        self._draws = [{"seed": new_seed(), "keep_buffers": bool(number % 2)} for number in range(_CHECKS)]
+        self._draws = [
+            {"seed": new_seed(), "keep_buffers": bool(number % 2), "loss_scale": scale}
+            for number, scale in enumerate(_LOSS_SCALES)
+        ]
 
-    def of(self, traces: list[Trace], facts: dict[str, Any], basis: Basis) -> tuple[RankFiles, Manifest]:
-        stored, name = self._stored, self._stored.name
+    def of(self, traced: Traced, basis: Basis) -> tuple[RankFiles, Manifest]:
+        stored, name, traces = self._stored, self._stored.name, traced.traces
         layouts, expected = self._eager
-        manifest = Manifest(target=str(stored.target), settings=stored.settings, **layouts, **facts)
+        manifest = Manifest(target=str(stored.target), settings=stored.settings, **layouts, **traced.facts)
         support = {manifest_name(name): manifest.text().encode(), **kit_files(name, stored.target.device_type)}
-        if self.constants.exists():
-            support[self.constants.name] = self.constants.read_bytes()
+        if traced.constants:
+            support[constants_name(name)] = traced.constants
         try:
             files = RankFiles(name, print_rank_files(traces, name, str(stored.target)), support)
             with self._session.staged(files) as folder, self._session.start_rank(_SAMPLER) as flat:
@@ -89,9 +67,17 @@ class _Proof:
         for ours, theirs in zip(expected, found, strict=True):
             if wrong := differing(ours, theirs):
                 raise self._explain(list(wrong), basis)
+        if isinstance(self._assumptions, TeamFailure):  # only now, since a failed proof can name a line
+            raise self._assumptions
+        manifest.assumed = self._assumptions
+        files = replace(files, support=support | {manifest_name(name): manifest.text().encode()})
+        if changing := manifest.assumed.changing:
+            self._session.say(f"The eager step changes {some_of(changing)}. The flat step leaves that as it is")
+        for line in traced.unguarded:
+            self._session.say(f"{line} branches on the weights in eager, and the flat step cannot check that branch")
         ops = sum(node.kind in ("op", "view") for node in traces[0].nodes)
         size = f"{ops} ops in {len(files.sources[0]) / 1000:.0f} kB"
-        self._session.say(f"Flattened to {size}, byte-equal to eager on {_CHECKS} new sets of weights and inputs")
+        self._session.say(f"Flattened to {size}, byte-equal to eager on {len(found)} new sets of weights and inputs")
         return files, manifest
 
     @cached_property
@@ -107,6 +93,7 @@ class _Proof:
                 )
             if reason := next(filter(None, eager.call("unfit_as_reference")), None):
                 raise FlatstepError(f"{self._stored} cannot serve as a reference: on its own inputs {reason}.")
+            self._assumptions = _on_every_rank(eager)
         return layouts, expected
 
     def _explain(self, wrong: list[str], basis: Basis) -> FlatstepError:
@@ -124,7 +111,7 @@ class _Proof:
 
     def _unsteady_line(self, basis: Basis) -> str:
         """Trace two calls, and name the first op in which they differ."""
-        with suppress(TeamFailure), self._session.start(_TRACER) as tracer:
+        with suppress(TeamFailure), self._session.start(TRACER) as tracer:
             first, second = (Trace.model_validate(tracer.call("trace", basis=basis, seed=seed)[0]) for seed in (0, 1))
             for ours, theirs in zip(first.nodes, second.nodes, strict=False):
                 is_constant = ours.kind == theirs.kind == "constant"
@@ -133,3 +120,15 @@ class _Proof:
                 ):
                     return f" {ours.line} uses a value from outside torch that changes from call to call."
         return ""
+
+
+def _on_every_rank(eager: Team) -> Assumed | TeamFailure:
+    """A value that differs between ranks is left out, so `load_step` takes it as it finds it."""
+    try:
+        first, *others = map(Assumed.model_validate, eager.call("assumptions"))
+    except TeamFailure as failure:
+        return failure
+    first.values = {
+        path: text for path, text in first.values.items() if all(o.values.get(path) == text for o in others)
+    }
+    return first

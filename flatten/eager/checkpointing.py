@@ -21,13 +21,17 @@ _GROUPS = {
 }
 
 
+class Checkpointed(partial[Any]):
+    """A block's forward under the `ac` setting. Its first argument is the forward that it wraps."""
+
+
 def checkpointed(forward: Callable[..., Any], settings: Settings) -> Callable[..., Any]:
     options: dict[str, Any] = {"use_reentrant": False}
     if settings.ac == "selective":
         words = _GROUPS if settings.ac_save is None else settings.ac_save
         saved = [op for word in words for name in _GROUPS.get(word, [word]) for op in _overloads(name)]
         options["context_fn"] = partial(create_selective_checkpoint_contexts, saved)
-    return partial(checkpoint, forward, **options)
+    return Checkpointed(checkpoint, forward, **options)
 
 
 def _overloads(name: str) -> list[Any]:

@@ -14,9 +14,12 @@ def outputs(loss: Tensor, grads: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def inputs(params: Mapping[str, Tensor], model: nn.Module, batch: Any) -> dict[str, Tensor]:
-    found = {f"parameter {name}": sharding.local(param).data for name, param in params.items()}
-    return found | buffers(model) | {f"batch {name}": tensor for name, tensor in batches.tensors(batch).items()}
+    parts = {name: sharding.local(param).data for name, param in params.items()}
+    return named(parts, dict(model.named_buffers()), batches.tensors(batch))
 
 
-def buffers(model: nn.Module) -> dict[str, Tensor]:
-    return {f"buffer {name}": buffer for name, buffer in model.named_buffers()}
+def named(
+    params: Mapping[str, Tensor], buffers: Mapping[str, Tensor], batch: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    kinds = {"parameter": params, "buffer": buffers, "batch": batch}
+    return {f"{kind} {name}": tensor for kind, tensors in kinds.items() for name, tensor in tensors.items()}

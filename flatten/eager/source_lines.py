@@ -30,3 +30,9 @@ def current_line() -> str:
     while frame and not is_model_code(frame):
         frame = frame.f_back
     return line_of(frame) if frame else "the backward pass"
+
+
+def place_of(function: object) -> str:
+    """Where it is defined, in brackets and with a leading space, or nothing if that is unknown."""
+    code = getattr(function, "__code__", None)
+    return f" ({Path(code.co_filename).name}, line {code.co_firstlineno})" if code else ""

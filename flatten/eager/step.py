@@ -30,33 +30,35 @@ def eager_step(
     return loss.detach()
 
 
-def eager_results(model: nn.Module, manifest: Manifest, loss_of: Loss, batch: Any, scale: float | Tensor) -> Results:
-    """The step that a loaded one stands for: the loss and this rank's gradients. `.grad` is left as it was."""
-    params = {name: param for name, param in model.named_parameters() if param.requires_grad}
-    grads: list[Tensor | None] = []
+def as_flattened(model: nn.Module, manifest: Manifest, loss_of: Loss, batch: Any, scale: float | Tensor) -> Tensor:
+    """The eager step that a loaded one stands for."""
+    device_type = next(model.parameters()).device.type
+
+    def backward(loss: Tensor) -> None:
+        with torch.autocast(device_type, enabled=False):  # a script's autocast is meant for the forward pass
+            loss.backward()
+
     with torch.enable_grad(), ExitStack() as stack:
         # Recomputation updates running statistics once more, so the reference must recompute too.
         for name in manifest.blocks if manifest.settings.ac != "none" else []:
             stack.enter_context(_checkpointing(model.get_submodule(name), manifest.settings))
-        loss = eager_step(model, loss_of, batch, scale, lambda loss: grads.extend(_gradients(loss, [*params.values()])))
-    if all(grad is None for grad in grads):
-        raise FlatstepError("The workload's loss does not use the model that is passed to it.")
-    found = zip(params.items(), grads, strict=True)
-    return loss, {name: sharding.local_grad(param, grad) for (name, param), grad in found if grad is not None}
+        return eager_step(model, loss_of, batch, scale, backward)
 
 
-def _gradients(loss: Tensor, params: list[nn.Parameter]) -> list[Tensor | None]:
-    if not any(map(sharding.is_sharded, params)):  # this way no hook on a parameter steps an optimizer
-        return list(torch.autograd.grad(loss, params, allow_unused=True))
-    held = [param.grad for param in params]  # fully_shard gives gradients only through `.grad`
+def eager_results(model: nn.Module, step: Callable[[], Tensor]) -> Results:
+    """The loss of an eager `step`, and this rank's gradients from it alone. `.grad` is left as it was."""
+    held = {name: (param, param.grad) for name, param in model.named_parameters()}
     try:
-        for param in params:
+        for param, _ in held.values():
             param.grad = None
-        loss.backward()
-        return [param.grad for param in params]
+        loss = step()
+        grads = {name: sharding.local_grad(x, x.grad) for name, (x, _) in held.items() if x.grad is not None}
     finally:
-        for param, grad in zip(params, held, strict=True):
+        for param, grad in held.values():
             param.grad = grad
+    if not grads:
+        raise FlatstepError("The workload's loss does not use the model that is passed to it.")
+    return loss, grads
 
 
 @contextmanager

@@ -63,7 +63,7 @@ def set_parameter(model: nn.Module, name: str, param: nn.Parameter) -> None:
 
 def hf_loss(model: Any, batch: dict[str, torch.Tensor]) -> Any:
     """The loss of `hf:` workloads."""
-    has_cache = hasattr(model.config.get_text_config(), "use_cache")
+    has_cache = "use_cache" in dir(model.config.get_text_config())  # a read would make its value one to be guarded
     return model(**batch, **({"use_cache": False} if has_cache else {})).loss
 
 

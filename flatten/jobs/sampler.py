@@ -6,6 +6,7 @@ from flatten.eager import sharding
 from flatten.ir.layout import Layout
 from flatten.ir.results import is_gradient
 from flatten.jobs.python_random import line_that_draws, python_random_state
+from flatten.jobs.python_state import find_assumptions
 from flatten.jobs.rank import Rank
 from flatten.jobs.setup import Setup
 
@@ -25,12 +26,16 @@ class Sampler:
             "splits": {name: split for name, x in model.named_parameters() if (split := sharding.describe_split(x))},
         }
 
-    def sample(self, seed: int, keep_buffers: bool = False) -> dict[str, str]:
+    def sample(self, seed: int, keep_buffers: bool = False, loss_scale: float = 1.0) -> dict[str, str]:
         self.rank.prepare(seed, keep_buffers=keep_buffers)
+        self.rank.loss_scale = loss_scale
         before = python_random_state()
         self.rank.run()
         self._has_drawn = python_random_state() != before
         return self.rank.digests()
+
+    def assumptions(self) -> dict[str, Any]:
+        return find_assumptions(self.setup.workload, self.sample).model_dump()
 
     def has_drawn_in_python(self) -> bool:
         return self._has_drawn

@@ -14,9 +14,9 @@ from torch.nn.utils.stateless import _reparametrize_module
 from torch.utils.checkpoint import CheckpointFunction, _CheckpointFrame
 
 from flatten.config.room import COPIES, free_host_bytes, require_room
-from flatten.eager import batches, parallel, sharding, torch_versions
+from flatten.eager import batches, parallel, results, sharding, torch_versions
 from flatten.eager.materialize import materialize
-from flatten.eager.source_lines import current_line
+from flatten.eager.source_lines import current_line, place_of
 from flatten.errors import FlatstepError
 from flatten.ir.layout import Layout
 from flatten.ir.trace import Basis, Packing, Trace
@@ -37,9 +37,8 @@ class Tracer:
         self.setup = Setup(**job)
         self._workload, self._mesh = self.setup.workload, self.setup.mesh
 
-    def bases(self) -> list[Basis]:
-        """Those to try, in order. Real weights come last for a model that has not allocated any."""
-        return ["weightless", "symbolic", "real"] if self._is_on_meta() else ["real", "symbolic"]
+    def first_basis(self) -> Basis:
+        return "weightless" if self._is_on_meta() else "real"
 
     def trace(self, basis: Basis, constants_file: str | None = None, seed: int = 0) -> dict[str, Any]:
         model = self._workload.model
@@ -52,6 +51,7 @@ class Tracer:
         self._batch = draw_batch(self._workload, self._mesh, seed)
         if not batches.tensors(self._batch):
             raise FlatstepError("The batch has no tensors. Give them alone, or in tuples, lists and dicts.")
+        self._require_traceable()
         stand_ins = StandIns(basis, self._mesh.device)
         params = {
             name: stand_ins.of(sharding.local(param), is_parameter=True, dtype=self._gather_dtype())
@@ -63,7 +63,8 @@ class Tracer:
             self._workload.named_blocks(),
             parallel.expert_modules(self._workload, self._mesh),
         )
-        self._recorder = Recorder(blocks, [*blocks.values(), *experts.values()] if self._mesh.dense else [])
+        units = [*blocks.values(), *experts.values()] if self._mesh.dense else []
+        self._recorder = Recorder(blocks, units, results.named(params, buffers, batch))
         module = make_fx(
             lambda *tensors: self._step(*tensors),
             tracing_mode="fake" if basis == "symbolic" else "real",
@@ -96,10 +97,23 @@ class Tracer:
             "frozen": [name for name, param in model.named_parameters() if not param.requires_grad],
             "eval_modules": [name for name, module in model.named_modules() if not module.training],
             "blocks": list(self._workload.named_blocks()),
+            "written": sorted(self._recorder.written),
         }
 
     def free_bytes(self) -> int:
         return torch.cuda.mem_get_info()[0] if self._mesh.device.type == "cuda" else free_host_bytes()
+
+    def _require_traceable(self) -> None:
+        model = self._workload.model
+        given = results.named(dict(model.named_parameters()), dict(model.named_buffers()), batches.tensors(self._batch))
+        for name, tensor in given.items():
+            if tensor.layout != torch.strided:
+                raise FlatstepError(f"The {name} is a sparse tensor, and only dense ones can be flattened.")
+            for hook in (tensor._post_accumulate_grad_hooks or {}).values():
+                raise FlatstepError(
+                    f"The {name} has a hook{place_of(hook)} that runs after its gradient is accumulated, "
+                    "which is outside the step. Do its work after the step."
+                )
 
     def _is_on_meta(self) -> bool:
         return any(param.is_meta for param in self._workload.model.parameters())
@@ -134,6 +148,7 @@ class Tracer:
             name: sharding.like(param, params[name]).requires_grad_(param.requires_grad)
             for name, param in model.named_parameters()
         }
+        hooks = {name: list((param._backward_hooks or {}).values()) for name, param in model.named_parameters()}
         trainable = {name: leaf for name, leaf in leaves.items() if leaf.requires_grad}
         for leaf in trainable.values() if self._gather_dtype() else ():
             parallel.keep_gradient_unrounded(leaf)
@@ -152,6 +167,8 @@ class Tracer:
             stack.enter_context(rebinding.marking_assignments(model, recorder))
             stack.enter_context(recorder.recording())
             for name, leaf in trainable.items():
+                for hook in hooks[name]:
+                    stack.enter_context(leaf.register_hook(hook))
                 stack.enter_context(leaf.register_hook(partial(self._finish_gradient, name, leaf)))
             loss = self._workload.loss(model, traced_batch)
             if not isinstance(loss, Tensor) or sharding.is_sharded(loss) or loss.numel() != 1 or not loss.requires_grad:

@@ -14,7 +14,7 @@ from flatten.errors import FlatstepError, did_you_mean
 
 def file_workload(path: Path, function_name: str, sizes: dict[str, int]) -> Workload:
     """Call the function, passing the `sizes` that were set (seq_len, batch_size) as keywords."""
-    module = _import_once(path.resolve())
+    module = _import_once(path.resolve(), function_name)
     function = getattr(module, function_name, None)
     if not callable(function):
         hint = did_you_mean(function_name, (name for name, item in vars(module).items() if callable(item)))
@@ -36,8 +36,17 @@ def file_workload(path: Path, function_name: str, sizes: dict[str, int]) -> Work
     return workload
 
 
-def _import_once(path: Path) -> ModuleType:
-    """A second import would make new classes, and a model of the first could no longer be pickled."""
+def _import_once(path: Path, function_name: str) -> ModuleType:
+    """A second import would make new classes and new globals, which the script's own model does not use."""
+    for module in list(sys.modules.values()):
+        file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+        if (
+            isinstance(file, str)
+            and file.endswith(path.name)
+            and Path(file).resolve() == path
+            and function_name in vars(module)
+        ):
+            return module
     name = f"flatstep_workload_{path.stem}"
     if getattr(sys.modules.get(name), "__file__", None) != str(path):
         sys.path.append(str(path.parent))  # for the file's own imports

@@ -25,8 +25,20 @@ def import_rank_file(path: Path, code: bytes) -> ModuleType:
     return module
 
 
-class OtherBatch(FlatstepError):
+class Unlike(FlatstepError):
+    """The model or the call is not as it was traced. Eager could still make this step."""
+
+
+class OtherBatch(Unlike):
     """The batch has the traced tensors' names, and is otherwise not as it was traced."""
+
+
+def add_gradient(param: Tensor, grad: Tensor) -> None:
+    """`grad` is this rank's part."""
+    if param.grad is None:
+        param.grad = sharding.like(param, grad)
+    else:
+        sharding.local(param.grad).add_(grad)
 
 
 class _Slot:
@@ -44,17 +56,21 @@ class _Slot:
 
     def read(self) -> Tensor:
         """This rank's part, outside autograd. The alias is made anew only when the memory has moved."""
-        tensor = self.table[self.key]
+        if (tensor := self.table.get(self.key)) is None:
+            raise FlatstepError(
+                f"The model no longer has {self.name}, as happens after pruning or a parametrization, so it is "
+                "not the model that was flattened. Flatten the changed model."
+            )
         part = sharding.local(tensor) if self.is_sharded else tensor
         if part.data_ptr() != self._address or part.stride() != self._layout.strides:
             if str(Layout.of(part)) != str(self._layout) or part.device != self._device:
-                raise FlatstepError(
+                raise Unlike(
                     f"{self.name} was {self._layout} on {self._device} when the step was loaded, "
                     f"and is {Layout.of(part)} on {part.device} now."
                 )
             self._address, self._alias = part.data_ptr(), part.data.as_strided(*self._layout[1:])
         if tensor.requires_grad is not self._requires_grad:
-            raise FlatstepError(f"requires_grad of {self.name} has changed since the step was loaded.")
+            raise Unlike(f"requires_grad of {self.name} has changed since the step was loaded.")
         alias: Tensor = self._alias
         return alias
 
@@ -65,7 +81,7 @@ class FlatStep:
     def __init__(
         self, step: Callable[..., Any], manifest: Manifest, model: nn.Module, groups: Mapping[str, Any]
     ) -> None:
-        self._step, self.manifest, self.model, self._groups = step, manifest, model, dict(groups)
+        self._step, self.manifest, self.model, self.groups = step, manifest, model, dict(groups)
         self._loss_dtype = getattr(torch, manifest.loss_dtype)
         layouts = {name: (getattr(torch, dtype), *rest, False) for name, (dtype, *rest) in manifest.batch.items()}
         self._plain_batch = None if manifest.batch_constants else layouts
@@ -107,47 +123,42 @@ class FlatStep:
 
     def __call__(self, batch: Any, loss_scale: float | Tensor = 1.0) -> Tensor:
         """Stands for `(loss * loss_scale).backward()`, and returns the unscaled loss."""
-        loss, grads = self.compute(batch, loss_scale)
-        for name, grad in grads.items():
-            slot = self._slots[name]
-            param = slot.table[slot.key]
-            if param.grad is None:
-                param.grad = sharding.like(param, grad) if slot.is_sharded else grad
-            else:
-                sharding.local(param.grad).add_(grad)
+        loss, grads = self.run(self.weights(), self.conform(batch), loss_scale)
+        self.accumulate(grads)
         return loss
 
-    def compute(self, batch: Any, loss_scale: float | Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """The loss and this rank's gradients. Buffers and the random state advance; `.grad` is left alone."""
-        self._require_usable()
-        return self._run(self._conform(batch), loss_scale)
+    def accumulate(self, grads: dict[str, Tensor]) -> None:
+        for name, grad in grads.items():
+            slot = self._slots[name]
+            add_gradient(slot.table[slot.key], grad)
 
-    def _run(self, batch: dict[str, Tensor], loss_scale: float | Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        weights = {name: slot.read() for name, slot in self._slots.items()}
+    def run(
+        self, weights: dict[str, Tensor], batch: dict[str, Tensor], loss_scale: float | Tensor
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """The loss and this rank's gradients. Buffers and the random state advance; `.grad` is left alone."""
         grad_loss = torch.ones((), dtype=self._loss_dtype, device=self.device)
         if isinstance(loss_scale, Tensor) or loss_scale != 1:
             grad_loss = (grad_loss * loss_scale).to(self._loss_dtype)
-        match self._step(weights, batch, grad_loss, self._groups):
+        match self._step(weights, batch, grad_loss, self.groups):
             case Tensor() as loss, dict() as grads:
                 return loss, grads
         raise TypeError("step must return the loss, a tensor, and the gradients, a dict of tensors by name")
 
-    def _require_usable(self) -> None:
-        if torch.is_autocast_enabled(self.device.type):
-            raise FlatstepError("Call the step outside autocast: its casts were fixed when it was flattened.")
+    def weights(self) -> dict[str, Tensor]:
+        """This rank's parameters and buffers by name, if the model is still made as it was."""
         for name, module, training, children in self._modules:
             if module.training != training:
                 mode, path = "train" if training else "eval", f"model.{name}".rstrip(".")
-                raise FlatstepError(f"The step was flattened with {path} in {mode} mode. Call {path}.{mode}() first.")
+                raise Unlike(f"The step was flattened with {path} in {mode} mode. Call {path}.{mode}() first.")
             if module._modules != children:
-                raise FlatstepError(
-                    f"A submodule of {name or 'the model'} has been replaced since the step was loaded."
-                )
+                raise Unlike(f"A submodule of {name or 'the model'} has been replaced since the step was loaded.")
+        weights = {name: slot.read() for name, slot in self._slots.items()}
         for alias, first in self._ties:
-            if alias.table[alias.key] is not first.table[first.key]:
-                raise FlatstepError(f"{alias.name} is no longer tied to {first.name}.")
+            if alias.table.get(alias.key) is not first.table[first.key]:
+                raise Unlike(f"{alias.name} is no longer tied to {first.name}.")
+        return weights
 
-    def _conform(self, batch: Any) -> dict[str, Tensor]:
+    def conform(self, batch: Any) -> dict[str, Tensor]:
         """The batch's tensors by name, laid out as they were traced."""
         leaves = batches.leaves(batch)
         if self._plain_batch == {
@@ -159,12 +170,12 @@ class FlatStep:
         if given.keys() != traced.keys() or batches.constants(batch) != self.manifest.batch_constants:
             wanted = {name: str(layout) for name, layout in traced.items()} | self.manifest.batch_constants
             found = {name: str(Layout.of(tensor)) for name, tensor in given.items()} | batches.constants(batch)
-            kind = OtherBatch if given.keys() == traced.keys() else FlatstepError
+            kind = OtherBatch if given.keys() == traced.keys() else Unlike
             raise kind(f"The step was flattened for a batch of {wanted}, not {found}.")
         for name, tensor in given.items():
             layout = traced[name]
             if tensor.requires_grad:
-                raise FlatstepError(f"batch[{name!r}] requires grad, and the step gives gradients to the model alone.")
+                raise Unlike(f"batch[{name!r}] requires grad, and the step gives gradients to the model alone.")
             if Layout.of(tensor) == layout:
                 continue
             # The order in memory can decide the bits of a sum, so only integers are rearranged.

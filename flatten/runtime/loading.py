@@ -1,12 +1,11 @@
 """Use a target's result from your own program."""
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy
 import torch
@@ -15,30 +14,42 @@ from torch import nn
 
 from flatten.config.model_names import HF, locate_model
 from flatten.eager.materialize import materialize
+from flatten.eager.step import Loss
 from flatten.eager.workload import Workload, hf_loss, under_autocast
 from flatten.errors import FlatstepError
 from flatten.runtime.flat_step import import_rank_file
+from flatten.runtime.own_loss import loss_for
 from flatten.runtime.training_step import TrainingStep
+from flatten.store.damage import require_whole_rank_file
 from flatten.store.manifest import Manifest
 from flatten.store.rank_files import manifest_name, rank_file_name
 from flatten.store.stored import StoredWorkload
 
 
 def load_step(
-    target: str, model: nn.Module, *, root: str | Path = ".", name: str | None = None, check: bool = True
+    target: str,
+    model: nn.Module,
+    *,
+    root: str | Path = ".",
+    name: str | None = None,
+    check: bool = True,
+    check_every: int | None = None,
+    loss: Loss | None = None,
 ) -> TrainingStep:
     """The target's optimized step, bound to `model`.
 
     >>> step = load_step("cpu", model)
     >>> loss = step(batch)  # loss = loss_fn(model, batch); loss.backward()
 
-    With `check`, the first call also runs eagerly, and raises if a bit differs; under another torch or device, so do
-    calls 2, 4, 8 and so on. A batch of another shape runs eagerly. Both take the workload's loss function, for which
-    a workload of your own is built once more.
+    A call that the step was not traced for runs eagerly, with one warning. With `check`, calls 1, 2, 4, 8 and so on
+    are repeated eagerly, as is every `check_every`th, and raise if a bit differs. Eager takes `loss(model, batch)`.
+    By default that is the workload's, for which a workload of your own is built once more.
     On a target of several ranks, each calls this, with the model sharded as the target has it.
     """
     if not (isinstance(target, str) and isinstance(model, nn.Module)):
         raise TypeError("load_step takes a target, such as 'cpu', and then an nn.Module")
+    if check_every is not None and not (check and type(check_every) is int and check_every > 0):
+        raise FlatstepError(f"check_every takes a whole number above 0, and needs check=True. It is {check_every!r}.")
     stored = StoredWorkload.select(target, root=root, name=name)
     ranks, found = stored.target.world_size, dist.get_world_size() if dist.is_initialized() else 1
     if ranks not in (1, found):
@@ -50,8 +61,13 @@ def load_step(
     if not file.exists():
         raise FlatstepError(f"There is no {file}. Make it with: {stored.flatten_command()}")
     manifest = Manifest.read(stored.optimized / manifest_name(stored.name))
-    function = import_rank_file(file, file.read_bytes()).step
-    return TrainingStep(function, manifest, model, partial(_loss, replace(stored, settings=manifest.settings)), check)
+    require_whole_rank_file(file)
+    try:
+        module = import_rank_file(file, file.read_bytes())
+    except FileNotFoundError as error:
+        raise FlatstepError(f"{file} needs {error.filename}, which is missing. Restore it from git.") from None
+    make_loss = partial(_loss, replace(stored, settings=manifest.settings), model, loss)
+    return TrainingStep(module, manifest, model, make_loss, check, check_every)
 
 
 def load_workload(target: str, *, root: str | Path = ".", name: str | None = None) -> Workload:
@@ -63,11 +79,10 @@ def load_workload(target: str, *, root: str | Path = ".", name: str | None = Non
     return workload
 
 
-def _loss(stored: StoredWorkload) -> Callable[[Any, Any], torch.Tensor]:
-    settings = stored.settings
-    if settings.model.startswith(HF):  # known without building the model
-        return under_autocast(hf_loss) if settings.autocast else hf_loss
-    return _build(stored).loss
+def _loss(stored: StoredWorkload, model: nn.Module, given: Loss | None) -> Loss:
+    if given or stored.settings.model.startswith(HF):  # known without building the model
+        return under_autocast(given or hf_loss) if stored.settings.autocast else given or hf_loss
+    return loss_for(model, _build(stored))
 
 
 def _build(stored: StoredWorkload) -> Workload:

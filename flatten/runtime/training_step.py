@@ -1,67 +1,203 @@
-"""What `load_step` gives: the gate's step, checked against eager on first use, and eager itself on an odd batch."""
+"""What `load_step` gives: the flat step while its guards hold, and eager when they do not."""
 
 import warnings
 from collections.abc import Callable
-from functools import cache
+from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
+from flatten.config.room import says_out_of_memory
 from flatten.config.target import Target
-from flatten.eager import batches, results
+from flatten.eager import results, sharding
 from flatten.eager.conditions import current_conditions
 from flatten.eager.digest import Digester, rng_states
 from flatten.eager.mesh import Mesh
-from flatten.eager.step import Loss, Results, eager_results
+from flatten.eager.step import Loss, Results, as_flattened, eager_results
 from flatten.eager.torch_versions import fsdp_parameter_groups
 from flatten.errors import FlatstepError, some_of
 from flatten.ir.results import differing
-from flatten.runtime.flat_step import FlatStep, OtherBatch
+from flatten.runtime import wrappers
+from flatten.runtime.flat_step import FlatStep, OtherBatch, Unlike, add_gradient
+from flatten.runtime.guards import Guards
+from flatten.runtime.peers import Peers
+from flatten.runtime.rewind import Attempts, Snapshot, Unserved
+from flatten.runtime.schedule import Schedule
 from flatten.store.manifest import Manifest, changed_conditions
 
-_KERNELS = ("torch", "device", "cpu_capability")
+_Flat = Callable[[], Results]
+_NO_ROOM = "A check against eager does not fit in memory. Such checks are skipped."
 
 
-class TrainingStep(FlatStep):
+class TrainingStep:
     """Call it in place of forward and backward."""
 
     def __init__(
-        self, step: Callable[..., Any], manifest: Manifest, model: nn.Module, make_loss: Callable[[], Loss], check: bool
+        self,
+        file: ModuleType,
+        manifest: Manifest,
+        model: nn.Module,
+        make_loss: Callable[[], Loss],
+        check: bool,
+        check_every: int | None,
     ) -> None:
-        target = Target.parse(manifest.target)
+        self.model, self.manifest, self._make_loss = model, manifest, make_loss
         self._sharded = [module for module in model.modules() if hasattr(module, "_get_fsdp_state")]
         self._reshard()
-        super().__init__(step, manifest, model, {})
-        self.require_traced_model()
-        self._peers = None
+        wrappers.require_unwrapped(model, set(manifest.params))
+        self._flat = FlatStep(file.step, manifest, model, {})
+        self._flat.require_traced_model()
+        self.device, target = self._flat.device, Target.parse(manifest.target)
         if target.world_size > 1:
-            self._groups = Mesh(target).groups
-            self._peers = dist.new_group(backend="gloo")  # on the host, so that no GPU waits for an answer
-        self._loss, self._check, self._has_warned = cache(make_loss), check, False
-        self._checked_threads = self._calls = 0
-        now = current_conditions(self.device)
-        # Other kernels can give the same bits on new weights, and differ once training has made them larger.
-        self._keeps_checking = self._on_any_rank(any(now[key] != manifest.conditions[key] for key in _KERNELS))
+            self._flat.groups = Mesh(target).groups
+        self._peers = Peers(target.world_size)
+        self._attempts, self._written = Attempts(file, self._peers), manifest.written
+        self._loss: Loss | None = None
+        self._guards = Guards(model, manifest.assumed, lambda: self._loss)
+        self._schedule = Schedule(check, check_every, self.device)
+        self._has_passed = self._has_run_eagerly = False
+        self._notices: dict[str, str] = {}
+        self._warned: set[str] = set()
 
-    def compute(self, batch: Any, loss_scale: float | Tensor) -> Results:
+    def __call__(self, batch: Any, loss_scale: float | Tensor = 1.0) -> Tensor:
+        """Stands for `(loss * loss_scale).backward()`, and returns the unscaled loss."""
+        loss = self._step(batch, loss_scale)
+        while self._notices:
+            kind, text = self._notices.popitem()
+            if kind not in self._warned:
+                self._warned.add(kind)
+                warnings.warn(text, stacklevel=2)
+        return loss
+
+    def _step(self, batch: Any, loss_scale: float | Tensor) -> Tensor:
+        wrappers.require_no_ddp(self.model)
         self._reshard()
-        self._require_usable()
+        is_due = self._schedule.count_call()
+        if is_due and not self._loss:
+            self._loss = self._make_loss()
+        flat = self._prepare(batch, loss_scale, is_due)
+        is_unlike, is_due, lacks_room = self._peers.on_any(not flat, is_due, is_due and not self._schedule.has_room())
         try:
-            tensors, why = self._conform(batch), "Another rank has a batch of another shape."
-        except OtherBatch as other:
-            tensors, why = None, str(other)
-        if self._on_any_rank(tensors is None) or tensors is None:
-            if not self._has_warned:
-                warnings.warn(f"{why} Such batches run eagerly.", stacklevel=3)
-            self._has_warned = True
-            return eager_results(self.model, self.manifest, self._loss(), batch, loss_scale)
-        self._calls += 1
-        is_due = self._keeps_checking and self._calls.bit_count() == 1
-        if self._check and (is_due or self._checked_threads != torch.get_num_threads()):
-            return self._run_checked(tensors, batch, loss_scale)
-        return self._run(tensors, loss_scale)
+            if flat and is_unlike:
+                raise Unserved
+            if flat and is_due and not lacks_room:
+                return self._run_checked(flat, batch, loss_scale)
+            if flat:
+                return self._run(flat, batch, skips_check=is_due)
+        except Unserved as reason:
+            self._note_eager("values", str(reason) or "A guard has failed on another rank.")
+        step = self._eager(batch, loss_scale)
+        if not any(map(sharding.is_sharded, self.model.parameters())):
+            return step()
+        return self._accumulated(*eager_results(self.model, step))  # under tp, autograd splits `.grad` in its own way
+
+    def _prepare(self, batch: Any, loss_scale: float | Tensor, is_due: bool) -> _Flat | None:
+        """The flat step on this batch, or None if a guard has failed."""
+        try:
+            is_under_autocast = self._is_under_traced_autocast()
+            flat: _Flat = partial(self._flat.run, self._flat.weights(), self._flat.conform(batch), loss_scale)
+        except Unlike as reason:
+            is_of_batch = isinstance(reason, OtherBatch)
+            if not (is_of_batch or self._has_passed or self._has_run_eagerly):  # the script is set up wrongly
+                raise
+            self._note_eager("batch" if is_of_batch else str(reason), str(reason))
+            return None
+        change = self._guards.change()
+        # The first check shows whether a value matters. It may also be a cache that eager has yet to fill.
+        if change and (change.is_of_code or self._has_passed or self._has_run_eagerly or not is_due):
+            self._note_eager(change.path, change.text)
+            return None
+        return torch.autocast(self.device.type, enabled=False)(flat) if is_under_autocast else flat
+
+    def _is_under_traced_autocast(self) -> bool:
+        if not torch.is_autocast_enabled(kind := self.device.type):
+            return False
+        if self.manifest.settings.autocast and torch.get_autocast_dtype(kind) == torch.bfloat16:
+            return True
+        raise Unlike(
+            "The step is called under autocast, and its casts were fixed when it was flattened. Call it outside "
+            "autocast. To train under autocast, put that into the workload's loss, or set autocast = true."
+        )
+
+    def _run(self, flat: _Flat, batch: Any, skips_check: bool) -> Tensor:
+        # Where an older manifest does not say what the step writes to, a snapshot takes a copy of the whole model.
+        is_worth_it = self._written is not None or self._attempts.has_guards
+        start = Snapshot(self.model, batch, self._written, self.device) if is_worth_it else None
+        loss, grads = self._attempts.run(flat, start)
+        self._flat.accumulate(grads)
+        if skips_check:
+            self._schedule.settle()
+            self._notices["room"] = _NO_ROOM
+        self._pass()
+        return loss
+
+    def _run_checked(self, flat: _Flat, batch: Any, loss_scale: float | Tensor) -> Tensor:
+        """Make the step both ways. Whatever comes of it, the model is left as eager leaves it."""
+        buffers = [f"buffer {name}" for name in self.manifest.buffers]  # a changed model may write to more of them
+        names = None if self._written is None else [*self._written, *buffers]
+        start = Snapshot(self.model, batch, names, self.device)
+        found = self._digests(self._attempts.run(flat, start), start)
+        start.rewind()
+        if (eager := self._eager_if_it_fits(batch, loss_scale)) is None:
+            start.rewind()
+            return self._run(flat, batch, skips_check=True)
+        wrong = list(differing([self._digests(eager, start)], [found]))
+        loss = self._accumulated(*eager)
+        if self._peers.on_any(bool(wrong))[0]:
+            raise FlatstepError(self._explain(wrong))
+        self._schedule.settle()
+        if self._written is None:
+            self._written = [name for name, x in start.current().items() if not x.equal(start.saved[name])] + buffers
+        if not self._has_passed and (change := self._guards.change_after_eager()):
+            self._note_eager(change.path, change.text)
+        else:
+            self._pass()
+        return loss
+
+    def _eager_if_it_fits(self, batch: Any, loss_scale: float | Tensor) -> Results | None:
+        try:
+            with self._schedule.measuring():
+                return eager_results(self.model, self._eager(batch, loss_scale))
+        except Exception as error:
+            if self._peers.are_several or not says_out_of_memory(repr(error)):
+                raise
+        return None
+
+    def _explain(self, wrong: list[str]) -> str:
+        conditions = changed_conditions(self.manifest.conditions, current_conditions(self.device))
+        if change := self._guards.change_after_eager():
+            cause = f"{change.text} Flatten the model as you train it."
+        else:
+            cause = "The code of the model or the loss has changed, or the rank file is wrong for this call."
+            if conditions:
+                cause += f" These conditions also differ from those of its proof: {'; '.join(conditions)}."
+        where = f"in {some_of(wrong)}" if wrong else "on another rank"
+        return f"The loaded step differs from eager {where}. {cause} The gradients of this call are eager's."
+
+    def _pass(self) -> None:
+        if not self._has_passed:
+            self._guards.accept()
+        self._has_passed = True
+
+    def _note_eager(self, kind: str, reason: str) -> None:
+        """There is one warning for each kind."""
+        self._has_run_eagerly = True
+        self._notices[kind] = f"{reason} Such calls run eagerly."
+
+    def _eager(self, batch: Any, loss_scale: float | Tensor) -> Callable[[], Tensor]:
+        self._loss = self._loss or self._make_loss()
+        return partial(as_flattened, self.model, self.manifest, self._loss, batch, loss_scale)
+
+    def _accumulated(self, loss: Tensor, grads: dict[str, Tensor]) -> Tensor:
+        for name, grad in grads.items():
+            add_gradient(self.model.get_parameter(name), grad)
+        return loss
+
+    def _digests(self, found: Results, start: Snapshot) -> dict[str, str]:
+        digest, tensors = Digester(0, self.device), results.outputs(*found) | start.current() | rng_states(self.device)
+        return {name: digest(tensor) for name, tensor in tensors.items()}
 
     def _reshard(self) -> None:
         """A forward pass alone, as in evaluation, leaves `fully_shard`'s root gathered."""
@@ -69,46 +205,3 @@ class TrainingStep(FlatStep):
             module.reshard()  # type: ignore[operator]
             if not all(group.reduce_grads and group.all_reduce_grads for group in fsdp_parameter_groups(module)):
                 raise FlatstepError("The step reduces gradients in each call. Leave set_requires_gradient_sync on.")
-
-    def _on_any_rank(self, is_so: bool) -> bool:
-        """Ranks that took different paths would wait for each other for ever."""
-        if self._peers is None:
-            return is_so
-        dist.all_reduce(count := torch.tensor(int(is_so), device="cpu"), group=self._peers)
-        return bool(count)
-
-    def _run_checked(self, tensors: dict[str, Tensor], batch: Any, loss_scale: float | Tensor) -> Results:
-        """The files were proven under the manifest's conditions. This decides whether they hold under today's."""
-        loss_of = self._loss()
-        start, eager_batch = self._state(), batches.map_tensors(torch.clone, batch)  # a step may write to its batch
-        loss, grads = self._run(tensors, loss_scale)
-        found = self._digests(loss, grads)
-        self._restore(start)
-        expected = self._digests(*eager_results(self.model, self.manifest, loss_of, eager_batch, loss_scale))
-        wrong = list(differing([expected], [found]))
-        if self._on_any_rank(bool(wrong)):
-            self._restore(start)
-            changes = changed_conditions(self.manifest.conditions, current_conditions(self.device))
-            conditions = f"Since the files were proven, {'; '.join(changes)}. " if changes else ""
-            raise FlatstepError(
-                f"The loaded step differs from eager {f'in {some_of(wrong)}' if wrong else 'on another rank'}, so "
-                f"nothing was accumulated. {conditions}Has the model's code or configuration changed?"
-            )
-        self._checked_threads = torch.get_num_threads()
-        return loss, grads
-
-    def _digests(self, loss: Tensor, grads: dict[str, Tensor]) -> dict[str, str]:
-        found = results.outputs(loss, grads) | results.buffers(self.model) | rng_states(self.device)
-        digest = Digester(0, self.device)
-        return {name: digest(tensor) for name, tensor in found.items()}
-
-    def _state(self) -> tuple[list[Tensor], list[Tensor]]:
-        return [buffer.clone() for buffer in self.model.buffers()], list(rng_states(self.device).values())
-
-    def _restore(self, state: tuple[list[Tensor], list[Tensor]]) -> None:
-        buffers, (cpu_rng, *device_rng) = state
-        for buffer, saved in zip(self.model.buffers(), buffers, strict=True):
-            buffer.data.copy_(saved)
-        torch.set_rng_state(cpu_rng)
-        if device_rng:
-            torch.cuda.set_rng_state(device_rng[0], self.device)

@@ -6,11 +6,24 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from flatten.config.conflicts import require_no_conflict
 from flatten.config.settings import Settings
 from flatten.errors import FlatstepError
 from flatten.ir.layout import Layout
+from flatten.store.damage import require_format
 
 FORMAT = 1
+
+
+class Assumed(BaseModel):
+    """The state of Python under which a step was traced; see `flatten.runtime.assumptions`."""
+
+    reads: list[str]
+    """The names of the attributes that the step reads."""
+    changing: list[str]
+    """The paths of the values that the eager step itself changes. A rank file leaves them alone."""
+    values: dict[str, str]
+    hooks: dict[str, str]
 
 
 class Manifest(BaseModel):
@@ -40,28 +53,40 @@ class Manifest(BaseModel):
     eval_modules: list[str]
     """The modules that were not in train mode. The model itself is ""."""
     blocks: list[str]
+    written: list[str] | None = None
+    """The parameters, buffers and batch entries that the step writes to. Older manifests lack this and the next."""
+    assumed: Assumed | None = None
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":
+        advice = f"Restore it with: git checkout HEAD -- {path}"
         try:
-            values = json.loads(path.read_bytes())
-            if values["format"] != FORMAT:
-                raise FlatstepError(f"{path} has format {values['format']}; this flatstep reads {FORMAT}.")
+            data = path.read_bytes()
+            require_no_conflict(path, data)
+            values = json.loads(data)
+            if isinstance(values, dict):
+                require_format(path, values.get("format"), FORMAT)
             return cls.model_validate(values)
-        except (OSError, ValueError, KeyError, TypeError, ValidationError) as error:
-            raise FlatstepError(f"Cannot read {path}; restore it from git. ({error})") from None
+        except OSError as error:
+            raise FlatstepError(f"Cannot read {path}: {error.strerror}. {advice}") from None
+        except ValidationError as error:
+            first = error.errors()[0]
+            key = ".".join(map(str, first["loc"])) or "the manifest"
+            problem = f"it lacks the key {key}" if first["type"] == "missing" else f"{key}: {first['msg']}"
+            raise FlatstepError(f"Cannot read {path}: {problem}. {advice}") from None
+        except ValueError as error:
+            raise FlatstepError(f"Cannot read {path}: it is cut short, or no JSON ({error}). {advice}") from None
 
     def text(self) -> str:
         """JSON with a line for each entry, which reads well in a diff."""
+        return _lines_of(self.model_dump(exclude={key for key, value in self if value is None}), "") + "\n"
 
-        def field(value: Any) -> str:
-            if not (isinstance(value, dict) and value):
-                return json.dumps(value)
-            entries = ",\n".join(f"    {json.dumps(key)}: {json.dumps(item)}" for key, item in value.items())
-            return f"{{\n{entries}\n  }}"
 
-        fields = ",\n".join(f'  "{key}": {field(value)}' for key, value in self.model_dump().items())
-        return f"{{\n{fields}\n}}\n"
+def _lines_of(value: Any, indent: str) -> str:
+    if not (isinstance(value, dict) and value):
+        return json.dumps(value)
+    entries = (f"{indent}  {json.dumps(key)}: {_lines_of(item, indent + '  ')}" for key, item in value.items())
+    return "{\n" + ",\n".join(entries) + f"\n{indent}}}"
 
 
 def changed_conditions(recorded: dict[str, Any], current: dict[str, Any]) -> list[str]:

@@ -83,6 +83,8 @@ class Exporter:
                 f"{line} uses a parameter of {Layout.of(tensor)} that is not in the Workload's model, "
                 "and a trace would fix its value. Make it part of the model."
             )
+        if tensor.layout != torch.strided:
+            raise FlatstepError(f"{line} uses a sparse tensor, and only dense ones can be flattened.")
         device, tensor = tensor.device.type, tensor.detach().cpu()
         is_inline = 0 < tensor.numel() <= _INLINE_ELEMENTS and tensor.is_contiguous()
         if is_inline:
@@ -126,6 +128,7 @@ class Exporter:
         guard = f"{_literal(expected)}, {_literal(node.line)}".replace("{", "{{").replace("}", "}}")
         if what == "value":
             node.template, node.is_check = f"expect({node.template}, {guard})", True
+            node.is_branch = isinstance(expected, bool)
             return
         self._bind_outputs(node, source, hint=name.strip("_").replace("scaled_dot_product_", ""))
         if what == "shape":

@@ -31,6 +31,9 @@ def marking_assignments(model: nn.Module, recorder: Recorder) -> Iterator[None]:
                 f"{current_line()} sets the buffer {name} to {layout}, and it was {layouts.get(name)}. "
                 "A buffer must keep its dtype and shape through a step."
             )
+        if value.untyped_storage() is not module.get_buffer(key).untyped_storage():
+            recorder.require_own_memory(value)
+        recorder.written.add(f"buffer {name}")
         recorder.mark(value, assigns=name)
 
     with register_module_buffer_registration_hook(mark):

@@ -2,17 +2,15 @@
 
 import bisect
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
-from torch._subclasses.fake_tensor import is_fake
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -20,6 +18,7 @@ from flatten.eager.flop_counting import op_flops
 from flatten.eager.source_lines import current_line
 from flatten.errors import FlatstepError
 from flatten.tracing.scaffolding import is_on_meta
+from flatten.tracing.without_ops import WithoutOps
 
 _ACCUMULATE_GRAD = 2**64 - 1  # the sequence number of every AccumulateGrad node
 
@@ -31,9 +30,11 @@ class Recorder(TorchDispatchMode):
     the order it makes them, so the number of the running node says whose backward this is.
     """
 
-    def __init__(self, blocks: dict[str, nn.Module], units: Sequence[nn.Module]) -> None:
-        """`units` are the inner modules that `fully_shard` would wrap."""
+    def __init__(self, blocks: dict[str, nn.Module], units: Sequence[nn.Module], inputs: dict[str, Tensor]) -> None:
+        """`units` are the inner modules that `fully_shard` would wrap, and `inputs` the step's tensors by name."""
         super().__init__()
+        self.written: set[str] = set()
+        self._inputs = {tensor.untyped_storage(): name for name, tensor in inputs.items()}
         self.regions: list[str | None] = [None]
         self.backward = False
         self.flops_by_dtype: Counter[torch.dtype] = Counter()
@@ -53,7 +54,7 @@ class Recorder(TorchDispatchMode):
                 enter = partial(self._enter_block, f"{name}.")
                 stack.enter_context(block.register_forward_pre_hook(enter, prepend=True))
                 stack.enter_context(block.register_forward_hook(lambda *_: self._begin_region(None)))
-            with _GuardedReads(), self:
+            with WithoutOps(self.require_own_memory), self:
                 yield
 
     def mark(self, tensor: torch.Tensor, **tags: Any) -> torch.Tensor:
@@ -61,6 +62,19 @@ class Recorder(TorchDispatchMode):
         alias: torch.Tensor = torch.ops.aten.alias.default(tensor)
         next(iter(reversed(self._graph.nodes))).meta.update(tags)
         return alias
+
+    def require_own_memory(self, value: Tensor) -> None:
+        """A rank file stands in for an assignment with a copy, which would not follow later writes to its source."""
+        if (name := self._inputs.get(value.untyped_storage())) and not name.startswith("batch "):
+            raise FlatstepError(f"{current_line()} assigns the {name} itself, so that two tensors share it. Clone it.")
+
+    def _note_writes(self, func: Any, args: Any, kwargs: Any) -> None:
+        given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
+        for each in func._schema.arguments:
+            # The schemas of the batch norms hide that they update their statistics.
+            if (each.alias_info and each.alias_info.is_write) or each.name.startswith("running_"):
+                tensors = [x for x in pytree.tree_leaves(given.get(each.name)) if isinstance(x, Tensor)]
+                self.written.update(filter(None, (self._inputs.get(x.untyped_storage()) for x in tensors)))
 
     def _enter_block(self, prefix: str, *_: Any) -> None:
         self._begin_region(None if prefix in self._entered else prefix)  # a second call is left unfolded
@@ -82,6 +96,7 @@ class Recorder(TorchDispatchMode):
         if any(isinstance(arg, torch.Generator) for arg in (*args, *(kwargs or {}).values())):
             raise FlatstepError(f"{current_line()} uses a Generator of its own, which a rank file cannot hold.")
         result = func(*args, **(kwargs or {}))
+        self._note_writes(func, args, kwargs or {})
         running = torch._C._current_autograd_node() if self.backward else None
         if running is not None and running._sequence_nr() != _ACCUMULATE_GRAD:
             self._region = bisect.bisect_right(self._borders, running._sequence_nr())
@@ -104,17 +119,6 @@ class Recorder(TorchDispatchMode):
             shape = list(pytree.tree_leaves(result)[0].shape)
             if (by_mask or node.target is not torch.ops.aten.index.Tensor) and all(type(n) is int for n in shape):
                 node.meta["expect"] = ("shape", shape)
-
-
-class _GuardedReads(TorchFunctionMode):
-    """`tolist` and `numpy` read a tensor without any op. Add one, so that the read gets its guard."""
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__) and not is_fake(args[0]):
-            tensor = args[0].detach()
-            seen = torch.tensor(tensor.tolist(), dtype=tensor.dtype, device=tensor.device)
-            torch.equal(tensor, seen.view(tensor.shape))
-        return func(*args, **(kwargs or {}))
 
 
 class _Identity(torch.autograd.Function):

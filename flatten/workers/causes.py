@@ -3,6 +3,8 @@
 import re
 from typing import Literal
 
+from flatten.config.room import says_out_of_memory
+
 Cause = Literal["refusal", "no_room", "code", "branch", "memory", "device", "network", "peer", "silence"]
 """
 refusal: flatstep refused the workload. no_room: it did so because the workload cannot fit.
@@ -11,18 +13,10 @@ memory: an allocation failed. device, network: the GPU or the process group fail
 peer: another rank has gone, and this one is only a witness. silence: the process died, or gave no answer.
 """
 
-# These libraries raise plain errors, so their words are all that there is to go by.
-_OUT_OF_MEMORY_TEXTS = (
-    r"MemoryError|can't allocate memory|std::bad_alloc|Cannot allocate memory",  # the host
-    r"out of memory|OUT_OF_MEMORY|cudaErrorMemoryAllocation",  # CUDA's runtime and driver; NCCL and Triton quote them
-    r"CU[A-Z]+_(STATUS_)?\w*ALLOC(ATION)?_FAILED",  # cuBLAS, cuDNN, cuFFT, cuSOLVER and the like
-    r"Failed to CUDA (host )?c?alloc",  # NCCL
-)
-_OUT_OF_MEMORY = re.compile("|".join(_OUT_OF_MEMORY_TEXTS))
 _PEER_LOST = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited")
 
 
 def cause_in(words_of_a_library: str) -> Cause | None:
     if _PEER_LOST.search(words_of_a_library):
         return "peer"
-    return "memory" if _OUT_OF_MEMORY.search(words_of_a_library) else None
+    return "memory" if says_out_of_memory(words_of_a_library) else None

@@ -50,13 +50,16 @@ def test_a_lora_fine_tune_has_gradients_for_its_adapters_alone(flattened, target
     assert stores and all("lora_" in line for line in stores)
 
 
-def test_padding_may_differ_by_batch_and_the_other_branch_fails_loudly(flattened, tmp_path):
-    flattened("cpu", f"{hf_models.__file__}:padded")
-    workload = load_workload("cpu", root=tmp_path)
-    step, batch = load_step("cpu", workload.model, root=tmp_path), workload.batch(torch.Generator())
-    assert step(batch).isfinite()
-    with pytest.raises(RuntimeError, match=r"\.py, line \d+ reads a value that was False"):
-        step(batch | {"attention_mask": torch.ones_like(batch["attention_mask"])})
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "bert"])
+def test_a_model_that_the_script_has_loaded_itself_takes_the_flat_step(flattened, tmp_path, kind):
+    config = transformers.AutoConfig.for_model(kind, **CONFIGS[kind])
+    task = transformers.AutoModelForMaskedLM if kind == "bert" else transformers.AutoModelForCausalLM
+    task.from_config(config).save_pretrained(tmp_path / "stored")
+    flattened("cpu", f"hf:{tmp_path}/stored", seq_len=8, batch_size=2)
+    model, draw = task.from_pretrained(tmp_path / "stored").train(), load_workload("cpu", root=tmp_path).batch
+    model.config.use_cache = False  # as Trainer does
+    step = load_step("cpu", model, root=tmp_path)
+    assert all(step(draw(torch.default_generator)).isfinite() for _ in range(3))
 
 
 def test_a_loop_over_the_experts_that_were_hit_is_refused_with_its_line(flattened):

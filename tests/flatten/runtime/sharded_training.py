@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import parallelize_module
+from torch.nn.parallel import DistributedDataParallel
 
 from flatten import FlatstepError, load_step, load_workload
 
@@ -34,11 +35,13 @@ def train(target, loaded):
     step = load_step(target, work.model) if loaded else eager
     optimizer, generator = torch.optim.AdamW(work.model.parameters()), torch.Generator().manual_seed(rank)
     found, first = [], {name: value.clone() for name, value in work.model.state_dict().items()}
+    torch.manual_seed(0)
     for number in range(5):
         for micro in range(2):
             batch = work.batch(generator)
             if (number, micro) == (2, 1) and (rank or "tp" in target):
                 batch = {name: tensor[:2] for name, tensor in batch.items()}
+            work.model.blocks[0].dropout.p = 0.5 if (number, micro) == (3, 0) and (rank or "tp" in target) else 0.0
             found.append(step(batch, loss_scale=1 / 3))
         optimizer.step()
         optimizer.zero_grad()
@@ -56,7 +59,7 @@ for target in ("cpu_fsdp2", "cpu_tp2"):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert train(target, loaded=True) == train(target, loaded=False), target
-    assert sum("run eagerly" in str(each.message) for each in caught) == 1
+    assert sum("run eagerly" in str(each.message) for each in caught) == (2 if dist.get_rank() or "tp" in target else 1)
 
 for model in (load_workload("cpu_fsdp2").model, sharded("cpu_tp2").model):
     with pytest.raises(FlatstepError, match=r"not the model, or the mesh.*split in dim 0 over 2 ranks"):
@@ -68,9 +71,22 @@ work.model.set_requires_gradient_sync(False)
 with pytest.raises(FlatstepError, match="set_requires_gradient_sync"):
     step(batch)
 work.model.set_requires_gradient_sync(True)
-work.model.head.register_forward_hook(lambda _module, _inputs, output: output * (1 + dist.get_rank()))
+work.model.blocks[0].dropout.p = 0.5 * dist.get_rank()
 with pytest.raises(FlatstepError, match="differs from eager"):
     step(batch)
-assert all(param.grad is None for param in work.model.parameters())
+assert all(param.grad is not None for param in work.model.parameters())
+
+work = load_workload("cpu")
+step, batch = load_step("cpu", work.model), work.batch(torch.Generator().manual_seed(dist.get_rank()))
+for _ in range(2):  # a script may reduce the gradients itself
+    step(batch)
+    for param in work.model.parameters():
+        dist.all_reduce(param.grad)
+wrapper = DistributedDataParallel(work.model)
+with pytest.raises(FlatstepError, match="model is a DistributedDataParallel wrapper"):
+    load_step("cpu", wrapper)
+for each in (step, load_step("cpu", wrapper.module)):
+    with pytest.raises(FlatstepError, match="no gradient would be reduced"):
+        each(batch)
 sys.stdout.write("passed\n")
 dist.destroy_process_group()

@@ -1,4 +1,5 @@
 import copy
+import json
 import pickle
 import shutil
 
@@ -7,6 +8,8 @@ import torch
 
 from flatten import FlatstepError, load_step, load_workload
 from flatten.control.baseline import flatten
+from flatten.eager.step import as_flattened
+from flatten.runtime import training_step
 from tests.commands import workload
 
 
@@ -78,21 +81,16 @@ def test_a_model_from_the_meta_device_keeps_its_ties_and_its_real_weights(loaded
     assert model.blocks[1].up.weight is model.blocks[0].up.weight and model.head.bias.tolist() == [7, 7]
     step(batch)
     model.blocks[1].up.weight = torch.nn.Parameter(model.blocks[0].up.weight.clone())
-    with pytest.raises(FlatstepError, match="no longer tied"):
+    with pytest.warns(UserWarning, match="no longer tied"):
         step(batch)
 
 
-def test_changes_to_the_modules_after_the_first_call_are_refused(loaded):
-    work, step, batch = loaded()
+def test_a_batch_that_requires_grad_gets_one_from_eager(loaded):
+    _, step, batch = loaded()
     step(batch)
-    with pytest.raises(FlatstepError, match="requires grad"):
-        step(batch | {"x": batch["x"].clone().requires_grad_()})
-    work.model[1].eval()
-    with pytest.raises(FlatstepError, match=r"model\.1 in train mode"):
-        step(batch)
-    work.model.train()[3].head = torch.nn.Linear(12, 2)
-    with pytest.raises(FlatstepError, match="submodule of 3 has been replaced"):
-        step(batch)
+    with pytest.warns(UserWarning, match="requires grad"):
+        step(batch | {"x": (x := batch["x"].clone().requires_grad_())})
+    assert x.grad is not None
 
 
 def test_the_model_can_still_be_pickled(loaded):
@@ -105,26 +103,33 @@ def test_loading_leaves_the_random_state_alone(loaded):
     assert torch.equal(torch.get_rng_state(), before)
 
 
-def test_a_changed_model_fails_the_first_call_and_is_left_as_it_was(loaded):
+def test_a_model_that_was_set_up_otherwise_fails_the_first_call_and_is_left_as_eager_leaves_it(loaded):
     work, step, batch = loaded()
     work.model[1].eps = 0.5
-    before = as_bytes(work.model.buffers())
-    with pytest.raises(FlatstepError, match="differs from eager in loss"):
+    twin = copy.deepcopy(work.model)
+    torch.manual_seed(0)
+    with pytest.raises(FlatstepError, match=r"differs from eager in loss.*model.1.eps is 0.5, and was 1e-05") as caught:
         step(batch)
-    assert as_bytes(work.model.buffers()) == before
-    assert all(param.grad is None for param in work.model.parameters())
+    torch.manual_seed(0)
+    work.loss(twin, batch).backward()
+    found, expected = ([*each.buffers(), *(param.grad for param in each.parameters())] for each in (work.model, twin))
+    assert as_bytes(found) == as_bytes(expected) and "deterministic" not in str(caught.value)
 
 
-def test_the_check_can_be_turned_off(loaded):
-    work, step, batch = loaded(check=False)
-    work.model.forward = None
-    assert step(batch).isfinite()
+def test_wrappers_are_named(loaded, root):
+    model = loaded()[0].model
+    for wrapper, name in ((torch.compile(model), "torch.compile"), (torch.nn.DataParallel(model), "DataParallel")):
+        with pytest.raises(FlatstepError, match=f"model is a {name} wrapper"):
+            load_step("cpu", wrapper, root=root, name="stateful")
 
 
-def test_the_other_side_of_a_traced_branch_fails_loudly(loaded):
-    _, step, batch = loaded("steady_branch")
-    with pytest.raises(RuntimeError, match=r"workloads.py, line \d+ reads a value that was True"):
-        step(batch | {"x": batch["x"] + 1000})
+def test_autocast_that_starts_later_is_not_ignored(loaded):
+    work, step, batch = loaded("steady_branch")
+    step(batch)
+    with torch.autocast("cpu"):
+        with pytest.warns(UserWarning, match="under autocast"):
+            found = step(batch)
+        assert as_bytes([found]) == as_bytes([work.loss(work.model, batch)])
 
 
 def test_what_was_not_traced_is_refused(loaded, root):
@@ -162,27 +167,114 @@ def test_a_batch_of_another_shape_runs_eagerly_with_one_warning(loaded, check):
     assert as_bytes(found) == as_bytes(expected) and [each.filename for each in caught] == [__file__]
 
 
-def test_other_threads_are_checked_again_and_named(loaded):
-    work, step, batch = loaded()
-    threads = torch.get_num_threads()
-    step(batch)
-    work.model[1].eps = 0.5
-    try:
-        torch.set_num_threads(threads + 1)
-        with pytest.raises(FlatstepError, match=f"threads is {threads + 1}, was 1"):
+@pytest.fixture
+def checks(loaded, monkeypatch):
+    """Trains for some calls, and gives those in which the eager step ran too."""
+
+    def checks(calls, before=lambda call: None, in_eager=lambda call: None, **options):
+        work, step, batch = loaded(**options)
+        checked = []
+
+        def noting(*arguments):
+            checked.append(call)
+            in_eager(call)
+            return as_flattened(*arguments)
+
+        monkeypatch.setattr(training_step, "as_flattened", noting)
+        torch.manual_seed(0)
+        for call in range(1, calls + 1):
+            before(call)
             step(batch)
+        return checked, as_bytes([*work.model.buffers(), *(param.grad for param in work.model.parameters())])
+
+    return checks
+
+
+def test_which_calls_are_checked(checks):
+    _, unchecked = checks(17, check=False)
+    assert checks(17) == ([1, 2, 4, 8, 16], unchecked)
+    assert checks(17, check_every=5) == ([1, 2, 4, 5, 8, 10, 15, 16], unchecked)
+    assert checks(3, check=False)[0] == []
+    with pytest.raises(FlatstepError, match="check_every takes a whole number above 0"):
+        checks(1, check_every=0)
+
+
+def test_other_threads_are_checked_at_once(checks):
+    threads = torch.get_num_threads()
+    try:
+        assert checks(6, before=lambda call: torch.set_num_threads(threads + (call >= 5)))[0] == [1, 2, 4, 5]
     finally:
         torch.set_num_threads(threads)
 
 
-@pytest.mark.parametrize("version", ["2.0.0", str(torch.__version__)], ids=["another torch", "the same torch"])
-def test_only_under_another_torch_are_later_calls_checked(root, tmp_path, version):
+def test_a_check_that_does_not_fit_is_skipped(checks):
+    with pytest.warns(UserWarning, match="does not fit in memory") as caught:
+        _, found = checks(5, in_eager=lambda call: torch.empty(2**60 * (call > 1), dtype=torch.uint8))
+    assert found == checks(5, check=False)[1] and len(caught) == 1
+
+
+@pytest.fixture
+def copied(root, tmp_path):
+    """The stored files of one workload, to be damaged."""
     shutil.copytree(root / "targets", tmp_path / "targets")
-    manifest = tmp_path / "targets/cpu/optimized_models/stateful_manifest.json"
-    manifest.write_text(manifest.read_text().replace(torch.__version__, version))
-    work, checked = load_workload("cpu", root=tmp_path, name="stateful"), []
+    return tmp_path / "targets/cpu/optimized_models"
+
+
+def test_a_file_that_goes_wrong_later_is_caught_and_eagers_gradients_stay(copied, tmp_path):
+    with (copied / "steady_branch_rank0.py").open("a") as file:
+        file.write(LATE_FAULT)
+    work = load_workload("cpu", root=tmp_path, name="steady_branch")
+    step = load_step("cpu", work.model, root=tmp_path, name="steady_branch")
+    batch, twin = work.batch(torch.default_generator), copy.deepcopy(work.model)
+    for _ in range(3):
+        step(batch)
+    with pytest.raises(FlatstepError, match=r"differs from eager in gradient of .* are eager's"):
+        step(batch)
+    for _ in range(4):
+        work.loss(twin, batch).backward()
+    assert as_bytes(x.grad for x in work.model.parameters()) == as_bytes(x.grad for x in twin.parameters())
+
+
+LATE_FAULT = """
+right_step, calls = step, iter(range(100))
+
+def step(*arguments):
+    loss, grads = right_step(*arguments)
+    factor = 1 if next(calls) < 3 else 2
+    return loss, {name: grad * factor for name, grad in grads.items()}
+"""
+CONFLICT = "<<<<<<< HEAD\n{0}=======\n{0}>>>>>>> other\n".format
+
+
+@pytest.mark.parametrize(
+    ("file", "damage", "message"),
+    [
+        ("stateful_rank0.py", lambda text: text[: text.index("def step")], "is cut short"),
+        ("stateful_rank0.py", lambda text: text[: text.rindex("(") + 1], "is cut short"),
+        ("stateful_rank0.py", lambda text: "", "is cut short"),
+        ("stateful_rank0.py", CONFLICT, "line 1, has a conflict marker"),
+        ("stateful_rank0.py", lambda text: text.replace("FORMAT = 1", "FORMAT = 2"), "has format 2"),
+        ("stateful_manifest.json", lambda text: text[:-50], "is cut short"),
+        ("stateful_manifest.json", CONFLICT, "line 1, has a conflict marker"),
+        ("stateful_manifest.json", lambda text: text.replace('"frozen"', '"ice"'), "lacks the key frozen"),
+        ("stateful_manifest.json", lambda text: text.replace('"format"', '"form"'), "does not state its format"),
+        ("../stateful.toml", CONFLICT, "line 1, has a conflict marker"),
+    ],
+)
+def test_a_damaged_file_is_named(copied, tmp_path, loaded, file, damage, message):
+    (copied / file).write_text(damage((copied / file).read_text()))
+    with pytest.raises(FlatstepError, match=f"{(copied / file).name}.*{message}"):
+        load_step("cpu", loaded()[0].model, root=tmp_path, name="stateful")
+
+
+def test_a_manifest_that_records_no_assumptions_is_guarded_from_the_first_call(copied, tmp_path, loaded):
+    manifest = json.loads((copied / "stateful_manifest.json").read_text())
+    del manifest["assumed"], manifest["written"]
+    (copied / "stateful_manifest.json").write_text(json.dumps(manifest))
+    work, _, batch = loaded()
     step = load_step("cpu", work.model, root=tmp_path, name="stateful")
-    with work.model.register_forward_hook(lambda *_: checked.append(call)):
-        for call in range(1, 10):  # noqa: B007
-            step(work.batch(torch.default_generator))
-    assert checked == ([1, 2, 4, 8] if version == "2.0.0" else [1])
+    for _ in range(2):
+        step(batch)
+    work.model[1].eps = 0.5
+    with pytest.warns(UserWarning, match="model.1.eps is 0.5"):
+        step(batch)

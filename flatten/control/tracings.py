@@ -1,0 +1,85 @@
+"""The ways of tracing a workload, in the order in which they are tried."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from flatten.config.room import require_room
+from flatten.control.session import Session
+from flatten.errors import FlatstepError
+from flatten.folding.branches import with_skipped_branches
+from flatten.folding.estimate import estimate
+from flatten.ir.trace import Basis, Trace
+from flatten.store.rank_files import constants_name
+from flatten.workers.team import TeamFailure
+
+TRACER = "flatten.jobs.tracer:Tracer"
+
+
+@dataclass
+class Traced:
+    """What one way of tracing gave."""
+
+    traces: list[Trace]
+    """One for each rank."""
+    facts: dict[str, Any]
+    constants: bytes | None
+    unguarded: Sequence[str] = ()
+    """The lines where the model branches on real tensors, and this trace does not check the branch."""
+
+
+class Tracings:
+    """Traces a workload on one basis after another, and only when the one before has not served."""
+
+    def __init__(self, session: Session, reasons: dict[Basis, FlatstepError]) -> None:
+        """Why a basis does not trace is put into `reasons`."""
+        self._session, self._reasons = session, reasons
+
+    def best_first(self) -> Iterator[tuple[Basis, Traced]]:
+        first, concrete = self._trace(None)
+        # A number or a size that the batches so far had in common need not stay so. Symbolic tracing leaves it open.
+        is_loose = concrete and any(node.is_check and not node.is_branch for node in concrete.traces[0].nodes)
+        if concrete and not is_loose:
+            yield first, concrete
+        _, symbolic = self._trace("symbolic")
+        guarded = symbolic and concrete and _with_branches(symbolic, concrete)
+        if guarded and not guarded.unguarded:
+            yield "symbolic", guarded
+        if concrete and is_loose:
+            yield first, concrete
+        if guarded and guarded.unguarded:
+            yield "symbolic", guarded
+        # Here the model takes both sides of a branch, so the proof covers both.
+        if symbolic and not (guarded and guarded.traces == symbolic.traces):
+            yield "symbolic", symbolic
+        if first != "real" and (real := self._trace("real")[1]):
+            yield "real", real
+
+    def _trace(self, basis: Basis | None) -> tuple[Basis, Traced | None]:
+        """With None, on the real batch, and on real weights unless the model has not allocated any."""
+        session, stored = self._session, self._session.stored
+        constants = session.pool.scratch / constants_name(stored.name)
+        constants.unlink(missing_ok=True)
+        # One team at a time: eager and the trace may not fit the device together.
+        with session.start(TRACER) as tracer:
+            chosen: Basis = basis or tracer.call("first_basis")[0]
+            machines = stored.machines.nnodes if stored.target.device_type == "cpu" else 1
+            free_bytes = min(tracer.call("free_bytes")) * machines
+            try:
+                traced = tracer.call("trace", basis=chosen, constants_file=str(constants))
+            except TeamFailure as failure:
+                self._reasons[chosen] = failure
+                return chosen, None
+            traces = [Trace.model_validate(each) for each in traced]
+            if chosen != "real":
+                needs = estimate(traces[0])
+                needed = needs.peak_bytes + needs.weight_bytes
+                require_room(stored.target, needed, free_bytes, "the step and its checks")
+            facts = tracer.call("facts")[0]
+            facts["measured_peak_tflops"] = session.measured_peak_tflops(tracer, facts["compute_dtype"])
+        return chosen, Traced(traces, facts, constants.read_bytes() if constants.exists() else None)
+
+
+def _with_branches(symbolic: Traced, concrete: Traced) -> Traced:
+    traces, unguarded = zip(*map(with_skipped_branches, symbolic.traces, concrete.traces), strict=True)
+    return replace(symbolic, traces=list(traces), unguarded=unguarded[0])

@@ -1,0 +1,65 @@
+"""Find out which of Python's state an eager step reads, and which it changes."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+from unittest import mock
+
+from flatten.eager.workload import Workload
+from flatten.errors import FlatstepError
+from flatten.runtime.assumptions import Reading
+from flatten.store.manifest import Assumed
+
+_LATE_CALL = 10**9 - 1
+
+
+def find_assumptions(workload: Workload, sample: Callable[[int], dict[str, str]]) -> Assumed:
+    """`sample(seed)` makes a step and gives its digests. One has been made already, so lazy caches are filled."""
+    names: set[str] = set()
+    with _noting_reads(Reading(workload.model, workload.loss, _Every()).classes, names):
+        sample(0)
+    first = Reading(workload.model, workload.loss, names)
+    expected = sample(1)
+    second = Reading(workload.model, workload.loss, names)
+    changing = [path for path, text in first.texts.items() if second.texts.get(path) != text]
+    for path in changing:
+        _require_harmless(path, *second.places.get(path, ({0: None}, 0)), lambda: sample(1) == expected)
+    steady = Reading(workload.model, workload.loss, names, changing)
+    return Assumed(reads=sorted(names), changing=changing, values=steady.texts, hooks=steady.hooks)
+
+
+def _require_harmless(path: str, table: Any, key: Any, repeats: Callable[[], bool]) -> None:
+    """A number that the step changes may count calls. Wind it forward, and see whether the results depend on it."""
+    if type(number := table[key]) not in (int, float):
+        return
+    with suppress(TypeError):  # a class's own attributes cannot be set this way
+        table[key] = type(number)(_LATE_CALL)
+        is_harmless = repeats() and repeats()
+        table[key] = number
+        if not is_harmless:
+            raise FlatstepError(
+                f"The step changes {path}, and its results depend on that once it has grown. "
+                "A trace would fix one value. Keep it in a buffer."
+            )
+
+
+class _Every(set[str]):
+    def __contains__(self, name: object) -> bool:
+        return not str(name).startswith("__")
+
+
+@contextmanager
+def _noting_reads(classes: Iterable[Any], names: set[str]) -> Iterator[None]:
+    def noting(original: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
+        def read(holder: Any, name: str) -> Any:
+            if name == "__call__" or not name.startswith("__"):
+                names.add(name)
+            return original(holder, name)
+
+        return read
+
+    with ExitStack() as stack:
+        for cls in classes:
+            with suppress(TypeError):  # a class that is written in C
+                stack.enter_context(mock.patch.object(cls, "__getattribute__", noting(cls.__getattribute__)))
+        yield

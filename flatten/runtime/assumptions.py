@@ -1,0 +1,267 @@
+"""What a trace takes for granted about Python's state: attributes, hooks, and the variables of the user's functions."""
+
+import dis
+import enum
+import sysconfig
+import zlib
+from collections import deque
+from collections.abc import Collection, Iterator
+from functools import cache, partial
+from numbers import Number
+from operator import attrgetter, getitem, is_
+from pathlib import Path
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor, nn
+
+from flatten.eager.checkpointing import Checkpointed
+from flatten.eager.digest import Digester
+from flatten.ir.layout import Layout
+
+_PLAIN = (Number, numpy.generic, str, bytes, range, slice, enum.Enum, type(None), torch.dtype, torch.memory_format)
+_MODULE_HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
+_PARAMETER_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_STAND_INS_FOR_FORWARD = ("forward", "_compiled_call_impl")
+_BOOKKEEPING = frozenset(vars(nn.Module()))
+_LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]), "<")
+_DEEPEST = 8
+_hooks_of_parameter = attrgetter(*_PARAMETER_HOOKS)
+
+
+class Reading:
+    """That state at one moment. `texts` describes each value by its path, and `is_current` is quick."""
+
+    def __init__(
+        self, model: nn.Module, loss: object, names: Collection[str] | None, skipped: Collection[str] = ()
+    ) -> None:
+        """It covers the attributes that have one of the `names`, or with None every public one."""
+        self.texts: dict[str, str] = {}
+        self.hooks: dict[str, str] = {}
+        """The hooks, and what else changes the code that a module runs, by where they are."""
+        self.code: dict[str, CodeType | type] = {}
+        """What each function and module runs. Unlike the texts, this means nothing to another process."""
+        self.places: dict[str, tuple[Any, Any]] = {}
+        """The dict or list that holds each value, and its key there."""
+        self.classes: set[type] = set()
+        self._names, self._skipped = names, frozenset(skipped)
+        self._sized: list[Any] = []
+        self._entries: list[tuple[Any, Any, Any]] = []
+        self._contents: list[tuple[Tensor, Layout, Tensor]] = []
+        self._arrays: list[tuple[numpy.ndarray, bytes]] = []
+        self._modules, self._params = list(model.modules()), list(model.parameters())
+        self._module_classes = list(map(type, self._modules))
+        self._seen: dict[object, object] = {id(x): x for x in (*self._modules, *self._params, *model.buffers())}
+        self._digest = Digester(0, torch.device("cpu"))
+        for name, module in model.named_modules():
+            self._module(f"model.{name}".rstrip("."), module)
+        for name, param in model.named_parameters():
+            for kind in _PARAMETER_HOOKS:
+                self._hooks(f"model.{name}", "gradient hook", getattr(param, kind))
+        for kind in _MODULE_HOOKS:
+            self._hooks("every module", kind.replace("_", " ")[:-1], getattr(nn.modules.module, f"_global_{kind}"))
+        self._function("the loss", loss, 0)
+        del self._seen
+        self._lengths = list(map(len, self._sized))
+        self._tables, self._keys, self._values = zip(*self._entries, strict=True)
+        self._parameter_hooks = list(map(_hooks_of_parameter, self._params))
+
+    def is_current(self) -> bool:
+        """Whether everything is the very object that it was. If not, a new reading may still give the same texts."""
+        try:
+            return (
+                list(map(len, self._sized)) == self._lengths
+                and all(map(is_, map(getitem, self._tables, self._keys), self._values))
+                and list(map(type, self._modules)) == self._module_classes
+                and list(map(_hooks_of_parameter, self._params)) == self._parameter_hooks
+                # By content, since a write through `.data` leaves no other sign.
+                and all(Layout.of(x) == layout and _bytes(x).equal(was) for x, layout, was in self._contents)
+                and all(array.tobytes() == was for array, was in self._arrays)
+            )
+        except (LookupError, AttributeError, ValueError):  # an entry is gone, or a closure's variable was deleted
+            return False
+
+    def _module(self, path: str, module: nn.Module) -> None:
+        own, self.code[f"The class of {path}"] = vars(module), type(module)
+        self._watch(own, "training")
+        for name in module._parameters:  # a new parameter has hooks of its own
+            self._watch(module._parameters, name)
+        for kind in _MODULE_HOOKS:
+            self._hooks(path, kind.replace("_", " ")[:-1], self._watch(own, f"_{kind}"))
+        for name in filter(own.__contains__, _STAND_INS_FOR_FORWARD):
+            forward = self._watch(own, name)
+            if isinstance(forward, Checkpointed):  # the script's model is without it, and the step stands for it
+                forward = forward.args[0]
+            if forward is not None and forward != MethodType(type(module).forward, module):
+                self.hooks[f"The forward that is set on {path}"] = _name_of(forward)
+                self._function(f"{path}.{name}", forward, 0)
+        self._object(path, module, 0)
+
+    def _hooks(self, path: str, kind: str, hooks: dict[int, Any] | None) -> None:
+        if hooks is None:
+            return
+        self._sized.append(hooks)
+        # Those of fully_shard and tp are part of the target, whose layout of the weights is checked.
+        found = [self._watch(hooks, key) for key in hooks]
+        found = [hook for hook in found if not str(getattr(hook, "__module__", "")).startswith("torch.distributed")]
+        if found:
+            self.hooks[f"The {kind} of {path}"] = ", ".join(map(_name_of, found))
+        for number, hook in enumerate(found):
+            self._function(f"The {kind} {number} of {path}", hook, 0)
+
+    def _object(self, path: str, holder: object, depth: int, also: Collection[str] = ()) -> None:
+        own, cls = vars(holder) if hasattr(holder, "__dict__") else _Slots(holder), type(holder)
+        if cls is SimpleNamespace:  # it is written in C, so nothing can note which of its attributes are read
+            also = list(own)
+        self._sized.append(own)
+        for name in list(own):
+            is_apart = name in _BOOKKEEPING or name in _STAND_INS_FOR_FORWARD
+            if not (is_apart and isinstance(holder, nn.Module)) and (name in also or self._is_read(name)):
+                self._value(f"{path}.{name}", own, name, depth, also)
+        if cls in self.classes:
+            return
+        self.classes.add(cls)
+        for base in cls.__mro__:
+            if not base.__module__.startswith(("builtins", "torch.nn.modules.module")):
+                self._sized.append(members := vars(base))
+                for name in filter(self._is_read, members):
+                    if isinstance(members[name], (*_PLAIN, FunctionType, Tensor)):
+                        self._value(f"{base.__name__}.{name}", members, name, depth)
+
+    def _is_read(self, name: str) -> bool:
+        return not name.startswith("_") if self._names is None else name in self._names
+
+    def _value(self, path: str, table: Any, key: object, depth: int, also: Collection[str] = ()) -> None:
+        """`also` are further names of attributes, which the function that holds this value uses."""
+        if path in self._skipped or depth > _DEEPEST:
+            return
+        value = self._watch(table, key)
+        self.places[path] = table, key
+        if isinstance(value, _PLAIN):
+            self.texts[path] = repr(value)
+        elif isinstance(value, Tensor):
+            if id(value) not in self._seen and not value.is_meta:
+                self._contents.append((value, Layout.of(value), data := _bytes(value).clone()))
+                self.texts[path] = f"{Layout.of(value)} with the checksum {self._digest(data.cpu())}"
+        elif isinstance(value, numpy.ndarray):
+            self._arrays.append((value, raw := value.tobytes()))
+            self.texts[path] = f"an array of {value.shape} with the checksum {zlib.crc32(raw):08x}"
+        elif isinstance(value, FunctionType | MethodType | partial) or _is_builtin(value):
+            self.texts[path] = _name_of(value)
+            self._function(path, value, depth + 1)
+        elif isinstance(value, set | frozenset):
+            self._sized.append(value)
+            self.texts[path] = repr(sorted(repr(item) for item in value if isinstance(item, _PLAIN)))
+        elif isinstance(value, dict | list | tuple | deque):
+            self.texts[path] = f"a collection of {len(value)}"
+            self._sized.append(value)
+            for item in list(value) if isinstance(value, dict) else range(len(value)):
+                if isinstance(item, _PLAIN):
+                    self._value(f"{path}[{item!r}]", value, item, depth + 1, also)
+        elif id(value) not in self._seen and _holds_settings(value):
+            self._seen[id(value)] = value
+            self._object(path, value, depth + 1, also)
+
+    def _function(self, path: str, function: Any, depth: int) -> None:
+        if isinstance(function, partial):
+            self._function(path, function.func, depth)
+            for table, keys in ((function.args, range(len(function.args))), (function.keywords, function.keywords)):
+                for key in keys:
+                    self._value(f"argument {key} of {path}", table, key, depth)
+        elif isinstance(function, MethodType):
+            self._function(path, function.__func__, depth)
+            self._value(f"the owner of {path}", (function.__self__,), 0, depth)
+        elif isinstance(function, FunctionType):
+            self.code[path] = function.__code__
+            if id(function) not in self._seen:
+                self._seen[id(function)] = function
+                self._variables(function, depth)
+        elif function is not None and not _is_builtin(function):
+            self._value(path, (function,), 0, depth)
+
+    def _variables(self, function: FunctionType, depth: int) -> None:
+        code = function.__code__
+        cells = dict(zip(code.co_freevars, map(_Cell, function.__closure__ or ()), strict=True))
+        if _is_installed(code.co_filename):  # a decorator of a library may still hold a function of the user's
+            for name, cell in cells.items():
+                if cell.is_set and isinstance(cell[name], FunctionType):
+                    self._function(f"{name} in {code.co_qualname}", cell[name], depth + 1)
+            return
+        global_names, attributes = _loaded(code, "LOAD_GLOBAL"), _loaded(code, "LOAD_ATTR")
+        for name, cell in cells.items():
+            if cell.is_set:
+                self._value(f"{name} in {code.co_qualname}", cell, name, depth, attributes)
+        for name in filter(function.__globals__.__contains__, global_names):
+            self._value(f"{name} in {code.co_qualname}", function.__globals__, name, depth, attributes)
+
+    def _watch(self, table: Any, key: object) -> Any:
+        self._entries.append((table, key, value := table[key]))
+        return value
+
+
+class _Cell:
+    """A variable of a closure, to be read and written as an entry of a dict is."""
+
+    def __init__(self, cell: CellType) -> None:
+        self._cell, self.is_set = cell, cell != CellType()
+
+    def __getitem__(self, _: str) -> Any:
+        return self._cell.cell_contents
+
+    def __setitem__(self, _: str, value: object) -> None:
+        self._cell.cell_contents = value
+
+
+class _Slots:
+    """The attributes of an object that has no `__dict__`, to be used as that would be."""
+
+    def __init__(self, holder: Any) -> None:
+        self._holder = holder
+        self._names = [name for base in type(holder).__mro__ for name in vars(base).get("__slots__", ())]
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in self._names if hasattr(self._holder, name))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self._holder, name)
+
+    def __setitem__(self, name: str, value: object) -> None:
+        setattr(self._holder, name, value)
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.detach().to_dense().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
+
+
+def _is_builtin(value: object) -> bool:
+    return isinstance(value, type(len))
+
+
+def _name_of(function: Any) -> str:
+    function = function.func if isinstance(function, partial) else function
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def _is_installed(file: str) -> bool:
+    return file.startswith(_LIBRARIES) or "-packages/" in file
+
+
+def _holds_settings(value: object) -> bool:
+    """Whether it may be a configuration. A library's module, a logger or a process group is none."""
+    if isinstance(value, ModuleType):
+        return not _is_installed(getattr(value, "__file__", None) or "<built in>")
+    is_machinery = type(value).__module__.startswith(("torch.distributed", "logging", "threading"))
+    return (
+        (hasattr(value, "__dict__") or hasattr(value, "__slots__")) and not is_machinery and not isinstance(value, type)
+    )
+
+
+@cache
+def _loaded(code: CodeType, instruction: str) -> tuple[str, ...]:
+    inner = [name for each in code.co_consts if isinstance(each, CodeType) for name in _loaded(each, instruction)]
+    return tuple(sorted({*inner, *(each.argval for each in dis.get_instructions(code) if each.opname == instruction)}))

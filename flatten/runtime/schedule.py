@@ -1,0 +1,73 @@
+"""Which calls are repeated eagerly, and whether there is room for that."""
+
+import resource
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import psutil
+import torch
+
+from flatten.config.room import free_host_bytes
+
+
+class Schedule:
+    """Calls 1, 2, 4, 8 and so on, every `every`th call, and the first call under other settings of torch."""
+
+    def __init__(self, is_on: bool, every: int | None, device: torch.device) -> None:
+        self._is_on, self._every, self._device = is_on, every, device
+        self._calls, self._is_owed, self._needed_bytes = 0, False, 0
+        self._checked: set[tuple[Any, ...]] = set()
+
+    def count_call(self) -> bool:
+        """Whether a check is due. One that falls on a call that runs eagerly is made on the next flat one."""
+        if not self._is_on:
+            return False
+        self._calls += 1
+        self._is_owed |= self._calls.bit_count() == 1 or bool(self._every and self._calls % self._every == 0)
+        return self._is_owed or _settings() not in self._checked
+
+    def settle(self) -> None:
+        self._is_owed = False
+        self._checked.add(_settings())
+
+    def has_room(self) -> bool:
+        """By what the first check took. A host that runs out kills the process, and ranks cannot recover together."""
+        if self._device.type == "cpu":
+            return self._needed_bytes <= free_host_bytes()
+        cached = torch.cuda.memory_reserved(self._device) - torch.cuda.memory_allocated(self._device)
+        return self._needed_bytes <= torch.cuda.mem_get_info(self._device)[0] + cached
+
+    @contextmanager
+    def measuring(self) -> Iterator[None]:
+        """The peaks belong to the script and are not reset, so only a check that raises them can be measured."""
+        used, peak = self._usage()
+        yield
+        if (new_peak := self._usage()[1]) > peak and not self._needed_bytes:
+            self._needed_bytes = new_peak - used
+
+    def _usage(self) -> tuple[int, int]:
+        if self._device.type == "cpu":
+            return psutil.Process().memory_info().rss, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+        return torch.cuda.memory_allocated(self._device), torch.cuda.max_memory_allocated(self._device)
+
+
+def _settings() -> tuple[Any, ...]:
+    """What may change eager's kernels or ops between two calls. This runs on each, so it asks torch's C++ directly."""
+    torch_c: Any = torch._C
+    return (
+        torch.get_num_threads(),
+        torch.get_default_dtype(),
+        torch_c._get_deterministic_algorithms(),
+        torch_c._get_flash_sdp_enabled(),
+        torch_c._get_mem_efficient_sdp_enabled(),
+        torch_c._get_cudnn_sdp_enabled(),
+        torch_c._get_mkldnn_enabled(),
+        torch_c._get_cudnn_enabled(),
+        torch_c._get_fp32_precision_getter("cuda", "matmul"),
+        torch_c._get_fp32_precision_getter("cuda", "conv"),
+        torch_c._get_fp32_precision_getter("mkldnn", "matmul"),
+        torch_c._len_torch_function_stack(),
+        torch_c._len_torch_dispatch_stack(),
+        torch_c._autograd._top_saved_tensors_default_hooks(True) is None,
+    )
