@@ -6,6 +6,9 @@ python benchmarks/step_overhead.py [MODEL]
 import sys
 import tempfile
 import time
+from collections import defaultdict
+from collections.abc import Callable
+from operator import sub
 from statistics import median
 
 import torch
@@ -20,22 +23,23 @@ if __name__ == "__main__":
         torch.set_num_threads(1)
         workload = load_workload("cpu", root=root)
         step = load_step("cpu", workload.model, root=root)
-    inner, inside, own, whole = step._flat._step, list[float](), list[float](), list[float]()
+    seconds: dict[str, list[float]] = defaultdict(list)
 
-    def timed(*arguments: object) -> object:
-        start = time.perf_counter()
-        results = inner(*arguments)
-        inside.append(time.perf_counter() - start)
-        return results
+    def timed(name: str, function: Callable[..., object]) -> Callable[..., object]:
+        def call(*arguments: object) -> object:
+            start = time.perf_counter()
+            result = function(*arguments)
+            seconds[name].append(time.perf_counter() - start)
+            return result
 
-    step._flat._step = timed
-    for _ in range(100):  # the median leaves out the few calls that are checked against eager
-        batch = workload.batch(torch.default_generator)
+        return call
+
+    step._flat._step, step._prepare = timed("file", step._flat._step), timed("guards", step._prepare)
+    whole = timed("whole", step)
+    for _ in range(100):  # the medians leave out the few calls that are checked against eager
         workload.model.zero_grad()
-        start = time.perf_counter()
-        step(batch)
-        whole.append(time.perf_counter() - start)
-        own.append(whole[-1] - inside[-1])
-    added, total, blocks = median(own), median(whole), len(step.manifest.blocks)
-    print(f"load_step takes {added * 1e3:.3f} ms of a step's {total * 1e3:.2f} ms: {added / total:.2%}")
-    print(f"That is {added / blocks * 1e6:.0f} microseconds for each of the {blocks} blocks")
+        whole(workload.batch(torch.default_generator))
+    total, blocks = median(seconds["whole"]), len(step.manifest.blocks)
+    added = median(map(sub, seconds["whole"], seconds["file"]))
+    for name, part in (("load_step adds", added), ("Of that, the guards take", median(seconds["guards"]))):
+        print(f"{name} {part / total:.2%} of {total * 1e3:.2f} ms, or {part / blocks * 1e6:.0f} microseconds a block")

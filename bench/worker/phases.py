@@ -10,10 +10,10 @@ from bench.worker import modes
 from bench.worker.memory import Meter, steady_allocator
 from flatten.config.target import Target
 from flatten.eager import batches
-from flatten.eager.flop_counting import FlopCounter
 from flatten.eager.step import eager_step
 from flatten.jobs.inputs import draw_batch
 from flatten.jobs.rank import give_weights
+from flatten.tracing.flop_counting import FlopCounter
 
 
 class Phases:

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Collection, Iterator
 from functools import cache, partial
 from numbers import Number
-from operator import attrgetter, getitem, is_
+from operator import getitem, is_
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -16,6 +16,7 @@ from typing import Any
 import numpy
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from flatten.eager.checkpointing import Checkpointed
 from flatten.eager.digest import Digester
@@ -28,7 +29,6 @@ _STAND_INS_FOR_FORWARD = ("forward", "_compiled_call_impl")
 _BOOKKEEPING = frozenset(vars(nn.Module()))
 _LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]), "<")
 _DEEPEST = 8
-_hooks_of_parameter = attrgetter(*_PARAMETER_HOOKS)
 
 
 class Reading:
@@ -43,6 +43,8 @@ class Reading:
         """The hooks, and what else changes the code that a module runs, by where they are."""
         self.code: dict[str, CodeType | type] = {}
         """What each function and module runs. Unlike the texts, this means nothing to another process."""
+        self.tensors: dict[str, bool] = {}
+        """The parameters and buffers, and whether each is set."""
         self.places: dict[str, tuple[Any, Any]] = {}
         """The dict or list that holds each value, and its key there."""
         self.classes: set[type] = set()
@@ -66,7 +68,7 @@ class Reading:
         del self._seen
         self._lengths = list(map(len, self._sized))
         self._tables, self._keys, self._values = zip(*self._entries, strict=True)
-        self._parameter_hooks = list(map(_hooks_of_parameter, self._params))
+        self._last_handle, self._hook_counts = RemovableHandle.next_id, self._count_hooks()
 
     def is_current(self) -> bool:
         """Whether everything is the very object that it was. If not, a new reading may still give the same texts."""
@@ -75,7 +77,7 @@ class Reading:
                 list(map(len, self._sized)) == self._lengths
                 and all(map(is_, map(getitem, self._tables, self._keys), self._values))
                 and list(map(type, self._modules)) == self._module_classes
-                and list(map(_hooks_of_parameter, self._params)) == self._parameter_hooks
+                and self._has_no_new_hook()
                 # By content, since a write through `.data` leaves no other sign.
                 and all(Layout.of(x) == layout and _bytes(x).equal(was) for x, layout, was in self._contents)
                 and all(array.tobytes() == was for array, was in self._arrays)
@@ -83,13 +85,31 @@ class Reading:
         except (LookupError, AttributeError, ValueError):  # an entry is gone, or a closure's variable was deleted
             return False
 
+    def _has_no_new_hook(self) -> bool:
+        """torch numbers every hook that is registered, which spares most calls a look at each module."""
+        if self._last_handle != RemovableHandle.next_id and self._count_hooks() != self._hook_counts:
+            return False
+        self._last_handle = RemovableHandle.next_id
+        return True
+
+    def _count_hooks(self) -> list[int]:
+        tables = [getattr(module, f"_{kind}") for module in self._modules for kind in _MODULE_HOOKS]
+        tables += [getattr(param, kind) for param in self._params for kind in _PARAMETER_HOOKS]
+        tables += [getattr(nn.modules.module, f"_global_{kind}") for kind in _MODULE_HOOKS]
+        return [len(table or ()) for table in tables]
+
     def _module(self, path: str, module: nn.Module) -> None:
         own, self.code[f"The class of {path}"] = vars(module), type(module)
-        self._watch(own, "training")
-        for name in module._parameters:  # a new parameter has hooks of its own
-            self._watch(module._parameters, name)
+        for table in (module._parameters, module._buffers):
+            self._sized.append(table)
+            for name, tensor in table.items():
+                if tensor is None or table is module._parameters:  # a new parameter has hooks of its own
+                    self._watch(table, name)
+                self.tensors[f"{path}.{name}"] = tensor is not None
         for kind in _MODULE_HOOKS:
-            self._hooks(path, kind.replace("_", " ")[:-1], self._watch(own, f"_{kind}"))
+            self._hooks(path, kind.replace("_", " ")[:-1], own[f"_{kind}"])
+            if own[f"_{kind}"]:
+                self._watch(own, f"_{kind}")
         for name in filter(own.__contains__, _STAND_INS_FOR_FORWARD):
             forward = self._watch(own, name)
             if isinstance(forward, Checkpointed):  # the script's model is without it, and the step stands for it
@@ -100,7 +120,7 @@ class Reading:
         self._object(path, module, 0)
 
     def _hooks(self, path: str, kind: str, hooks: dict[int, Any] | None) -> None:
-        if hooks is None:
+        if not hooks:
             return
         self._sized.append(hooks)
         # Those of fully_shard and tp are part of the target, whose layout of the weights is checked.

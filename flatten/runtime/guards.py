@@ -66,6 +66,8 @@ class Guards:
             return Change(path, f"{path} is {found}, and was {traced} when the step was flattened.", False)
         if not before:
             return None
+        for path, _ in sorted(now.tensors.items() ^ before.tensors.items()):
+            return Change(path, f"{path} has been set or removed since the step was loaded.", True)
         # Of the model alone, since the loss is built only when it is first needed.
         for path in (path for path in sorted(now.texts.keys() ^ values.keys()) if path.startswith("model.")):
             return Change(path, f"{path} has been set or removed since the step was loaded.", False)

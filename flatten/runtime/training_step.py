@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -14,6 +15,7 @@ from flatten.config.target import Target
 from flatten.eager import results, sharding
 from flatten.eager.conditions import current_conditions
 from flatten.eager.digest import Digester, rng_states
+from flatten.eager.host_reads import HiddenReads
 from flatten.eager.mesh import Mesh
 from flatten.eager.step import Loss, Results, as_flattened, eager_results
 from flatten.eager.torch_versions import fsdp_parameter_groups
@@ -58,6 +60,7 @@ class TrainingStep:
         self._guards = Guards(model, manifest.assumed, lambda: self._loss)
         self._schedule = Schedule(check, check_every, self.device)
         self._has_passed = self._has_run_eagerly = False
+        self._hidden_reads = HiddenReads()
         self._notices: dict[str, str] = {}
         self._warned: set[str] = set()
 
@@ -95,6 +98,9 @@ class TrainingStep:
 
     def _prepare(self, batch: Any, loss_scale: float | Tensor, is_due: bool) -> _Flat | None:
         """The flat step on this batch, or None if a guard has failed."""
+        for line in self._hidden_reads.lines[:1]:
+            self._note_eager(line, f"{line} reads values that this older rank file does not guard, so flatten again.")
+            return None
         try:
             is_under_autocast = self._is_under_traced_autocast()
             flat: _Flat = partial(self._flat.run, self._flat.weights(), self._flat.conform(batch), loss_scale)
@@ -157,8 +163,9 @@ class TrainingStep:
         return loss
 
     def _eager_if_it_fits(self, batch: Any, loss_scale: float | Tensor) -> Results | None:
+        is_unknown = not (self.manifest.assumed or self._has_passed)
         try:
-            with self._schedule.measuring():
+            with self._schedule.measuring(), self._hidden_reads if is_unknown else nullcontext():
                 return eager_results(self.model, self._eager(batch, loss_scale))
         except Exception as error:
             if self._peers.are_several or not says_out_of_memory(repr(error)):

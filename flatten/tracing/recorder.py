@@ -14,9 +14,9 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from flatten.eager.flop_counting import op_flops
 from flatten.eager.source_lines import current_line
 from flatten.errors import FlatstepError
+from flatten.tracing.flop_counting import op_flops
 from flatten.tracing.scaffolding import is_on_meta
 from flatten.tracing.without_ops import WithoutOps
 

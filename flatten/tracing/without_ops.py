@@ -7,25 +7,11 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
+from flatten.eager.host_reads import READS_ITSELF, read_on_the_host
 from flatten.eager.source_lines import current_line
 from flatten.errors import FlatstepError
 from flatten.ir.layout import Layout
-
-_READS_ITSELF = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
-# ATen's C++ reads these functions' integer tensors as lengths or split points, before it calls any op on them.
-_READS_INTEGERS = {
-    "tensor_split",
-    "_pack_padded_sequence",
-    "_pad_packed_sequence",
-    "gru",
-    "lstm",
-    "rnn_tanh",
-    "rnn_relu",
-}
-# These copy the values of the tensors that they find inside a list.
-_READS_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 
 
 class WithoutOps(TorchFunctionMode):
@@ -39,11 +25,11 @@ class WithoutOps(TorchFunctionMode):
         kwargs = kwargs or {}
         if func == Tensor.data.__set__:  # type: ignore[attr-defined]
             return self._copy_into(*args)
-        for tensor in _read_on_the_host(func, [*args, *kwargs.values()]):
+        for tensor in read_on_the_host(func, [*args, *kwargs.values()]):
             if not is_fake(tensor):
                 seen = torch.tensor(tensor.detach().tolist(), dtype=tensor.dtype, device=tensor.device)
                 torch.equal(tensor.detach(), seen.view(tensor.shape))
-            elif func not in _READS_ITSELF:  # those read a fake tensor through ops, or raise by themselves
+            elif func not in READS_ITSELF:  # those read a fake tensor through ops, or raise by themselves
                 raise FlatstepError(f"{current_line()} reads a tensor's values on the host.")
         return func(*args, **kwargs)
 
@@ -56,16 +42,3 @@ class WithoutOps(TorchFunctionMode):
         if value.untyped_storage() is not tensor.untyped_storage():
             self._require_own_memory(value)
             tensor.data.copy_(value.detach())
-
-
-def _read_on_the_host(func: Callable[..., Any], arguments: list[Any]) -> list[Tensor]:
-    name = getattr(func, "__name__", "").partition(".")[0]
-    if func in _READS_ITSELF:
-        return arguments[:1]
-    if name in _READS_INTEGERS:
-        candidates = arguments[name == "tensor_split" :]  # what is split may hold integers too
-        return [each for each in candidates if isinstance(each, Tensor) and each.dtype == torch.int64]
-    if name in _READS_LISTS:
-        lists = [each for each in arguments if isinstance(each, list | tuple)]
-        return [each for each in pytree.tree_leaves(lists) if isinstance(each, Tensor)]
-    return []

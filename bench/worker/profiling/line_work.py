@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch.profiler import record_function
 
-from flatten.eager.flop_counting import FlopCounter
 from flatten.ir.layout import Layout
+from flatten.tracing.flop_counting import FlopCounter
 
 LABEL = "line "
 

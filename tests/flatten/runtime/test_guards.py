@@ -1,6 +1,8 @@
 """Train beside eager, change something at the third call, which no check repeats, and compare raw bytes."""
 
+import json
 import re
+import shutil
 import warnings
 
 import numpy
@@ -17,9 +19,12 @@ LINE = r"hard_steps.py, line \d+"
 
 
 @pytest.fixture(scope="module")
-def loaded(open_session, tmp_path_factory):
-    root = tmp_path_factory.mktemp("root")
+def root(tmp_path_factory):
+    return tmp_path_factory.mktemp("root")
 
+
+@pytest.fixture(scope="module")
+def loaded(open_session, root):
     def loaded(name, **options):
         if not list(root.glob(f"targets/cpu/*/{name}_rank0.py")):
             with open_session("cpu", root, model=f"{hard_steps.__file__}:{name}", name=name) as session:
@@ -65,6 +70,10 @@ def setting(path, value):
     return lambda model, batch, patch: setattr(model.get_submodule(owner), name, value)
 
 
+def ones(kind):
+    return kind(torch.ones(4))
+
+
 def doubled(*arguments):
     return arguments[-1] * 2
 
@@ -105,6 +114,9 @@ EAGER_LATER = {
     "numpy number": ("settings", setting("0.rate", numpy.float32(2)), "model.0.rate"),
     "function": ("settings", setting("0.activation", torch.relu), "model.0.activation is relu"),
     "new attribute": ("settings", setting("0.shift", 1.0), "model.0.shift"),
+    "new parameter": ("settings", lambda model, x, patch: setattr(model[0], "shift", ones(nn.Parameter)), "0.shift"),
+    "new buffer": ("settings", lambda model, x, patch: setattr(model[0], "shift", ones(nn.Buffer)), "0.shift"),
+    "bias": ("without_bias", lambda model, x, patch: setattr(model, "bias", ones(nn.Parameter)), "model.bias"),
     "shadowed attribute": ("settings", setting("0.gain", 3.0), "model.0.gain"),
     "momentum": ("settings", setting("1.momentum", 0.5), "model.1.momentum"),
     "class attribute": ("settings", lambda model, x, patch: patch.setattr(hard_steps.Adapter, "gain", 3), "gain"),
@@ -145,6 +157,17 @@ def test_a_value_that_is_set_back_is_flat_again(loaded):
     work.model[2].p = 0.1
     step(batch)
     assert work.model[0].calls == 1
+
+
+def test_an_older_file_is_not_trusted_with_split_points(loaded, root, tmp_path):
+    work, _ = loaded("split_points")
+    folder = shutil.copytree(root / "targets", tmp_path / "targets") / "cpu/optimized_models"
+    manifest, file = folder / "split_points_manifest.json", folder / "split_points_rank0.py"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"assumed": None, "written": None}))
+    file.write_text(re.sub(r"(?m)^ +expect\(.*\n", "", file.read_text()))
+    found, said = train(work, load_step("cpu", work.model, root=tmp_path, name="split_points"), second_entry(1, 5))
+    assert found == train(build("split_points"), None, second_entry(1, 5))[0]
+    assert len(said) == 1 and re.match(f"{LINE} reads values that this older rank file", said[0])
 
 
 def test_pruning_is_named(loaded):
