@@ -38,16 +38,13 @@ def file_workload(path: Path, function_name: str, sizes: dict[str, int]) -> Work
 
 def _import_once(path: Path, function_name: str) -> ModuleType:
     """A second import would make new classes and new globals, which the script's own model does not use."""
-    for module in list(sys.modules.values()):
-        file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-        if (
-            isinstance(file, str)
-            and file.endswith(path.name)
-            and Path(file).resolve() == path
-            and function_name in vars(module)
-        ):
-            return module
     name = f"flatstep_workload_{path.stem}"
+    for key, module in list(sys.modules.items()):
+        members = vars(module) if isinstance(module, ModuleType) and key != name else {}
+        file = Path(members.get("__file__") or "") if function_name in members else Path()
+        # By content, since the script may import the file from another checkout.
+        if file.name == path.name and file.is_file() and file.read_bytes() == path.read_bytes():
+            return module
     if getattr(sys.modules.get(name), "__file__", None) != str(path):
         sys.path.append(str(path.parent))  # for the file's own imports
         spec = importlib.util.spec_from_file_location(name, path)

@@ -20,14 +20,16 @@ LINE = r"hard_steps.py, line \d+"
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
-    return tmp_path_factory.mktemp("root")
+    """It has a copy of the workloads' file, while the models that train come from the one that is imported here."""
+    shutil.copy(hard_steps.__file__, root := tmp_path_factory.mktemp("root"))
+    return root
 
 
 @pytest.fixture(scope="module")
 def loaded(open_session, root):
     def loaded(name, **options):
         if not list(root.glob(f"targets/cpu/*/{name}_rank0.py")):
-            with open_session("cpu", root, model=f"{hard_steps.__file__}:{name}", name=name) as session:
+            with open_session("cpu", root, model=f"{root}/hard_steps.py:{name}", name=name) as session:
                 flatten(session)
         work = build(name)
         return work, load_step("cpu", work.model, root=root, name=name, **options)
@@ -162,6 +164,7 @@ def test_a_value_that_is_set_back_is_flat_again(loaded):
 def test_an_older_file_is_not_trusted_with_split_points(loaded, root, tmp_path):
     work, _ = loaded("split_points")
     folder = shutil.copytree(root / "targets", tmp_path / "targets") / "cpu/optimized_models"
+    shutil.copy(hard_steps.__file__, tmp_path)
     manifest, file = folder / "split_points_manifest.json", folder / "split_points_rank0.py"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"assumed": None, "written": None}))
     file.write_text(re.sub(r"(?m)^ +expect\(.*\n", "", file.read_text()))
