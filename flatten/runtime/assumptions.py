@@ -7,6 +7,7 @@ import zlib
 from collections import deque
 from collections.abc import Collection, Iterator
 from functools import cache, partial
+from itertools import filterfalse
 from numbers import Number
 from operator import getitem, is_
 from pathlib import Path
@@ -21,12 +22,12 @@ from torch.utils.hooks import RemovableHandle
 from flatten.eager.checkpointing import Checkpointed
 from flatten.eager.digest import Digester
 from flatten.ir.layout import Layout
+from flatten.runtime import hooks
 
 _PLAIN = (Number, numpy.generic, str, bytes, range, slice, enum.Enum, type(None), torch.dtype, torch.memory_format)
-_MODULE_HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
-_PARAMETER_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _STAND_INS_FOR_FORWARD = ("forward", "_compiled_call_impl")
 _BOOKKEEPING = frozenset(vars(nn.Module()))
+_HOOK_TABLES = [name for name in _BOOKKEEPING if name.endswith("_hooks")]
 _LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]), "<")
 _DEEPEST = 8
 
@@ -59,16 +60,14 @@ class Reading:
         self._digest = Digester(0, torch.device("cpu"))
         for name, module in model.named_modules():
             self._module(f"model.{name}".rstrip("."), module)
-        for name, param in model.named_parameters():
-            for kind in _PARAMETER_HOOKS:
-                self._hooks(f"model.{name}", "gradient hook", getattr(param, kind))
-        for kind in _MODULE_HOOKS:
-            self._hooks("every module", kind.replace("_", " ")[:-1], getattr(nn.modules.module, f"_global_{kind}"))
+        self._model, self._hook_tables = model, dict(hooks.tables(model))
+        for place, table in self._hook_tables.items():
+            self._hooks(place, table)
         self._function("the loss", loss, 0)
         del self._seen
         self._lengths = list(map(len, self._sized))
         self._tables, self._keys, self._values = zip(*self._entries, strict=True)
-        self._last_handle, self._hook_counts = RemovableHandle.next_id, self._count_hooks()
+        self._last_handle = RemovableHandle.next_id
 
     def is_current(self) -> bool:
         """Whether everything is the very object that it was. If not, a new reading may still give the same texts."""
@@ -87,16 +86,10 @@ class Reading:
 
     def _has_no_new_hook(self) -> bool:
         """torch numbers every hook that is registered, which spares most calls a look at each module."""
-        if self._last_handle != RemovableHandle.next_id and self._count_hooks() != self._hook_counts:
+        if self._last_handle != RemovableHandle.next_id and dict(hooks.tables(self._model)) != self._hook_tables:
             return False
         self._last_handle = RemovableHandle.next_id
         return True
-
-    def _count_hooks(self) -> list[int]:
-        tables = [getattr(module, f"_{kind}") for module in self._modules for kind in _MODULE_HOOKS]
-        tables += [getattr(param, kind) for param in self._params for kind in _PARAMETER_HOOKS]
-        tables += [getattr(nn.modules.module, f"_global_{kind}") for kind in _MODULE_HOOKS]
-        return [len(table or ()) for table in tables]
 
     def _module(self, path: str, module: nn.Module) -> None:
         own, self.code[f"The class of {path}"] = vars(module), type(module)
@@ -106,10 +99,8 @@ class Reading:
                 if tensor is None or table is module._parameters:  # a new parameter has hooks of its own
                     self._watch(table, name)
                 self.tensors[f"{path}.{name}"] = tensor is not None
-        for kind in _MODULE_HOOKS:
-            self._hooks(path, kind.replace("_", " ")[:-1], own[f"_{kind}"])
-            if own[f"_{kind}"]:
-                self._watch(own, f"_{kind}")
+        for name in filter(own.get, _HOOK_TABLES):  # a script may clear one by replacing it
+            self._watch(own, name)
         for name in filter(own.__contains__, _STAND_INS_FOR_FORWARD):
             forward = self._watch(own, name)
             if isinstance(forward, Checkpointed):  # the script's model is without it, and the step stands for it
@@ -119,17 +110,13 @@ class Reading:
                 self._function(f"{path}.{name}", forward, 0)
         self._object(path, module, 0)
 
-    def _hooks(self, path: str, kind: str, hooks: dict[int, Any] | None) -> None:
-        if not hooks:
-            return
-        self._sized.append(hooks)
-        # Those of fully_shard and tp are part of the target, whose layout of the weights is checked.
-        found = [self._watch(hooks, key) for key in hooks]
-        found = [hook for hook in found if not str(getattr(hook, "__module__", "")).startswith("torch.distributed")]
+    def _hooks(self, place: str, table: dict[int, Any]) -> None:
+        self._sized.append(table)
+        found = list(filterfalse(hooks.is_of_target, [self._watch(table, key) for key in table]))
         if found:
-            self.hooks[f"The {kind} of {path}"] = ", ".join(map(_name_of, found))
+            self.hooks[f"The {place}"] = ", ".join(map(_name_of, found))
         for number, hook in enumerate(found):
-            self._function(f"The {kind} {number} of {path}", hook, 0)
+            self._function(f"Number {number} of the {place}", hook, 0)
 
     def _object(self, path: str, holder: object, depth: int, also: Collection[str] = ()) -> None:
         own, cls = vars(holder) if hasattr(holder, "__dict__") else _Slots(holder), type(holder)
@@ -183,6 +170,8 @@ class Reading:
         elif id(value) not in self._seen and _holds_settings(value):
             self._seen[id(value)] = value
             self._object(path, value, depth + 1, also)
+            for name in ("training", "_buffers", "_modules") if isinstance(value, nn.Module) else ():
+                self._value(f"{path}.{name}", vars(value), name, depth + 1)  # it is no part of the model
 
     def _function(self, path: str, function: Any, depth: int) -> None:
         if isinstance(function, partial):

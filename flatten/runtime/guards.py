@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import nn
 
 from flatten.runtime.assumptions import Reading
+from flatten.runtime.hooks import ACCUMULATION
 from flatten.store.manifest import Assumed
 
 _LONGEST_TEXT = 80
@@ -57,7 +58,7 @@ class Guards:
         elif self._assumed:
             values, hooks = self._assumed.values, self._assumed.hooks
         else:
-            return None
+            values, hooks = {}, {place: names for place, names in now.hooks.items() if ACCUMULATION not in place}
         for place in (place for place in hooks | now.hooks if hooks.get(place) != now.hooks.get(place)):
             found, traced = now.hooks.get(place, "none"), hooks.get(place, "none")
             return Change(place, f"{place} is {found}, and was {traced} when the step was flattened.", True)

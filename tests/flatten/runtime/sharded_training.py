@@ -88,5 +88,7 @@ with pytest.raises(FlatstepError, match="model is a DistributedDataParallel wrap
 for each in (step, load_step("cpu", wrapper.module)):
     with pytest.raises(FlatstepError, match="no gradient would be reduced"):
         each(batch)
+with wrapper.no_sync():
+    step(batch)
 sys.stdout.write("passed\n")
 dist.destroy_process_group()

@@ -80,6 +80,19 @@ def doubled(*arguments):
     return arguments[-1] * 2
 
 
+def hook_on_accumulator(model, batch, patch):
+    def halve(*_):
+        model[0].bias.grad.div_(2)
+
+    model.kept = torch.autograd.graph.get_gradient_edge(model[0].bias).node
+    if not hasattr(model, "handle"):
+        model.handle = model.kept.register_hook(halve)
+
+
+def scale_class_weights(model, batch, patch):
+    patch.setitem(hard_steps.CRITERION._buffers, "weight", torch.arange(1.0, 5))
+
+
 STILL_FLAT = {
     "average_moved_twice": None,
     "average_read_by_loss": None,
@@ -131,6 +144,9 @@ EAGER_LATER = {
         lambda model, x, patch: model[0].bias.register_hook(doubled),
         "hook of model.0.bias",
     ),
+    "accumulation hook": ("late_hook", hook_on_accumulator, "accumulation hook of the autograd node of model.0.bias"),
+    "removed hook": ("gradient_hook", lambda model, x, patch: model.weight._backward_hooks.clear(), "is none"),
+    "module outside": ("weighted_classes", scale_class_weights, "CRITERION in .*weight"),
     "forward": ("late_hook", setting("1.forward", torch.sin), "forward that is set on model.1"),
     "class's forward": (
         "late_hook",

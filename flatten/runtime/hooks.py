@@ -1,0 +1,42 @@
+"""Where torch keeps the hooks of a model."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+
+ACCUMULATION = "accumulation hook"
+"""One that runs when a gradient is added to `.grad`, which no trace includes."""
+_OF_MODULES = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
+
+
+def tables(model: nn.Module) -> Iterator[tuple[str, dict[int, Any]]]:
+    """Each table that holds hooks, with words for its place."""
+    return ((place, table) for place, table in _all_tables(model) if table)
+
+
+def is_of_target(hook: object) -> bool:
+    """Those of fully_shard and tp are part of the target, whose layout of the weights is checked."""
+    return str(getattr(hook, "__module__", "")).startswith(("torch.distributed.fsdp", "torch.distributed.tensor"))
+
+
+def _all_tables(model: nn.Module) -> Iterator[tuple[str, dict[int, Any] | None]]:
+    for key in _OF_MODULES:
+        kind = key.replace("_", " ")[:-1]
+        yield f"{kind} of every module", getattr(nn.modules.module, f"_global_{key}")
+        for name, module in model.named_modules(prefix="model"):
+            yield f"{kind} of {name}", getattr(module, f"_{key}")
+    for name, param in model.named_parameters(prefix="model"):
+        yield f"gradient hook of {name}", param._backward_hooks
+        yield f"{ACCUMULATION} of {name}", param._post_accumulate_grad_hooks
+        if param.requires_grad and type(param) is nn.Parameter:
+            yield f"{ACCUMULATION} of the autograd node of {name}", _on_accumulator(param)
+
+
+def _on_accumulator(param: Tensor) -> dict[int, Any] | None:
+    """Libraries for data parallelism hook in here. Only the handle of a further hook leads to their table."""
+    node = get_gradient_edge(param).node
+    with node.register_hook(lambda *_: None) as handle:
+        table: dict[int, Any] | None = handle.hooks_dict_ref()
+    return table
