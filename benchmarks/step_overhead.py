@@ -34,7 +34,8 @@ if __name__ == "__main__":
 
         return call
 
-    step._flat._step, step._prepare = timed("file", step._flat._step), timed("guards", step._prepare)
+    vars(step._flat)["_step"] = timed("file", step._flat._step)
+    vars(step)["_prepare"] = timed("guards", step._prepare)
     whole = timed("whole", step)
     for _ in range(100):  # the medians leave out the few calls that are checked against eager
         workload.model.zero_grad()
