@@ -100,6 +100,7 @@ def build():
 """
 
 
+@pytest.mark.slow
 def test_the_wheel_runs_in_a_project_with_its_own_bench_and_agent(tmp_path):
     site, project = tmp_path / "site-packages", tmp_path / "project"
     (project / "agent").mkdir(parents=True)

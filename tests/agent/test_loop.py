@@ -67,6 +67,7 @@ def test_a_wrong_patch_is_fed_back_and_a_right_one_committed(root, warm, provide
     assert len(git(root, "worktree", "list").splitlines()) == 1
 
 
+@pytest.mark.slow
 def test_a_reply_calls_a_rewrite_after_its_own_edits(root, warm):
     call = "REWRITE: direct_calls(functions=[after_blocks_backward])\n"
     replies = [WRONG + call, "REWRITE: clean_up(speed=3)", "REWRITE: bucket_gathers", RIGHT + call]
@@ -125,6 +126,7 @@ def test_a_replay_without_the_bench_only_shows_the_run(finished, tmp_path):
     assert next(line for line in finished[1].splitlines() if line.startswith("  4  faster")) in process.stdout
 
 
+@pytest.mark.slow
 def test_a_replay_of_an_altered_patch_diverges(finished, tmp_path):
     folder = shutil.copytree(next((finished[0] / "runs").iterdir()), tmp_path / "copy")
     file = folder / "attempts/002/patch.diff"
@@ -133,6 +135,7 @@ def test_a_replay_of_an_altered_patch_diverges(finished, tmp_path):
     assert process.returncode == 1 and "attempt 2 gives other code" in process.stdout
 
 
+@pytest.mark.slow
 def test_a_run_that_a_wrong_key_stopped_resumes_with_its_budget(root):
     with scripted_server(WRONG, Status(401), RIGHT) as (address, requests):
         flags = ["--llm", "anthropic:m", "--base-url", address, "--no-rewrites", "--budget", 2, "--promote-runs", 1]
@@ -166,6 +169,7 @@ def test_a_resume_asks_for_no_reply_twice_and_doubles_no_promotion(finished, tmp
     assert (root / FILE).read_text().count("# MFU") == 1
 
 
+@pytest.mark.slow
 def test_rewrites_that_gain_too_little_are_carried_and_then_exhausted(tmp_path):
     optimizer = Optimizer("cpu", root=tmp_path, seq_len=8, promote_runs=1, min_speedup=50)
     assert len(optimizer.run(budget=1)) == 1, "with no LLM, the budget caps the rewrites"
@@ -182,6 +186,7 @@ def test_rewrites_that_gain_too_little_are_carried_and_then_exhausted(tmp_path):
     assert not any(map(is_alive, workers)), "workers end with the object"
 
 
+@pytest.mark.slow
 def test_rewrites_do_not_count_towards_an_llms_budget_and_need_no_compiler(root, monkeypatch):
     shutil.rmtree(root / ".git")  # as if the target had been copied into a new folder
     monkeypatch.setenv("CXX", "no-such-compiler")
@@ -194,6 +199,7 @@ def test_rewrites_do_not_count_towards_an_llms_budget_and_need_no_compiler(root,
     assert any("no C++ compiler" in getattr(event, "reason", "") for event in optimizer.log.events)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -9)])
 def test_no_worker_survives_the_controller(root, tmp_path, number, status):
     marker = tmp_path / "hanging"

@@ -49,6 +49,7 @@ def test_a_small_patch_repairs_a_rejected_one(root, warm):
     assert [type(each) for each in events if isinstance(each, Judged | Promoted)] == [*[Judged] * 4, Promoted]
 
 
+@pytest.mark.slow
 def test_near_misses_are_tried_together_at_no_cost_to_the_budget(root, warm):
     naps = [f"    time.sleep({seconds})\n" for seconds in (0.051, 0.052)]
     (root / FILE).write_text((root / FILE).read_text().replace(SLEEP, "".join(naps)))
@@ -59,6 +60,7 @@ def test_near_misses_are_tried_together_at_no_cost_to_the_budget(root, warm):
     assert "sleep" not in (root / FILE).read_text()
 
 
+@pytest.mark.slow
 def test_a_reply_that_never_reached_the_log_is_not_asked_for_again(root, warm, monkeypatch):
     append = RunLog.append
 

@@ -27,6 +27,7 @@ def slow(open_session, tmp_path):
     return slow
 
 
+@pytest.mark.slow
 def test_promote_commits_all_ranks_at_once_under_a_header(slow, tmp_path):
     session, baseline, _ = slow("cpu_fsdp2")
     session.close()
@@ -61,6 +62,7 @@ def test_a_rejected_folder_exits_with_1_and_changes_nothing(slow, tmp_path):
     assert snapshot(tmp_path / "targets") == before
 
 
+@pytest.mark.slow
 def test_without_a_candidate_it_flattens_measures_and_profiles(tmp_path):
     process = run("bench", "--target", "cpu", "--seq-len", 8, "--promote-runs", 1, "--max-memory", "2GiB", cwd=tmp_path)
     assert process.returncode == 0, process.stderr

@@ -45,6 +45,7 @@ def going(root, warm):
         yield optimizer
 
 
+@pytest.mark.slow
 def test_the_page_of_a_run_that_is_going_then_done_then_long(root, going):
     log = going.log
     page = Page(report(root, log.folder).read_text())
@@ -69,6 +70,7 @@ def test_the_page_of_a_run_that_is_going_then_done_then_long(root, going):
     assert source.count("<details>") == 500 and "Attempt 501 awaits" in source and len(source) < 20_000_000
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
 def test_in_a_browser_a_models_text_stays_text(root, going, tmp_path):
     flags = ["--headless", "--no-sandbox", f"--user-data-dir={tmp_path / 'browser'}", "--disable-background-networking"]

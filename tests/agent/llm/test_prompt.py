@@ -10,6 +10,7 @@ from tests.agent.patches import FILE, WRONG, Scripted
 from tests.commands import run, snapshot
 
 
+@pytest.mark.slow
 def test_show_prompt_needs_no_key_and_makes_no_run(root, tmp_path):
     (tmp_path / "INSTRUCTIONS.md").write_text("\ufeffMy own rules, with {{ braces }}.\n")
     before, flags = snapshot(root / "targets"), ["--llm", "anthropic:m", "--prompts", tmp_path, "--hint", "Mind RoPE."]

@@ -40,6 +40,7 @@ def test_buckets_of_any_size_and_overlap_keep_the_bits(open_session, tmp_path, s
             rewritten(session, files, "overlap_collectives")
 
 
+@pytest.mark.slow
 def test_beyond_two_ranks_only_repacked_reductions_change_the_bits(open_session, tmp_path):
     with open_session("cpu_fsdp3", tmp_path, model=workload("odd_sizes")) as session:
         gate = open_gate(session, OPTIONS)

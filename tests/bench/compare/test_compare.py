@@ -31,6 +31,7 @@ def test_the_command_compares_profiles_and_notices_a_regression(open_session, tm
     assert re.search(r"Overall +[\d.]+ ± [\d.]+ \[[\d.]+, [\d.]+\]", process.stderr) and "the floor" in process.stderr
 
 
+@pytest.mark.slow
 def test_compile_gets_the_loss_too_and_a_mode_that_fails_is_a_row(open_session, tmp_path):
     with open_session("cpu", tmp_path, model=workload("breaks_its_graph")) as session:
         comparison = timing.Race(session, ["compile-blocks", "compile", "flat"], warmup=1, steps=1).run()

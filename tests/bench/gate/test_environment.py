@@ -24,6 +24,7 @@ def test_candidates_run_without_secrets(open_session, tmp_path, monkeypatch):
     rejects(result, "crash", r"ValueError: \[\]")
 
 
+@pytest.mark.slow
 def test_nothing_listens_beyond_loopback(judges):
     session = judges("cpu_fsdp2").session
     torchrun = psutil.Process(session.pool.torchrun.process.pid)

@@ -32,6 +32,7 @@ def test_a_fault_costs_one_attempt(judges, name):
     rejects(judge("loss, grads = plain()\nreturn -loss, grads"), "mismatch", "loss")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "verdict", "pattern"),
     [

@@ -12,6 +12,7 @@ from tests.commands import run, workload
 METHOD = Method(target="cpu_fsdp2", mode="eager", warmup=0, steps=1, max_memory=None)
 
 
+@pytest.mark.slow
 def test_a_sweep_goes_past_failures_names_the_best_and_resumes(tmp_path):
     flags = ["--model", workload("fails_at_three"), "--grid", "batch-size=4,3,20000000,512", "--max-memory", "300MiB"]
 

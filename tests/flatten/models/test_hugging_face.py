@@ -14,6 +14,7 @@ def test_an_architecture_flattens_from_its_config_and_folds(flattened, tmp_path,
     assert "in reversed(range(" in source
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "kind", "flags"),
     [

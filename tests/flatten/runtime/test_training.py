@@ -21,6 +21,7 @@ def python(*arguments, ranks, cwd):
     return process.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("target", "ranks"), [pytest.param("cpu", 1, marks=pytest.mark.slow), ("cpu_fsdp2", 2)])
 def test_the_example_ends_with_eagers_weights(open_session, tmp_path, target, ranks):
     with open_session(target, tmp_path, seq_len=16) as session:
@@ -28,6 +29,7 @@ def test_the_example_ends_with_eagers_weights(open_session, tmp_path, target, ra
     assert "are byte-equal" in python(EXAMPLE, "--target", target, "--steps", "5", ranks=ranks, cwd=tmp_path)
 
 
+@pytest.mark.slow
 def test_a_model_that_the_user_has_sharded(open_session, tmp_path):
     for target in ("cpu", "cpu_fsdp2", "cpu_tp2"):
         with open_session(target, tmp_path, model=workload("stack")) as session:

@@ -59,6 +59,7 @@ def test_checkpointing_draws_the_same_dropout_masks_again(flattened, ac):
     assert "torch.set_rng_state(" in source and source.count("def blocks_forward") == 1
 
 
+@pytest.mark.slow
 def test_the_user_names_the_ops_that_selective_checkpointing_saves(flattened):
     def recomputed(name, ops):
         source = flattened("cpu", "llama3_tiny", name=name, ac="selective", ac_save=ops, seq_len=8).sources[0]

@@ -39,6 +39,7 @@ def start(tmp_path):
         yield start
 
 
+@pytest.mark.slow
 def test_a_run_on_two_machines_survives_a_stranger_and_the_loss_of_one(open_session, start, tmp_path):
     root, marker, endpoint = tmp_path / "first", tmp_path / "second/hanging", f"127.0.0.1:{free_port()}"
     root.mkdir()
