@@ -18,9 +18,9 @@ def test_an_architecture_flattens_from_its_config_and_folds(flattened, tmp_path,
 @pytest.mark.parametrize(
     ("target", "kind", "flags"),
     [
-        pytest.param("cpu_tp2", "llama", {}, marks=pytest.mark.slow),
+        ("cpu_tp2", "llama", {}),
         ("cpu_tp2", "qwen3", {}),
-        pytest.param("cpu_fsdp2", "t5", {}, marks=pytest.mark.slow),
+        ("cpu_fsdp2", "t5", {}),
         ("cpu_fsdp2", "gpt2", {"ac": "full", "dtype": "bf16", "mixed_precision": True}),
     ],
 )

@@ -22,7 +22,7 @@ def python(*arguments, ranks, cwd):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("target", "ranks"), [pytest.param("cpu", 1, marks=pytest.mark.slow), ("cpu_fsdp2", 2)])
+@pytest.mark.parametrize(("target", "ranks"), [("cpu", 1), ("cpu_fsdp2", 2)])
 def test_the_example_ends_with_eagers_weights(open_session, tmp_path, target, ranks):
     with open_session(target, tmp_path, seq_len=16) as session:
         flatten(session)

@@ -101,7 +101,7 @@ def test_every_layout_computes_the_gradients_of_one_rank(open_session, tmp_path)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flags", [{"seq_len": 8}, pytest.param({"seq_len": 64, "ac": "full"}, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("flags", [{"seq_len": 8}, {"seq_len": 64, "ac": "full"}])
 def test_peak_memory_is_within_a_tenth_of_fully_shards(open_session, tmp_path, flags):
     with open_session("cpu_fsdp2", tmp_path, model="llama3_debug", **flags) as session:
         flatten(session)
