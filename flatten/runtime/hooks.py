@@ -8,7 +8,7 @@ from torch.autograd.graph import get_gradient_edge
 
 ACCUMULATION = "accumulation hook"
 """One that runs when a gradient is added to `.grad`, which no trace includes."""
-_OF_MODULES = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
+OF_MODULES = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
 
 
 def tables(model: nn.Module) -> Iterator[tuple[str, dict[int, Any]]]:
@@ -22,7 +22,7 @@ def is_of_target(hook: object) -> bool:
 
 
 def _all_tables(model: nn.Module) -> Iterator[tuple[str, dict[int, Any] | None]]:
-    for key in _OF_MODULES:
+    for key in OF_MODULES:
         kind = key.replace("_", " ")[:-1]
         yield f"{kind} of every module", getattr(nn.modules.module, f"_global_{key}")
         for name, module in model.named_modules(prefix="model"):

@@ -9,8 +9,7 @@ from torch import nn
 
 from flatten.eager.step import Loss
 from flatten.eager.workload import Workload
-
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+from flatten.runtime import hooks
 
 
 def loss_for(model: nn.Module, rebuilt: Workload) -> Loss:
@@ -31,8 +30,8 @@ def _pairs(theirs: nn.Module, ours: nn.Module) -> Iterator[tuple[object, object]
             is_shared = isinstance(value, dict | list | set) or hasattr(value, "__dict__")
             if is_shared and key in table(ours):
                 yield value, table(ours)[key]
-    for kind in _HOOKS:
-        for hook, own in zip(getattr(theirs, kind).values(), getattr(ours, kind).values(), strict=False):
+    for kind in hooks.OF_MODULES:
+        for hook, own in zip(getattr(theirs, f"_{kind}").values(), getattr(ours, f"_{kind}").values(), strict=False):
             yield hook, own
             if isinstance(hook, MethodType) and isinstance(own, MethodType):
                 yield hook.__self__, own.__self__

@@ -8,15 +8,19 @@ from flatten.errors import FlatstepError
 from flatten.store.rank_files import FORMAT
 
 
+def how_to_restore(path: Path) -> str:
+    return f"Restore it with: git checkout HEAD -- {path}"
+
+
 def require_format(path: Path, found: object, known: int) -> None:
     if found is None:
-        raise FlatstepError(f"{path} does not state its format. Restore it with: git checkout HEAD -- {path}")
+        raise FlatstepError(f"{path} does not state its format. {how_to_restore(path)}")
     if found != known:
         raise FlatstepError(f"{path} has format {found}; this flatstep reads {known}.")
 
 
 def require_whole_rank_file(path: Path) -> None:
-    advice = f"Restore it with: git checkout HEAD -- {path}"
+    advice = how_to_restore(path)
     require_no_conflict(path, data := path.read_bytes())
     try:
         statements = ast.parse(data, path).body

@@ -10,7 +10,7 @@ from flatten.config.conflicts import require_no_conflict
 from flatten.config.settings import Settings
 from flatten.errors import FlatstepError
 from flatten.ir.layout import Layout
-from flatten.store.damage import require_format
+from flatten.store.damage import how_to_restore, require_format
 
 FORMAT = 1
 
@@ -59,7 +59,7 @@ class Manifest(BaseModel):
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":
-        advice = f"Restore it with: git checkout HEAD -- {path}"
+        advice = how_to_restore(path)
         try:
             data = path.read_bytes()
             require_no_conflict(path, data)
