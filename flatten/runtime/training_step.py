@@ -50,7 +50,7 @@ class TrainingStep:
         self._reshard()
         wrappers.require_unwrapped(model, set(manifest.params))
         self._flat = FlatStep(file.step, manifest, model, {})
-        self._flat.require_traced_model()
+        self.require_traced_model()
         self.device, target = self._flat.device, Target.parse(manifest.target)
         if target.world_size > 1:
             self._flat.groups = Mesh(target).groups
@@ -73,6 +73,13 @@ class TrainingStep:
                 self._warned.add(kind)
                 warnings.warn(text, stacklevel=2)
         return loss
+
+    def compute(self, batch: Any, loss_scale: float | Tensor) -> Results:
+        """The loss and this rank's gradients. Buffers and the random state advance; `.grad` is left alone."""
+        return eager_results(self.model, partial(self, batch, loss_scale))
+
+    def require_traced_model(self) -> None:
+        self._flat.require_traced_model()
 
     def _step(self, batch: Any, loss_scale: float | Tensor) -> Tensor:
         wrappers.require_no_ddp(self.model)

@@ -59,6 +59,16 @@ def test_training_with_the_step_gives_eagers_bytes(loaded):
     assert train(work.model, step) == train(twin, eager)
 
 
+def test_compute_returns_the_gradients_and_accumulates_none(loaded):
+    work, step, batch = loaded("steady_branch")
+    (expected := work.loss(work.model, batch)).backward()
+    held = {name: param.grad.clone() for name, param in work.model.named_parameters()}
+    for _ in range(3):  # the third call is not checked against eager
+        loss, grads = step.compute(batch, 1.0)
+        assert as_bytes([loss, *map(grads.get, held)]) == as_bytes([expected, *held.values()])
+    assert as_bytes(param.grad for param in work.model.parameters()) == as_bytes(held.values())
+
+
 def test_replaced_parameters_are_read(loaded):
     work, step, batch = loaded("steady_branch")
     step(batch)
