@@ -1,7 +1,10 @@
-"""An append-only file of JSON lines, which a kill at any moment leaves readable."""
+"""An append-only file of JSON lines, which a kill or a full disk at any moment leaves readable."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
+
+from flatten.store.writing import writing
 
 
 class JsonLines:
@@ -19,9 +22,15 @@ class JsonLines:
 
     def append(self, text: str) -> None:
         line = text.encode() + b"\n"
-        with self.path.open("ab") as file:
-            file.truncate(self._whole_bytes)
-            file.write(line)
-            file.flush()
-            os.fsync(file.fileno())
+        with writing(self.path):
+            try:
+                with self.path.open("ab") as file:
+                    file.truncate(self._whole_bytes)
+                    file.write(line)
+                    file.flush()
+                    os.fsync(file.fileno())
+            except OSError:
+                with suppress(OSError):
+                    os.truncate(self.path, self._whole_bytes)
+                raise
         self._whole_bytes += len(line)

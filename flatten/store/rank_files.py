@@ -8,6 +8,7 @@ from hashlib import sha256
 from pathlib import Path
 
 from flatten.errors import FlatstepError
+from flatten.store.writing import write_files
 
 FORMAT = 1
 UNVERIFIED = "# Unverified: a dry run wrote this. It has not been compared with eager."
@@ -95,9 +96,7 @@ class RankFiles:
         return files
 
     def write(self, folder: Path) -> Path:
-        folder.mkdir(parents=True, exist_ok=True)
-        for path, data in self.contents(folder).items():
-            path.write_bytes(data)
+        write_files(self.contents(folder))
         return folder
 
     @property

@@ -15,11 +15,14 @@ from pathlib import Path
 
 import filelock
 
-from flatten.errors import FlatstepError
+from flatten.errors import FlatstepError, some_of
 from flatten.store.stored import StoredWorkload
+from flatten.store.writing import write_files
 
 try:
     import git
+
+    from flatten.store import git_checks
 except ImportError:  # GitPython looks for the program as it is imported
     raise FlatstepError("flatstep needs git, and there is none on PATH.") from None
 
@@ -39,7 +42,7 @@ class Repository:
     def __init__(self, root: Path, say: Callable[[str], None], own: bool = False) -> None:
         """Open the repository around `root`. Where there is none, make one and say so.
 
-        With `own`, the root gets a repository whatever is around it.
+        With `own`, the root gets a scratch repository whatever is around it.
         """
         try:
             root.mkdir(parents=True, exist_ok=True)
@@ -52,6 +55,9 @@ class Repository:
         if self._repo.working_tree_dir is None:
             raise FlatstepError(f"{root} is in a bare git repository; flatstep needs a working tree.")
         self.top = Path(self._repo.working_tree_dir).resolve()
+        git_checks.require_usable(self._repo)
+        if own:  # it is thrown away, so nobody should be asked to sign for it
+            self._repo.git.config("commit.gpgsign", "false")
 
     @classmethod
     def of(cls, stored: StoredWorkload, say: Callable[[str], None]) -> "Repository":
@@ -60,15 +66,20 @@ class Repository:
             return cls(stored.folder, say)
         outer, folder = cls(stored.root, say), f"{stored.folder}/"
         if outer._repo.git.ls_files("--", folder) or not outer._repo.ignored(folder):
+            git_checks.require_checked_out(outer._repo, stored)
             return outer
         say(f"git ignores {stored.folder}, so its results are kept as commits of a repository in that folder.")
-        return cls(stored.folder, say, own=True)
+        git.Repo.init(stored.folder)
+        return cls(stored.folder, say)
 
     def require_ready(self, say: Callable[[str], None]) -> None:
         """Say now what would make a commit fail, or get lost, after hours of work."""
         for marker, state in _UNFINISHED.items():
             if Path(self._repo.git_dir, marker).exists():
                 raise FlatstepError(f"{self.top} is in the middle of a {state}. Finish or abort it first.")
+        with self._file_lock("commit"):  # git's locks may be those of a promotion of another workload
+            git_checks.require_unlocked(self._repo)
+        git_checks.require_signing(self._repo)
         if self._repo.head.is_detached:
             say("HEAD is detached, so commits will be on no branch. Keep them with: git switch -c NAME")
 
@@ -88,7 +99,7 @@ class Repository:
             who = f"process {holder.read_text()}" if holder.exists() else "another process"
             raise FlatstepError(f"{stored} is locked by {who}. Wait for that run to end, or stop it.") from None
         try:
-            holder.write_text(str(os.getpid()))
+            write_files({holder: str(os.getpid()).encode()})
             yield
         finally:
             holder.unlink(missing_ok=True)
@@ -103,8 +114,9 @@ class Repository:
             staged: dict[str, str | None] = dict.fromkeys(map(str, files))
             for number, (path, data) in enumerate(files.items()):
                 if data is not None:
-                    Path(staging, str(number)).write_bytes(data)
-                    staged[str(path)] = str(Path(staging, str(number)))
+                    copy = Path(staging, f"{number}-{path.name}")
+                    write_files({copy: data})
+                    staged[str(path)] = str(copy)
             # A session of its own, so that neither Ctrl-C nor our death stops it halfway.
             script = Path(__file__).with_name("transaction.py")
             process = subprocess.Popen(
@@ -119,7 +131,8 @@ class Repository:
             finally:
                 process.wait()
         if process.returncode:
-            raise FlatstepError(f"git could not commit in {self.top}; the files are as they were.\n{output}")
+            names = some_of([os.path.relpath(path, self.top) for path in files])
+            raise FlatstepError(f"git could not commit in {self.top}, so these are as they were: {names}.\n{output}")
         return output
 
     def last_commit(self, path: Path) -> str:
@@ -137,7 +150,7 @@ class Repository:
             self._repo.git.worktree("add", "--force", "--detach", "--no-checkout", path, "HEAD")
             yield Worktree(path)
         except git.GitCommandError as error:
-            raise FlatstepError(f"git failed in a worktree of {self.top}: {error.stderr.strip()}") from None
+            raise FlatstepError(f"git failed in the worktree {path}: {error.stderr.strip()}") from None
         finally:
             remove()
 
@@ -164,4 +177,4 @@ class Worktree:
     def diff(self, file: Path) -> str:
         """The change to `file` since it was staged, in a form that the user's git settings do not alter."""
         plain = ["--no-ext-diff", "--no-textconv", "--no-color", "-U3", "--src-prefix=a/", "--dst-prefix=b/"]
-        return str(self._git.diff(*plain, "--", file, strip_newline_in_stdout=False))
+        return str(self._git.diff(*plain, "--text", "--", file, strip_newline_in_stdout=False))

@@ -7,6 +7,7 @@ import typer
 
 from agent.commands.replay import RootFlag, RunArgument, open_run
 from flatten.control import command_line as flags
+from flatten.store.writing import writing
 
 
 def report_command(
@@ -20,7 +21,9 @@ def report_command(
 
     log, output = open_run(run, root), flags.Output(as_json)
     file = (out or log.folder / "report.html").absolute()
-    file.write_bytes(page(log).encode(errors="replace"))
+    data = page(log).encode(errors="replace")
+    with writing(file):
+        file.write_bytes(data)
     output.say(str(file))
     output.result({"report": str(file)})
 

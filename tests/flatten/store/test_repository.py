@@ -7,6 +7,7 @@ from flatten.errors import FlatstepError
 from flatten.store.repository import Repository
 from flatten.store.stored import StoredWorkload
 from tests.commands import git, wait_until
+from tests.small_disk import run_on_small_disk
 
 
 @pytest.fixture
@@ -100,3 +101,15 @@ def test_an_ignored_target_gets_a_repository_of_its_own_unless_it_is_tracked(tmp
     assert git(tmp_path, "rev-parse", "HEAD") == (commit if is_tracked else head)
     assert git(stored.folder, "show", f"{commit}:./file") == "two" and not git(tmp_path, "status", "--porcelain")
     assert len(said) == (0 if is_tracked else 1)
+
+
+def commits_too_much(top):
+    repository = Repository(top, lambda _: None)
+    repository.commit({top / "first": b"old", top / "second": b"old"}, "First")
+    with pytest.raises(FlatstepError, match=r"Cannot write .*second: No space left"):
+        repository.commit({top / "first": b"new", top / "second": bytes(2**23)}, "Second")
+    assert git(top, "status", "--porcelain") == "" and git(top, "log", "--format=%s") == "First"
+
+
+def test_a_full_disk_names_the_file_and_leaves_the_old_ones(tmp_path):
+    run_on_small_disk(commits_too_much, tmp_path)
