@@ -4,15 +4,17 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from statistics import median
+from statistics import fmean, median, stdev
 from typing import Literal, NamedTuple
 
 CONFIDENCE = 0.999
 _WORKING_CONFIDENCE = 0.9  # enough to decide that more pairs would not change a timing
+_STRICT_CONFIDENCE = 0.9999  # for a rule that looks again after each further timing, and so has more chances to err
 
 _PLANNED_S, _PLANNED_PAIRS = 2.0, 60
 _LONGEST_S, _MOST_PAIRS = 10.0, 400
 _CLEAR_GAIN = 0.05
+_STANDARD_ERRORS = 4
 _FEWEST_PAIRS = 8
 _FEWEST_POOLED_PAIRS = 12  # fewer give no interval at CONFIDENCE
 
@@ -55,7 +57,8 @@ def noise(pairs: Sequence[Pair]) -> float:
 class PromotionRule:
     """Faster means: at least `min_speedup` in each of `timings` timings, and a pooled interval above 1.
 
-    A gain that is small, or within the noise, takes twice as many timings.
+    A gain that is small, or within the noise, takes twice as many timings. One that only noise has kept from
+    passing gets up to four times as many, and must then clear a stricter interval.
     """
 
     timings: int = 3
@@ -85,19 +88,54 @@ class PromotionRule:
 
     def verdict(self, timings: Sequence[Sequence[Pair]]) -> Literal["faster", "inconclusive", "slower"] | None:
         """None while it takes another timing. One timing can rule a promotion out; only all of them can earn it."""
-        pooled = speedup([pair for timing in timings for pair in timing])
+        pooled = speedup(_pooled(timings))
         if all(speedup(timing).value >= self.min_speedup for timing in timings):
             # A process can be a few percent luckier than its twin for life, most of all on a busy machine.
             # More pairs only make that luck look certain. More processes average it out.
-            is_clear = all(speedup(timing).value - 1 >= max(_CLEAR_GAIN, noise(timing)) for timing in timings)
-            if len(timings) < (self.timings if is_clear else 2 * self.timings):
+            is_clear = all(speedup(each).value - 1 >= max(_CLEAR_GAIN, noise(each)) for each in timings[: self.timings])
+            needed = self.timings if is_clear else 2 * self.timings
+            if len(timings) < needed:
                 return None
-            if pooled.low > 1:
+            if speedup(_pooled(timings[:needed])).low > 1:
                 return "faster"
+        if self._is_promising(timings):
+            if self._is_proven_late(timings):
+                return "faster"
+            if len(timings) < 4 * self.timings:
+                return None
         if pooled.high >= 1 or any(speedup(timing).value >= 1 / self.min_speedup for timing in timings):
             return "inconclusive"
         is_clear = 1 / pooled.value - 1 >= max(_CLEAR_GAIN, noise(timings[0]))
         return "slower" if is_clear or len(timings) >= self.timings else None  # the same luck can look like a loss
+
+    def _is_promising(self, timings: Sequence[Sequence[Pair]]) -> bool:
+        """Whether noise could hide a clear gain in each timing that falls short."""
+        gains_overall = speedup(_pooled(timings)).value >= self.min_speedup
+        if not gains_overall and len(timings) >= self.timings:
+            return False
+        confidence = CONFIDENCE if gains_overall else _WORKING_CONFIDENCE
+        short = [timing for timing in timings if speedup(timing).value < self.min_speedup]
+        return all(speedup(each, confidence).high >= max(self.min_speedup, 1 + _CLEAR_GAIN) for each in short)
+
+    def _is_proven_late(self, timings: Sequence[Sequence[Pair]]) -> bool:
+        """Nothing is left out, so the timings that fell short still count against the candidate."""
+        values = [speedup(timing).value for timing in timings]
+        gains = [value >= self.min_speedup for value in values]
+        if sum(gains) <= 2 * self.timings or not all(gains[-self.timings :]):
+            return False
+        # The pairs' interval cannot tell a gain from lucky processes. How much the timings differ can.
+        logs = list(map(math.log, values))
+        is_beyond_luck = fmean(logs) > _STANDARD_ERRORS * stdev(logs) / math.sqrt(len(logs))
+        return is_beyond_luck and speedup(_pooled(timings), _STRICT_CONFIDENCE).low > 1
+
+
+def is_unproven_gain(value: float | None, interval: tuple[float, float] | None) -> bool:
+    """Whether a speed-up reads as a gain, although its interval allows for none."""
+    return (value or 0) > 1 and (interval is None or interval[0] <= 1)
+
+
+def _pooled(timings: Sequence[Sequence[Pair]]) -> list[Pair]:
+    return [pair for timing in timings for pair in timing]
 
 
 def _log_ratios(pairs: Sequence[Pair]) -> list[float]:

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from bench.decision import Pair, PromotionRule, median_interval, noise
+from bench.decision import Pair, PromotionRule, is_unproven_gain, median_interval, noise
 
 RULE = PromotionRule()
 
@@ -78,7 +78,28 @@ def test_the_luck_of_processes_is_no_gain_and_seldom_a_loss():
 
 def test_good_medians_are_not_enough_without_the_interval():
     scattered = [Pair(ratio, 1) for ratio in (0.5, 0.6, 0.7, 1.05, 1.05, 1.4, 1.5, 1.6)]
-    assert RULE.verdict([scattered] * 6) == "inconclusive"
+    assert [RULE.verdict([scattered] * count) for count in (6, 11, 12)] == [None, None, "inconclusive"]
+
+
+def test_a_gain_on_a_busy_machine_is_measured_for_longer():
+    assert verdicts(60, gain=1.08, spread=0.4, process_spread=0.03)["faster"] >= 45
+
+
+def test_a_timing_that_noise_spoilt_is_made_up_for_by_more_than_a_promotion_takes():
+    fast, spoilt = [Pair(1.2, 1)] * 50, [Pair(ratio, 1) for ratio in (0.5, 0.9, 1.0, 1.3, 1.6)] * 4
+    assert [RULE.verdict([spoilt, *[fast] * count]) for count in range(8)] == [*[None] * 7, "faster"]
+    assert RULE.verdict([spoilt, *[fast] * 6, spoilt, fast, fast]) is None, "the last three must all gain"
+    lucky, unlucky = [Pair(1.02, 1)] * 50, [Pair(ratio, 1) for ratio in (0.5, 0.9, 0.95, 1.3, 1.6)] * 2
+    assert RULE.verdict([unlucky] * 2 + [lucky] * 10) == "inconclusive", "the timings differ by more than they gain"
+    assert RULE.verdict([spoilt] * 3) == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("value", "interval", "expected"),
+    [(1.17, (0.77, 1.78), True), (1.17, None, True), (1.17, (1.1, 1.2), False), (0.9, (0.77, 1.78), False)],
+)
+def test_a_gain_is_unproven_while_its_interval_allows_for_none(value, interval, expected):
+    assert is_unproven_gain(value, interval) == expected
 
 
 def test_noise_takes_more_pairs_and_a_slow_step_fewer():
