@@ -18,6 +18,8 @@ class Usage(BaseModel):
     """With reasoning."""
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0
+    long_cache_write_tokens: int = 0
+    """Those of the written tokens that the cache keeps for an hour or more."""
     cost: float | None = None
     """In dollars. None where the price is unknown."""
     estimated: bool = False
@@ -31,6 +33,8 @@ class Usage(BaseModel):
 
 
 _COUNTS = {name for name in Usage.model_fields if name.endswith("_tokens")}
+# As multiples of the input's price, for 1 hour and for 12. genai-prices does not have OpenAI's.
+_LONG_WRITE_PRICES = {"anthropic": 2.0, "openai": 2.5}
 
 
 def total(usages: Sequence[Usage]) -> Usage:
@@ -49,6 +53,13 @@ class Tariff:
     """The user's, which goes before a published one."""
 
     def cost(self, usage: Usage) -> float | None:
+        if long := usage.long_cache_write_tokens:
+            # They are priced as plain input first, and then get their surcharge.
+            surcharge = _LONG_WRITE_PRICES.get(self.llm.partition(":")[0], 1) - 1
+            short = {"cache_write_tokens": usage.cache_write_tokens - long, "long_cache_write_tokens": 0}
+            tokens = max(usage.input_tokens, long)  # the input's price can depend on the whole prompt's length
+            once, as_input = self.cost(usage.model_copy(update=short)), self.cost(Usage(input_tokens=tokens))
+            return None if once is None or as_input is None else once + surcharge * as_input * long / tokens
         if self.price:
             fresh = usage.input_tokens - usage.cache_read_tokens + usage.cache_write_tokens / 4  # a write is 25% more
             counts = (fresh, usage.output_tokens, usage.cache_read_tokens)
@@ -79,7 +90,7 @@ class Tariff:
         import genai_prices  # it takes a while, and most runs with no LLM never need it
 
         try:
-            counts = genai_prices.Usage(**usage.model_dump(include=_COUNTS))
+            counts = genai_prices.Usage(**usage.model_dump(include=_COUNTS - {"long_cache_write_tokens"}))
             return genai_prices.calc_price(counts, model, provider_id=provider)
         except (LookupError, ValueError):  # no such model, or counts that contradict each other
             return None

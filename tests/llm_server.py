@@ -14,6 +14,7 @@ class Status:
     code: int
     kind: str = "error"
     message: str = "scripted"
+    should_retry: str | None = None
 
 
 @dataclass
@@ -28,7 +29,7 @@ _WHOLE = (None, "cut_off", "refused")
 
 
 def prompt_of(request):
-    content = request["messages"][0]["content"]
+    content = request.get("messages", request.get("input"))[0]["content"]
     return content if isinstance(content, str) else "".join(block["text"] for block in content)
 
 
@@ -45,6 +46,8 @@ def _messages(text, ending):
         yield {"type": "content_block_delta", "index": 1, "delta": {"type": "text_delta", "text": part}}
     if ending in _WHOLE:
         delta = {"stop_reason": {"cut_off": "max_tokens", "refused": "refusal"}.get(ending, "end_turn")}
+        if ending == "refused":
+            delta["stop_details"] = {"type": "refusal", "category": "frontier_llm", "explanation": "Not this."}
         yield {"type": "message_delta", "delta": delta, "usage": {"output_tokens": 7}}
         yield {"type": "message_stop"}
     elif "_" in ending:
@@ -86,7 +89,7 @@ def scripted_server(*script):
             reply = replies.pop(0) if replies else Status(400, message="the script has ended")
             if isinstance(reply, Status):
                 error = {"type": "error", "error": {"type": reply.kind, "message": reply.message}}
-                return self.answer(reply.code, "application/json", json.dumps(error))
+                return self.answer(reply.code, "application/json", json.dumps(error), reply.should_retry)
             stream = {"messages": _messages, "completions": _completions, "responses": _responses}[
                 self.path.split("/")[-1]
             ]
@@ -106,10 +109,12 @@ def scripted_server(*script):
                     self.wfile.write(b": keep-alive\n\n")
                     time.sleep(0.01)
 
-        def answer(self, code, content_type, body):
+        def answer(self, code, content_type, body, should_retry=None):
             self.send_response(code)
             self.send_header("Content-Type", content_type)
             self.send_header("Retry-After", "0")
+            if should_retry:
+                self.send_header("x-should-retry", should_retry)
             self.end_headers()
             self.wfile.write(body.encode())
 

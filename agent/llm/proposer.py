@@ -5,11 +5,13 @@ from collections.abc import Callable
 from agent.events import Wasted
 from agent.llm.prompt import Prompter
 from agent.llm.providers.exchange import Request
-from agent.llm.providers.retrying import Retrier
+from agent.llm.providers.retrying import AFTER_A_REFUSAL, Retrier
 from agent.options import LLMOptions
 from agent.proposal import Context, Proposal
 from agent.run_log import RunLog
 from agent.usage import Tariff, Usage
+from flatten.config.redaction import redact
+from flatten.errors import FlatstepError
 
 
 class LLM:
@@ -21,8 +23,13 @@ class LLM:
         """`check_limits` gets the least that a request will use, and raises if it may not be made."""
         self._retrier, self._prompter, self._options, self._check_limits = retrier, prompter, options, check_limits
         self._name, self._tariff = retrier.name, Tariff(retrier.name, options.price)
+        self._refusal: str | None = None
 
     def propose(self, context: Context) -> Proposal:
+        """A refusal is proposed too, so that it is logged with its cost. The call after it raises."""
+        refusal, self._refusal = self._refusal, None
+        if refusal:
+            raise FlatstepError(redact(f"{self._name}: {refusal}\n{AFTER_A_REFUSAL}"))
         log, options = context.log, self._options
         prompt = self._prompter.prompt(context.incumbent, log)
         effort = None if options.effort == "default" else options.effort
@@ -34,6 +41,7 @@ class LLM:
             on_waste=lambda usage: log.append(Wasted(usage=self._priced(_with_unseen_reasoning(usage, log)))),
             check_limits=lambda: self._check_limits(Usage(input_tokens=prompt.tokens)),
         )
+        self._refusal = reply.problem if reply.is_refused else None
         usage = reply.counted(request) if reply.is_whole else _with_unseen_reasoning(reply.counted(request), log)
         return Proposal(reply.text, self._name, problem=reply.problem, usage=self._priced(usage))
 

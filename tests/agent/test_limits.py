@@ -2,6 +2,7 @@ import pytest
 
 from agent import Exhausted, FlatstepError, Optimizer, Usage
 from agent.limits import Limits
+from agent.llm.providers import choose_llm
 from agent.options import LLMOptions
 from agent.usage import Tariff, total
 from tests.agent.patches import WRONG
@@ -22,6 +23,30 @@ def test_cached_tokens_cost_less():
     assert Tariff("openai:m", LLMOptions().updated(price="$4, $20, $0.5").price).cost(usage) == 4 + 0.5 + 5 + 20
     published = Tariff("anthropic:claude-haiku-4-5")
     assert published.cost(usage) == pytest.approx(1 + 0.1 + 1.25 + 5) and published.context_tokens == 200_000
+
+
+@pytest.mark.parametrize(("llm", "dollars"), [("anthropic:claude-opus-5-5", 8), ("openai:gpt-6.1-terra", 2.5)])
+def test_a_write_to_a_long_cache_costs_its_published_price(llm, dollars):
+    usage = Usage(input_tokens=1000, cache_write_tokens=1000, long_cache_write_tokens=1000)
+    assert Tariff(llm).cost(usage) == pytest.approx(dollars / 1000)
+
+
+@pytest.mark.parametrize("provider", ["anthropic", "openai"])
+def test_each_default_model_has_a_price_and_a_context(provider):
+    tariff = Tariff(choose_llm(provider, None, needs_key=False)[0])
+    assert tariff.required_cost(Usage(input_tokens=1000)) > 0 and tariff.context_tokens
+
+
+def test_a_refusal_is_logged_with_its_cost_and_not_asked_again(root, warm):
+    with (
+        scripted_server(Partial("", "refused"), "never asked for") as (address, requests),
+        Optimizer("cpu", root=root, llm="anthropic:m", base_url=address, rewrites=False, price=(0, MILLION)) as loop,
+        pytest.raises(FlatstepError, match=r"refused to answer \(frontier_llm\)"),
+    ):
+        loop.run(budget=5)
+    (attempt,) = loop.log.attempts
+    assert (len(requests), attempt.verdict, attempt.usage.cost) == (1, "bad_reply", 7)
+    assert "frontier_llm" in attempt.feedback
 
 
 def test_an_unknown_price_is_never_zero(tmp_path):

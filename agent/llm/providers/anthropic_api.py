@@ -1,7 +1,7 @@
 """Anthropic's Messages API, or another server that speaks it."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from json import JSONDecodeError
 from typing import Any
 
@@ -9,14 +9,27 @@ import anthropic
 import httpx2
 
 from agent.llm.providers import deadline
-from agent.llm.providers.exchange import CUT_OFF, REFUSED, BrokenStream, Reply, Request
+from agent.llm.providers.exchange import CUT_OFF, BrokenStream, Reply, Request
+from agent.llm.providers.wishes import Way, Wish
 from agent.usage import Usage
 
 _PROBLEMS = {
     "max_tokens": CUT_OFF,
     "model_context_window_exceeded": "The reply was cut off at the end of the model's context.",
-    "refusal": REFUSED,
 }
+# The default of five minutes is often over before a reply has been written and judged.
+_CACHING = (
+    Way({"cache_control": {"type": "ephemeral", "ttl": "1h"}}),
+    Way({"cache_control": {"type": "ephemeral"}}, "does not cache a prompt for an hour, so its default lifetime holds"),
+    Way({}, "does not take marks for its prompt cache, so none is sent"),
+)
+# Recent models think unless they are told not to. They differ in how they are told, and some always think.
+_NO_THINKING = (
+    Way({"thinking": {"type": "disabled"}}),
+    Way({"thinking": {"type": "between_tools"}}),
+    Way({"output_config": {"effort": "low"}}, "cannot turn its thinking off, so it is asked for the lowest effort"),
+    Way({}, "takes no effort either, so none is sent"),
+)
 
 
 @dataclass
@@ -25,14 +38,27 @@ class Anthropic:
 
     client: anthropic.Anthropic
     model: str
+    caching: Wish = field(default_factory=lambda: Wish(r"cache_control|\bttl\b", list(_CACHING)))
+    no_thinking: Wish = field(default_factory=lambda: Wish("thinking|effort|output_config", list(_NO_THINKING)))
     failures = (anthropic.APIError, httpx2.RequestError, JSONDecodeError)
 
     def ask(self, request: Request, reply: Reply) -> None:
+        wishes = [self.caching, self.no_thinking] if request.effort == "none" else [self.caching]
+        while True:
+            try:
+                return self._stream(request, reply)
+            except anthropic.APIStatusError as error:
+                if not any(wish.gives_way(error, reply) for wish in wishes):
+                    raise
+
+    def _stream(self, request: Request, reply: Reply) -> None:
         blocks: list[Any] = [{"type": "text", "text": part} for part in request.parts if part.strip()]
         for block in blocks[:-1]:
-            block["cache_control"] = {"type": "ephemeral"}
+            block |= self.caching.fields
         options: dict[str, Any] = {"max_tokens": request.max_output_tokens}
-        if request.effort and request.effort != "none":
+        if request.effort == "none":
+            options |= self.no_thinking.fields
+        elif request.effort:
             effort = "low" if request.effort == "minimal" else request.effort
             options |= {"thinking": {"type": "adaptive"}, "output_config": {"effort": effort}}
         counts: dict[str, Any] = {}
@@ -43,6 +69,7 @@ class Anthropic:
             timeout=deadline.timeout(request.timeout_s),
             **options,
         ) as stream:
+            reply.headers = stream.response.headers
             for event in stream:
                 reply.has_begun = True
                 if event.type == "message_start" and event.message.usage:
@@ -56,6 +83,9 @@ class Anthropic:
                         bool(event.delta.stop_reason),
                         _PROBLEMS.get(str(event.delta.stop_reason)),
                     )
+                    if event.delta.stop_reason == "refusal":
+                        details = event.delta.stop_details
+                        reply.refuse(details.category if details else None, details.explanation if details else None)
                     counts |= event.usage.model_dump(exclude_none=True, warnings=False) if event.usage else {}
                 reply.usage = _usage(counts)
         if not reply.is_whole:
@@ -68,7 +98,11 @@ def _usage(counts: dict[str, Any]) -> Usage:
         counts.get(f"{kind}_tokens") or 0 for kind in ("input", "cache_read_input", "cache_creation_input", "output")
     )
     return Usage(
-        input_tokens=fresh + read + written, output_tokens=output, cache_read_tokens=read, cache_write_tokens=written
+        input_tokens=fresh + read + written,
+        output_tokens=output,
+        cache_read_tokens=read,
+        cache_write_tokens=written,
+        long_cache_write_tokens=(counts.get("cache_creation") or {}).get("ephemeral_1h_input_tokens") or 0,
     )
 
 

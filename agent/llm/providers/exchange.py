@@ -1,5 +1,6 @@
 """What a provider is asked, and what it answers."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -7,7 +8,6 @@ from agent.usage import Usage
 from flatten.store.rank_files import estimate_tokens
 
 CUT_OFF = "The reply was cut off at the output limit, which reasoning counts towards. Give a shorter one."
-REFUSED = "The model refused to answer."
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,14 @@ class Reply:
     is_whole: bool = False
     """Whether its stop reason has come."""
     reasoning: list[str] = field(default_factory=list)
+    is_refused: bool = False
+    headers: Mapping[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    """For the user: the settings that the server did not take."""
+
+    def refuse(self, category: str | None, explanation: str | None = None) -> None:
+        self.is_refused = True
+        self.problem = f"The model refused to answer ({category or 'no category given'}). {explanation or ''}".strip()
 
     @property
     def text(self) -> str:

@@ -1,7 +1,8 @@
 """OpenAI's Responses API, and Chat Completions for other servers, which often have nothing else."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from hashlib import sha256
 from json import JSONDecodeError
 from typing import Any
 
@@ -9,10 +10,17 @@ import httpx2
 import openai
 
 from agent.llm.providers import deadline
-from agent.llm.providers.exchange import CUT_OFF, REFUSED, BrokenStream, Reply, Request
+from agent.llm.providers.exchange import CUT_OFF, BrokenStream, Reply, Request
+from agent.llm.providers.wishes import Way, Wish
 from agent.usage import Usage
 
-_PROBLEMS = {"length": CUT_OFF, "content_filter": REFUSED}
+# Left to itself, the API marks only the prompt's end for its cache, and that end is new in every request.
+# Its default lifetime of 30 minutes can be over before a reply has been written and judged.
+_CACHING = (
+    Way({"prompt_cache_options": {"mode": "explicit", "ttl": "12h"}}),
+    Way({"prompt_cache_options": {"mode": "explicit"}}, "does not cache a prompt for 12 hours"),
+    Way({}, "does not take marks for its prompt cache, so none is sent"),
+)
 
 
 @dataclass
@@ -22,23 +30,41 @@ class OpenAI:
     client: openai.OpenAI
     model: str
     use_responses: bool
+    caching: Wish = field(default_factory=lambda: Wish(r"prompt.cach|\bttl\b", list(_CACHING)))
     failures = (openai.APIError, httpx2.RequestError, JSONDecodeError)
 
     def ask(self, request: Request, reply: Reply) -> None:
         options = {"model": self.model, "timeout": deadline.timeout(request.timeout_s)}
-        (self._respond if self.use_responses else self._chat)(request, reply, options)
+        if not self.use_responses:
+            return self._chat(request, reply, options)
+        while True:
+            try:
+                return self._respond(request, reply, options | self.caching.fields)
+            except openai.APIStatusError as error:
+                if not self.caching.gives_way(error, reply):
+                    raise
 
     def _respond(self, request: Request, reply: Reply, options: dict[str, Any]) -> None:
         options |= {"reasoning": {"effort": request.effort}} if request.effort else {}
+        blocks: list[Any] = [{"type": "input_text", "text": part} for part in request.parts if part.strip()]
+        if self.caching.fields:
+            for block in blocks[:-1]:
+                block["prompt_cache_breakpoint"] = {"mode": "explicit"}
         with self.client.responses.create(
-            input=request.text, max_output_tokens=request.max_output_tokens, store=False, stream=True, **options
+            input=[{"role": "user", "content": blocks}],
+            prompt_cache_key=sha256(request.parts[0].encode()).hexdigest()[:32],  # leads to the server that has it
+            max_output_tokens=request.max_output_tokens,
+            store=False,
+            stream=True,
+            **options,
         ) as stream:
+            reply.headers = stream.response.headers
             for event in stream:
                 reply.has_begun = True
                 if event.type == "response.output_text.delta":
                     reply.pieces.append(event.delta)
                 elif event.type == "response.refusal.done":
-                    reply.problem = REFUSED
+                    reply.refuse(None, event.refusal)
                 elif event.type == "error":
                     raise BrokenStream(event.message, {"code": event.code})
                 elif event.type in ("response.completed", "response.incomplete", "response.failed"):
@@ -47,9 +73,12 @@ class OpenAI:
                         reply.usage = _usage(usage.input_tokens, usage.output_tokens, usage.input_tokens_details)
                     if event.type == "response.failed":
                         error = response.error
-                        raise BrokenStream(f"the response failed: {error}", error and {"code": error.code})
-                    if details := response.incomplete_details:
-                        reply.problem = REFUSED if details.reason == "content_filter" else CUT_OFF
+                        body = error and error.model_dump(exclude_none=True, warnings=False)
+                        raise BrokenStream(f"the response failed: {body}", body)
+                    if (details := response.incomplete_details) and details.reason == "content_filter":
+                        reply.refuse(details.reason)
+                    elif details:
+                        reply.problem = reply.problem or CUT_OFF
                     reply.is_whole = True
                     return
         raise BrokenStream("the stream ended before the response did")
@@ -63,28 +92,36 @@ class OpenAI:
             stream_options={"include_usage": True},
             **options,
         ) as stream:
+            reply.headers, refusal = stream.response.headers, ""
             for chunk in stream:
                 reply.has_begun = True
                 if usage := chunk.usage:
                     reply.usage = _usage(usage.prompt_tokens, usage.completion_tokens, usage.prompt_tokens_details)
                 for choice in chunk.choices or []:
                     reply.is_whole |= bool(choice.finish_reason)
-                    reply.problem = reply.problem or _PROBLEMS.get(str(choice.finish_reason))
                     if delta := choice.delta:
                         reply.pieces.append(delta.content or "")
                         reply.reasoning.append(getattr(delta, "reasoning_content", None) or "")
-                        reply.problem = REFUSED if delta.refusal else reply.problem
+                        refusal += delta.refusal or ""
+                    if choice.finish_reason == "content_filter":
+                        reply.refuse(choice.finish_reason, refusal)
+                    elif choice.finish_reason and refusal:
+                        reply.refuse(None, refusal)
+                    elif choice.finish_reason == "length":
+                        reply.problem = CUT_OFF
         if not reply.is_whole:
             raise BrokenStream("the stream ended without a finish reason")
 
 
 def _usage(input_tokens: int | None, output_tokens: int | None, details: Any) -> Usage:
     read, written = (getattr(details, name, None) or 0 for name in ("cached_tokens", "cache_write_tokens"))
+    by_lifetime = getattr(details, "cache_write_tokens_details", None)
     return Usage(
         input_tokens=input_tokens or 0,
         output_tokens=output_tokens or 0,
         cache_read_tokens=read,
         cache_write_tokens=written,
+        long_cache_write_tokens=getattr(by_lifetime, "ttl_12h_tokens", None) or 0,
     )
 
 

@@ -14,11 +14,15 @@ from agent.usage import Usage
 from flatten.config.redaction import redact
 from flatten.errors import FlatstepError
 
+AFTER_A_REFUSAL = "The run stops, since asking again would only pay for another refusal."
+
 _LONGEST_WAIT_S = 120
 _PASSING_STATUSES = (200, 408, 409, 429)  # 200: an error in the middle of a stream
 # No credit is a 429 too. Only a type or a code tells: an ordinary limit's message may speak of billing as well.
 _NO_CREDIT = re.compile(r"'\w*(type|code)': '\w*(insufficient_quota|billing|spend_limit)")
-_OUR_FAULT = re.compile(r"'\w*(type|code)': '\w*(invalid_|authentication|permission|not_found|context_)")
+_OUR_FAULT = re.compile(r"'\w*(type|code)': '\w*(invalid_|authentication|permission|not_found|context_|data_residency)")
+# Such as cyber_policy and misalignment_policy_violation. Some servers put the code where the type belongs.
+_POLICY = re.compile(r"'(?:type|code)': '(\w*_policy(?:_violation)?|invalid_prompt|content_filter)'")
 _TOO_LONG = re.compile(r"context[ _](size|length|window)|prompt is too long|too large", re.I)
 _BACKOFF = tenacity.wait_exponential_jitter(initial=1, max=_LONGEST_WAIT_S)
 
@@ -35,8 +39,10 @@ class Retrier:
     def ask(self, request: Request, on_waste: Callable[[Usage], None], check_limits: Callable[[], None]) -> Reply:
         """`on_waste` gets what each broken stream has used, and `check_limits` may raise to end the tries."""
         failures: tuple[type[Exception], ...] = (*self.provider.failures, BrokenStream)
+        reply = Reply()
 
         def once() -> Reply:
+            nonlocal reply
             check_limits()
             reply, start = Reply(), time.monotonic()
             try:
@@ -51,10 +57,13 @@ class Retrier:
                 if reply.has_begun:
                     on_waste(reply.counted(request))
                 raise
+            finally:
+                for note in reply.notes:
+                    self.say(f"{self.name} {note}")
             return reply
 
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(lambda error: isinstance(error, failures) and _can_pass(error)),
+            retry=tenacity.retry_if_exception(lambda error: isinstance(error, failures) and _can_pass(error, reply)),
             stop=tenacity.stop_after_attempt(1 + self.retries),
             wait=_wait,
             before_sleep=self._announce,
@@ -70,15 +79,20 @@ class Retrier:
         self.say(redact(f"{self.name} failed ({str(error)[:200]}); trying again in {state.upcoming_sleep:.0f} s"))
 
 
-def _can_pass(error: BaseException) -> bool:
+def _can_pass(error: BaseException, reply: Reply) -> bool:
     status, body = getattr(error, "status_code", 200), repr(getattr(error, "body", None))
-    if _NO_CREDIT.search(body) or (status == 200 and _OUR_FAULT.search(body)):
+    if _NO_CREDIT.search(body) or _POLICY.search(body) or (status == 200 and _OUR_FAULT.search(body)):
         return False
+    headers = getattr(getattr(error, "response", None), "headers", reply.headers)
+    if (advice := headers.get("x-should-retry")) in ("true", "false"):
+        return bool(advice == "true")
     return status >= 500 or status in _PASSING_STATUSES
 
 
 def _advice(error: Exception) -> str:
     status, text = getattr(error, "status_code", None), str(error)
+    if policy := _POLICY.search(repr(getattr(error, "body", None))):
+        return f"\nThe provider refused the request ({policy[1]}). {AFTER_A_REFUSAL}"
     if status in (401, 403):
         return "\nCheck the key."
     if _NO_CREDIT.search(repr(getattr(error, "body", None))) or "credit balance" in text:

@@ -6,15 +6,16 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+from openai.types.responses.response_usage import InputTokensDetails
 
-from agent.llm.providers import choose_llm, connect, retrying
+from agent.llm.providers import anthropic_api, choose_llm, connect, openai_api, retrying
 from agent.llm.providers.exchange import Request
 from agent.llm.providers.retrying import Retrier
 from agent.usage import Usage
 from flatten.config.redaction import redact_typed
 from flatten.errors import FlatstepError
 from tests.commands import PROJECT, is_alive, wait_until
-from tests.llm_server import Partial, Status, scripted_server
+from tests.llm_server import Partial, Status, prompt_of, scripted_server
 
 
 def complete(provider, *parts, effort="high", timeout_s=60, wasted=None):
@@ -50,8 +51,49 @@ def test_a_streamed_reply_is_joined_and_counted(ask):
         "openai responses": {"max_output_tokens": 5000, "reasoning": {"effort": "high"}, "store": False},
     }
     assert request == request | expected[ask.api] | {"model": "some-model", "stream": True}
-    if ask.api == "anthropic":
-        assert ["cache_control" in block for block in request["messages"][0]["content"]] == [True, True, False]
+    assert prompt_of(request) == "the rulesthe filethe history"
+
+
+def marks(request):
+    blocks = request.get("messages", request.get("input"))[0]["content"]
+    return [block.get("cache_control") or block.get("prompt_cache_breakpoint") for block in blocks]
+
+
+@pytest.mark.parametrize("ask", ["anthropic"], indirect=True)
+def test_claude_caches_the_parts_that_stay_for_an_hour(ask):
+    ask("reply")
+    assert marks(ask.requests[0]) == [{"type": "ephemeral", "ttl": "1h"}] * 2 + [None]
+
+
+@pytest.mark.parametrize("ask", ["openai responses"], indirect=True)
+def test_openai_caches_the_parts_that_stay_unless_the_model_is_too_old(ask, capsys):
+    rejected = Status(400, message="prompt_cache_options is not supported on this model")
+    assert ask(rejected, rejected, "reply").text == "reply"
+    first, _, last = ask.requests
+    assert first["prompt_cache_options"] == {"mode": "explicit", "ttl": "12h"}
+    assert marks(first) == [{"mode": "explicit"}] * 2 + [None]
+    assert marks(last) == [None] * 3 and "prompt_cache_options" not in last
+    assert first["prompt_cache_key"] == last["prompt_cache_key"]
+    assert "does not take marks" in capsys.readouterr().out
+
+
+def test_writes_to_a_long_cache_are_counted_apart():
+    lifetimes = {"ephemeral_1h_input_tokens": 4, "ephemeral_5m_input_tokens": 1}
+    claude = anthropic_api._usage({"input_tokens": 2, "cache_creation_input_tokens": 5, "cache_creation": lifetimes})
+    lifetimes = {"ttl_12h_tokens": 4, "ttl_30m_tokens": 1}
+    details = InputTokensDetails(cached_tokens=0, cache_write_tokens=5, cache_write_tokens_details=lifetimes)
+    expected = Usage(input_tokens=7, cache_write_tokens=5, long_cache_write_tokens=4)
+    assert claude == openai_api._usage(7, 0, details) == expected
+
+
+@pytest.mark.parametrize("ask", ["anthropic"], indirect=True)
+def test_an_effort_of_none_turns_thinking_off_or_else_down(ask, capsys):
+    ask("reply", effort="none")
+    assert ask.requests[0]["thinking"] == {"type": "disabled"} and "output_config" not in ask.requests[0]
+    rejected = Status(400, message="thinking.type is not supported for this model")
+    ask(rejected, rejected, "reply", effort="none")
+    assert ask.requests[-1]["output_config"] == {"effort": "low"} and "thinking" not in ask.requests[-1]
+    assert "cannot turn its thinking off" in capsys.readouterr().out
 
 
 def test_no_effort_sends_none(ask):
@@ -74,6 +116,10 @@ def test_what_can_pass_is_tried_again_and_broken_streams_are_counted(ask):
         (Status(429, "insufficient_quota"), "no credit"),
         (Partial("half", "insufficient_quota"), "no credit"),
         (Partial("half", "invalid_request_error"), "scripted"),
+        (Status(500, should_retry="false"), "500"),
+        (Status(400, "cyber_policy"), r"refused the request \(cyber_policy"),
+        (Partial("half", "bio_policy"), r"refused the request \(bio_policy"),
+        (Partial("half", "misalignment_policy_violation"), "refused the request"),
         (Status(400, message="prompt is too long"), "--context-tokens"),
         (Status(400, message="max_tokens: 5000 > 4096"), "--max-output-tokens"),
     ],
@@ -82,6 +128,10 @@ def test_what_cannot_pass_stops_at_once(ask, failure, message):
     with pytest.raises(FlatstepError, match=f"(?s)gave no reply.*{message}"):
         ask(failure, "never asked for")
     assert len(ask.requests) == 1
+
+
+def test_a_server_may_ask_for_another_try(ask):
+    assert ask(Status(404, should_retry="true"), "done").text == "done"
 
 
 def test_tries_are_limited(ask):
@@ -120,6 +170,12 @@ def test_retry_after_is_followed_up_to_a_cap(monkeypatch, header, seconds):
 @pytest.mark.parametrize(("ending", "problem"), [("cut_off", "cut off"), ("refused", "refused")])
 def test_a_cut_off_and_a_refusal_are_named(ask, ending, problem):
     assert problem in ask(Partial("half a rep", ending)).problem
+
+
+def test_a_refusal_keeps_its_category(ask):
+    reply = ask(Partial("", "refused"))
+    assert reply.is_refused
+    assert ("(frontier_llm). Not this." if ask.api == "anthropic" else "(content_filter)") in reply.problem
 
 
 def test_a_key_that_the_server_echoes_is_not_shown(ask, monkeypatch):
