@@ -42,15 +42,18 @@ def refusal(source: str, file_name: str) -> str | None:
     try:
         tree = ast.parse(source, file_name)
         compile(tree, file_name, "exec", dont_inherit=True)
+        problems = sorted(_problems(tree))
     except SyntaxError as error:
         return f"{file_name}, line {error.lineno}: SyntaxError: {error.msg}\n{(error.text or '').rstrip()}"
-    except (ValueError, RecursionError, MemoryError) as error:
+    except (RecursionError, MemoryError):  # the parser's stack overflows with a MemoryError
+        return f"{file_name} is nested too deeply to be read. Split a long sum or chain into several statements."
+    except ValueError as error:
         return f"{file_name} is not Python: {error}"
     if UNVERIFIED in source:
         return f"{file_name} is from a dry run, which is unverified and cannot be promoted. Flatten without --dry-run."
     if redact(source) != source:
         return f"{file_name} holds the value of a secret from the environment."
-    for line, problem in sorted(_problems(tree)):
+    for line, problem in problems:
         return f"{file_name}, line {line}: {problem}."
     if not any("step" in (getattr(node, "name", None), getattr(node, "id", None)) for node in ast.walk(tree)):
         return f"{file_name} does not define step."

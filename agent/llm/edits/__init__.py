@@ -1,7 +1,8 @@
 """Turn a reply into a candidate. All of its edits apply, or none does."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -9,11 +10,12 @@ from agent.llm.edits.definitions import parse_definitions
 from agent.llm.edits.matching import BadReply, Edit, Form
 from agent.llm.edits.merging import Recall, parse_base
 from agent.llm.edits.named_rewrite import is_call, parse_call
+from agent.llm.edits.readable import TOO_DEEP, require_readable
 from agent.llm.edits.search_replace import parse_search_replace
 from agent.llm.edits.unified_diff import parse_diff
 from flatten.store.rank_files import RankFiles, rank_file_name, split_header
 
-__all__ = ["BadReply", "RunRewrite", "apply_reply", "idea_of"]
+__all__ = ["BadReply", "RunRewrite", "apply_reply", "idea_of", "require_readable"]
 
 RunRewrite = Callable[[RankFiles, str, dict[str, Any]], str]
 """Given files, a rewrite's name and its arguments: rank 0's new text."""
@@ -41,7 +43,8 @@ def apply_reply(
     lines = incumbent.text.removesuffix("\n").split("\n")
     for edit in edits:
         try:
-            lines = edit(lines)
+            with _reading("An edit"):
+                lines = edit(lines)
         except BadReply as problem:
             problems.append(problem)
     candidate = _carried_over(incumbent, lines)
@@ -76,6 +79,17 @@ def _lines(reply: str) -> list[str]:
     return _THINKING.sub("", reply.removeprefix("\ufeff")).replace("\r\n", "\n").split("\n")
 
 
+@contextmanager
+def _reading(what: str) -> Iterator[None]:
+    """A reply that a parser gives up on must not end the run, since a resume would meet the same reply."""
+    try:
+        yield
+    except (RecursionError, MemoryError):
+        raise BadReply(f"{what} {TOO_DEEP}") from None
+    except (ValueError, IndexError) as error:  # such as a number of thousands of digits, or a file left empty
+        raise BadReply(f"{what} cannot be read: {error}") from None
+
+
 def _fail(problem: BadReply, _lines: list[str]) -> list[str]:
     raise problem
 
@@ -92,7 +106,8 @@ def _parse(lines: list[str], file_name: str, forms: list[Form]) -> list[Edit]:
     edits, position = list[Edit](), 0
     while position < len(lines):
         try:
-            found = next(filter(None, (form(lines, position, file_name) for form in forms)), None)
+            with _reading(f"The edit at line {position + 1} of the reply"):
+                found = next(filter(None, (form(lines, position, file_name) for form in forms)), None)
         except BadReply as problem:  # the edits after it can still be built on
             found = [partial(_fail, problem)], _after_block(lines, position)
         new, position = found or ([], position + 1)

@@ -34,7 +34,8 @@ def parse_call(rewriter: Rewriter, lines: list[str], start: int, _file_name: str
             case _:
                 raise ValueError
     except (SyntaxError, ValueError):
-        raise BadReply(f"Write REWRITE: name(keyword=value) with numbers, strings or lists, not: {text}") from None
+        form = "REWRITE: name(keyword=value) with numbers, strings or lists"
+        raise BadReply(f"Write {form}, not: {text[:200]}") from None
     if name not in REWRITES:
         raise BadReply(f"There is no rewrite {name}.{did_you_mean(name, REWRITES)} There are {', '.join(REWRITES)}.")
     return [lambda file: rewriter(file, name, arguments)], start + 1

@@ -55,3 +55,8 @@ def double(x, n: tl.constexpr):
     tl.store(x + tl.arange(0, n), 2 * tl.load(x + tl.arange(0, n)))
 """
     assert refusal(code + STEP, "x.py") is None
+
+
+@pytest.mark.parametrize("expression", ["1" + " + 1" * 5000, "-" * 10_000 + "1"], ids=["sum", "signs"])
+def test_code_that_the_parser_gives_up_on_is_refused(expression):
+    assert "nested too deeply" in refusal(f"X = {expression}" + STEP, "x.py")
