@@ -6,10 +6,12 @@ import pytest
 import torch
 
 from agent.compiler.program import Program
+from agent.proposers.built_in import run_rewrite
 from agent.rewrites import NotApplicable
 from bench.gate import open_gate
 from bench.options import GateOptions
 from bench.result import BYTE_EQUAL
+from flatten.control.baseline import flatten
 from tests.commands import workload
 from tests.random_programs import HEAD, random_program
 from tests.rewriting import all_rewrites
@@ -52,6 +54,16 @@ def test_clean_up_drops_what_does_nothing_and_keeps_comments(rewrite):
 def test_direct_calls_keep_a_list_that_keywords_follow(rewrite):
     source = HEAD + "def f(x):\n    y = aten.new_zeros.default(x, [2, 3], dtype=torch.float64)\n    return [y]\n"
     assert "[2, 3], dtype" in rewrite(source, [torch.randn(4)], "direct_calls")
+
+
+@pytest.mark.slow
+def test_direct_calls_apply_to_a_file_that_selects_by_mask(open_session, tmp_path):
+    with open_session("cpu", tmp_path, model=workload("selects_by_mask")) as session:
+        flatten(session)
+        baseline = session.read(session.stored.optimized)
+        text = run_rewrite(session, baseline, "direct_calls", {})
+    assert re.search(r"new_zeros.*\[54, 2\], dtype=", text)
+    assert "aten.mm." in baseline.text and "aten.mm." not in text
 
 
 def test_a_chain_with_a_cat_becomes_one_kernel(rewrite):
