@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from agent.llm.edits import BadReply, apply_reply
-from agent.run_log import RunLog
+from agent.run_log import Attempt, RunLog
 from bench.result import Result
 from flatten.errors import FlatstepError
 from flatten.store.rank_files import RankFiles
@@ -28,13 +28,19 @@ class History:
         question = (log.choices.rules, log.incumbent_digest, candidate.digest)
         for run in (log, *reversed(self._runs)):
             for attempt in run.attempts if run.started.settings == log.started.settings else ():
-                # A new run tries again what a busy machine may have decided.
-                is_final = attempt.verdict not in (("faster",) if run is log else ("faster", "timeout", "over_memory"))
-                if (attempt.rules, attempt.reference, attempt.digest) == question and is_final:
+                if (attempt.rules, attempt.reference, attempt.digest) == question and _stands(attempt, log, run is log):
                     where = f"attempt {attempt.number}" + (f" of run {run.folder.name}" if run is not log else "")
                     feedback = f"This is the code of {where}, so it was not benchmarked again. {attempt.feedback}"
                     return attempt.result.model_copy(update={"feedback": feedback})
         return None
+
+
+def _stands(attempt: Attempt, log: RunLog, is_of_this_run: bool) -> bool:
+    """Whether a verdict may be used again. A new run tries again what a busy machine may have decided."""
+    if log.is_noisy_gain(attempt):
+        # The rewrites ask for one second opinion. An LLM could ask until luck gave it a promotion.
+        return is_of_this_run and not (attempt.is_rewrite and log.unjudged and log.unjudged.source == attempt.source)
+    return attempt.verdict not in (("faster",) if is_of_this_run else ("faster", "timeout", "over_memory"))
 
 
 def runs_of(stored: StoredWorkload, own_folder: Path | None) -> Iterator[RunLog]:

@@ -14,7 +14,7 @@ from agent.guard import Guard
 from agent.history import History, before_and_after
 from agent.limits import DEFAULT_BUDGET, Exhausted, Limits
 from agent.llm import providers
-from agent.llm.edits import BadReply, idea_of
+from agent.llm.edits import BadReply, idea_of, require_readable
 from agent.llm.prompt import Prompter
 from agent.llm.proposer import LLM
 from agent.llm.providers.retrying import Retrier
@@ -25,6 +25,7 @@ from agent.proposers.built_in import Rewrites, call_by_name
 from agent.proposers.near_misses import NearMisses
 from agent.run_log import Attempt, RunLog
 from agent.usage import Usage
+from bench.decision import is_unproven_gain
 from bench.gate import Gate, open_gate
 from bench.promotion import one_line, promote
 from bench.result import Rejection, Result
@@ -137,6 +138,9 @@ class Optimizer(Closing):
         self._profiler.of(self._incumbent)
         self._status("Measuring the result against eager")
         result = self.gate.measure(self._incumbent)
+        if is_unproven_gain(result.speedup, result.interval) and any(each.promoted for each in self.log.attempts):
+            self._status("Measuring again and for longer, since noise hides the gain")
+            result = self.gate.measure(self._incumbent, timings=3 * self.gate.rule.timings)
         self.log.append(Measured(when="closing", result=result))
         return result
 
@@ -169,10 +173,18 @@ class Optimizer(Closing):
         context = Context(incumbent, log, self._status, lambda: prompter.prompt(incumbent, log).text)
         for proposer in self._proposers:
             self._guard.check(limits, is_counted=proposer is self._proposers[-1])
-            if (proposal := proposer.propose(context)) is not None:
-                break
-        else:
-            raise Exhausted("Nothing is left to propose.")
+            with log.room_for_reply():
+                if (proposal := proposer.propose(context)) is not None:
+                    return self._log_proposal(proposal)
+        if noisy := [attempt for attempt in log.since_promotion() if log.is_noisy_gain(attempt)]:
+            raise Exhausted(
+                f"Nothing new is left to propose. Attempt {noisy[-1].number} measured {noisy[-1].speedup:.3f}x, but "
+                "that gain is not proven in this much noise. A new run measures it again, best on a quieter machine."
+            )
+        raise Exhausted("Nothing is left to propose.")
+
+    def _log_proposal(self, proposal: Proposal | str) -> Proposed:
+        log = self.log
         proposal = proposal if isinstance(proposal, Proposal) else Proposal(proposal)
         has_secret = redact(proposal.reply) != proposal.reply
         proposed = Proposed(
@@ -197,6 +209,7 @@ class Optimizer(Closing):
                 run_rewrite=partial(call_by_name, self._session, self.gate, incumbent),
                 recall=partial(before_and_after, log),
             )
+            require_readable(candidate.sources[0])
         except BadReply as problem:
             if problem.rest:
                 log.write(number, "partial.diff", incumbent.diff(problem.rest))

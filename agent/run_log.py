@@ -3,7 +3,8 @@
 import itertools
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -29,10 +30,12 @@ from bench.result import Result, Verdict
 from flatten.config.redaction import redact
 from flatten.errors import FlatstepError
 from flatten.store.json_lines import JsonLines
+from flatten.store.writing import write_files, writing
 
 NEAR_MISSES = "near-misses"
 
 _UNLOGGED = "unlogged.json"
+_ROOM_BYTES = 2**19  # twice a reply of 64,000 tokens
 
 
 @dataclass
@@ -145,19 +148,44 @@ class RunLog:
         self._absorb(event)
         self.on_event(event)
 
+    @contextmanager
+    def room_for_reply(self) -> Iterator[None]:
+        """Takes the disk space for `append_proposal` before the reply is paid for."""
+        room = self._path(self.next_number, _UNLOGGED).with_suffix(".partial")
+        try:
+            write_files({room: bytes(_ROOM_BYTES)})
+            yield
+        finally:
+            with suppress(OSError):
+                room.unlink(missing_ok=True)
+                room.parent.rmdir()  # only if nothing was asked or proposed
+
     def append_proposal(self, proposed: Proposed, reply: str) -> None:
         """The reply has been paid for, so the first thing on disk is enough to go on from."""
-        number = proposed.attempt
-        self.write(number, _UNLOGGED, json.dumps({"event": proposed.model_dump(mode="json"), "reply": redact(reply)}))
-        self.write(number, "reply.md", reply)
-        self.append(proposed)
-        self._path(number, _UNLOGGED).unlink()
+        kept = {"event": proposed.model_dump(mode="json"), "reply": redact(reply)}
+        try:
+            self.write(proposed.attempt, _UNLOGGED, json.dumps(kept))
+        except FlatstepError as error:
+            raise FlatstepError(
+                f"{error} The reply could not be kept, so it follows here. To have it judged without asking again, "
+                f"save it as FILE and resume with --llm 'command:cat FILE'.\n\n{redact(reply)}"
+            ) from None
+        self._log_kept(proposed, reply)
+
+    def _log_kept(self, proposed: Proposed, reply: str) -> None:
+        kept = self._path(proposed.attempt, _UNLOGGED)
+        try:
+            self.write(proposed.attempt, "reply.md", reply)
+            self.append(proposed)
+        except FlatstepError as error:
+            raise FlatstepError(f"{error} The reply is kept in {kept}, and a resume does not ask again.") from None
+        kept.unlink()
 
     def awaiting_verdict(self) -> Proposed | None:
         """The proposal that an earlier process left unjudged, even if it never reached the log."""
         if not self.unjudged and self._path(self.next_number, _UNLOGGED).exists():
             kept = json.loads(self.read(self.next_number, _UNLOGGED))
-            self.append_proposal(Proposed(**kept["event"]), kept["reply"])
+            self._log_kept(Proposed(**kept["event"]), kept["reply"])
         return self.unjudged
 
     def skip(self, source: str, reason: str) -> None:
@@ -166,6 +194,10 @@ class RunLog:
     @property
     def next_number(self) -> int:
         return len(self.attempts) + 1
+
+    def is_noisy_gain(self, attempt: Attempt) -> bool:
+        """Whether it gained enough for this run on the whole, so that only noise has kept it from a promotion."""
+        return attempt.is_near_miss and (attempt.speedup or 0) >= self.choices.options.min_speedup
 
     def since_promotion(self) -> list[Attempt]:
         """The attempts that were judged against today's incumbent."""
@@ -192,12 +224,18 @@ class RunLog:
 
     def write(self, attempt: int, name: str, text: str) -> None:
         path = self._path(attempt, name)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.with_suffix(".partial").open("wb") as file:
-            file.write(redact(text).encode(errors="replace"))
-            file.flush()
-            os.fsync(file.fileno())
-        path.with_suffix(".partial").replace(path)
+        partial = path.with_suffix(".partial")
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                # Emptying the file first would give away the room that `room_for_reply` has taken.
+                with partial.open("r+b" if partial.exists() else "wb") as file:
+                    file.write(redact(text).encode(errors="replace"))
+                    file.truncate()
+                    os.fsync(file.fileno())
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
 
     def patch(self, attempt: int) -> str:
         """The attempt's diff. Of a bad reply, that of the edits that did apply, which may be empty."""

@@ -1,10 +1,11 @@
-"""Offer the built-in rewrites, each once in a run."""
+"""Offer the built-in rewrites, each in turn."""
 
 from typing import Any
 
-from agent.llm.edits import BadReply, apply_reply
+from agent.llm.edits import BadReply, apply_reply, require_readable
 from agent.proposal import Context, Proposal
 from agent.rewrites import RIDE_ALONG, NotApplicable, rewrites_for
+from agent.run_log import RunLog
 from bench.gate import Gate
 from bench.result import Rejection
 from flatten.control.launcher import new_seed
@@ -52,14 +53,25 @@ class Rewrites:
             if name not in RIDE_ALONG or any(each.startswith(f"{_PREFIX}{name}+") for each in tried):
                 break
         if not names:
-            return None
+            return _second_opinion(log)
         return Proposal(reply=incumbent.diff(base), source=_PREFIX + "+".join(names), idea="; ".join(ideas))
+
+
+def _second_opinion(log: RunLog) -> Proposal | None:
+    """The last rewrite has no next one to be carried into. If noise has hidden its gain, it is judged again."""
+    last = log.attempts[-1] if log.attempts else None
+    if not last or not last.is_rewrite or not log.is_noisy_gain(last):
+        return None
+    if sum(attempt.source == last.source for attempt in log.attempts) > 1:
+        return None
+    return Proposal(reply=log.patch(last.number), source=last.source, idea=last.idea)
 
 
 def call_by_name(
     session: Session, gate: Gate, incumbent: RankFiles, files: RankFiles, name: str, arguments: dict[str, Any]
 ) -> str:
     """For a reply. A rewrite runs the file, so the edits before it must first run under the gate's limits."""
+    require_readable(files.sources[0])
     try:
         if files.digest != incumbent.digest:
             gate.check(incumbent, files)
