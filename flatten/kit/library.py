@@ -61,9 +61,13 @@ def with_header(source: str) -> str:
     return f'{above}#line 1 "kit.h"\n{header}\n#line {line} "source"\n{below}'
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "flatstep")
+
+
 def cached(key: list[str], suffix: str, make: Callable[[Path], None]) -> Path:
     """The file that `make` writes. Of several ranks that ask at once, one makes it and the rest wait."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "flatstep")
+    cache = cache_folder()
     cache.mkdir(mode=0o700, parents=True, exist_ok=True)
     file = cache / (hashlib.sha256("\0".join(key).encode()).hexdigest()[:32] + suffix)
     with file.with_suffix(".lock").open("w") as lock:
@@ -76,10 +80,9 @@ def cached(key: list[str], suffix: str, make: Callable[[Path], None]) -> Path:
 
 def build(source: str) -> Path:
     """The shared library for `source`."""
-    source = with_header(source)
+    source, compiler = with_header(source), find_compiler()
 
     def make(path: Path) -> None:
-        compiler = find_compiler()
         if compiler is None:
             raise RuntimeError("This rank file has C++ kernels and there is no compiler. Set CXX.")
         command = [*compiler, *FLAGS.split(), "-x", "c++", "-", "-o", str(path)]
@@ -88,7 +91,7 @@ def build(source: str) -> Path:
             raise RuntimeError(f"The C++ compiler failed:\n{result.stderr[:4000]}")
 
     # -march=native ties a binary to this CPU, and machines may share the cache.
-    return cached([source, FLAGS, cpu_info("flags", "Features")], ".so", make)
+    return cached([source, shlex.join(compiler or []), FLAGS, cpu_info("flags", "Features")], ".so", make)
 
 
 def parse_layouts(text: str) -> list[Layout]:
