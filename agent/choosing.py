@@ -12,6 +12,7 @@ from agent.options import LLMOptions
 from agent.run_log import RunLog
 from agent.usage import Tariff
 from bench.options import GateOptions
+from flatten.config.machines import Machines
 from flatten.errors import FlatstepError, did_you_mean
 
 
@@ -36,7 +37,7 @@ class Chosen:
             Limits().taking(flags),
         )
         if unknown := next(iter(flags), None):
-            known = [*LLMOptions.model_fields, *GateOptions.model_fields, *Limits.model_fields]
+            known = [*LLMOptions.model_fields, *GateOptions.model_fields, *Limits.model_fields, *Machines.model_fields]
             raise FlatstepError(f"Unknown keyword {unknown}.{did_you_mean(unknown, known)}")
         llm, reason = providers.choose_llm(llm, base_url, needs_key)
         return cls(llm, reason, base_url, llm_options, gate_options, limits, Templates(llm_options.prompts))

@@ -49,7 +49,7 @@ def replay(log: RunLog, root: Path, options: GateOptions, machines: Machines, sa
         settings = started.settings.model_copy(update={"model": model})
         stored = StoredWorkload(Path(scratch).resolve(), target, started.name, settings, machines)
         shutil.copytree(log.folder / "baseline", stored.folder)
-        with Session(stored, say, Gate.PRELOADS, own_repository=True) as session:
+        with Session(stored, say, Gate.PRELOADS, own_repository=True, project=root.resolve()) as session:
             incumbent = session.read(stored.optimized)
             session.repository.commit(incumbent.contents(stored.optimized), "The logged baseline")
             if incumbent.digest != started.digest:
@@ -80,6 +80,7 @@ def replay(log: RunLog, root: Path, options: GateOptions, machines: Machines, sa
                     )
                 if attempt.promoted:
                     incumbent = replace(candidate, header=f"{attempt.header}\n{incumbent.header}")
+                    incumbent.write(stored.optimized)  # so that later candidates start from its built kernels
 
 
 @contextmanager

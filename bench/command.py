@@ -30,11 +30,12 @@ GATE = {
 }
 
 
-@flags.grouped(workload=flags.WORKLOAD, gate_flags=GATE)
+@flags.grouped(workload=flags.WORKLOAD, gate_flags=GATE, sandboxing=flags.SANDBOX)
 def bench_command(
     target: flags.TargetFlag,
     workload: dict[str, Any],
     gate_flags: dict[str, Any],
+    sandboxing: dict[str, Any],
     candidate: Annotated[
         Path | None, typer.Option(help="An edited copy of rank 0's file, or a folder of rank files.")
     ] = None,
@@ -51,7 +52,7 @@ def bench_command(
 
     output = flags.Output(as_json)
     options = GateOptions().updated(**gate_flags)
-    stored = StoredWorkload.select(target, root=root, **workload)
+    stored = StoredWorkload.select(target, root=root, **workload, **sandboxing)
     if promote and candidate is None:
         raise FlatstepError("--promote needs a --candidate.")
     if candidate and candidate.is_dir() and candidate.resolve().name == "dry_runs":  # it has rank 0's file alone

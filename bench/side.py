@@ -59,9 +59,12 @@ class Side(Closing):
     """One side of a comparison: fresh workers that step eagerly or through rank files."""
 
     def __init__(self, launcher: Launcher, allowance: Allowance, **arguments: Any) -> None:
-        """Start fresh processes with the workload built. They step eagerly until `load`."""
+        """Start fresh processes with the workload built. They step eagerly until `load`.
+
+        A side that is given one of `compare`'s modes runs as training would: with the user's caches, and no sandbox.
+        """
         self._name, self.allowance = launcher.stored.name, allowance
-        self.team = launcher.start_rank(f"{SIDE_MODULE}:SideJob", **arguments)
+        self.team = launcher.start_rank(f"{SIDE_MODULE}:SideJob", trusted="mode" in arguments, **arguments)
         self.pool = launcher.pool
         self.folder: Path | None = None
         self.calls = 0

@@ -57,3 +57,16 @@ def is_alive(process):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+# A candidate's line that hangs under a new process name. That shows from outside a sandbox, and a file would not.
+HANG = "open('/proc/self/comm', 'wb', 0).write(b'hanging'); time.sleep(600)"
+
+
+def hanging_worker(top):
+    """The process below `top` that has run `HANG`, if there is one."""
+    for each in psutil.Process(top.pid).children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if each.name() == "hanging":
+                return each
+    return None

@@ -47,7 +47,7 @@ _LIMITS = {
 }
 
 
-@flags.grouped(workload=flags.WORKLOAD, gate=GATE, asking=_LLM, limits=_LIMITS)
+@flags.grouped(workload=flags.WORKLOAD, gate=GATE, asking=_LLM, limits=_LIMITS, sandboxing=flags.SANDBOX)
 def loop_command(
     *,
     target: Annotated[str | None, flags.workload_flag(flags.TARGET_HELP)] = None,
@@ -55,6 +55,7 @@ def loop_command(
     gate: dict[str, Any],
     asking: dict[str, Any],
     limits: dict[str, Any],
+    sandboxing: dict[str, Any],
     root: RootFlag = None,
     show_prompt: Annotated[
         bool, _llm_flag("Print the next prompt and its tokens. No LLM is called.", "--show-prompt")
@@ -77,20 +78,20 @@ def loop_command(
     if log:
         _require_same_workload(log, target, workload)
     if replay:
-        return replay_run(replay, no_bench, root, gate | workload, as_json)
+        return replay_run(replay, no_bench, root, gate | workload | sandboxing, as_json)
 
-    keywords = asking | limits | gate | ({} if log else workload)
+    keywords = asking | limits | gate | sandboxing | ({} if log else workload)
     keywords |= ({"root": root} if root else {}) | ({"rewrites": False} if no_rewrites else {})
     if show_prompt:
         return _show_prompt(log.started.target if log else str(target), log, keywords, as_json)
     with Display(as_json) as display:
         keywords |= {"say": display.say, "status": display.status, "on_event": display.on_event}
         with Optimizer.resume(log.folder, **keywords) if log else Optimizer(str(target), **keywords) as optimizer:
-            summary = _run(optimizer, display)
+            summary = _run(optimizer, display, sandboxing)
     display.result(summary)
 
 
-def _run(optimizer: "Optimizer", display: "Display") -> dict[str, Any]:
+def _run(optimizer: "Optimizer", display: "Display", sandboxing: dict[str, Any]) -> dict[str, Any]:
     from bench.summary import describe_against
 
     log = optimizer.log
@@ -100,7 +101,9 @@ def _run(optimizer: "Optimizer", display: "Display") -> dict[str, Any]:
         result = optimizer.measure()
     except (KeyboardInterrupt, FlatstepError):
         display.totals(log)
-        display.say(f"Stopped. To go on: python -m agent.loop --resume {shlex.quote(str(log.folder))}")
+        again = [f"--sandbox={sandboxing['sandbox']}"] if "sandbox" in sandboxing else []  # the log does not keep them
+        again += [f"--sandbox-read={path}" for path in sandboxing.get("sandbox_read", ())]
+        display.say(f"Stopped. To go on: python -m agent.loop --resume {shlex.join([str(log.folder), *again])}")
         raise
     display.totals(log)
     display.say(f"Measured afresh against eager:\n{describe_against('eager', 'optimized', result, optimizer.gate)}")
@@ -115,7 +118,7 @@ def _show_prompt(target: str, log: "RunLog | None", keywords: dict[str, Any], as
 
     keywords, aside = resumed_keywords(log, keywords) if log else keywords, flags.Output(as_json=True)
     keywords.pop("rewrites", None)
-    names = ("root", *flags.WORKLOAD)
+    names = ("root", *flags.WORKLOAD, *flags.SANDBOX)
     workload: dict[str, Any] = {"root": "."} | {name: keywords.pop(name) for name in names if name in keywords}
     prompt = next_prompt(StoredWorkload.select(target, **workload), log, keywords, aside.say)
     if as_json:

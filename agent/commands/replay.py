@@ -16,11 +16,16 @@ RootFlag = Annotated[Path | None, flags.workload_flag(flags.ROOT_HELP)]
 NoBenchFlag = Annotated[bool, typer.Option("--no-bench", help="In a replay, only show the run. No code of it runs.")]
 
 
+@flags.grouped(sandboxing=flags.SANDBOX)
 def replay_command(
-    run: RunArgument, no_bench: NoBenchFlag = False, root: RootFlag = None, as_json: flags.JsonFlag = False
+    run: RunArgument,
+    sandboxing: dict[str, Any],
+    no_bench: NoBenchFlag = False,
+    root: RootFlag = None,
+    as_json: flags.JsonFlag = False,
 ) -> None:
     """Judge a run's patches again, with no LLM. Your branch is left alone."""
-    replay_run(run, no_bench, root, {}, as_json)
+    replay_run(run, no_bench, root, sandboxing, as_json)
 
 
 def open_run(run: Path, root: Path | None) -> "RunLog":

@@ -1,8 +1,9 @@
-"""The machines that a target's ranks are spread over."""
+"""The machines that a target's ranks are spread over, and the sandbox on them."""
 
 import os
 import re
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
@@ -17,11 +18,26 @@ _SHORTEST_SECRET = 16
 
 
 class Machines(Options):
-    """The flags `--nnodes` and `--rdzv-endpoint`."""
+    """The flags `--nnodes`, `--rdzv-endpoint`, `--sandbox` and `--sandbox-read`."""
 
     nnodes: Annotated[int, Field(ge=1)] = 1
     rdzv_endpoint: str | None = None
     """The controller's machine. torchrun meets on this port, and the controller listens on the next."""
+    # A run's log leaves these two out: someone else's log must not be able to open the sandbox.
+    sandbox: Literal["auto", "on", "off"] = Field("auto", exclude=True)
+    sandbox_read: tuple[Path, ...] = Field((), exclude=True)
+    """More files and folders that can be read in the sandbox."""
+
+    @field_validator("sandbox_read", mode="before")
+    @classmethod
+    def _find_paths(cls, value: Any) -> Any:
+        given = value if isinstance(value, list | tuple) else [value]
+        paths = [Path(str(each)).expanduser().absolute() for each in given]
+        if missing := [path for path in paths if not path.exists()]:
+            raise ValueError(f"there is no {missing[0]}")
+        if any(path.resolve() == Path("/") for path in paths):
+            raise ValueError("name the folders that are needed, or pass --sandbox off")
+        return paths
 
     @field_validator("rdzv_endpoint")
     @classmethod

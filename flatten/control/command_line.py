@@ -44,6 +44,20 @@ WORKLOAD = {
     "rdzv_endpoint": Annotated[str | None, workload_flag(ENDPOINT_HELP)],
 }
 
+
+def _sandbox_flag(text: str, metavar: str) -> Any:
+    return typer.Option(help=text, metavar=metavar, rich_help_panel="Sandbox", show_default=False)
+
+
+SANDBOX = {
+    "sandbox": Annotated[
+        str | None, _sandbox_flag("Confine candidates. Default: auto, which warns where it cannot.", "auto|on|off")
+    ],
+    "sandbox_read": Annotated[
+        list[str] | None, _sandbox_flag("A file or folder that the workload must read. May be repeated.", "PATH")
+    ],
+}
+
 Command = Callable[..., None]
 
 

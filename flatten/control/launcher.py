@@ -4,6 +4,7 @@ import os
 import secrets
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import cached_property
 from typing import Any
 
 from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt
@@ -15,7 +16,7 @@ from flatten.control.shipping import model_by_machine
 from flatten.store.stored import StoredWorkload
 from flatten.workers.closing import Closing
 from flatten.workers.hardware import require_hardware
-from flatten.workers.pool import Pool
+from flatten.workers.pool import Pool, Sandbox
 from flatten.workers.team import Team, TeamFailure
 from flatten.workers.torchrun import nccl_log
 
@@ -24,6 +25,7 @@ Say = Callable[[str], None]
 PRELOADS = ("torch._dynamo", "flatten.jobs.tracer", "flatten.jobs.sampler")
 HF_PRELOADS = ("transformers.modeling_utils", "transformers.models.auto.modeling_auto", "flatten.models.hf")
 
+_SAMPLER = "flatten.jobs.sampler:Sampler"  # flattening's job, which loads only the files that it has just printed
 _STARTS = 3
 _START_TIMEOUT_S = 1800.0  # building a workload may read a large checkpoint
 
@@ -76,6 +78,7 @@ class Launcher(Closing):
         job: str,
         on_fork: Callable[[Team], None] = lambda _: None,
         blocking_launches: bool = False,
+        sandbox: Sandbox | None = None,
         **arguments: Any,
     ) -> Team:
         """Fork a team and build `job`, given as `module:Class`, on each rank. Each job has a `setup`.
@@ -90,16 +93,26 @@ class Launcher(Closing):
             reraise=True,
         ):
             with attempt:
-                if not self.pool.is_warm:
-                    self._announce_launch()
-                team = self.pool.fork(blocking_launches)
+                self.announce_launch()
+                team = self.pool.fork(blocking_launches, sandbox)
                 on_fork(team)
                 team.call("start", _START_TIMEOUT_S, by_machine=self._by_machine, **arguments)
+                if sandbox:
+                    team.call("seal", _START_TIMEOUT_S)
         return team
 
-    def start_rank(self, job: str, **arguments: Any) -> Team:
-        """Start a job that has a `Rank`. The digests of all teams started here can be compared."""
-        return self.start(job, key=self._digest_key, **arguments)
+    def start_rank(self, job: str, trusted: bool = False, **arguments: Any) -> Team:
+        """Start a job that has a `Rank`. The digests of all teams started here can be compared.
+
+        Such a job can load rank files, so it goes into the sandbox, if there is one, unless it is `trusted`.
+        """
+        sandbox = None if trusted or job == _SAMPLER else self.sandbox
+        return self.start(job, sandbox=sandbox, key=self._digest_key, **arguments)
+
+    @cached_property
+    def sandbox(self) -> Sandbox | None:
+        """For subclasses that have rank files."""
+        return None
 
     def measured_peak_tflops(self, team: Team, dtype: str) -> float:
         """It takes seconds and does not depend on the workload, so a pool's ranks measure it once."""
@@ -108,7 +121,10 @@ class Launcher(Closing):
             peaks[dtype] = team.call("setup.measure_peak_tflops", dtype=dtype)[0]
         return peaks[dtype]
 
-    def _announce_launch(self) -> None:
+    def announce_launch(self) -> None:
+        """If the next fork has to launch torchrun."""
+        if self.pool.is_warm:
+            return
         target = self.stored.target
         self.say(f"Starting torchrun with {target.world_size} rank{'s' if target.world_size > 1 else ''}")
         if target.one_card:

@@ -1,20 +1,22 @@
 """A workload opened for work on its files: its lock held, and its repository and its workers at hand."""
 
 from contextlib import AbstractContextManager, ExitStack
+from functools import cached_property
 from pathlib import Path
 
 from flatten.config.presets import PRESETS
 from flatten.config.room import COPIES, free_host_bytes, require_room
 from flatten.control.launcher import Launcher, Say
+from flatten.control.sandboxing import choose_sandbox, require_bubblewrap
 from flatten.store.manifest import Manifest
-from flatten.store.rank_files import RankFiles, manifest_name
+from flatten.store.rank_files import RankFiles, manifest_name, rank_file_name
 from flatten.store.repository import Repository
 from flatten.store.stored import StoredWorkload
-from flatten.workers.pool import Pool
+from flatten.workers.pool import Pool, Sandbox
 
 
 class Session(Launcher):
-    """A launcher that also holds the workload's lock and its repository."""
+    """A launcher that also holds the workload's lock and its repository, and runs rank files in a sandbox."""
 
     def __init__(
         self,
@@ -24,8 +26,10 @@ class Session(Launcher):
         *,
         own_repository: bool = False,
         pool: Pool | None = None,
+        project: Path | None = None,
     ) -> None:
-        self._own_repository = own_repository
+        """`project` is the user's root, where `stored` lies in a scratch folder."""
+        self._own_repository, self._project = own_repository, project or stored.root
         super().__init__(stored, say, preloads, pool=pool)
 
     def staged(self, files: RankFiles) -> AbstractContextManager[Path]:
@@ -38,8 +42,21 @@ class Session(Launcher):
     def manifest(self, folder: Path) -> Manifest:
         return Manifest.read(folder / manifest_name(self.stored.name))
 
+    @cached_property
+    def sandbox(self) -> Sandbox | None:
+        """Decided once, before the first job that could load a rank file."""
+        project = [self._project, self.repository.top]
+        return choose_sandbox(self, self._by_machine["model"], project, self._digests_for)
+
+    def _digests_for(self, folder: Path) -> list[str]:
+        """A candidate keeps most of the incumbent's kernels, so it may start from a copy of that cache."""
+        has_incumbent = (self.stored.optimized / rank_file_name(self.stored.name, 0)).exists()
+        return [self.read(each).digest for each in (folder, *([self.stored.optimized] if has_incumbent else []))]
+
     def _open(self, stack: ExitStack) -> None:
         target, settings = self.stored.target, self.stored.settings
+        if self.stored.machines.sandbox == "on":
+            require_bubblewrap()
         if self._model in PRESETS and target.device_type == "cpu":  # fail before the workers start
             itemsize = 2 if settings.dtype == "bfloat16" and not settings.mixed_precision else 4
             rank_bytes = PRESETS[self._model].config.parameters * itemsize // (target.tp * max(target.fsdp, target.ep))

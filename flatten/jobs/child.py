@@ -15,24 +15,21 @@ import flatstep
 from flatten.config.room import NoRoom
 from flatten.config.target import Target
 from flatten.errors import FlatstepError
+from flatten.jobs.sandbox import build_cache, sealing
 from flatten.workers.causes import Cause, cause_in
 from flatten.workers.channel import Channel
-from flatten.workers.processes import die_with_parent
+from flatten.workers.team import WORKLOAD
 
 _NEVER = timedelta(hours=24)  # the controller keeps the deadlines
 
 
-def serve(scratch: str, address: str, team: int, parent: int) -> None:
+def serve(scratch: str, controller: Channel, is_sandboxed: bool) -> None:
     os.setpgid(0, 0)
-    die_with_parent()
-    if os.getppid() != parent:
-        return
     with contextlib.suppress(OSError):  # should the machine run out of memory, let it take this process
         Path("/proc/self/oom_score_adj").write_text("1000")
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGUSR1, all_threads=False)  # "where are you?", after a timeout
-    controller = Channel.connect(address, rank=int(os.environ["RANK"]), team=team)
     job: Any = None
     their_scratch = scratch
     while (call := controller.receive()) is not None:
@@ -40,7 +37,13 @@ def serve(scratch: str, address: str, team: int, parent: int) -> None:
             result, arguments = None, _on_this_machine(call["arguments"], their_scratch, scratch)
             if call["method"] == "join":
                 their_scratch = arguments.pop("scratch")
-                _join(**arguments)
+                if is_sandboxed:
+                    build_cache.fill(scratch, [WORKLOAD])
+                _join(is_sandboxed=is_sandboxed, **arguments)
+            elif call["method"] == "seal":
+                _seal(job)
+            elif call["method"] == "fill_cache":
+                build_cache.fill(scratch, **arguments)
             elif call["method"] == "start":
                 job = pkgutil.resolve_name(arguments.pop("job"))(**arguments)
             else:
@@ -56,7 +59,7 @@ def _on_this_machine(arguments: dict[str, Any], their_scratch: str, scratch: str
     return {key: x.replace(their_scratch, scratch) if isinstance(x, str) else x for key, x in arguments.items()}
 
 
-def _join(store: str, endpoint: str | None, target: str, blocking_launches: bool) -> None:
+def _join(store: str, endpoint: str | None, target: str, blocking_launches: bool, is_sandboxed: bool) -> None:
     import torch.distributed as dist
 
     from flatten.jobs.gpu import claim_gpu
@@ -70,14 +73,25 @@ def _join(store: str, endpoint: str | None, target: str, blocking_launches: bool
         meeting: dist.Store = dist.PrefixStore(store, shared)
     else:
         meeting = dist.FileStore(store, int(os.environ["WORLD_SIZE"]))
-    dist.init_process_group(
-        "nccl" if device else "gloo",
-        store=meeting,
-        rank=int(os.environ["RANK"]),
-        world_size=int(os.environ["WORLD_SIZE"]),
-        timeout=_NEVER,
-        device_id=device if parsed.world_size > 1 else None,  # with it NCCL starts at once, which takes seconds
-    )
+    with sealing.nccl_settings(is_spread=bool(endpoint)) if is_sandboxed and device else contextlib.nullcontext():
+        dist.init_process_group(
+            "nccl" if device else "gloo",
+            store=meeting,
+            rank=int(os.environ["RANK"]),
+            world_size=int(os.environ["WORLD_SIZE"]),
+            timeout=_NEVER,
+            device_id=device if parsed.world_size > 1 else None,  # with it NCCL starts at once, which takes seconds
+        )
+
+
+def _seal(job: Any) -> None:
+    import torch.distributed as dist
+
+    is_spread = os.environ["LOCAL_WORLD_SIZE"] != os.environ["WORLD_SIZE"]
+    uses_nccl = dist.get_backend() == "nccl" and dist.get_world_size() > 1
+    if is_spread and uses_nccl and job:
+        sealing.connect_all_pairs(list(job.setup.mesh.groups.values()))
+    sealing.seal(is_spread, uses_nccl)
 
 
 def _cause(error: BaseException) -> Cause:

@@ -16,10 +16,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from flatten.errors import FlatstepError
 from flatten.jobs import child
 from flatten.jobs.build_lock import use_build_lock
 from flatten.jobs.resident import resident_memory
+from flatten.jobs.sandbox.box import Boxes, Plan
+from flatten.jobs.sandbox.entering import enter
 from flatten.workers.channel import Channel
+from flatten.workers.processes import adopting_orphans, die_with_parent
 
 _OUTPUT_KEPT_BYTES = 4000
 _WATCH_INTERVAL_S = 0.05
@@ -58,25 +62,55 @@ class _Child:
         return {"status": status, "output": self.output.decode(errors="replace"), "is_over_cap": self.is_over_cap}
 
 
-def _fork(scratch: str, address: str, team: int, controller: Channel, siblings: list[_Child]) -> _Child:
-    read_fd, write_fd = os.pipe()
+def _fork(
+    scratch: str, address: str, team: int, holder: int | None, controller: Channel, siblings: list[_Child]
+) -> _Child:
+    """With a `holder`, the child is in that process's box.
+
+    Only a new process can be given an id in there. So the first child enters, forks the real one, and leaves it to us.
+    """
+    (read_fd, write_fd), (pid_read_fd, pid_write_fd) = os.pipe(), os.pipe()
     parent = os.getpid()
-    pid = os.fork()
-    if pid:
-        os.close(write_fd)
-        os.set_blocking(read_fd, False)
-        return _Child(pid, read_fd)
+    with adopting_orphans():
+        if pid := os.fork():
+            os.close(write_fd)
+            os.close(pid_write_fd)
+            with os.fdopen(pid_read_fd) as pipe:
+                inner_pid = pipe.read() if holder else None
+            if inner_pid:
+                os.waitpid(pid, 0)
+            os.set_blocking(read_fd, False)
+            return _Child(int(inner_pid or pid), read_fd)
     try:
         controller.close()
         os.dup2(write_fd, 1)
         os.dup2(write_fd, 2)
-        for fd in (read_fd, write_fd, *(sibling.output_fd for sibling in siblings)):
+        for fd in (read_fd, write_fd, pid_read_fd, *(sibling.output_fd for sibling in siblings)):
             os.close(fd)
-        child.serve(scratch, address, team, parent)
+        die_with_parent()  # a rank in a box dies with the box instead
+        if os.getppid() != parent:
+            os._exit(1)
+        channel = Channel.connect(address, rank=int(os.environ["RANK"]), team=team)
+        if holder:
+            enter(holder)
+            if pid := os.fork():
+                os.write(pid_write_fd, str(pid).encode())
+                os._exit(0)
+        os.close(pid_write_fd)
+        child.serve(scratch, channel, is_sandboxed=bool(holder))
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(1)
+
+
+def _open_box(scratch: str, order: dict[str, Any], boxes: Boxes) -> dict[str, Any]:
+    needed = order["needed"][int(os.environ["GROUP_RANK"])]
+    plan = Plan(Path(scratch), needed, order["granted"], order["on_gpu"], order["is_spread"])
+    try:
+        return {"holder": boxes.open(order["team"], plan).holder}
+    except (FlatstepError, OSError) as error:
+        return {"problem": str(error)}
 
 
 def main(scratch: str, address: str, *preloads: str) -> None:
@@ -87,6 +121,7 @@ def main(scratch: str, address: str, *preloads: str) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     controller = Channel.connect(address, rank=int(os.environ["RANK"]), team=None)
     children: dict[int, _Child] = {}
+    boxes = Boxes()
     silent: set[int] = set()
     try:
         while True:
@@ -102,8 +137,16 @@ def main(scratch: str, address: str, *preloads: str) -> None:
             if order is None:
                 return
             team = order["team"]
-            if order["do"] == "fork":
-                children[team] = _fork(scratch, address, team, controller, list(children.values()))
+            if order["do"] == "open_box":
+                if os.environ["LOCAL_RANK"] == "0":
+                    controller.send({"team": team, **_open_box(scratch, order, boxes)})
+            elif order["do"] == "fork":
+                holder = order["holders"] and order["holders"][int(os.environ["GROUP_RANK"])]
+                children[team] = _fork(scratch, address, team, holder, controller, list(children.values()))
+                boxes.make_spare(team)
+            elif order["do"] == "keep_cache":
+                if team in boxes.by_team:
+                    boxes.by_team[team].cache.digests.add(order["digest"])
             elif order["do"] == "cap":
                 growth_bytes = order["growth_bytes"]
                 children[team].ceiling_bytes = growth_bytes and resident_memory(children[team].pid).now + growth_bytes
@@ -111,10 +154,13 @@ def main(scratch: str, address: str, *preloads: str) -> None:
                 os.kill(children[team].pid, signal.SIGUSR1)
             else:
                 silent.discard(children[team].pid)
-                controller.send({"team": team, **children.pop(team).end()})
+                ending = children.pop(team).end()
+                boxes.close(team)
+                controller.send({"team": team, **ending})
     finally:
         for each in children.values():
             each.end()
+        boxes.close_all()
 
 
 if __name__ == "__main__":

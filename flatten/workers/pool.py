@@ -8,6 +8,7 @@ import tempfile
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,27 @@ from flatten.errors import FlatstepError
 from flatten.workers.channel import Channel
 from flatten.workers.closing import Closing
 from flatten.workers.cluster import Cluster
-from flatten.workers.team import Team, TeamFailure
-from flatten.workers.torchrun import Launch, Torchrun
+from flatten.workers.team import Team, TeamFailure, answer_about
+from flatten.workers.torchrun import EXCHANGE, STAGED, Launch, Torchrun
 
 _LAUNCH_TIMEOUT_S = 900.0
 _JOIN_TIMEOUT_S = 300.0
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    """What a team's sandbox is made from, besides what every sandbox has."""
+
+    needed: list[list[str]]
+    """For each machine, the workload's files and folders."""
+    granted: list[str]
+    """What the user has made readable."""
+    digests_for: Callable[[Path], list[str]]
+    """The digest of a folder's rank files, and then those of the files whose build cache they may start from."""
+
+
+class NoSandbox(FlatstepError):
+    """A machine could not make a sandbox."""
 
 
 class Pool(Closing):
@@ -43,6 +60,7 @@ class Pool(Closing):
         )
         self.measured_peaks: dict[str, float] = {}
         """One rank's TFLOPS, by dtype."""
+        self._has_had_sandbox = False
         self._team_numbers = itertools.count()
         self._zygotes: list[Channel] = []
         self.torchrun = Torchrun()
@@ -63,10 +81,11 @@ class Pool(Closing):
         # A zygote speaks only when asked, so one that is readable now has died.
         return bool(self._zygotes) and not select.select(self._zygotes, [], [], 0)[0]
 
-    def fork(self, blocking_launches: bool = False) -> Team:
+    def fork(self, blocking_launches: bool = False, sandbox: Sandbox | None = None) -> Team:
         """A fresh process on every rank, in a process group of their own.
 
         With `blocking_launches` each CUDA kernel is waited for, so that a fault is raised by the line that caused it.
+        A team in a `sandbox` must be told to `seal` it once its job has started.
         """
         if not self.is_warm:
             self.torchrun.end(_release(self._zygotes))
@@ -74,12 +93,12 @@ class Pool(Closing):
             self.torchrun.launch(self._launch, self._cluster.interface)
             self._zygotes.extend(self._accept(None))
         number = next(self._team_numbers)
-        for zygote in self._zygotes:
-            with contextlib.suppress(OSError):
-                zygote.send({"do": "fork", "team": number})
+        holders = self._open_boxes(number, sandbox) if sandbox else None
+        self._tell_zygotes(do="fork", team=number, holders=holders)
         store = self.scratch / f"store-{number}"
         channels = self._accept(number)
-        team = Team(number, channels, list(self._zygotes), store, self._cluster.require_all)
+        digests_for = sandbox.digests_for if sandbox else None
+        team = Team(number, channels, list(self._zygotes), store, self._cluster.require_all, digests_for)
         if len(channels) < self.target.world_size:
             team.close()
             raise TeamFailure(team, "timeout", f"A forked rank did not report within {_JOIN_TIMEOUT_S:.0f} s.")
@@ -87,13 +106,23 @@ class Pool(Closing):
         team.call("join", _JOIN_TIMEOUT_S, scratch=str(self.scratch), blocking_launches=blocking_launches, **meeting)
         return team
 
+    def require_sandbox(self, sandbox: Sandbox) -> None:
+        """Raises `NoSandbox` or `TeamFailure` unless every machine can put a rank into one."""
+        if not self._has_had_sandbox:
+            with self.fork(sandbox=sandbox) as team:
+                team.call("seal", _JOIN_TIMEOUT_S)
+            self._has_had_sandbox = True
+
     def share(self, files: Mapping[str, bytes]) -> Path:
-        """A new private folder with `files`, on every machine. A worker that is passed its path gets its own."""
-        folder = Path(tempfile.mkdtemp(dir=self.scratch))
+        """A new private folder with `files`, on every machine. A worker that is passed its path gets its own.
+
+        In a sandbox it is read-only, unless it starts empty: then it is for one team to hand files to another.
+        """
+        folder = Path(tempfile.mkdtemp(dir=self.scratch / (STAGED if files else EXCHANGE)))
         for name, data in files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(data)
-        self._cluster.put(folder.name, files)
+        self._cluster.put(str(folder.relative_to(self.scratch)), files)
         return folder
 
     @contextlib.contextmanager
@@ -104,11 +133,27 @@ class Pool(Closing):
             yield folder
         finally:
             shutil.rmtree(folder, ignore_errors=True)
-            self._cluster.drop(folder.name)
+            self._cluster.drop(str(folder.relative_to(self.scratch)))
 
     def ask_machines(self, **order: Any) -> list[Any]:
         """The other machines' answers."""
         return self._cluster.ask(**order)
+
+    def _tell_zygotes(self, **order: Any) -> None:
+        for zygote in self._zygotes:
+            with contextlib.suppress(OSError):
+                zygote.send(order)
+
+    def _open_boxes(self, team: int, sandbox: Sandbox) -> list[int]:
+        """Each machine's first zygote makes one. Returns the processes that hold them, by machine."""
+        kind = {"on_gpu": self.target.device_type == "cuda", "is_spread": self.is_spread}
+        self._tell_zygotes(do="open_box", team=team, needed=sandbox.needed, granted=sandbox.granted, **kind)
+        answers = [answer_about(team, zygote) for zygote in self._zygotes[:: self._launch.ranks]]
+        for answer in answers:
+            if not answer or "problem" in answer:
+                self._cluster.require_all()
+                raise NoSandbox(answer["problem"] if answer else "torchrun's worker is gone.")
+        return [answer["holder"] for answer in answers]
 
     def _accept(self, team: int | None) -> list[Channel]:
         """A channel to each rank of `team` that reports in time, or with None to all the zygotes."""

@@ -16,7 +16,11 @@ from flatten.workers.closing import Closing
 
 FailureKind = Literal["crash", "timeout", "over_memory"]
 
+WORKLOAD = "workload"
+"""In place of a digest, for the build cache of a team that has run the workload alone."""
+
 _POLL_S = 0.05
+_COPY_TIMEOUT_S = 300.0
 
 
 class TeamFailure(FlatstepError):
@@ -43,18 +47,21 @@ class Team(Closing):
         zygotes: list[Channel],
         store: Path,
         require_machines: Callable[[], None],
+        digests_for: Callable[[Path], list[str]] | None = None,
     ) -> None:
-        """`require_machines` raises if a machine has been lost, which is then what a failure is put down to."""
+        """`require_machines` raises if a machine has been lost, which is then what a failure is put down to.
+
+        A team in a sandbox has `digests_for`, as in `Sandbox`.
+        """
         self.size, self._number, self._channels, self._zygotes = len(channels), number, channels, zygotes
-        self._store, self._require_machines = store, require_machines
+        self._store, self._require_machines, self._digests_for = store, require_machines, digests_for
 
     def close(self) -> list[Any]:
         """End the processes. Returns each one's exit status and last output."""
         self._tell_zygotes("end")
         zygotes, self._zygotes, endings = self._zygotes, [], []
         for zygote in zygotes:
-            while (ending := zygote.receive()) and ending["team"] != self._number:
-                pass  # the answer to an order that Ctrl-C cut short
+            ending = answer_about(self._number, zygote)
             endings.append(ending or {"status": None, "output": "torchrun's worker is gone", "is_over_cap": False})
         self._store.unlink(missing_ok=True)
         for channel in self._channels:
@@ -66,12 +73,20 @@ class Team(Closing):
         self._cap_bytes = growth_bytes
         self._tell_zygotes("cap", growth_bytes=growth_bytes)
 
+    def keep_cache_as(self, digest: str) -> None:
+        """When the team ends, what it has built in its sandbox is kept for later teams that run the same code."""
+        self._tell_zygotes("keep_cache", digest=digest)
+
     def call(self, method: str, timeout_s: float | None = None, /, **arguments: Any) -> list[Any]:
         """Run a method of the job, or of a part of it as in `rank.load`, on every rank. Gives the results by rank."""
         self.send(method, **arguments)
         return self.receive(timeout_s)
 
     def send(self, method: str, /, **arguments: Any) -> None:
+        if method == "rank.load" and self._digests_for:  # only now is it known whose build cache the sandbox needs
+            digests = self._digests_for(Path(arguments["folder"]))
+            self.keep_cache_as(digests[0])
+            self.call("fill_cache", _COPY_TIMEOUT_S, digests=digests)
         for channel in self._channels:
             with contextlib.suppress(OSError):  # a dead rank is reported by `receive`
                 channel.send({"method": method, "arguments": arguments})
@@ -131,6 +146,13 @@ class Team(Closing):
             places.setdefault(_innermost(endings[rank]["output"]), []).append(str(rank))
         where = "\n".join(f"Rank {', '.join(ranks)} was at:\n{place}" for place, ranks in places.items())
         return TeamFailure(self, "timeout", f"No answer within {timeout_s:.3g} s.\n{where}")
+
+
+def answer_about(team: int, zygote: Channel) -> Any:
+    """None if the zygote is gone."""
+    while (answer := zygote.receive()) and answer["team"] != team:
+        pass  # the answer to an order that Ctrl-C cut short
+    return answer
 
 
 def _innermost(output: str) -> str:

@@ -16,6 +16,9 @@ import psutil
 import flatstep
 from flatten.config.redaction import is_secret
 
+STAGED, EXCHANGE = "staged", "exchange"
+"""The parts of the private folder that a sandbox has. It can read the first, and write to the second."""
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -36,6 +39,8 @@ class Torchrun:
     def __init__(self) -> None:
         # Mode 0700, which keeps other users from the socket and from the code that workers load.
         self.scratch = Path(tempfile.mkdtemp(prefix="flatstep-"))
+        for name in (STAGED, EXCHANGE):
+            (self.scratch / name).mkdir()
         self.listener = socket.socket(socket.AF_UNIX)
         # A socket's path is limited to about 100 bytes, and TMPDIR may be longer.
         self._folder_fd = os.open(self.scratch, os.O_RDONLY)

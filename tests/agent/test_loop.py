@@ -14,7 +14,7 @@ from agent.run_log import RunLog
 from bench.result import BYTE_EQUAL
 from tests.agent.patches import FILE, RIGHT, WRONG, patch
 from tests.candidates import SLEEP
-from tests.commands import git, is_alive, run, snapshot, wait_until
+from tests.commands import HANG, git, hanging_worker, is_alive, run, snapshot, wait_until
 from tests.llm_server import Partial, Status, prompt_of, scripted_server
 
 
@@ -202,8 +202,7 @@ def test_rewrites_do_not_count_towards_an_llms_budget_and_need_no_compiler(root,
 @pytest.mark.slow
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -9)])
 def test_no_worker_survives_the_controller(root, tmp_path, number, status):
-    marker = tmp_path / "hanging"
-    (root / "reply.md").write_text(patch("hang", SLEEP, f"    open({str(marker)!r}, 'w')\n    while True: pass\n"))
+    (root / "reply.md").write_text(patch("hang", SLEEP, f"    {HANG}\n"))
     before = snapshot(root / "targets")
     command = [sys.executable, "-m", "agent.loop", "--target", "cpu", "--llm", "command:cat reply.md", "--no-rewrites"]
     temporary = tmp_path / "tmp"
@@ -217,7 +216,7 @@ def test_no_worker_survives_the_controller(root, tmp_path, number, status):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits it ignored
     ) as controller:
         try:
-            wait_until(marker.exists)
+            wait_until(lambda: hanging_worker(controller))
             workers = psutil.Process(controller.pid).children(recursive=True)
             controller.send_signal(number)
             assert controller.wait(60) == status

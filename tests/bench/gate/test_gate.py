@@ -215,8 +215,9 @@ def test_clocks_that_disagree_in_one_run_only_neither_promote_nor_accuse(judges,
     judge = judges("cpu")
     setup = f"""
     import os, sys, time
-    if not os.path.exists({str(tmp_path / "seen")!r}):
-        os.mkdir({str(tmp_path / "seen")!r})
+    seen = os.environ["XDG_CACHE_HOME"] + "/flatstep/{tmp_path.name}"  # in a sandbox, only the build cache lasts
+    if not os.path.exists(seen):
+        os.makedirs(seen)
         side = getattr(sys, "mod" + "ules")["bench.worker.side"]
         side.perf_counter = lambda: time.perf_counter() / 10
         side.process_time = float

@@ -17,7 +17,7 @@ from flatten.control.baseline import flatten
 from flatten.workers.link import Link, WrongSecret
 from tests.agent.patches import RIGHT, patch
 from tests.candidates import SLEEP, slow_down
-from tests.commands import WORKLOADS, free_port, is_alive, snapshot, wait_until
+from tests.commands import HANG, WORKLOADS, free_port, hanging_worker, is_alive, snapshot, wait_until
 from tests.llm_server import scripted_server
 
 SECRET = "dummy-secret-for-tests"
@@ -41,7 +41,7 @@ def start(tmp_path):
 
 @pytest.mark.slow
 def test_a_run_on_two_machines_survives_a_stranger_and_the_loss_of_one(open_session, start, tmp_path):
-    root, marker, endpoint = tmp_path / "first", tmp_path / "second/hanging", f"127.0.0.1:{free_port()}"
+    root, marker, endpoint = tmp_path / "first", tmp_path / "second/hang", f"127.0.0.1:{free_port()}"
     root.mkdir()
     shutil.copy(WORKLOADS, root / "beside.py")
     (root / "model.py").write_text("from beside import stack as build\n")
@@ -49,12 +49,12 @@ def test_a_run_on_two_machines_survives_a_stranger_and_the_loss_of_one(open_sess
         flatten(session)
         slow_down(session)
     before = snapshot(root / "targets")
-    # Rank 1 says where its files are. The first time, it then hangs until its machine is killed.
+    # Rank 1 makes sure that its files are its own machine's. The first time, it then hangs until that is killed.
     wrong = patch("wrong on rank 1", "    return loss, grads\n", "    return loss + RANK, grads\n")
-    hangs = """import os, beside
-if RANK and not os.path.exists("hanging"):
-    open("hanging", "w").write(__file__ + " " + beside.__file__)
-    time.sleep(600)
+    hangs = f"""import os, beside
+assert not RANK or all(path.startswith({str(tmp_path / "second/tmp")!r}) for path in (__file__, beside.__file__))
+if RANK and os.path.exists("hang"):
+    {HANG}
 """
     reply = RIGHT + patch("", "aten = torch.ops.aten\n", f"aten = torch.ops.aten\n{hangs}")
     with scripted_server(wrong, reply) as (address, requests):
@@ -63,13 +63,14 @@ if RANK and not os.path.exists("hanging"):
         stranger = start("third", "worker", "--rdzv-endpoint", endpoint, secret="another-dummy-secret")
         assert "does not know this FLATSTEP_SECRET" in stranger.communicate(timeout=120)[1]
         worker = start("second", "worker", "--rdzv-endpoint", endpoint)
-        wait_until(lambda: (marker.exists() and marker.read_text()) or controller.poll() is not None)
+        marker.touch()
+        wait_until(lambda: controller.poll() is not None or hanging_worker(worker))
         assert controller.poll() is None, controller.communicate()
-        assert [path.startswith(str(tmp_path / "second/tmp")) for path in marker.read_text().split()] == [True, True]
         processes = [each for top in (controller, worker) for each in psutil.Process(top.pid).children(recursive=True)]
         assert sum("torch.distributed.run" in each.cmdline() for each in processes) == 2
         assert not any(SECRET in each.environ().values() for each in processes)
         worker.kill()
+        marker.unlink()
         said, error = controller.communicate(timeout=120)
         assert controller.returncode == 2 and "was lost" in error and "--resume" in said, error
         wait_until(lambda: not any(map(is_alive, processes)), 60)

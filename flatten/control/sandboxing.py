@@ -1,0 +1,92 @@
+"""Decide whether a command's rank files run in a sandbox, and what they can read there."""
+
+import shutil
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+
+from flatten.config.model_names import HF
+from flatten.config.presets import DEFAULTS
+from flatten.config.redaction import redact
+from flatten.control.launcher import Launcher, new_seed
+from flatten.errors import FlatstepError, some_of
+from flatten.ir.results import differing
+from flatten.workers.pool import NoSandbox, Sandbox
+from flatten.workers.team import WORKLOAD, TeamFailure
+
+_TRIAL = "flatten.jobs.sandbox.trial:Trial"
+_TRIAL_TIMEOUT_S = 1800.0
+_ADVICE = "If it only needs to read more, name those files or folders with --sandbox-read."
+
+
+def require_bubblewrap() -> None:
+    """For `on`, so that the usual causes are named before minutes of flattening."""
+    if not shutil.which("bwrap"):
+        raise _refusal("bubblewrap (bwrap) is not installed.")
+    command = ["bwrap", "--unshare-user", "--unshare-pid", "--ro-bind", "/", "/", "--proc", "/proc", "true"]
+    if (result := subprocess.run(command, capture_output=True, text=True)).returncode:
+        raise _refusal(f"bubblewrap does not work here: {result.stderr.strip()}")
+
+
+def choose_sandbox(
+    launcher: Launcher, models: list[str], project: list[Path], digests_for: Callable[[Path], list[str]]
+) -> Sandbox | None:
+    """`models` has the model's located name on each machine, and `project` is on the first.
+
+    Ask only once. No rank file runs here, so no candidate can bring about that there is no sandbox.
+    """
+    machines = launcher.stored.machines
+    if machines.sandbox == "off":
+        return None
+    needed = [_files_of(model) for model in models]
+    needed[0] += map(str, project)
+    sandbox = Sandbox(needed, list(map(str, machines.sandbox_read)), digests_for)
+    # Under `on` nothing could be done about a difference, and a replayed workload then never runs outside.
+    if not (problem := _problem(launcher, sandbox, may_run_outside=machines.sandbox == "auto")):
+        return sandbox
+    if machines.sandbox == "on":
+        raise _refusal(problem)
+    launcher.say(f"Warning: there is no sandbox, so candidates run with all your rights. {redact(problem)}")
+    return None
+
+
+def _problem(launcher: Launcher, sandbox: Sandbox, may_run_outside: bool) -> str | None:
+    launcher.announce_launch()
+    try:
+        launcher.pool.require_sandbox(sandbox)
+    except (NoSandbox, TeamFailure) as failure:
+        return str(failure)
+    key, seed = new_seed(), new_seed()
+    try:
+        with launcher.start(_TRIAL, sandbox=sandbox, key=key) as inside:
+            inside.keep_cache_as(WORKLOAD)
+            digests = inside.call("sample", _TRIAL_TIMEOUT_S, seed=seed)
+            has_compiler = inside.call("has_compiler", _TRIAL_TIMEOUT_S)
+    except TeamFailure as failure:
+        if may_run_outside:  # raises if the sandbox is not to blame
+            with launcher.start(_TRIAL, key=key) as outside:
+                outside.call("sample", _TRIAL_TIMEOUT_S, seed=seed)
+        return f"The workload fails in the sandbox. {_ADVICE}\n{failure}"
+    is_preset = launcher.stored.settings.model in DEFAULTS  # those read no files
+    if not may_run_outside or (is_preset and all(has_compiler)):
+        return None
+    with launcher.start(_TRIAL, key=key) as outside:
+        if names := list(differing(outside.call("sample", _TRIAL_TIMEOUT_S, seed=seed), digests)):
+            return f"In the sandbox the workload gives another {some_of(names)}. {_ADVICE}"
+        if not all(has_compiler) and outside.call("has_compiler", _TRIAL_TIMEOUT_S) != has_compiler:
+            return f"The C++ compiler fails in the sandbox. {_ADVICE}"
+    return None
+
+
+def _files_of(model: str) -> list[str]:
+    if model in DEFAULTS:
+        return []
+    if not model.startswith(HF):
+        return [str(Path(model.rpartition(":")[0]).parent)]
+    path = Path(model.removeprefix(HF))
+    # In the hub's cache, a snapshot holds only links to the files that lie beside `snapshots/`.
+    return [str(path.parents[1] if path.parent.name == "snapshots" else path)]
+
+
+def _refusal(cause: str) -> FlatstepError:
+    return FlatstepError(f"--sandbox is on, and there can be no sandbox. {cause}")

@@ -1,0 +1,6 @@
+"""The workers' part of the sandbox. The controller's part is `flatten.control.sandboxing`.
+
+Starting Python and torch takes seconds, so bubblewrap cannot start a rank. Instead, each machine's first zygote has it
+build a team's namespaces and hold them (`box`), with only some of the files in them (`view`). The team's ranks are
+forked into those (`entering`), build the workload, and then give up their sockets (`sealing`).
+"""
