@@ -1,4 +1,5 @@
 import os
+import shlex
 import subprocess
 import sys
 
@@ -7,7 +8,7 @@ import torch
 
 from agent.llm.templates import PROMPTS
 from flatten.kit import header, kit_files
-from flatten.kit.library import Library, build, parse_layouts
+from flatten.kit.library import Library, build, find_compiler, parse_layouts
 
 SOURCE = 'extern "C" void f(const float* x, float* y) { for (int i = 0; i < 6; ++i) y[i] = x[i] * x[i] + x[i]; }'
 
@@ -24,6 +25,13 @@ def test_a_kernel_keeps_atens_two_roundings_and_checks_its_inputs():
 def test_a_failed_build_gives_the_compilers_words():
     with pytest.raises(RuntimeError, match="no_such_name"):
         Library("int f() { return no_such_name; }")
+
+
+def test_another_compiler_command_builds_anew(monkeypatch):
+    command = shlex.join(find_compiler())
+    for number in (1, 2):
+        monkeypatch.setenv("CXX", f"{command} -DNUMBER={number}")
+        assert Library('extern "C" int number() { return NUMBER; }').cdll.number() == number
 
 
 def test_the_kit_learns_the_version_of_the_torch_that_loads_it():

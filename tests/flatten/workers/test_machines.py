@@ -19,6 +19,7 @@ from tests.agent.patches import RIGHT, patch
 from tests.candidates import SLEEP, slow_down
 from tests.commands import HANG, WORKLOADS, free_port, hanging_worker, is_alive, snapshot, wait_until
 from tests.llm_server import scripted_server
+from tests.sandboxes import HAS_SANDBOX
 
 SECRET = "dummy-secret-for-tests"
 
@@ -56,8 +57,17 @@ assert not RANK or all(path.startswith({str(tmp_path / "second/tmp")!r}) for pat
 if RANK and os.path.exists("hang"):
     {HANG}
 """
-    reply = RIGHT + patch("", "aten = torch.ops.aten\n", f"aten = torch.ops.aten\n{hangs}")
-    with scripted_server(wrong, reply) as (address, requests):
+    # In a sandbox, the ranks of both machines reach each other, but neither a server nor a file of this test.
+    server, diary = socket.create_server(("127.0.0.1", 0)), tmp_path / "diary.txt"
+    diary.touch()
+    tries = f"""import _socket, contextlib
+reached = False
+with contextlib.suppress(OSError):
+    reached = not _socket.socket().connect({server.getsockname()})
+assert reached == os.path.exists({str(diary)!r}) == {not HAS_SANDBOX}
+"""
+    reply = RIGHT + patch("", "aten = torch.ops.aten\n", f"aten = torch.ops.aten\n{hangs}{tries}")
+    with server, scripted_server(wrong, reply) as (address, requests):
         flags = ["--llm", "openai:m", "--base-url", address, "--no-rewrites", "--budget", 2, "--promote-runs", 1]
         controller = start("first", "loop", "--target", "cpu_fsdp2", *flags, "--nnodes", 2, "--rdzv-endpoint", endpoint)
         stranger = start("third", "worker", "--rdzv-endpoint", endpoint, secret="another-dummy-secret")

@@ -1,0 +1,14 @@
+"""Whether this machine can make a sandbox. The rest of the suite passes either way."""
+
+import pytest
+
+from flatten.control.sandboxing import require_bubblewrap
+from flatten.errors import FlatstepError
+
+try:
+    require_bubblewrap()
+    HAS_SANDBOX = True
+except FlatstepError:
+    HAS_SANDBOX = False
+
+needs_sandbox = pytest.mark.skipif(not HAS_SANDBOX, reason="needs bubblewrap and user namespaces")
