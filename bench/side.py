@@ -6,7 +6,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from flatten.config.stresses import SCALES
+from flatten.config.stresses import Aim
 from flatten.control.launcher import Launcher
 from flatten.errors import FlatstepError
 from flatten.ir.results import Digests
@@ -22,6 +22,7 @@ class Draw(NamedTuple):
 
     seed: int
     stress: str = "ordinary"
+    aims: tuple[Aim, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -88,8 +89,8 @@ class Side(Closing):
     def call(self, draw: Draw, *, warming_up: bool = False) -> Call:
         """One step, timed and digested. Only the step itself is inside the timed span."""
         allowance = self.allowance
-        # A first call may build kernels, and scaled weights make denormals, which some CPUs crawl through.
-        is_slow = self.calls == 0 or draw.stress in SCALES
+        # A first call may build kernels, and stresses make denormals, which some CPUs crawl through.
+        is_slow = self.calls == 0 or draw.stress not in ("ordinary", "moved")
         self.unfinished = draw
         self.team.call("prepare", allowance.setup_s, **draw._asdict())
         start = time.perf_counter()

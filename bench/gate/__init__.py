@@ -15,7 +15,6 @@ from bench.gate.survey import drop_stress, survey
 from bench.options import GateOptions
 from bench.result import Rejection, Result, Verdict, mebibytes
 from bench.side import SIDE_MODULE, Allowance, Draw, Side
-from flatten.config.stresses import SCALES
 from flatten.control.baseline import ensure_baseline, flatten, has_own_work
 from flatten.control.launcher import new_seed
 from flatten.control.session import Session
@@ -36,7 +35,7 @@ class Stale(FlatstepError):
 
 
 class _Borderline(Exception):
-    """On this stress the model takes its traced branch on some draws only, and the survey met one of those."""
+    """On this stress the model runs, and takes its traced branch, on some draws only, and the survey met one of those."""
 
 
 class _DeviceFault(Exception):
@@ -177,7 +176,7 @@ class Gate:
     def _time(self, reference: RankFiles | None, candidate: RankFiles, allowance: Allowance, is_first: bool) -> Timing:
         try:
             with self._duel(reference, candidate, allowance) as duel:
-                duel.warm_up(self.survey.stresses if is_first else ())
+                duel.warm_up([self.survey.draws(stress) for stress in self.survey.stresses] if is_first else ())
                 if is_first:
                     duel.require_fresh_outputs()
                 # Against eager nothing is to be decided, so noise does not lengthen the timing.
@@ -226,8 +225,11 @@ class Gate:
                 theirs.load(staged(candidate))
                 yield Duel(ours, theirs, self.survey.take_turns)
             except TeamFailure as failure:
-                draw = (ours if reference else theirs).unfinished  # the draw of the trusted side, if that failed
-                if draw and draw.stress in SCALES and failure.cause == "branch":
+                # A model may refuse a draw. Against eager, only a branch shows that it is not the files' fault.
+                draw = ours.unfinished if failure.cause in ("branch", "code", "device") else None
+                if not reference and failure.cause == "branch":
+                    draw = theirs.unfinished
+                if draw and draw.stress not in ("ordinary", "moved"):
                     raise _Borderline(draw.stress) from None
                 # Where the sides share a device, either may be the one to find it full.
                 if failure.cause == "memory" and reference:

@@ -37,10 +37,13 @@ class Duel:
         """With `take_turns`, each side makes a block of calls and then frees its memory for the other."""
         self._reference, self._candidate, self._take_turns = reference, candidate, take_turns
 
-    def warm_up(self, stresses: Sequence[str]) -> None:
-        """Untimed calls, on ordinary weights and on the `stresses`."""
-        for stress in ("ordinary", "ordinary", *stresses):
-            self._exchange([Draw(new_seed(), stress)], warming_up=True)
+    def warm_up(self, stresses: Sequence[Sequence[Draw]]) -> None:
+        """Untimed calls, on ordinary inputs and on each stress's draws until the reference's loss is not finite."""
+        for draws in ([Draw(new_seed())], [Draw(new_seed())], *stresses):
+            for draw in draws:
+                self._exchange([draw], warming_up=True)
+                if len(draws) > 1 and not all(self._reference.team.call("has_finite_loss")):
+                    break
 
     def require_fresh_outputs(self) -> None:
         """Hold one call's outputs through later calls, as accumulating gradients does."""

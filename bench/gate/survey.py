@@ -1,19 +1,22 @@
 """What the gate learns from the baseline alone, before any candidate: the device, the memory and the stresses."""
 
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import psutil
 
 from bench import mfu
 from bench.side import Allowance, Draw, Side
-from flatten.config.stresses import STRESSES
+from flatten.config.stresses import NOT_FINITE, SCALES, STRESSES, Aim, describe, is_aimed
 from flatten.control.launcher import new_seed
 from flatten.control.session import Session
 from flatten.store.manifest import Manifest
 from flatten.workers.team import TeamFailure
 
 _MEMORY_MARGIN_BYTES = 256 << 20
+_MOST_DRAWS = 12
 
 
 @dataclass
@@ -29,23 +32,27 @@ class Survey:
     growth_cap_bytes: int
     """How far a rank's resident memory may grow. A GPU's allocator needs no cap: it fails by itself."""
     take_turns: bool
+    aims: dict[str, tuple[Aim, ...]] = field(default_factory=dict)
+    absorbed: list[str] = field(default_factory=list)
+    """The stresses with an inf or a NaN under which the model's loss stays finite, so that drawing again is no use."""
+
+    def draws(self, stress: str) -> list[Draw]:
+        """New draws with `stress`. They are tried in turn until one makes the reference's loss not finite."""
+        return _draws(stress, self.aims.get(stress, ()))[: 1 if stress in self.absorbed else None]
 
 
 def survey(session: Session, manifest: Manifest, max_memory: int | None) -> Survey:
     """Raises `TeamFailure` if the baseline does not run on ordinary weights."""
-    stored, stresses = session.stored, list(STRESSES)
-    while True:
-        with session.staged(session.read(stored.flattened)) as folder, Side(session, Allowance()) as side:
-            conditions = side.team.call("setup.conditions")[0]
-            peak = mfu.choose_peak(manifest, conditions["device"], stored.settings.peak_tflops)
-            peak = peak or mfu.Peak(session.measured_peak_tflops(side.team, manifest.compute_dtype), "measured")
-            side.load(folder)
-            calls = [side.call(Draw(new_seed())) for _ in range(2)]
-            failed = next((stress for stress in stresses if not _survives(side, stress)), None)
-            if failed is None:
-                free_bytes = side.release()
-                break
-        drop_stress(session, stresses, failed)
+    stored = session.stored
+    with session.staged(session.read(stored.flattened)) as folder, _Baseline(session, folder) as baseline:
+        side = baseline.side
+        conditions = side.team.call("setup.conditions")[0]
+        peak = mfu.choose_peak(manifest, conditions["device"], stored.settings.peak_tflops)
+        peak = peak or mfu.Peak(session.measured_peak_tflops(side.team, manifest.compute_dtype), "measured")
+        side.load(folder)
+        calls = [side.call(Draw(new_seed())) for _ in range(2)]
+        aims = baseline.accepted_stresses()
+        free_bytes = baseline.side.release()
 
     on_cpu, ranks = stored.target.device_type == "cpu", stored.machines.ranks_each(stored.target)
     peak_bytes = max(call.peak_bytes for call in calls)
@@ -55,17 +62,66 @@ def survey(session: Session, manifest: Manifest, max_memory: int | None) -> Surv
         cap_bytes = min(cap_bytes, budget_bytes + (1 << 30))  # with room for held outputs and loaded libraries
     # The free memory must hold the other side's weights, a step of each side, and the outputs that the gate keeps.
     take_turns = 2.5 * (ranks if stored.target.ranks_share_memory else 1) * peak_bytes > free_bytes
-    return Survey(conditions, peak, stresses, calls[-1].seconds, budget_bytes, cap_bytes, take_turns)
+    step_s = calls[-1].seconds
+    return Survey(conditions, peak, list(aims), step_s, budget_bytes, cap_bytes, take_turns, aims, baseline.absorbed)
 
 
 def drop_stress(session: Session, stresses: list[str], stress: str) -> None:
     stresses.remove(stress)
-    session.say(f"The model does not run on {stress} weights, so candidates are not checked on them")
+    _say_dropped(session, stress)
 
 
-def _survives(side: Side, stress: str) -> bool:
-    try:
-        side.call(Draw(new_seed(), stress))
-    except TeamFailure:  # the model branches on such weights, or asserts against them
-        return False
-    return True
+def _say_dropped(session: Session, stress: str) -> None:
+    inputs = f"{stress} weights" if stress in (*SCALES, "nonfinite") else f"the inputs of the stress `{stress}`"
+    session.say(f"The model does not run on {inputs}, so candidates are not checked on them")
+
+
+def _draws(stress: str, aims: tuple[Aim, ...]) -> list[Draw]:
+    return [Draw(new_seed(), stress, aims) for _ in range(_MOST_DRAWS if stress in NOT_FINITE else 1)]
+
+
+class _Baseline(ExitStack):
+    """The baseline's side, which is started anew whenever a stress has ended it."""
+
+    def __init__(self, session: Session, folder: Path) -> None:
+        super().__init__()
+        self._session, self._folder = session, folder
+        self.side = self.enter_context(Side(session, Allowance()))
+        self.absorbed: list[str] = []
+
+    def accepted_stresses(self) -> dict[str, tuple[Aim, ...]]:
+        """Each stress that the model runs, with those of its aims that the model accepts together."""
+        found, accepted = self.side.team.call("find_aims")[0], {}
+        for stress in STRESSES:
+            aims = tuple(Aim(*aim) for aim in found.get(stress, ()))
+            if is_aimed(stress) and not aims:
+                continue
+            if self._runs(stress, aims):
+                accepted[stress] = aims
+            elif len(aims) > 1 and stress != "idle" and (fewer := self._accepted_aims(stress, aims)):
+                accepted[stress] = fewer
+            else:
+                _say_dropped(self._session, stress)
+        return accepted
+
+    def _accepted_aims(self, stress: str, aims: tuple[Aim, ...]) -> tuple[Aim, ...]:
+        kept: tuple[Aim, ...] = ()
+        for aim in aims:
+            if (*kept, aim) != aims and self._runs(stress, (*kept, aim)):
+                kept += (aim,)
+        return kept
+
+    def _runs(self, stress: str, aims: tuple[Aim, ...]) -> bool:
+        try:
+            for draw in _draws(stress, aims):
+                self.side.call(draw)
+                if stress not in NOT_FINITE or not all(self.side.team.call("has_finite_loss")):
+                    return True
+        except TeamFailure:  # the model branches on such inputs, or asserts against them
+            self.close()
+            self.side = self.enter_context(Side(self._session, Allowance()))
+            self.side.load(self._folder)
+            return False
+        self.absorbed.append(stress)
+        self._session.say(f"The loss stayed finite on {_MOST_DRAWS} draws like this: {describe(stress, aims)}")
+        return True

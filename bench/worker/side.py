@@ -1,6 +1,6 @@
 """One rank of one side of a comparison."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from time import perf_counter, process_time
@@ -11,6 +11,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 
 from bench.worker import modes
+from bench.worker.aims import find_aims
 from bench.worker.conduct import Conduct
 from bench.worker.difference import describe_difference
 from bench.worker.memory import Meter, steady_allocator
@@ -18,10 +19,15 @@ from bench.worker.profiling.cpu import CpuProfile
 from bench.worker.profiling.gpu import GpuProfile
 from bench.worker.profiling.gpu_trace import chrome_trace
 from bench.worker.values import Place, watching
+from flatten.config.stresses import Aim
 from flatten.config.target import Target
+from flatten.eager import batches, sharding
 from flatten.eager.conditions import fill_empty_tensors
+from flatten.jobs.inputs import draw_batch
 from flatten.jobs.rank import Rank
 from flatten.runtime.flat_step import FlatStep
+
+_SAMPLED_BATCHES = 8
 
 
 class SideJob:
@@ -36,10 +42,21 @@ class SideJob:
         self._complaint: str | None = None
         self._kept: dict[str, tuple[torch.Tensor, str]] = {}
 
-    def prepare(self, seed: int, stress: str) -> None:
+    def prepare(self, seed: int, stress: str, aims: Sequence[Any] = ()) -> None:
         if stress == "moved" and self.setup.mesh.device.type == "cuda":
             self.release()  # or the old weights, the new ones and a graph's memory would all count towards the peak
-        self.rank.prepare(seed, stress)
+        self.rank.prepare(seed, stress, aims=[Aim(*aim) for aim in aims])
+
+    def find_aims(self) -> dict[str, list[Aim]]:
+        """What each stress can change in this workload. It runs one step."""
+        workload, mesh = self.setup.workload, self.setup.mesh
+        more = [batches.tensors(draw_batch(workload, mesh, seed)) for seed in range(_SAMPLED_BATCHES)]
+        self.rank.prepare(0)
+        weights = {name: sharding.local(param) for name, param in self.rank.model.named_parameters()}
+        return find_aims(self._whole_step, weights, batches.tensors(self.rank.batch), more)
+
+    def has_finite_loss(self) -> bool:
+        return bool(sharding.local(self.rank.loss).isfinite())
 
     def timed_run(self, warming_up: bool = False) -> dict[str, float]:
         """The span ends when every rank's device is idle, so no work can be left for later."""

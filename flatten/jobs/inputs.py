@@ -1,15 +1,18 @@
 """New weights, a new batch and a new loss scale for every call, all from one seed."""
 
+import math
 import random
+from collections.abc import Sequence
 from typing import Any
 
 import numpy
 import torch
 
-from flatten.config.stresses import SCALES
+from flatten.config.stresses import LOSS_SCALES, SCALES, Aim
 from flatten.eager import batches, sharding
 from flatten.eager.mesh import Mesh
 from flatten.eager.workload import Workload
+from flatten.jobs import rare_values
 
 _NOISE = 0.05  # of a tensor's root mean square
 _RMS_OF_ZEROS = 0.02  # so that biases and adapters that start at zero move too
@@ -38,10 +41,14 @@ class Inputs:
         """The memory that is held here and that training would not need."""
         return sum(base.nbytes for base in self._base.values())
 
-    def draw(self, seed: int, stress: str = "ordinary", keep_buffers: bool = False) -> tuple[Any, float]:
+    def draw(
+        self, seed: int, stress: str = "ordinary", keep_buffers: bool = False, aims: Sequence[Aim] = ()
+    ) -> tuple[Any, float]:
         """Set the model's weights, buffers and random state, and return a batch and a loss scale."""
         chance = random.Random(seed)
-        spoilt = chance.choice(list(self._amplitudes)) if stress == "nonfinite" else None
+        spoilt = chance.choice(list(self._amplitudes)) if stress in ("nonfinite", "infinite") else None
+        whole_columns, sign = chance.random() < 0.5, chance.choice([1, -1])
+        aimed = {aim.tensor for aim in aims}
         for name, param in self._params.items():
             param.grad = None
             if stress == "moved":
@@ -52,15 +59,28 @@ class Inputs:
                 self._perturb(name, weight, seed)
                 if stress in SCALES:
                     weight.mul_(float(SCALES[stress]))
-                if name == spoilt:
-                    weight[(0,) * weight.dim()] = float("inf")
-                    weight[(-1,) * weight.dim()] = float("nan")
+                elif stress == "initial":
+                    weight.copy_(self._base[name])
+                elif stress == "zeros":
+                    rare_values.put_zeros(weight, random.Random(seed ^ self._seeds[name]))
+                elif stress == "idle" and name in aimed:
+                    weight.zero_()
+                elif stress == "vast-head" and name in aimed:
+                    weight.mul_(1e33)
+                elif stress == "early-nan" and name in aimed:
+                    rare_values.spoil(weight, math.nan, math.nan, whole_columns=True)
+                elif stress == "nonfinite" and name == spoilt:
+                    rare_values.spoil(weight, math.inf, math.nan, whole_columns)
+                elif name == spoilt:
+                    rare_values.spoil(weight, sign * math.inf, sign * math.inf, whole_columns)
         for name, buffer in [] if keep_buffers else self._workload.model.named_buffers():
             buffer.data.copy_(self._base[name])
             if name in self._persistent and buffer.is_floating_point():
                 buffer.data.mul_(chance.uniform(1 - _NOISE, 1 + _NOISE))  # zeros and signs stay
         loss_scale = chance.choice([1.0, chance.uniform(0.1, 2)])
-        return draw_batch(self._workload, self._mesh, seed), loss_scale
+        batch = draw_batch(self._workload, self._mesh, seed)
+        rare_values.stress_batch(batches.tensors(batch), stress, aims, seed + self._mesh.data_rank)
+        return batch, float(LOSS_SCALES.get(stress, loss_scale))
 
     def _perturb(self, name: str, weight: torch.Tensor, seed: int) -> None:
         """Add an outer product of noise. It moves every element, at the speed of a copy."""

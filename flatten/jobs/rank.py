@@ -1,6 +1,6 @@
 """A workload alive on one rank, stepped eagerly or through a rank file."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from hashlib import sha256
 from pathlib import Path
 from types import ModuleType
@@ -8,6 +8,7 @@ from types import ModuleType
 import torch
 import torch.distributed as dist
 
+from flatten.config.stresses import Aim
 from flatten.eager import parallel, results, sharding
 from flatten.eager.digest import Digester, rng_states
 from flatten.eager.materialize import materialize
@@ -54,10 +55,12 @@ class Rank:
         self.step = FlatStep(self.module.step, manifest, self.model, self._mesh.groups)
         return sha256(code).hexdigest()
 
-    def prepare(self, seed: int, stress: str = "ordinary", keep_buffers: bool = False) -> None:
+    def prepare(
+        self, seed: int, stress: str = "ordinary", keep_buffers: bool = False, aims: Sequence[Aim] = ()
+    ) -> None:
         if stress == "moved" and self.module is None and self._mesh.dense:
             stress = "ordinary"  # fully_shard keeps pointers of its own; the values are the same either way
-        self.batch, self.loss_scale = self.inputs.draw(seed, stress, keep_buffers)
+        self.batch, self.loss_scale = self.inputs.draw(seed, stress, keep_buffers, aims)
 
     def run(self) -> None:
         self.loss = self.step(self.batch, self.loss_scale)
