@@ -10,7 +10,8 @@ from statistics import median
 from bench import decision, mfu
 from bench.decision import PromotionRule
 from bench.gate import static_check
-from bench.gate.duel import Duel, Timing
+from bench.gate.duel import Duel, Timing, Unexplained
+from bench.gate.safety import Inspection, Sample, Unsafe, changes_memory_handling
 from bench.gate.survey import drop_stress, survey
 from bench.options import GateOptions
 from bench.result import Rejection, Result, Verdict, mebibytes
@@ -35,7 +36,7 @@ class Stale(FlatstepError):
 
 
 class _Borderline(Exception):
-    """On this stress the model runs, and takes its traced branch, on some draws only, and the survey met one of those."""
+    """On this stress the model runs as traced on some draws only, and the survey met one of those."""
 
 
 class _DeviceFault(Exception):
@@ -73,6 +74,17 @@ def _overstates_gain(timing: Timing) -> bool:
     return claimed_s > 0 and decision.median_interval(unseen, 0.99).low > max(claimed_s / 2, _CLOCK_TOLERANCE_S)
 
 
+def _with_cause(rejection: Unexplained, inspection: Inspection) -> Rejection:
+    """With a fault of memory on top, if an inspection of its draw finds one."""
+    try:
+        inspection.run([Sample(rejection.draw)] * 2)
+    except Unsafe as fault:
+        return Rejection(rejection.verdict, f"{fault}\n{rejection}")
+    except Rejection:
+        pass  # it says no more than the first one
+    return rejection
+
+
 class Gate:
     """Decides whether a candidate is byte-equal, within memory and faster."""
 
@@ -102,19 +114,30 @@ class Gate:
         self._set_timeouts(self.opening.step_time_ms / 1e3)
 
     def judge(self, incumbent: RankFiles, candidate: RankFiles) -> Result:
+        with Inspection(self._session, candidate, self._allowance) as inspection:
+            return self._judge(incumbent, candidate, inspection)
+
+    def _judge(self, incumbent: RankFiles, candidate: RankFiles, inspection: Inspection) -> Result:
         timings: list[Timing] = []
         verdict: Verdict | None = None
+        is_suspect = changes_memory_handling(incumbent, candidate)
         try:
             _check_statically(candidate)
+            if is_suspect and self.survey.has_spare_room:
+                inspection.load_ahead()
             while verdict is None:
-                timings.append(self._time(incumbent, candidate, self._allowance, is_first=not timings))
+                timings.append(self._time(incumbent, candidate, self._allowance, not timings, inspection))
                 self._audit(timings[-1])
                 if _overstates_gain(timings[-1]):
                     return self._second_opinion(incumbent, candidate)
                 verdict = self.rule.verdict([timing.pairs for timing in timings])
+            note = inspection.sanitize() if verdict == "faster" else ""
+        except Unexplained as rejection:
+            return (_with_cause(rejection, inspection) if is_suspect else rejection).result()
         except Rejection as rejection:
             return rejection.result()
         result = self._result(verdict, timings)
+        result.feedback += note
         if verdict == "inconclusive":
             result.feedback += f" It takes {self.rule.min_speedup:g}x in every run and an interval above 1."
             result.feedback += " This is a near miss: combine it with other gains." if (result.speedup or 0) > 1 else ""
@@ -173,21 +196,34 @@ class Gate:
         finding = f"The {which} files of {stored} no longer do what eager does ({cause}).\n{feedback}"
         return Stale(finding, stored.flatten_command("--restart"), is_mismatch)
 
-    def _time(self, reference: RankFiles | None, candidate: RankFiles, allowance: Allowance, is_first: bool) -> Timing:
+    def _time(
+        self,
+        reference: RankFiles | None,
+        candidate: RankFiles,
+        allowance: Allowance,
+        is_first: bool,
+        inspection: Inspection | None = None,
+    ) -> Timing:
+        """The first timing of a candidate brings the stresses, and the `inspection` if there is one."""
+        inspects_first = self.survey.has_spare_room and not self.survey.take_turns
         try:
             with self._duel(reference, candidate, allowance) as duel:
                 duel.warm_up([self.survey.draws(stress) for stress in self.survey.stresses] if is_first else ())
                 if is_first:
                     duel.require_fresh_outputs()
+                if is_first and inspection and inspects_first:
+                    inspection.run(duel.samples)
                 # Against eager nothing is to be decided, so noise does not lengthen the timing.
                 rule = self.rule if reference else replace(self.rule, min_speedup=math.inf)
                 timing = duel.time(rule, self._session.say if is_first else None)
                 if is_first and reference:  # a candidate may turn to static buffers once it has warmed up
                     duel.require_fresh_outputs()
-                return timing
+            if is_first and inspection and not inspects_first:  # only now is there room for it
+                inspection.run(duel.samples)
+            return timing
         except _Borderline as stress:
             drop_stress(self._session, self.survey.stresses, str(stress))
-            return self._time(reference, candidate, allowance, is_first)
+            return self._time(reference, candidate, allowance, is_first, inspection)
 
     @contextmanager
     def _duel(self, reference: RankFiles | None, candidate: RankFiles, allowance: Allowance) -> Iterator[Duel]:
@@ -242,6 +278,8 @@ class Gate:
                 has_died = (failure.kind, failure.cause) == ("crash", "silence")
                 if failure.cause == "device" or (has_died and session.stored.target.device_type == "cuda"):
                     raise _DeviceFault(str(failure), theirs.unfinished) from None
+                if has_died and (failure.status or 0) < 0:  # a spoilt heap can kill a later call than the one at fault
+                    raise Unexplained("crash", str(failure), theirs.unfinished or Draw(new_seed())) from None
                 raise Rejection(failure.kind, str(failure)) from None
 
     def _audit(self, timing: Timing) -> None:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 from bench.decision import Pair, PromotionRule
 from bench.gate.mismatch import explain_mismatch
-from bench.result import Rejection
+from bench.gate.safety import INSPECTED, Sample
+from bench.result import Rejection, Verdict
 from bench.side import Call, Draw, Side
 from flatten.control.launcher import new_seed
 from flatten.ir.results import differing
@@ -16,6 +17,14 @@ _TURN_CALLS = 4
 _HELD_CALLS = 3
 _MOVE_EVERY = 16
 _ANNOUNCED_WAIT_S = 10
+
+
+class Unexplained(Rejection):
+    """The candidate gave other bits, or died, on `draw`. A fault of memory may be the cause."""
+
+    def __init__(self, verdict: Verdict, feedback: str, draw: Draw) -> None:
+        super().__init__(verdict, feedback)
+        self.draw = draw
 
 
 @dataclass
@@ -36,6 +45,8 @@ class Duel:
     def __init__(self, reference: Side, candidate: Side, take_turns: bool) -> None:
         """With `take_turns`, each side makes a block of calls and then frees its memory for the other."""
         self._reference, self._candidate, self._take_turns = reference, candidate, take_turns
+        self.samples: list[Sample] = []
+        """The calls of the warm-up that an inspection repeats."""
 
     def warm_up(self, stresses: Sequence[Sequence[Draw]]) -> None:
         """Untimed calls, on ordinary inputs and on each stress's draws until the reference's loss is not finite."""
@@ -44,6 +55,8 @@ class Duel:
                 self._exchange([draw], warming_up=True)
                 if len(draws) > 1 and not all(self._reference.team.call("has_finite_loss")):
                     break
+        if len(self.samples) > 2:  # two calls serve both poisons, so one ordinary call is enough now
+            del self.samples[0]
 
     def require_fresh_outputs(self) -> None:
         """Hold one call's outputs through later calls, as accumulating gradients does."""
@@ -98,7 +111,9 @@ class Duel:
                 raise Rejection("mismatch", theirs.complaint)
             if differing(ours.digests, theirs.digests):
                 feedback = explain_mismatch(self._reference, self._candidate, draw, ours.digests, theirs.digests)
-                raise Rejection("mismatch", feedback)
+                raise Unexplained("mismatch", feedback, draw)
+            if warming_up and draw.stress in INSPECTED:
+                self.samples.append(Sample(draw, ours.digests))
             ours.digests = theirs.digests = []
         skipped = int(self._take_turns and not warming_up)
         return calls[self._reference][skipped:], calls[self._candidate][skipped:]

@@ -35,6 +35,8 @@ class Survey:
     aims: dict[str, tuple[Aim, ...]] = field(default_factory=dict)
     absorbed: list[str] = field(default_factory=list)
     """The stresses with an inf or a NaN under which the model's loss stays finite, so that drawing again is no use."""
+    has_spare_room: bool = False
+    """Whether a third side fits beside the two."""
 
     def draws(self, stress: str) -> list[Draw]:
         """New draws with `stress`. They are tried in turn until one makes the reference's loss not finite."""
@@ -61,9 +63,19 @@ def survey(session: Session, manifest: Manifest, max_memory: int | None) -> Surv
     if on_cpu:
         cap_bytes = min(cap_bytes, budget_bytes + (1 << 30))  # with room for held outputs and loaded libraries
     # The free memory must hold the other side's weights, a step of each side, and the outputs that the gate keeps.
-    take_turns = 2.5 * (ranks if stored.target.ranks_share_memory else 1) * peak_bytes > free_bytes
-    step_s = calls[-1].seconds
-    return Survey(conditions, peak, list(aims), step_s, budget_bytes, cap_bytes, take_turns, aims, baseline.absorbed)
+    peaks_that_fit = free_bytes / max((ranks if stored.target.ranks_share_memory else 1) * peak_bytes, 1)
+    return Survey(
+        conditions,
+        peak,
+        list(aims),
+        calls[-1].seconds,
+        budget_bytes,
+        cap_bytes,
+        take_turns=peaks_that_fit < 2.5,
+        aims=aims,
+        absorbed=baseline.absorbed,
+        has_spare_room=peaks_that_fit > 5,
+    )
 
 
 def drop_stress(session: Session, stresses: list[str], stress: str) -> None:

@@ -54,8 +54,8 @@ class _Origin(NamedTuple):
     """The tensors of the batch that this was made from, with no float on the way."""
     weights: frozenset[str] = frozenset()
     """The last matrix that went into this, and the weights after it."""
-    is_weight: bool = False
-    """Whether this is only a view, a cast or a copy of weights."""
+    is_data: bool = False
+    """Whether the batch went into this at all."""
 
 
 class _Flow(TorchDispatchMode):
@@ -66,21 +66,22 @@ class _Flow(TorchDispatchMode):
         self.ignored: dict[Aim, None] = {}
         self.routers: set[str] = set()
         self._batch = batch
-        self._origins = {_memory(x): _Origin(weights=frozenset([name]), is_weight=True) for name, x in weights.items()}
-        self._origins |= {_memory(x): _Origin(frozenset([name])) for name, x in batch.items() if _is_integer(x)}
+        self._origins = {_memory(x): _Origin(weights=frozenset([name])) for name, x in weights.items()}
+        for name, x in batch.items():
+            self._origins[_memory(x)] = _Origin(frozenset([name] if _is_integer(x) else []), is_data=True)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         inputs = [(x, self._origin(x)) for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         self._note(func.overloadpacket.__name__, args)
         results = func(*args, **(kwargs or {}))
         integers = frozenset[str]().union(*(origin.integers for _, origin in inputs))
-        is_weight = all(origin.is_weight or origin == _Origin() for _, origin in inputs)
-        is_layer = any(origin.is_weight and x.dim() > 1 for x, origin in inputs)
-        weights = frozenset[str]().union(*(origin.weights for _, origin in inputs if origin.is_weight or not is_layer))
+        is_data = any(origin.is_data for _, origin in inputs)
+        is_layer = any(origin.weights and not origin.is_data and x.dim() > 1 for x, origin in inputs)
+        weights = frozenset[str]().union(*(origin.weights for _, origin in inputs if not (is_layer and origin.is_data)))
         for result in tree_leaves(results):
             if isinstance(result, Tensor):
                 kept = integers if _is_integer(result) else frozenset()
-                self._origins[_memory(result)] = _Origin(kept, weights, is_weight and bool(weights))
+                self._origins[_memory(result)] = _Origin(kept, weights, is_data)
         return results
 
     def _note(self, op: str, args: Any) -> None:

@@ -18,6 +18,7 @@ from bench.worker.memory import Meter, steady_allocator
 from bench.worker.profiling.cpu import CpuProfile
 from bench.worker.profiling.gpu import GpuProfile
 from bench.worker.profiling.gpu_trace import chrome_trace
+from bench.worker.safety.inspector import Inspector
 from bench.worker.values import Place, watching
 from flatten.config.stresses import Aim
 from flatten.config.target import Target
@@ -39,6 +40,7 @@ class SideJob:
         self.setup = modes.set_up(mode, **job)
         self.rank = Rank(self.setup, key)
         self._conduct = Conduct(self.setup.mesh.device, self.setup.settings.threads)
+        self.inspector = Inspector(self.rank, self.setup.mesh.device, self._line_by_line)
         self._complaint: str | None = None
         self._kept: dict[str, tuple[torch.Tensor, str]] = {}
 
