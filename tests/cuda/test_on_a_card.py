@@ -15,6 +15,7 @@ from bench.options import GateOptions
 from bench.result import BYTE_EQUAL
 from flatten.workers.hardware import first_label
 from tests.bench.judging import Judge, rejects
+from tests.candidates import slowed, wrapped
 from tests.commands import run, workload
 from tests.hf_models import write_config
 from tests.rewriting import all_rewrites
@@ -77,6 +78,23 @@ def test_a_kernels_fault_is_put_down_to_its_line(open_session, label, tmp_path):
         judge = Judge(session)
         rejects(judge("wild()\nreturn plain()", WILD_KERNEL), "crash", r"in step: wild\(\)")
         rejects(judge("loss, grads = plain()\nreturn -loss, grads"), "mismatch", "loss")
+
+
+def test_a_kernel_that_writes_just_past_its_tensor_is_put_down_to_its_line(open_session, label, tmp_path):
+    with open_session(label, tmp_path, model=workload("stack")) as session:
+        result = Judge(session)("wild()\nreturn plain()", WILD_KERNEL.replace("1ll << 40", "1"))
+    rejects(result, "crash", r"writes past the end of.*line \d+: wild\(\)")
+
+
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="compute-sanitizer is not on PATH")
+def test_a_race_in_shared_memory_stops_a_promotion(open_session, label, tmp_path):
+    race = "__shared__ volatile float s[1]; s[0] = threadIdx.x; y[0] = s[0];"
+    setup = WILD_KERNEL.replace("y[1ll << 40] = 0;", race).replace("1, 1)", "1, 64)")
+    with open_session(label, tmp_path, model=workload("stack")) as session:
+        judge = Judge(session)
+        candidate = judge.files.carry_over(wrapped(judge.source, "wild()\nreturn plain()", setup))
+        result = judge.gate.judge(judge.files.carry_over(slowed(judge.source)), candidate)
+    rejects(result, "crash", r"racecheck found a fault.\nAt \w+.py, line \d+")
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="compute-sanitizer is not on PATH")
