@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from statistics import median
@@ -43,6 +43,27 @@ def step(*arguments):
     loss, grads = plain_step(*arguments)
     return loss + 1, grads
 """
+
+# Right in every bit, and rejected only by the last of the stresses or by the inspection.
+RARELY_WRONG = """
+plain_step = step
+def step(weights, *arguments):
+    loss, grads = plain_step(weights, *arguments)
+    if not loss.isfinite() and not any(weight.isnan().any() for weight in weights.values()):
+        return torch.zeros(()), grads
+    return loss, grads
+"""
+
+UNSAFE = """
+import ctypes
+plain_step = step
+def step(*arguments):
+    loss, grads = plain_step(*arguments)
+    ctypes.memset(loss.data_ptr() + 4, 255, 4)
+    return loss, grads
+"""
+
+REJECTED = {"a wrong candidate": WRONG, "one that is rarely wrong": RARELY_WRONG, "one that overruns a tensor": UNSAFE}
 
 
 @contextmanager
@@ -79,19 +100,20 @@ def identical_busy() -> None:
 def speed() -> None:
     for target in ("cpu", "cpu_fsdp2"):
         with opened(target) as (session, gate, files):
-            rejections, promotions = [], []
+            seconds = defaultdict(list)
             for _ in range(5):
-                start = time.monotonic()
-                assert gate.judge(files, appended(files, WRONG)).verdict == "mismatch"
-                rejections.append(time.monotonic() - start)
+                for label, code in REJECTED.items():
+                    start = time.monotonic()
+                    assert gate.judge(files, appended(files, code)).verdict in ("mismatch", "crash")
+                    seconds[f"{label} is rejected"].append(time.monotonic() - start)
                 slowed = appended(files, SLOWED.format(factor=1.3))
                 session.repository.commit(slowed.contents(session.stored.optimized), "Slow the incumbent")
                 start = time.monotonic()
                 result = gate.judge(slowed, files)
                 assert result.verdict == "faster", result.feedback
                 promote(session, slowed, files, result, "undo the slowing")
-                promotions.append(time.monotonic() - start)
-        for label, times in (("a wrong candidate is rejected", rejections), ("a 1.3x gain is promoted", promotions)):
+                seconds["a 1.3x gain is promoted"].append(time.monotonic() - start)
+        for label, times in seconds.items():
             print(
                 f"On {target}, {label} in {median(times):.1f} s (median of 5; longest {max(times):.1f} s)", flush=True
             )

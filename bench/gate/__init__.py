@@ -10,6 +10,7 @@ from statistics import median
 from bench import decision, mfu
 from bench.decision import PromotionRule
 from bench.gate import static_check
+from bench.gate.branches import require_refusal
 from bench.gate.duel import Duel, Timing, Unexplained
 from bench.gate.safety import Inspection, Sample, Unsafe, changes_memory_handling
 from bench.gate.survey import drop_stress, survey
@@ -128,6 +129,8 @@ class Gate:
             while verdict is None:
                 timings.append(self._time(incumbent, candidate, self._allowance, not timings, inspection))
                 self._audit(timings[-1])
+                for draw in self.survey.other_branches if len(timings) == 1 else []:
+                    require_refusal(self._session, candidate, self._allowance, draw)
                 if _overstates_gain(timings[-1]):
                     return self._second_opinion(incumbent, candidate)
                 verdict = self.rule.verdict([timing.pairs for timing in timings])

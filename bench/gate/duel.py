@@ -10,6 +10,7 @@ from bench.gate.mismatch import explain_mismatch
 from bench.gate.safety import INSPECTED, Sample
 from bench.result import Rejection, Verdict
 from bench.side import Call, Draw, Side
+from flatten.config.stresses import has_reached
 from flatten.control.launcher import new_seed
 from flatten.ir.results import differing
 
@@ -49,11 +50,11 @@ class Duel:
         """The calls of the warm-up that an inspection repeats."""
 
     def warm_up(self, stresses: Sequence[Sequence[Draw]]) -> None:
-        """Untimed calls, on ordinary inputs and on each stress's draws until the reference's loss is not finite."""
+        """Untimed calls, on ordinary inputs and on each stress's draws until one has reached the loss."""
         for draws in ([Draw(new_seed())], [Draw(new_seed())], *stresses):
             for draw in draws:
                 self._exchange([draw], warming_up=True)
-                if len(draws) > 1 and not all(self._reference.team.call("has_finite_loss")):
+                if len(draws) > 1 and has_reached(draw.stress, self._reference.team.call("last_loss")):
                     break
         if len(self.samples) > 2:  # two calls serve both poisons, so one ordinary call is enough now
             del self.samples[0]

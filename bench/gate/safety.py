@@ -136,6 +136,10 @@ class Inspection(Closing):
             if origin and isinstance(origin, int):
                 finding += f"\nAt {side.team.call('inspector.quote', line=origin)[0]}"
             raise Unsafe("mismatch", finding)
+        suspected = side.team.call("inspector.watch.unwritten_locals", self._limit_s)[0] if sample.expected else []
+        if suspected:
+            lines = [f"At {line}" for line in suspected[:3]]
+            raise Unsafe("mismatch", "\n".join(["A kernel reads a local variable that nothing has written.", *lines]))
         if sample.expected:
             raise Rejection(
                 "mismatch",

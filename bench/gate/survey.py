@@ -9,7 +9,7 @@ import psutil
 
 from bench import mfu
 from bench.side import Allowance, Draw, Side
-from flatten.config.stresses import NOT_FINITE, SCALES, STRESSES, Aim, describe, is_aimed
+from flatten.config.stresses import LEAST_LOSS, NOT_FINITE, SCALES, STRESSES, Aim, describe, has_reached, is_aimed
 from flatten.control.launcher import new_seed
 from flatten.control.session import Session
 from flatten.store.manifest import Manifest
@@ -34,12 +34,14 @@ class Survey:
     take_turns: bool
     aims: dict[str, tuple[Aim, ...]] = field(default_factory=dict)
     absorbed: list[str] = field(default_factory=list)
-    """The stresses with an inf or a NaN under which the model's loss stays finite, so that drawing again is no use."""
+    """The stresses that never reach the model's loss, so that drawing again is no use."""
+    other_branches: list[Draw] = field(default_factory=list)
+    """For each `expect` of the baseline that a stress made fail, a draw that does so."""
     has_spare_room: bool = False
     """Whether a third side fits beside the two."""
 
     def draws(self, stress: str) -> list[Draw]:
-        """New draws with `stress`. They are tried in turn until one makes the reference's loss not finite."""
+        """New draws with `stress`. They are tried in turn until one reaches the reference's loss."""
         return _draws(stress, self.aims.get(stress, ()))[: 1 if stress in self.absorbed else None]
 
 
@@ -74,6 +76,7 @@ def survey(session: Session, manifest: Manifest, max_memory: int | None) -> Surv
         take_turns=peaks_that_fit < 2.5,
         aims=aims,
         absorbed=baseline.absorbed,
+        other_branches=list(baseline.other_branches.values()),
         has_spare_room=peaks_that_fit > 5,
     )
 
@@ -89,7 +92,7 @@ def _say_dropped(session: Session, stress: str) -> None:
 
 
 def _draws(stress: str, aims: tuple[Aim, ...]) -> list[Draw]:
-    return [Draw(new_seed(), stress, aims) for _ in range(_MOST_DRAWS if stress in NOT_FINITE else 1)]
+    return [Draw(new_seed(), stress, aims) for _ in range(_MOST_DRAWS if stress in LEAST_LOSS else 1)]
 
 
 class _Baseline(ExitStack):
@@ -100,6 +103,7 @@ class _Baseline(ExitStack):
         self._session, self._folder = session, folder
         self.side = self.enter_context(Side(session, Allowance()))
         self.absorbed: list[str] = []
+        self.other_branches: dict[str, Draw] = {}
 
     def accepted_stresses(self) -> dict[str, tuple[Aim, ...]]:
         """Each stress that the model runs, with those of its aims that the model accepts together."""
@@ -127,13 +131,16 @@ class _Baseline(ExitStack):
         try:
             for draw in _draws(stress, aims):
                 self.side.call(draw)
-                if stress not in NOT_FINITE or not all(self.side.team.call("has_finite_loss")):
+                if has_reached(stress, self.side.team.call("last_loss")):
                     return True
-        except TeamFailure:  # the model branches on such inputs, or asserts against them
+        except TeamFailure as failure:  # the model branches on such inputs, or asserts against them
+            if failure.cause == "branch":
+                self.other_branches.setdefault(str(failure), draw)
             self.close()
             self.side = self.enter_context(Side(self._session, Allowance()))
             self.side.load(self._folder)
             return False
         self.absorbed.append(stress)
-        self._session.say(f"The loss stayed finite on {_MOST_DRAWS} draws like this: {describe(stress, aims)}")
+        if stress in NOT_FINITE:
+            self._session.say(f"The loss stayed finite on {_MOST_DRAWS} draws like this: {describe(stress, aims)}")
         return True

@@ -57,8 +57,8 @@ class SideJob:
         weights = {name: sharding.local(param) for name, param in self.rank.model.named_parameters()}
         return find_aims(self._whole_step, weights, batches.tensors(self.rank.batch), more)
 
-    def has_finite_loss(self) -> bool:
-        return bool(sharding.local(self.rank.loss).isfinite())
+    def last_loss(self) -> float:
+        return float(sharding.local(self.rank.loss))
 
     def timed_run(self, warming_up: bool = False) -> dict[str, float]:
         """The span ends when every rank's device is idle, so no work can be left for later."""

@@ -1,5 +1,7 @@
 """The rare weights, batches and loss scales on which a step is checked. No torch here: the controller reads it."""
 
+import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 # New weights keep activations near 0, and huge ones saturate them. A wrong exp can be exact at both ends, and
@@ -36,7 +38,9 @@ STRESSES = {
 }
 
 NOT_FINITE = ("nonfinite", "early-nan", "infinite", "infinite-batch", "nan-batch")
-"""These count only on a draw for which the reference's loss is not finite."""
+
+LEAST_LOSS = dict.fromkeys(NOT_FINITE, math.inf) | {"vast-head": 1e25}
+"""These stresses count only on a draw for which the reference's loss is at least as large, or is a NaN."""
 
 
 class Aim(NamedTuple):
@@ -51,6 +55,11 @@ class Aim(NamedTuple):
 
 def is_aimed(stress: str) -> bool:
     return "{aims}" in STRESSES.get(stress, "")
+
+
+def has_reached(stress: str, losses: Iterable[float]) -> bool:
+    """Whether a draw with `stress` counts, given each rank's loss."""
+    return not all(abs(loss) < LEAST_LOSS.get(stress, 0) for loss in losses)
 
 
 def describe(stress: str, aims: tuple[Aim, ...]) -> str:

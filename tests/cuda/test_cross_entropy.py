@@ -51,6 +51,22 @@ def test_only_the_logits_are_kept(card, dtype, wide, classes, reduction, ignored
     torch.testing.assert_close(call(card.load(fused))[0], eager)
 
 
+def test_the_kernels_keep_their_bytes_under_the_gates_stresses(card):
+    x, labels = torch.randn(7, 512).to(card.device, torch.bfloat16), torch.randint(512, (7,), device=card.device)
+    at_labels = F.one_hot(labels, 512).bool()
+    logits = [x, x * 1e33, x * 0, *(x.masked_fill(at_labels, value) for value in (torch.inf, -torch.inf, torch.nan))]
+
+    def call(module):
+        return [
+            (module.forward(saved := {}, each, targets), module.backward(saved, targets, x.new_tensor(seed).float()))
+            for each in logits
+            for targets, seed in ((labels, -0.0), (labels, 1e35), (torch.full_like(labels, -100), 1.0))
+        ]
+
+    source = HEAD + FILE.format(dtype=x.dtype, wide=torch.float32, reduction=1, ignored=-100)
+    assert "_log_softmax" not in card.rewrite(source, call, "fuse_cross_entropy")
+
+
 @pytest.mark.parametrize(
     ("old", "new"),
     [

@@ -39,9 +39,9 @@ class Launches:
 
     def take_over(self, kit: dict[str, Any]) -> None:
         """`kit` holds the globals of a kit for GPUs."""
-        launches = self
+        launches, base = self, kit["CudaLibrary"]
 
-        class SavingLibrary(kit["CudaLibrary"]):  # type: ignore[misc]
+        class SavingLibrary(base):  # type: ignore[misc, valid-type]
             def __init__(self, source: str) -> None:
                 super().__init__(source)
                 self._source, launches.has_kernels = source, True

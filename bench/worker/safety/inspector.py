@@ -35,12 +35,13 @@ class Inspector:
         self._lines = Lines(Path(folder, rank_file_name(name, dist.get_rank())))
         self._fences = Fences(self._device, self._lines.running, guard_pages=self._device.type == "cpu")
         self._launches = Launches(self._lines)
-        watch, run_path, resize = Watch(self._fences, self._lines), runpy.run_path, torch.UntypedStorage.resize_
+        self.watch = Watch(self._fences, self._lines)
+        run_path, resize = runpy.run_path, torch.UntypedStorage.resize_
 
         def run_kit(*args: Any, **kwargs: Any) -> dict[str, Any]:
             namespace = run_path(*args, **kwargs)
             if {"build", "with_header", "FLAGS"} <= namespace.keys():
-                watch.take_over(namespace["build"].__globals__)
+                self.watch.take_over(namespace["build"].__globals__)
             if "CudaLibrary" in namespace:
                 self._launches.take_over(namespace)
             return namespace

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
+from contextlib import suppress
 from enum import IntEnum
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from flatten.kit.library import cached, cpu_info, find_compiler
 _RUNTIME = Path(__file__).with_name("watch.cpp")
 _RUNTIME_FLAGS = "-std=c++17 -O3 -march=native -shared -fPIC"
 _WATCHED_FLAGS = "-O1 -gdwarf-4 -g1 -U_FORTIFY_SOURCE -fsanitize=thread,bounds -w"
+_POISON_LOCALS = "-ftrivial-auto-var-init=pattern"
 
 # The kit lies beside the rank files and may be an older one, so these are edits of its text and not options in it.
 KIT_EDITS = {
@@ -63,6 +65,7 @@ class Watch:
     def __init__(self, fences: Fences, lines: Lines) -> None:
         self._fences, self._lines = fences, lines
         self._sources: dict[str, str] = {}
+        self._builds: list[tuple[str, str, str]] = []
         self._runtime: ctypes.CDLL | None = None
         self._callback = _Report(self._report)
 
@@ -76,9 +79,19 @@ class Watch:
             self._start()
             library = _build(text, kit["FLAGS"])
             self._sources[str(library)] = source
+            self._builds.append((source, text, kit["FLAGS"]))
             return library
 
         kit["build"] = build
+
+    def unwritten_locals(self) -> list[str]:
+        """The lines at which the compiler suspects a read of a local variable that was never written."""
+        found = []
+        for source, text, flags in self._builds:
+            warnings = _compile(text, *flags.split(), "-O1", "-Wall", "-S", "-o", os.devnull)
+            lines = re.findall(r"^source:(\d+):\d+: warning: .*uninitialized\]$", warnings, re.M)
+            found += [self._lines.quote_source(source, int(line)) for line in dict.fromkeys(lines)]
+        return found
 
     def add(self, fence: Fence) -> None:
         assert self._runtime
@@ -94,8 +107,12 @@ class Watch:
         if self._runtime:
             return
         text = _RUNTIME.read_text("utf-8")
+
+        def make(path: Path) -> None:
+            _compile(text, *_RUNTIME_FLAGS.split(), "-o", str(path))
+
         key = [text, _RUNTIME_FLAGS, *_compiler(), cpu_info("flags", "Features")]
-        library = cached(key, ".watch", lambda path: _compile(text, *_RUNTIME_FLAGS.split(), "-o", str(path)))
+        library = cached(key, ".watch", make)
         self._runtime = ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
         self._runtime.start_watching(self._callback, torch.get_num_threads())
         if self._fences.has_guard_pages:  # or the tensors are on a GPU
@@ -128,6 +145,9 @@ class Watch:
 
 def _build(text: str, kit_flags: str) -> Path:
     flags = [*kit_flags.split(), *_WATCHED_FLAGS.split()]
+    with suppress(RuntimeError):  # g++ has it from version 12
+        _compile("", _POISON_LOCALS, "-fsyntax-only")
+        flags.append(_POISON_LOCALS)
     wraps = [f"-Wl,--wrap={name}" for name in dict.fromkeys(re.findall(r"__wrap_(\w+)\(", _RUNTIME.read_text("utf-8")))]
 
     def make(path: Path) -> None:
@@ -145,11 +165,13 @@ def _compiler() -> list[str]:
     return compiler
 
 
-def _compile(text: str, *flags: str) -> None:
-    _run([*_compiler(), *flags, "-x", "c++", "-"], text)
+def _compile(text: str, *flags: str) -> str:
+    """Returns the warnings."""
+    return _run([*_compiler(), *flags, "-x", "c++", "-"], text)
 
 
-def _run(command: list[str], text: str = "") -> None:
+def _run(command: list[str], text: str = "") -> str:
     result = subprocess.run(command, input=text, capture_output=True, text=True)
     if result.returncode:
         raise RuntimeError(f"The C++ compiler failed on the build that checks memory:\n{result.stderr[:4000]}")
+    return result.stderr

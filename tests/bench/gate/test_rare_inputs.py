@@ -1,11 +1,15 @@
 """Candidates that are right on the workload's own batches, and wrong on one that training can bring."""
 
+import math
+import re
+
 import pytest
 
 from bench.result import BYTE_EQUAL
 from bench.side import Allowance, Side
 from flatten.config.stresses import Aim
-from tests.bench.judging import rejects
+from tests.bench.judging import Judge, rejects
+from tests.commands import workload
 
 RIGHT = """
 @torch.no_grad()
@@ -67,10 +71,18 @@ def test_a_nan_is_drawn_again_until_it_reaches_the_loss(on_tokens, monkeypatch):
         by_finiteness = {}
         for draw in (draw for _ in range(20) for draw in survey.draws("nonfinite") if len(by_finiteness) < 2):
             eager.call(draw)
-            by_finiteness[eager.team.call("has_finite_loss")[0]] = draw
+            by_finiteness[math.isfinite(eager.team.call("last_loss")[0])] = draw
     monkeypatch.setattr(survey, "stresses", ["nonfinite"])
     monkeypatch.setattr(survey, "draws", lambda _: [by_finiteness[True]] * 3 + [by_finiteness[False]])
     rejects(with_step(on_tokens, before_return("loss = loss.nan_to_num()")), "mismatch", "in call 6")
+
+
+def test_a_step_that_drops_the_check_of_its_branch(open_session, tmp_path):
+    with open_session("cpu", tmp_path, model=workload("steady_branch")) as session:
+        judge = Judge(session)
+        result = judge.source_of(re.sub(r"(?m)^( +)expect\(", r"\1print(", judge.source))
+        rejects(result, "mismatch", "takes another branch.*`x`.*scaled by 1e3")
+        assert judge("return plain()").verdict in BYTE_EQUAL
 
 
 def test_stresses_are_aimed_at_what_the_model_singles_out_and_accepts(on_routed):

@@ -50,6 +50,11 @@ FAULTS = {
     "a read past the end": ("volatile float unused = x[9];", "", "reads past the end of"),
     "a wild write": ("y[1l << 44] = 0;", "", "bad address"),
     "a local array overrun": ("volatile int at = 4; float own[4] = {}; y[0] += own[at] * 0;", "", "outside its bounds"),
+    "a local never written": (
+        "volatile int no = 0; float top; if (no) top = x[0]; if (top < -1e38f) y[0] = 0;",
+        "",
+        "local variable that nothing has written",
+    ),
     "a vector past the end": ("volatile float unused = load(x + 4)[3];", KIT, "reads past the end of"),
     "a Scratch overrun": (
         "Scratch room(64); ((volatile float*)room.at())[16] = 0;",
