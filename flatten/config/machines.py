@@ -24,8 +24,8 @@ class Machines(Options):
     rdzv_endpoint: str | None = None
     """The controller's machine. torchrun meets on this port, and the controller listens on the next."""
     # A run's log leaves these two out: someone else's log must not be able to open the sandbox.
-    sandbox: Literal["auto", "on", "off"] = Field("auto", exclude=True)
-    sandbox_read: tuple[Path, ...] = Field((), exclude=True)
+    sandbox: Literal["auto", "on", "off"] = Field(default="auto", exclude=True)
+    sandbox_read: tuple[Path, ...] = Field(default=(), exclude=True)
     """More files and folders that can be read in the sandbox."""
 
     @field_validator("sandbox_read", mode="before")
