@@ -2,30 +2,39 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 from unittest import mock
 
 from flatten.eager.workload import Workload
 from flatten.errors import FlatstepError
+from flatten.jobs.surroundings import find_surroundings
 from flatten.runtime.assumptions import Reading
 from flatten.store.manifest import Assumed
 
 _LATE_CALL = 10**9 - 1
 
 
-def find_assumptions(workload: Workload, sample: Callable[[int], dict[str, str]]) -> Assumed:
-    """`sample(seed)` makes a step and gives its digests. One has been made already, so lazy caches are filled."""
+def find_assumptions(workload: Workload, sample: Callable[[int], dict[str, str]], run: Callable[[], None]) -> Assumed:
+    """`sample(seed)` draws inputs, makes a step and gives its digests. `run` is the step alone.
+
+    One has been made already, so lazy caches are filled.
+    """
     names: set[str] = set()
     with _noting_reads(Reading(workload.model, workload.loss, _Every()).classes, names):
         sample(0)
-    first = Reading(workload.model, workload.loss, names)
+    surroundings = find_surroundings(run)
+    read = partial(Reading, workload.model, workload.loss, names, surroundings=surroundings)
+    first = read()
     expected = sample(1)
-    second = Reading(workload.model, workload.loss, names)
+    second = read()
     changing = [path for path, text in first.texts.items() if second.texts.get(path) != text]
     for path in changing:
         _require_harmless(path, *second.places.get(path, ({0: None}, 0)), lambda: sample(1) == expected)
-    steady = Reading(workload.model, workload.loss, names, changing)
-    return Assumed(reads=sorted(names), changing=changing, values=steady.texts, hooks=steady.hooks)
+    steady = read(changing)
+    return Assumed(
+        reads=sorted(names), changing=changing, values=steady.texts, hooks=steady.hooks, surroundings=surroundings
+    )
 
 
 def _require_harmless(path: str, table: Any, key: Any, repeats: Callable[[], bool]) -> None:

@@ -2,10 +2,12 @@
 
 import dis
 import enum
+import os
+import sys
 import sysconfig
 import zlib
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import cache, partial
 from itertools import filterfalse
 from numbers import Number
@@ -23,11 +25,12 @@ from flatten.eager.checkpointing import Checkpointed
 from flatten.eager.digest import Digester
 from flatten.ir.layout import Layout
 from flatten.runtime import hooks
+from flatten.store.manifest import Surroundings
 
-_PLAIN = (Number, numpy.generic, str, bytes, range, slice, enum.Enum, type(None), torch.dtype, torch.memory_format)
+PLAIN = (Number, numpy.generic, str, bytes, range, slice, enum.Enum, type(None), torch.dtype, torch.memory_format)
 _STAND_INS_FOR_FORWARD = ("forward", "_compiled_call_impl")
 _BOOKKEEPING = frozenset(vars(nn.Module()))
-_HOOK_TABLES = [name for name in _BOOKKEEPING if name.endswith("_hooks")]
+_HOOK_TABLES = [f"_{kind}" for kind in hooks.OF_MODULES]
 _LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]), "<")
 _DEEPEST = 8
 
@@ -36,7 +39,12 @@ class Reading:
     """That state at one moment. `texts` describes each value by its path, and `is_current` is quick."""
 
     def __init__(
-        self, model: nn.Module, loss: object, names: Collection[str] | None, skipped: Collection[str] = ()
+        self,
+        model: nn.Module,
+        loss: object,
+        names: Collection[str] | None,
+        skipped: Collection[str] = (),
+        surroundings: Surroundings | None = None,
     ) -> None:
         """It covers the attributes that have one of the `names`, or with None every public one."""
         self.texts: dict[str, str] = {}
@@ -54,6 +62,7 @@ class Reading:
         self._entries: list[tuple[Any, Any, Any]] = []
         self._contents: list[tuple[Tensor, Layout, Tensor]] = []
         self._arrays: list[tuple[numpy.ndarray, bytes]] = []
+        self._outside: list[tuple[Callable[[], bytes | None], bytes | None]] = []
         self._modules, self._params = list(model.modules()), list(model.parameters())
         self._module_classes = list(map(type, self._modules))
         self._seen: dict[object, object] = {id(x): x for x in (*self._modules, *self._params, *model.buffers())}
@@ -64,6 +73,7 @@ class Reading:
         for place, table in self._hook_tables.items():
             self._hooks(place, table)
         self._function("the loss", loss, 0)
+        self._surroundings(surroundings or Surroundings())
         del self._seen
         self._lengths = list(map(len, self._sized))
         self._tables, self._keys, self._values = zip(*self._entries, strict=True)
@@ -80,6 +90,7 @@ class Reading:
                 # By content, since a write through `.data` leaves no other sign.
                 and all(Layout.of(x) == layout and _bytes(x).equal(was) for x, layout, was in self._contents)
                 and all(array.tobytes() == was for array, was in self._arrays)
+                and all(read() == was for read, was in self._outside)
             )
         except (LookupError, AttributeError, ValueError):  # an entry is gone, or a closure's variable was deleted
             return False
@@ -91,6 +102,16 @@ class Reading:
         self._last_handle = RemovableHandle.next_id
         return True
 
+    def _surroundings(self, read: Surroundings) -> None:
+        sources = {f"The variable {name}": partial(os.environb.get, os.fsencode(name)) for name in read.variables}
+        for path, source in (sources | {f"The file {name}": partial(_contents, name) for name in read.files}).items():
+            if path not in self._skipped:
+                self._outside.append((source, data := source()))
+                self.texts[path] = "missing" if data is None else f"one with the checksum {zlib.crc32(data):08x}"
+        for module, _, name in (each.partition(":") for each in read.library_globals):
+            if module in sys.modules and name in (table := vars(sys.modules[module])):
+                self._value(f"{module}.{name}", table, name, 0)
+
     def _module(self, path: str, module: nn.Module) -> None:
         own, self.code[f"The class of {path}"] = vars(module), type(module)
         for table in (module._parameters, module._buffers):
@@ -99,8 +120,8 @@ class Reading:
                 if tensor is None or table is module._parameters:  # a new parameter has hooks of its own
                     self._watch(table, name)
                 self.tensors[f"{path}.{name}"] = tensor is not None
-        for name in filter(own.get, _HOOK_TABLES):  # a script may clear one by replacing it
-            self._watch(own, name)
+        for name in _HOOK_TABLES:  # a script may write to one, or replace it, without torch's counting that
+            self._sized.append(self._watch(own, name))
         for name in filter(own.__contains__, _STAND_INS_FOR_FORWARD):
             forward = self._watch(own, name)
             if isinstance(forward, Checkpointed):  # the script's model is without it, and the step stands for it
@@ -134,7 +155,7 @@ class Reading:
             if not base.__module__.startswith(("builtins", "torch.nn.modules.module")):
                 self._sized.append(members := vars(base))
                 for name in filter(self._is_read, members):
-                    if isinstance(members[name], (*_PLAIN, FunctionType, Tensor)):
+                    if isinstance(members[name], (*PLAIN, FunctionType, Tensor)):
                         self._value(f"{base.__name__}.{name}", members, name, depth)
 
     def _is_read(self, name: str) -> bool:
@@ -146,7 +167,7 @@ class Reading:
             return
         value = self._watch(table, key)
         self.places[path] = table, key
-        if isinstance(value, _PLAIN):
+        if isinstance(value, PLAIN):
             self.texts[path] = repr(value)
         elif isinstance(value, Tensor):
             if id(value) not in self._seen and not value.is_meta:
@@ -160,12 +181,12 @@ class Reading:
             self._function(path, value, depth + 1)
         elif isinstance(value, set | frozenset):
             self._sized.append(value)
-            self.texts[path] = repr(sorted(repr(item) for item in value if isinstance(item, _PLAIN)))
+            self.texts[path] = repr(sorted(repr(item) for item in value if isinstance(item, PLAIN)))
         elif isinstance(value, dict | list | tuple | deque):
             self.texts[path] = f"a collection of {len(value)}"
             self._sized.append(value)
             for item in list(value) if isinstance(value, dict) else range(len(value)):
-                if isinstance(item, _PLAIN):
+                if isinstance(item, PLAIN):
                     self._value(f"{path}[{item!r}]", value, item, depth + 1, also)
         elif id(value) not in self._seen and _holds_settings(value):
             self._seen[id(value)] = value
@@ -193,7 +214,7 @@ class Reading:
     def _variables(self, function: FunctionType, depth: int) -> None:
         code = function.__code__
         cells = dict(zip(code.co_freevars, map(_Cell, function.__closure__ or ()), strict=True))
-        if _is_installed(code.co_filename):  # a decorator of a library may still hold a function of the user's
+        if is_installed(code.co_filename):  # a decorator of a library may still hold a function of the user's
             for name, cell in cells.items():
                 if cell.is_set and isinstance(cell[name], FunctionType):
                     self._function(f"{name} in {code.co_qualname}", cell[name], depth + 1)
@@ -247,6 +268,10 @@ def _bytes(tensor: Tensor) -> Tensor:
     return tensor.detach().to_dense().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
 
 
+def _contents(file: str) -> bytes | None:
+    return Path(file).read_bytes() if Path(file).is_file() else None
+
+
 def _is_builtin(value: object) -> bool:
     return isinstance(value, type(len))
 
@@ -256,14 +281,14 @@ def _name_of(function: Any) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
-def _is_installed(file: str) -> bool:
+def is_installed(file: str) -> bool:
     return file.startswith(_LIBRARIES) or "-packages/" in file
 
 
 def _holds_settings(value: object) -> bool:
     """Whether it may be a configuration. A library's module, a logger or a process group is none."""
     if isinstance(value, ModuleType):
-        return not _is_installed(getattr(value, "__file__", None) or "<built in>")
+        return not is_installed(getattr(value, "__file__", None) or "<built in>")
     is_machinery = type(value).__module__.startswith(("torch.distributed", "logging", "threading"))
     return (
         (hasattr(value, "__dict__") or hasattr(value, "__slots__")) and not is_machinery and not isinstance(value, type)

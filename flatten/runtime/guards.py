@@ -49,8 +49,8 @@ class Guards:
         self._reading = self._accepted = self._read()
 
     def _read(self) -> Reading:
-        names = set(self._assumed.reads) if self._assumed else None
-        return Reading(self._model, self._loss(), names, self._changing)
+        names, surroundings = (set(self._assumed.reads), self._assumed.surroundings) if self._assumed else (None, None)
+        return Reading(self._model, self._loss(), names, self._changing, surroundings)
 
     def _compare(self, now: Reading) -> Change | None:
         if before := self._accepted:

@@ -15,6 +15,16 @@ from flatten.store.damage import how_to_restore, require_format
 FORMAT = 1
 
 
+class Surroundings(BaseModel):
+    """What a step reads outside its model and its own functions."""
+
+    variables: list[str] = []
+    """Of the environment."""
+    files: list[str] = []
+    library_globals: list[str] = []
+    """Each as `module:name`."""
+
+
 class Assumed(BaseModel):
     """The state of Python under which a step was traced; see `flatten.runtime.assumptions`."""
 
@@ -24,6 +34,7 @@ class Assumed(BaseModel):
     """The paths of the values that the eager step itself changes. A rank file leaves them alone."""
     values: dict[str, str]
     hooks: dict[str, str]
+    surroundings: Surroundings = Surroundings()
 
 
 class Manifest(BaseModel):

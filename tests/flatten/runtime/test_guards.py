@@ -8,6 +8,7 @@ import warnings
 import numpy
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import prune
 
@@ -89,6 +90,14 @@ def hook_on_accumulator(model, batch, patch):
         model.handle = model.kept.register_hook(halve)
 
 
+def identity(x, **_):
+    return x
+
+
+def rewrite_file(model, batch, patch):
+    model.file.write_text("2")
+
+
 def scale_class_weights(model, batch, patch):
     patch.setitem(hard_steps.CRITERION._buffers, "weight", torch.arange(1.0, 5))
 
@@ -144,6 +153,15 @@ EAGER_LATER = {
         lambda model, x, patch: model[0].bias.register_hook(doubled),
         "hook of model.0.bias",
     ),
+    "unregistered hook": (
+        "late_hook",
+        lambda model, x, patch: model[0]._forward_hooks.update({-1: doubled}),
+        "forward hook of model.0",
+    ),
+    "table of hooks": ("late_hook", setting("0._forward_hooks", {-1: doubled}), "forward hook of model.0"),
+    "variable": ("surroundings", lambda model, x, patch: patch.setenv("HARD_STEP_GAIN", "2"), "HARD_STEP_GAIN"),
+    "file": ("surroundings", rewrite_file, "The file .*gain.txt"),
+    "library": ("surroundings", lambda model, x, patch: patch.setattr(F, "gelu", identity), "functional.gelu"),
     "accumulation hook": ("late_hook", hook_on_accumulator, "accumulation hook of the autograd node of model.0.bias"),
     "removed hook": ("gradient_hook", lambda model, x, patch: model.weight._backward_hooks.clear(), "is none"),
     "module outside": ("weighted_classes", scale_class_weights, "CRITERION in .*weight"),
