@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from agent import Optimizer
-    from flatten import FlatstepError, Workload, load_step, load_workload
+    from flatten import FlatstepError, Workload, attach, counts, load_step, load_workload
 
-__all__ = ["FlatstepError", "Optimizer", "Workload", "load_step", "load_workload"]
+__all__ = ["FlatstepError", "Optimizer", "Workload", "attach", "counts", "load_step", "load_workload"]
 __version__ = "0.1.0"
 
 HOME = Path(__file__).resolve().parent

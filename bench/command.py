@@ -10,7 +10,7 @@ from bench.options import GateOptions
 from flatten.control import command_line as flags
 from flatten.errors import FlatstepError
 from flatten.store.rank_files import UNVERIFIED, RankFiles, rank_file_name, read_source
-from flatten.store.stored import StoredWorkload
+from flatten.store.stored import StoredWorkload, only_target
 
 
 def _gate_flag(text: str) -> Any:
@@ -32,7 +32,8 @@ GATE = {
 
 @flags.grouped(workload=flags.WORKLOAD, gate_flags=GATE, sandboxing=flags.SANDBOX)
 def bench_command(
-    target: flags.TargetFlag,
+    *,
+    target: flags.OptionalTargetFlag = None,
     workload: dict[str, Any],
     gate_flags: dict[str, Any],
     sandboxing: dict[str, Any],
@@ -52,7 +53,7 @@ def bench_command(
 
     output = flags.Output(as_json)
     options = GateOptions().updated(**gate_flags)
-    stored = StoredWorkload.select(target, root=root, **workload, **sandboxing)
+    stored = StoredWorkload.select(target or only_target(root), root=root, **workload, **sandboxing)
     if promote and candidate is None:
         raise FlatstepError("--promote needs a --candidate.")
     if candidate and candidate.is_dir() and candidate.resolve().name == "dry_runs":  # it has rank 0's file alone

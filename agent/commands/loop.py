@@ -10,6 +10,7 @@ from agent.commands.replay import NoBenchFlag, RootFlag, open_run, replay_run
 from bench.command import GATE
 from flatten.control import command_line as flags
 from flatten.errors import FlatstepError
+from flatten.store.stored import StoredWorkload, only_target
 
 if TYPE_CHECKING:
     from agent.commands.display import Display
@@ -50,7 +51,7 @@ _LIMITS = {
 @flags.grouped(workload=flags.WORKLOAD, gate=GATE, asking=_LLM, limits=_LIMITS, sandboxing=flags.SANDBOX)
 def loop_command(
     *,
-    target: Annotated[str | None, flags.workload_flag(flags.TARGET_HELP)] = None,
+    target: flags.OptionalTargetFlag = None,
     workload: dict[str, Any],
     gate: dict[str, Any],
     asking: dict[str, Any],
@@ -70,8 +71,10 @@ def loop_command(
     from agent.commands.display import Display
     from agent.optimizer import Optimizer
 
-    if (resume and replay) or not (target or resume or replay):
-        raise FlatstepError("Give --target to start a run, or one of --resume and --replay. --help lists the flags.")
+    if resume and replay:
+        raise FlatstepError("Give only one of --resume and --replay.")
+    if not (target or resume or replay):
+        target = only_target(root or Path())
     if (no_bench and not replay) or (show_prompt and replay):
         raise FlatstepError("--no-bench goes with --replay, and --show-prompt does not.")
     log = open_run(run, root) if (run := resume or replay) else None
@@ -114,7 +117,6 @@ def _show_prompt(target: str, log: "RunLog | None", keywords: dict[str, Any], as
     """Only the prompt goes to stdout, so that it can be piped."""
     from agent.choosing import resumed_keywords
     from agent.commands.show_prompt import next_prompt
-    from flatten.store.stored import StoredWorkload
 
     keywords, aside = resumed_keywords(log, keywords) if log else keywords, flags.Output(as_json=True)
     keywords.pop("rewrites", None)

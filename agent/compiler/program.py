@@ -16,6 +16,7 @@ from flatten.ir.names import Names
 
 _SIMPLE = (ast.Assign, ast.Expr, ast.Delete, ast.Return, ast.Assert)
 _OWN_SCOPE = (ast.Lambda, ast.comprehension, ast.JoinedStr, ast.NamedExpr, ast.Yield, ast.YieldFrom)
+_GIVEN, _FILLED = ("weights", "batch", "grad_outputs"), ("grads", "saved", "outputs")
 _CHANGES_LAYOUT = ("t_", "transpose_", "squeeze_", "unsqueeze_", "resize_", "as_strided_", "set_")
 
 
@@ -117,14 +118,14 @@ class Function:
         calls = [node.func for node in ast.walk(statement.node) if isinstance(node, ast.Call)]
         stores = [node for node in ast.walk(statement.node) if isinstance(getattr(node, "ctx", None), ast.Store)]
         return any(ast.unparse(call) != "saved.pop" for call in calls) or not all(
-            isinstance(store, ast.Name | ast.Tuple | ast.List) or _is_entry(store, "grads", "saved") for store in stores
+            isinstance(store, ast.Name | ast.Tuple | ast.List) or _is_entry(store, *_FILLED) for store in stores
         )
 
     def is_pure(self, statement: Statement) -> bool:
         """Whether all that the statement does is to give its results."""
         op = self.op(statement)
         node = statement.node
-        return op.is_pure if op else isinstance(node, ast.Assign) and _is_entry(node.value, "weights", "batch")
+        return op.is_pure if op else isinstance(node, ast.Assign) and _is_entry(node.value, *_GIVEN)
 
     def users(self) -> dict[str, list[Statement]]:
         users: dict[str, list[Statement]] = {name: [] for each in self.statements for name in each.writes}
@@ -170,6 +171,11 @@ class Program:
         self.functions = list(filter(None, (self._parse(node, layouts) for node in self.definitions.values())))
         self._as_parsed = {function: function.lines() for function in self.functions}
         self._edits: list[tuple[int, int, list[str]]] = []
+
+    @property
+    def has_halves(self) -> bool:
+        """Whether it is a recorded workload's, which training enters through `forward` and `backward`."""
+        return "HALVES" in self.namespace
 
     def restrict(self, names: str | list[str]) -> None:
         """Leave all other functions alone."""

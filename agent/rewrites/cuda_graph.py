@@ -65,6 +65,8 @@ _NEEDS_THE_HOST = (*_READS_VALUES, "get_rng_state", "set_rng_state")
 def rewrite(program: Program) -> str:
     if program.device_type != "cuda":
         raise NotApplicable("it is for CUDA")
+    if program.has_halves:
+        raise NotApplicable("a script may call forward twice before a backward, and a graph has one set of activations")
     step = program.definitions.get("step")
     if not step or "CUDAGraph" in program.source or not program.namespace.keys().isdisjoint(_NEW_NAMES):
         raise NotApplicable("step is no longer a plain function")

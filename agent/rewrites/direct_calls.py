@@ -25,9 +25,9 @@ def rewrite(program: Program) -> str:
             op = function.op(statement)
             if op and statement.results and statement.expression.startswith("aten.") and "\n" not in statement.code:
                 _respell(statement, op, function, program.namespace)
-    step = program.definitions.get("step")
-    if step and step not in (function.node for function in program.functions):
-        _run_below_autograd(program, step)
+    for entry in map(program.definitions.get, ("forward", "backward") if program.has_halves else ("step",)):
+        if entry and entry not in (function.node for function in program.functions):
+            _run_below_autograd(program, entry)
     return program.render()
 
 

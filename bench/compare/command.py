@@ -9,7 +9,7 @@ import typer
 from bench.compare.modes import MODES
 from flatten.control import command_line as flags
 from flatten.errors import FlatstepError
-from flatten.store.stored import StoredWorkload
+from flatten.store.stored import StoredWorkload, only_target
 
 WarmupFlag = Annotated[int, typer.Option(min=0, help="Untimed steps first.")]
 StepsFlag = Annotated[int, typer.Option(min=1, help="Timed steps.")]
@@ -17,7 +17,8 @@ StepsFlag = Annotated[int, typer.Option(min=1, help="Timed steps.")]
 
 @flags.grouped(workload=flags.WORKLOAD)
 def compare_command(
-    target: flags.TargetFlag,
+    *,
+    target: flags.OptionalTargetFlag = None,
     workload: dict[str, Any],
     modes: Annotated[str, typer.Option(help=f"Any of {', '.join(MODES)}.")] = "eager,compile,flat,optimized",
     warmup: WarmupFlag = 3,
@@ -34,7 +35,7 @@ def compare_command(
     from flatten.control.session import Session
 
     output, chosen, share = flags.Output(as_json), results.parse_modes(modes), _share(threshold)
-    stored = StoredWorkload.select(target, root=root, **workload)
+    stored = StoredWorkload.select(target or only_target(root), root=root, **workload)
     old = results.read_baseline(baseline, stored, chosen) if baseline else None
     with Session(stored, output.say, timing.PRELOADS) as session:
         profiles = stored.root / "profiles" / str(stored.target) if profile else None

@@ -124,6 +124,8 @@ class Gate:
         is_suspect = changes_memory_handling(incumbent, candidate)
         try:
             _check_statically(candidate)
+            if self.manifest.halves and static_check.changes_step(candidate.sources[0], incumbent.sources[0]):
+                raise Rejection("refused", "Training calls `forward` and `backward`, so `step` must stay as it is.")
             if is_suspect and self.survey.has_spare_room:
                 inspection.load_ahead()
             while verdict is None:
@@ -214,6 +216,8 @@ class Gate:
                 duel.warm_up([self.survey.draws(stress) for stress in self.survey.stresses] if is_first else ())
                 if is_first:
                     duel.require_fresh_outputs()
+                if is_first and self.manifest.halves and not self.survey.take_turns:
+                    duel.require_separate_calls()
                 if is_first and inspection and inspects_first:
                     inspection.run(duel.samples)
                 # Against eager nothing is to be decided, so noise does not lengthen the timing.

@@ -12,6 +12,7 @@ from bench.result import Rejection, Verdict
 from bench.side import Call, Draw, Side
 from flatten.config.stresses import has_reached
 from flatten.control.launcher import new_seed
+from flatten.errors import some_of
 from flatten.ir.results import differing
 
 _TURN_CALLS = 4
@@ -58,6 +59,22 @@ class Duel:
                     break
         if len(self.samples) > 2:  # two calls serve both poisons, so one ordinary call is enough now
             del self.samples[0]
+
+    def require_separate_calls(self) -> None:
+        """Of a file with two halves: a script may do much between a forward and its backward."""
+        candidate = self._candidate
+        self._reference.release()
+        expected = candidate.call(draw := Draw(new_seed())).digests
+        candidate.team.cap_memory(None)  # two calls are under way at once
+        found = candidate.team.call("disturbed_digests", candidate.allowance.setup_s, seed=draw.seed)
+        candidate.release()
+        candidate.team.cap_memory(candidate.allowance.resident_bytes)
+        if wrong := differing(expected, found):
+            raise Rejection(
+                "mismatch",
+                f"The {some_of(list(wrong))} changed when other calls came between `forward` and `backward`. All that "
+                "`backward` needs must be in `saved`, in new memory that it does not write to and no output shares.",
+            )
 
     def require_fresh_outputs(self) -> None:
         """Hold one call's outputs through later calls, as accumulating gradients does."""

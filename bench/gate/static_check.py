@@ -60,6 +60,18 @@ def refusal(source: str, file_name: str) -> str | None:
     return None
 
 
+def changes_step(source: str, incumbent: str) -> bool:
+    def bindings(text: str) -> list[str]:
+        statements = ast.parse(text).body
+        names = [
+            map(ast.unparse, each.targets) if isinstance(each, ast.Assign) else [getattr(each, "name", "")]
+            for each in statements
+        ]
+        return [ast.dump(each) for each, bound in zip(statements, names, strict=True) if "step" in bound]
+
+    return bindings(source) != bindings(incumbent)
+
+
 def _problems(tree: ast.Module) -> Iterator[tuple[int, str]]:
     imported: dict[str, str] = {}
     for node in ast.walk(tree):

@@ -13,6 +13,8 @@ import torch
 from torch._C import _distributed_c10d as c10d
 
 from flatten.eager.conditions import current_conditions
+from flatten.ir.results import OUTPUT, gradient_of
+from flatten.ir.uses import ARGUMENT
 from flatten.store.manifest import changed_conditions
 
 _COLLECTIVE = re.compile("gather|reduce|broadcast|scatter|to_?all|send|recv")
@@ -47,7 +49,9 @@ class Conduct:
             return "step left a process running. All its work must be done when it returns"
         if changes := changed_conditions(self._settings, self._current_settings()):
             return f"settings of the process were changed: {'; '.join(changes)}"
-        return _unfit_output(outputs) or _overlap(outputs, inputs)
+        return _unfit_output(outputs) or _overlap(
+            {name: x for name, x in outputs.items() if not _may_overlap(name)}, inputs
+        )
 
     @contextmanager
     def counting_collectives(self) -> Iterator[None]:
@@ -103,6 +107,11 @@ def _unfit_output(outputs: dict[str, Any]) -> str | None:
         if output.requires_grad:
             return f"the {name} requires grad"
     return None
+
+
+def _may_overlap(name: str) -> bool:
+    """A model may return views, and may pass an output's gradient straight on to an argument."""
+    return name.startswith((OUTPUT, gradient_of(ARGUMENT)))
 
 
 def _overlap(outputs: dict[str, torch.Tensor], inputs: dict[str, torch.Tensor]) -> str | None:

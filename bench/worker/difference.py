@@ -8,8 +8,11 @@ _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ROUNDING = 64  # times the dtype's epsilon, relative to the tensor's largest element
 
 
-def describe_difference(expected: torch.Tensor, found: torch.Tensor) -> str:
-    """For tensors of one dtype and shape: how many elements differ, in what way, and the first of them."""
+def describe_difference(expected: torch.Tensor, found: torch.Tensor, is_private: bool = False) -> str:
+    """For tensors of one dtype and shape: how many elements differ, in what way, and the first of them.
+
+    This goes into prompts, so of a tensor that `is_private` no value is given.
+    """
     expected, found = canonical_nans(expected).contiguous(), canonical_nans(found).contiguous()
     ours, theirs = (tensor.view(_BITS[tensor.itemsize]) for tensor in (expected, found))
     differs = ours != theirs
@@ -18,6 +21,7 @@ def describe_difference(expected: torch.Tensor, found: torch.Tensor) -> str:
     first = tuple(int(i) for i in torch.unravel_index(differs.flatten().byte().argmax(), differs.shape))
     count = f"{int(differs.sum())} of {differs.numel()} elements differ"
     example = f"at {list(first)} expected {expected[first].item()!r}, got {found[first].item()!r}"
+    example = f"the first is at {list(first)}" if is_private else example
     if not expected.is_floating_point():
         return f"{count}; {example}"
 

@@ -8,6 +8,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from bench.compare.modes import MODES
+from flatten.eager.recorded import Recorded
 from flatten.eager.step import Loss
 from flatten.jobs.setup import Setup
 
@@ -24,9 +25,15 @@ def set_up(name: str, **job: Any) -> Setup:
     if mode.compiles_blocks and (setup.mesh.dense or not mode.compiles_step):
         for module in workload.named_blocks().values() or [workload.model]:
             module.compile(mode=mode.compile_mode)
-    if mode.compiles_step:
+    if mode.compiles_step and isinstance(workload, Recorded):  # as its script would
+        workload.model.compile(mode=mode.compile_mode)
+    elif mode.compiles_step:
         workload.loss = torch.compile(workload.loss, mode=mode.compile_mode)
-    if mode.compile_mode:
+    if mode.compile_mode and isinstance(workload, Recorded):
+        workload.model.register_forward_pre_hook(
+            torch.compiler.disable(lambda *_: torch.compiler.cudagraph_mark_step_begin())
+        )
+    elif mode.compile_mode:
         workload.loss = _marking_steps(workload.loss)
     return setup
 

@@ -24,9 +24,11 @@ from flatten.config.stresses import Aim
 from flatten.config.target import Target
 from flatten.eager import batches, sharding
 from flatten.eager.conditions import fill_empty_tensors
+from flatten.eager.recorded import Recorded
 from flatten.jobs.inputs import draw_batch
 from flatten.jobs.rank import Rank
 from flatten.runtime.flat_step import FlatStep
+from flatten.runtime.rewind import Snapshot
 
 _SAMPLED_BATCHES = 8
 
@@ -89,6 +91,17 @@ class SideJob:
         kept, self._kept = self._kept, {}
         return [name for name, (tensor, digest) in kept.items() if self.rank.digest(tensor) != digest]
 
+    def disturbed_digests(self, seed: int) -> dict[str, str]:
+        """Of the step on this draw, with other calls of the file's halves in its midst."""
+        rank, device = self.rank, self.setup.mesh.device
+        assert rank.halves and isinstance(rank.step, FlatStep)
+        other, written = draw_batch(self.setup.workload, self.setup.mesh, seed + 1), rank.step.manifest.written
+        rank.prepare(seed)
+        rank.halves.other_call = other, lambda: Snapshot(rank.model, rank.batch, written, device).rewind
+        rank.run()
+        rank.halves.other_call = None
+        return rank.digests()
+
     def release(self) -> int:
         """Free all but the weights, and return how much of the device is free."""
         self.rank.model.zero_grad()
@@ -110,7 +123,8 @@ class SideJob:
         if rank != dist.get_rank():
             return {}
         theirs = load_file(Path(folder, "results.safetensors"))
-        return {name: describe_difference(results[name].cpu(), found) for name, found in theirs.items()}
+        is_private = isinstance(self.setup.workload, Recorded)
+        return {name: describe_difference(results[name].cpu(), found, is_private) for name, found in theirs.items()}
 
     def named_values(self) -> list[tuple[Place, str, str, str]]:
         """Run the step, and list each tensor that the rank file names, with its layout and digest."""

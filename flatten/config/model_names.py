@@ -12,6 +12,7 @@ from flatten.config.target import Target
 from flatten.errors import FlatstepError, did_you_mean
 
 HF = "hf:"
+RECORDED = "recorded:"
 _HF_DEFAULTS = {"seq_len": 64, "batch_size": 1, "dtype": "float32"}
 _HF_FILES = ["config.json", "model*.safetensors", "model.safetensors.index.json"]
 
@@ -29,9 +30,9 @@ def canonical_model(model: str, root: Path) -> str:
     model = spell_model(model)
     if model in DEFAULTS:
         return model
-    if model.startswith(HF):
-        folder = Path(model.removeprefix(HF)).expanduser()
-        return HF + _from_root(folder, root) if model != HF and folder.exists() else model
+    for prefix in filter(model.startswith, (HF, RECORDED)):
+        folder = Path(model.removeprefix(prefix)).expanduser()
+        return prefix + _from_root(folder, root) if model != prefix and folder.exists() else model
     file, function = _split_file_spec(model)
     path = Path(file).expanduser()
     return f"{_from_root(path, root) if path.exists() else file}:{function}"
@@ -43,6 +44,8 @@ def workload_name(model: str) -> str:
     if model.startswith(HF):
         path = Path(model.removeprefix(HF))
         name = (path.parent.name if path.suffix == ".json" else path.name) or "hf"
+    elif model.startswith(RECORDED):
+        name = Path(model.removeprefix(RECORDED)).name
     else:
         file, function = _split_file_spec(model)
         name = Path(file).stem + ("" if function == "build" else f"_{function}")
@@ -74,6 +77,8 @@ def locate_model(model: str, root: Path, target: Target, with_weights: bool = Tr
             raise FlatstepError(f"Cannot read the config of {model}: {error}") from None
         _require_divisible(model, target.tp, sizes.get("num_attention_heads"), sizes.get("num_key_value_heads"))
         return f"{HF}{path}"
+    if model.startswith(RECORDED):
+        return f"{RECORDED}{_locate_recording(model.removeprefix(RECORDED), root, target)}"
     file, function = _split_file_spec(model)
     path = (root / Path(file).expanduser()).resolve()
     if not path.is_file():
@@ -103,6 +108,20 @@ def _require_divisible(model: str, tp: int, heads: int | None, kv_heads: int | N
     for count, kind in ((heads, "attention heads"), (kv_heads, "key/value heads")):
         if count and count % tp:
             raise FlatstepError(f"tp{tp} does not divide the {count} {kind} of {model}.")
+
+
+def _locate_recording(folder: str, root: Path, target: Target) -> Path:
+    if target.world_size > 1:
+        raise FlatstepError(
+            f"A recorded workload is one rank's work, and {target} has {target.world_size}. Use --target "
+            f"{target.hardware}: its files serve every rank of your script's DDP."
+        )
+    if not (path := (root / folder).resolve()).is_dir():
+        raise FlatstepError(
+            f"There is no recording in {path}. Recordings stay out of git, so make it again here: "
+            "run your training script with FLATSTEP=record."
+        )
+    return path
 
 
 def _locate_hf(name: str, root: Path, with_weights: bool) -> Path:

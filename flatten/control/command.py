@@ -6,12 +6,13 @@ from typing import Annotated, Any
 import typer
 
 from flatten.control import command_line as flags
-from flatten.store.stored import StoredWorkload
+from flatten.store.stored import StoredWorkload, only_target
 
 
 @flags.grouped(workload=flags.WORKLOAD)
 def flatten_command(
-    target: flags.TargetFlag,
+    *,
+    target: flags.OptionalTargetFlag = None,
     workload: dict[str, Any],
     root: flags.RootFlag = Path(),
     restart: bool = typer.Option(False, "--restart", help="Move the optimized files to superseded/ and begin anew."),
@@ -24,7 +25,7 @@ def flatten_command(
     from flatten.store.rank_files import rank_file_name
 
     output = flags.Output(as_json)
-    stored = StoredWorkload.select(target, root=root, **workload)
+    stored = StoredWorkload.select(target or only_target(root), root=root, **workload)
     if dry_run:
         from flatten.control import dry_run as dry
 

@@ -23,6 +23,7 @@ ENDPOINT_HELP = "HOST:PORT of the controller's machine, where torchrun meets. Th
 ROOT_HELP = "The folder that holds targets/ and runs/. Default: this one."
 
 TargetFlag = Annotated[str, workload_flag(TARGET_HELP)]
+OptionalTargetFlag = Annotated[str | None, workload_flag(f"{TARGET_HELP} Default: the only one that there is.")]
 ThreadsFlag = Annotated[int | None, workload_flag("Threads per rank. Default: 1.")]
 RootFlag = Annotated[Path, workload_flag(ROOT_HELP)]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on stdout.")]

@@ -5,14 +5,16 @@ import secrets
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cached_property
+from importlib.util import find_spec
 from typing import Any
 
 from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt
 
 from flatten.config.machines import read_secret
-from flatten.config.model_names import HF, locate_model
+from flatten.config.model_names import HF, RECORDED, locate_model
 from flatten.config.redaction import redact
 from flatten.control.shipping import model_by_machine
+from flatten.store.recording import Recording
 from flatten.store.stored import StoredWorkload
 from flatten.workers.closing import Closing
 from flatten.workers.hardware import require_hardware
@@ -22,10 +24,11 @@ from flatten.workers.torchrun import nccl_log
 
 Say = Callable[[str], None]
 
-PRELOADS = ("torch._dynamo", "flatten.jobs.tracer", "flatten.jobs.sampler")
+PRELOADS = ("torch._dynamo", "flatten.jobs.halves_tracer", "flatten.jobs.sampler")
 HF_PRELOADS = ("transformers.modeling_utils", "transformers.models.auto.modeling_auto", "flatten.models.hf")
 
 _SAMPLER = "flatten.jobs.sampler:Sampler"  # flattening's job, which loads only the files that it has just printed
+_SAFE_BEFORE_A_FORK = ("transformers", "peft", "timm", "torchvision", "lightning", "pytorch_lightning")
 _STARTS = 3
 _START_TIMEOUT_S = 1800.0  # building a workload may read a large checkpoint
 
@@ -37,8 +40,17 @@ def new_seed() -> int:
 
 def new_pool(stored: StoredWorkload, preloads: tuple[str, ...], say: Say) -> Pool:
     """Its workers import `preloads` before they fork."""
-    preloads += PRELOADS + (HF_PRELOADS if stored.settings.model.startswith(HF) else ())
+    preloads += PRELOADS + _libraries(stored)
     return Pool(stored.target, stored.settings.threads, preloads, stored.machines, say)
+
+
+def _libraries(stored: StoredWorkload) -> tuple[str, ...]:
+    """Of the model. Importing them takes seconds, which each team would pay again."""
+    if not (model := stored.settings.model).startswith(RECORDED):
+        return HF_PRELOADS if model.startswith(HF) else ()
+    safe = _SAFE_BEFORE_A_FORK if stored.target.device_type == "cpu" else ("transformers",)  # others may query CUDA
+    modules = Recording.read(stored.root / model.removeprefix(RECORDED)).modules
+    return tuple(name for name in modules if name.partition(".")[0] in safe and find_spec(name.partition(".")[0]))
 
 
 def _may_pass(error: BaseException) -> bool:

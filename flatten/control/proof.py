@@ -7,7 +7,7 @@ from typing import Any
 
 from flatten.control.launcher import new_seed
 from flatten.control.session import Session
-from flatten.control.tracings import TRACER, Traced, Tracings
+from flatten.control.tracings import Traced, Tracings, tracer_for
 from flatten.errors import FlatstepError, some_of
 from flatten.folding.file import print_rank_files
 from flatten.ir.results import Digests, differing
@@ -111,7 +111,7 @@ class _Proof:
 
     def _unsteady_line(self, basis: Basis) -> str:
         """Trace two calls, and name the first op in which they differ."""
-        with suppress(TeamFailure), self._session.start(TRACER) as tracer:
+        with suppress(TeamFailure), self._session.start(tracer_for(self._stored)) as tracer:
             first, second = (Trace.model_validate(tracer.call("trace", basis=basis, seed=seed)[0]) for seed in (0, 1))
             for ours, theirs in zip(first.nodes, second.nodes, strict=False):
                 is_constant = ours.kind == theirs.kind == "constant"

@@ -5,12 +5,13 @@ import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
-from flatten.config.model_names import HF
+from flatten.config.model_names import HF, RECORDED
 from flatten.config.presets import DEFAULTS
 from flatten.config.redaction import redact
 from flatten.control.launcher import Launcher, new_seed
 from flatten.errors import FlatstepError, some_of
 from flatten.ir.results import differing
+from flatten.store.recording import Recording
 from flatten.workers.pool import NoSandbox, Sandbox
 from flatten.workers.team import WORKLOAD, TeamFailure
 
@@ -81,6 +82,9 @@ def _problem(launcher: Launcher, sandbox: Sandbox, may_run_outside: bool) -> str
 def _files_of(model: str) -> list[str]:
     if model in DEFAULTS:
         return []
+    if model.startswith(RECORDED):
+        folder = Path(model.removeprefix(RECORDED))
+        return [str(folder), *Recording.read(folder).import_folders(folder)]
     if not model.startswith(HF):
         return [str(Path(model.rpartition(":")[0]).parent)]
     path = Path(model.removeprefix(HF))

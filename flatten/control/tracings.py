@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from flatten.config.model_names import RECORDED
 from flatten.config.room import require_room
 from flatten.control.session import Session
 from flatten.errors import FlatstepError
@@ -11,9 +12,13 @@ from flatten.folding.branches import with_skipped_branches
 from flatten.folding.estimate import estimate
 from flatten.ir.trace import Basis, Trace
 from flatten.store.rank_files import constants_name
+from flatten.store.stored import StoredWorkload
 from flatten.workers.team import TeamFailure
 
-TRACER = "flatten.jobs.tracer:Tracer"
+
+def tracer_for(stored: StoredWorkload) -> str:
+    is_recorded = stored.settings.model.startswith(RECORDED)
+    return "flatten.jobs.halves_tracer:HalvesTracer" if is_recorded else "flatten.jobs.tracer:Tracer"
 
 
 @dataclass
@@ -61,7 +66,7 @@ class Tracings:
         constants = session.pool.scratch / constants_name(stored.name)
         constants.unlink(missing_ok=True)
         # One team at a time: eager and the trace may not fit the device together.
-        with session.start(TRACER) as tracer:
+        with session.start(tracer_for(stored)) as tracer:
             chosen: Basis = basis or tracer.call("first_basis")[0]
             machines = stored.machines.nnodes if stored.target.device_type == "cpu" else 1
             free_bytes = min(tracer.call("free_bytes")) * machines

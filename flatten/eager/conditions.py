@@ -8,6 +8,7 @@ import torch
 
 from flatten.kit.library import cpu_info
 
+_ATTENTION = ("flash", "mem_efficient", "math", "cudnn")
 _VARIABLES = ("ATEN_CPU_CAPABILITY", "MKL_CBWR", "ONEDNN_MAX_CPU_ISA")
 _CUDA_VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "NVIDIA_TF32_OVERRIDE", "TORCH_DISABLE_NATIVE_JIT")
 
@@ -18,13 +19,26 @@ def fix_conditions(threads: int) -> None:
     fill_empty_tensors(False)  # deterministic mode fills them, which costs time and changes no result
 
 
+def adopt_conditions(recorded: dict[str, Any]) -> None:
+    """In a worker: take over those that a script has chosen for itself."""
+    backends: Any = torch.backends
+    torch.set_default_dtype(getattr(torch, recorded["default_dtype"].removeprefix("torch.")))
+    for name in _ATTENTION:
+        getattr(backends.cuda, f"enable_{name}_sdp")(name in recorded["attention"])
+    if "bf16_reduction" not in recorded:  # on a CPU
+        backends.mkldnn.matmul.fp32_precision = recorded["matmul_precision"]
+        return
+    backends.cuda.matmul.fp32_precision = recorded["matmul_precision"]
+    backends.cudnn.conv.fp32_precision = recorded["convolution_precision"]
+    backends.cuda.matmul.allow_bf16_reduced_precision_reduction = recorded["bf16_reduction"]
+
+
 def fill_empty_tensors(fill: bool) -> None:
     torch.utils.deterministic.fill_uninitialized_memory = fill  # type: ignore[attr-defined]
 
 
 def current_conditions(device: torch.device) -> dict[str, Any]:
     backends: Any = torch.backends
-    attention = ("flash", "mem_efficient", "math", "cudnn")
     conditions: dict[str, Any] = {
         "torch": str(torch.__version__),
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu_info("model name"),
@@ -32,7 +46,7 @@ def current_conditions(device: torch.device) -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "deterministic": torch.are_deterministic_algorithms_enabled(),
         "default_dtype": str(torch.get_default_dtype()),
-        "attention": [name for name in attention if getattr(backends.cuda, f"{name}_sdp_enabled")()],
+        "attention": [name for name in _ATTENTION if getattr(backends.cuda, f"{name}_sdp_enabled")()],
         "matmul_precision": backends.mkldnn.matmul.fp32_precision,
     }
     variables = list(_VARIABLES)

@@ -1,7 +1,10 @@
 """Find the line of the model's own code, for a message. A library of models, such as transformers, counts."""
 
+import inspect
 import random
+import re
 import sys
+from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 
@@ -36,3 +39,15 @@ def place_of(function: object) -> str:
     """Where it is defined, in brackets and with a leading space, or nothing if that is unknown."""
     code = getattr(function, "__code__", None)
     return f" ({Path(code.co_filename).name}, line {code.co_firstlineno})" if code else ""
+
+
+def line_that_sets(holder: object, attribute: str) -> str | None:
+    """The last line in the methods of `holder` that assigns to it. It is only a search of their text."""
+    assignment, found = re.compile(rf"\bself\.{re.escape(attribute)}\b[^=(]*(=[^=]|\.append\()"), None
+    functions = (member for base in reversed(type(holder).__mro__) for member in vars(base).values())
+    for code in (inspect.unwrap(function).__code__ for function in functions if inspect.isfunction(function)):
+        with suppress(OSError):  # it has no source
+            lines, first = inspect.getsourcelines(code)
+            for number in (number for number, line in enumerate(lines, first) if assignment.search(line)):
+                found = f"{Path(code.co_filename).name}, line {number}"
+    return found

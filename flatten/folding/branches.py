@@ -25,7 +25,9 @@ def with_skipped_branches(symbolic: Trace, concrete: Trace) -> tuple[Trace, list
                 unguarded.append(check.line)
     trace = symbolic.model_copy(deep=True)
     numbers: dict[int | None, int] = {}
-    start = next(number for number, node in enumerate(trace.nodes) if node.kind not in ("weight", "batch"))
+    start = next(
+        number for number, node in enumerate(trace.nodes) if node.kind not in ("weight", "batch", "grad_output")
+    )
     trace.nodes[start:start] = [_moved(concrete.nodes[each], concrete, trace, numbers) for each in sorted(wanted)]
     return trace, list(dict.fromkeys(unguarded))
 

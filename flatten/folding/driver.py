@@ -1,4 +1,4 @@
-"""Print `step`, which calls the functions in order. Consecutive calls that are wired alike become a loop."""
+"""Print `step` or its two halves, which call the functions in order. Calls in a row that are alike become a loop."""
 
 import re
 from collections import Counter
@@ -26,13 +26,33 @@ def print_step(trace: Trace, calls: list[Call]) -> str:
     head = ["def step(weights, batch, grad_loss, groups):", "saved, grads = {}, {}"]
     if any(packing.gathers for packing in trace.packings):
         head = ["def step(shards, batch, grad_loss, groups):", "weights, saved, grads = dict(shards), {}, {}"]
-    body = driver.lines()
+    body = driver.lines(calls)
     if trace.packings:
         if trace.packings[0].gathers:
             body.insert(0, 'unshard("", weights, shards, groups)')
         body.append('reduce_grads("", grads, groups)')
-    lines = [head[1], *body, f"return {driver.names[trace.loss]}, grads"]
-    return "\n".join(["@torch.no_grad()", head[0], *(INDENT + line for line in lines)])
+    return _function(head[0], [head[1], *body, f"return {driver.names[trace.loss]}, grads"])
+
+
+def print_halves(trace: Trace, calls: list[Call]) -> list[str]:
+    driver = _Driver(trace, calls)
+    first, second = ([call for call in calls if call.segment.backward == is_late] for is_late in (False, True))
+    forward, backward = ["outputs, saved = {}, {}", *driver.lines(first)], ["grads = {}"]
+    wanted = dict.fromkeys(value for call in second for value in call.segment.arguments)
+    # No function owns these, so they stay apart from what rewrites know as handed from one function to another.
+    if shared := ", ".join(driver.names[value] for value in wanted if value in driver.names):
+        backward.append(f'[{shared}] = dict.pop(saved, "shared")')
+    forward.append(f'return outputs, saved | {{"shared": [{shared}]}}' if shared else "return outputs, saved")
+    return [
+        _function("def forward(weights, batch):", forward),
+        _function(
+            "def backward(weights, batch, saved, grad_outputs):", [*backward, *driver.lines(second), "return grads"]
+        ),
+    ]
+
+
+def _function(head: str, body: list[str]) -> str:
+    return "\n".join(["@torch.no_grad()", head, *(INDENT + line for line in body)])
 
 
 def print_prefixes(prefixes: list[str]) -> tuple[str, str]:
@@ -54,7 +74,7 @@ def units_of(segment: Segment, kind: str, owners: Mapping[str, str]) -> list[str
 
 class _Driver:
     def __init__(self, trace: Trace, calls: list[Call]) -> None:
-        self._trace, self._calls = trace, calls
+        self._trace = trace
         self.names = {trace.grad_loss: "grad_loss"}
         self._namer = Names(["grad_loss", *(call.function for call in calls)])
         self._readers = Counter([trace.loss, *(value for call in calls for value in call.segment.arguments)])
@@ -63,9 +83,9 @@ class _Driver:
         segments = [call.segment for call in calls]
         self._last_to_write = {unit: each for each in segments for unit in units_of(each, "grad", self._owners)}
 
-    def lines(self) -> list[str]:
+    def lines(self, calls: list[Call]) -> list[str]:
         loops: list[_Loop] = []
-        for call in self._calls:
+        for call in calls:
             if not (loops and self._extend(loops[-1], call)):
                 loops.append(_Loop([call]))
         return [line for loop in loops for line in self._print_loop(loop)]

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
-from flatten.folding.driver import print_step
+from flatten.folding import halves
+from flatten.folding.driver import print_halves, print_step
 from flatten.folding.fsdp import print_fsdp
 from flatten.folding.functions import print_functions
 from flatten.folding.ranks import merge_ranks
 from flatten.folding.segments import cut_segments
 from flatten.ir.trace import Trace
-from flatten.store.rank_files import CONSTANTS_BEGIN, CONSTANTS_END, FORMAT, constants_name
+from flatten.store.rank_files import CONSTANTS_BEGIN, CONSTANTS_END, FORMAT, constants_name, manifest_name
 
 _DOCSTRING = '''\
 """One rank's forward and backward of {name} on {target}, as ATen ops.
@@ -30,7 +31,7 @@ def expect(found, traced, where):
 def print_rank_files(traces: Sequence[Trace], name: str, target: str) -> tuple[str, ...]:
     trace, rank_constants = merge_ranks(traces)
     functions, calls = print_functions(trace, cut_segments(trace))
-    has_stored = any(constant.is_stored for constant in trace.constants)
+    has_stored, has_halves = any(constant.is_stored for constant in trace.constants), trace.loss is None
 
     standard, imports, definitions = [], ["import torch"], ["aten = torch.ops.aten"]
     if trace.packings:
@@ -38,18 +39,21 @@ def print_rank_files(traces: Sequence[Trace], name: str, target: str) -> tuple[s
         imports.append("import torch.distributed as dist")
     if any(node.namespace == "c10d" for node in trace.nodes):
         definitions.append("c10d = torch.ops._c10d_functional")
+    standard += ["import json"] if has_halves else []
+    standard += ["from pathlib import Path"] if has_halves or has_stored else []
+    if has_halves:
+        definitions.append(halves.TABLE.format(manifest=manifest_name(name)))
     if has_stored:
-        standard.append("from pathlib import Path")
         file = f'Path(__file__).with_name("{constants_name(name)}")'
         definitions.append(f"STORED = torch.load({file}, weights_only=True)")
     definitions += [f"CONSTANT_{number} = {each.expression}" for number, each in enumerate(trace.constants)]
     body = ["\n".join(definitions), *print_fsdp(trace.packings)]
     if any(node.is_check for node in trace.nodes):
         body.append(_EXPECT)
-    body += [*functions, print_step(trace, calls)]
+    body += [*functions, *([*print_halves(trace, calls), halves.STEP] if has_halves else [print_step(trace, calls)])]
 
     note = "\nA size of ? depends on the data." if any(value.is_dynamic for value in trace.values) else ""
-    docstring = _DOCSTRING.format(name=name, target=target, dynamic=note)
+    docstring = (halves.DOCSTRING if has_halves else _DOCSTRING).format(name=name, target=target, dynamic=note)
 
     def for_rank(rank: int) -> str:
         own = [f"{key} = {texts[rank]}" for key, texts in rank_constants.items()]

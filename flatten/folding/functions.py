@@ -7,6 +7,8 @@ from flatten.ir.listing import INDENT, Line, print_lines
 from flatten.ir.names import Names
 from flatten.ir.trace import Node, Trace
 
+_CONTEXT = ("weights", "layer", "batch", "groups", "saved", "outputs", "grad_outputs", "grads")
+
 
 @dataclass
 class Call:
@@ -62,7 +64,7 @@ class _Printer:
 
     @property
     def context(self) -> list[str]:
-        return [name for name in ("weights", "layer", "batch", "groups", "saved", "grads") if name in self._uses]
+        return [name for name in _CONTEXT if name in self._uses]
 
     def text(self) -> str:
         """Everything after the function's name."""
@@ -92,6 +94,9 @@ class _Printer:
         if node.kind == "grad":
             self._uses.add("grads")
             return Line(f"grads[{self._key(node.key)}] = {reads[0]}", reads)
+        if node.kind == "output":
+            self._uses.add("outputs")
+            return Line(f"outputs[{_quote(node.key)}] = {reads[0]}", reads)
         outputs = [output for output in node.outputs if output is not None]
         if node.kind == "constant":
             self.names[outputs[0]] = f"CONSTANT_{node.key}"
@@ -100,9 +105,9 @@ class _Printer:
         if node.kind == "weight":
             self._uses.add("weights")
             expression = f"weights[{self._key(node.key)}]"
-        elif node.kind == "batch":
-            self._uses.add("batch")
-            expression = f"batch[{_quote(node.key)}]"
+        elif node.kind in ("batch", "grad_output"):
+            self._uses.add(table := "batch" if node.kind == "batch" else "grad_outputs")
+            expression = f"{table}[{_quote(node.key)}]"
         else:
             expression = node.template.format(v=reads, c=node.literals)
             self._uses.update(["groups"] if node.axis else [])

@@ -59,7 +59,7 @@ def _repeatable_nodes(trace: Trace) -> dict[int, Node]:
     # An in-place view op changes what later views of its input mean.
     written = {node.inputs[0] for node in trace.nodes if node.inputs and node.op.endswith("_")}
     for node in trace.nodes:
-        is_input = node.kind in ("weight", "batch", "constant")
+        is_input = node.kind in ("weight", "batch", "constant", "grad_output")
         is_view = node.kind == "view" and all(value in found and value not in written for value in node.inputs)
         if is_input or (is_view and trace.loss not in node.outputs):
             found |= {output: node for output in node.outputs if output is not None}

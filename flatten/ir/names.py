@@ -10,6 +10,7 @@ _RESERVED = {
     *keyword.kwlist,
     *("torch", "aten", "c10d", "dist", "math", "runpy", "expect", "step", "i"),
     *("weights", "shards", "batch", "groups", "layer", "saved", "grads"),
+    *("forward", "backward", "outputs", "grad_outputs"),
     *("gather", "reduce", "unshard", "reshard", "reduce_grads", "unit_shapes", "padded_numels"),
 }
 

@@ -2,6 +2,8 @@
 
 LOSS = "loss"
 _GRADIENT = "gradient of "
+OUTPUT = "output "
+"""Before the name of a recorded model's output."""
 
 Digests = list[dict[str, str]]
 """For each rank, the digest of each result."""

@@ -32,8 +32,8 @@ class Value(BaseModel):
 class Node(BaseModel):
     """One statement. Values are numbered by their place in `Trace.values`."""
 
-    kind: Literal["weight", "batch", "constant", "op", "view", "grad"]
-    """A `grad` node hands its input out as the gradient of `key`."""
+    kind: Literal["weight", "batch", "constant", "op", "view", "grad", "output", "grad_output"]
+    """A `grad` node hands its input out as the gradient of `key`. The last two kinds are those of a file's halves."""
     key: str = ""
     """The name of the weight or the batch entry, or the number of the constant."""
     namespace: str = ""
@@ -107,7 +107,8 @@ class Trace(BaseModel):
     nodes: list[Node]
     regions: list[str | None]
     """The stretches of the forward pass in order: a block's prefix, or None between blocks."""
-    grad_loss: int
-    loss: int
+    grad_loss: int | None = None
+    loss: int | None = None
+    """The trace of a recorded workload has outputs in place of these two."""
     constants: list[Constant]
     packings: list[Packing] = []

@@ -11,6 +11,7 @@ import torch
 from flatten.config.stresses import LOSS_SCALES, SCALES, Aim
 from flatten.eager import batches, sharding
 from flatten.eager.mesh import Mesh
+from flatten.eager.recorded import Recorded
 from flatten.eager.workload import Workload
 from flatten.jobs import rare_values
 
@@ -101,5 +102,7 @@ def draw_batch(workload: Workload, mesh: Mesh, seed: int) -> Any:
     if mesh.device.type == "cuda":
         torch.cuda.manual_seed(seed + 1)
     batch = workload.batch(torch.Generator().manual_seed(seed))
+    if isinstance(workload, Recorded):  # it is new and on the device, and a copy would lose odd strides
+        return batch
     # A copy, because a workload may hand out the same tensor twice and a step may write to it.
     return batches.map_tensors(lambda tensor: tensor.to(mesh.device, copy=True), batch)

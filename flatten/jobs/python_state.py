@@ -1,11 +1,16 @@
 """Find out which of Python's state an eager step reads, and which it changes."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 from unittest import mock
 
+from torch import nn
+
+from flatten.eager.recorded import Recorded
+from flatten.eager.source_lines import line_that_sets
 from flatten.eager.workload import Workload
 from flatten.errors import FlatstepError
 from flatten.jobs.surroundings import find_surroundings
@@ -20,11 +25,15 @@ def find_assumptions(workload: Workload, sample: Callable[[int], dict[str, str]]
 
     One has been made already, so lazy caches are filled.
     """
-    names: set[str] = set()
-    with _noting_reads(Reading(workload.model, workload.loss, _Every()).classes, names):
+    names, model, is_inside = set[str](), workload.model, isinstance(workload, Recorded)
+    reading = partial(Reading, model, vars(model).get("forward") if is_inside else workload.loss, is_inside=is_inside)
+    before = reading(_Every())
+    with _noting_reads(before.classes, names):
         sample(0)
+    if is_inside:
+        _require_unchanged(model, before, reading(_Every()))
     surroundings = find_surroundings(run)
-    read = partial(Reading, workload.model, workload.loss, names, surroundings=surroundings)
+    read = partial(reading, names, surroundings=surroundings)
     first = read()
     expected = sample(1)
     second = read()
@@ -35,6 +44,18 @@ def find_assumptions(workload: Workload, sample: Callable[[int], dict[str, str]]
     return Assumed(
         reads=sorted(names), changing=changing, values=steady.texts, hooks=steady.hooks, surroundings=surroundings
     )
+
+
+def _require_unchanged(model: nn.Module, before: Reading, after: Reading) -> None:
+    """The rest of a script is not traced, and may read whatever a call leaves behind."""
+    for path in (path for path in after.texts | before.texts if before.texts.get(path) != after.texts.get(path)):
+        modules = dict(model.named_modules(prefix="model"))
+        owner = max((name for name in modules if path.startswith(f"{name}.")), key=len, default=None)
+        line = owner and line_that_sets(modules[owner], re.split(r"\W", path[len(owner) + 1 :])[0])
+        raise FlatstepError(
+            f"{line or 'Each call of the model'} changes {path}, which a flat call would leave as it was. "
+            "Return that value with the model's outputs, or keep it in a buffer."
+        )
 
 
 def _require_harmless(path: str, table: Any, key: Any, repeats: Callable[[], bool]) -> None:

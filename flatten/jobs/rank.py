@@ -12,8 +12,10 @@ from flatten.config.stresses import Aim
 from flatten.eager import parallel, results, sharding
 from flatten.eager.digest import Digester, rng_states
 from flatten.eager.materialize import materialize
+from flatten.eager.recorded import Recorded
 from flatten.eager.step import eager_step
 from flatten.ir.layout import Layout
+from flatten.jobs.halves import WatchedHalves
 from flatten.jobs.inputs import Inputs
 from flatten.jobs.setup import Setup
 from flatten.runtime.flat_step import FlatStep, import_rank_file
@@ -39,6 +41,8 @@ class Rank:
         self.step: Callable[..., torch.Tensor] = lambda *inputs: eager_step(self.model, workload.loss, *inputs)
         self.loss = torch.zeros(())
         self.module: ModuleType | None = None
+        self.halves: WatchedHalves | None = None
+        self._found = workload.loss.found if isinstance(workload, Recorded) else {}
         self._params = dict(self.model.named_parameters())
 
     def load(self, folder: str, name: str) -> str:
@@ -52,7 +56,8 @@ class Rank:
         code = self.file.read_bytes()
         self.module = import_rank_file(self.file, code)
         manifest = Manifest.read(Path(folder, manifest_name(name)))
-        self.step = FlatStep(self.module.step, manifest, self.model, self._mesh.groups)
+        self.halves = WatchedHalves(self.module, manifest.halves, self._found) if manifest.halves else None
+        self.step = FlatStep(self.halves or self.module.step, manifest, self.model, self._mesh.groups)
         return sha256(code).hexdigest()
 
     def prepare(
@@ -67,7 +72,7 @@ class Rank:
 
     def outputs(self) -> dict[str, torch.Tensor]:
         grads = {name: sharding.local_grad(x, x.grad) for name, x in self._params.items() if x.grad is not None}
-        return results.outputs(self.loss, grads)
+        return results.outputs(self.loss, grads) | self._found
 
     def state(self) -> dict[str, torch.Tensor]:
         """The step's inputs, as they are now."""

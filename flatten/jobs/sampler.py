@@ -4,7 +4,7 @@ from typing import Any
 
 from flatten.eager import sharding
 from flatten.ir.layout import Layout
-from flatten.ir.results import is_gradient
+from flatten.ir.results import OUTPUT, is_gradient
 from flatten.jobs.python_random import line_that_draws, python_random_state
 from flatten.jobs.python_state import find_assumptions
 from flatten.jobs.rank import Rank
@@ -47,7 +47,7 @@ class Sampler:
         """Why matching the last `sample` would prove nothing."""
         outputs = self.rank.outputs()
         for name, tensor in outputs.items():
-            if not tensor.isfinite().all():
+            if not (name.startswith(OUTPUT) or tensor.isfinite().all()):
                 return f"the {name} is not finite"
         if not any(tensor.any() for name, tensor in outputs.items() if is_gradient(name)):
             return "every gradient is zero"

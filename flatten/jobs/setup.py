@@ -11,9 +11,10 @@ import torch.distributed as dist
 from flatten.config.settings import Settings
 from flatten.config.target import Target
 from flatten.eager import batches, parallel
-from flatten.eager.conditions import current_conditions, fix_conditions
+from flatten.eager.conditions import adopt_conditions, current_conditions, fix_conditions
 from flatten.eager.materialize import parameters_on_meta
 from flatten.eager.mesh import Mesh
+from flatten.eager.recorded import Recorded
 from flatten.jobs.peak import measure_peak_tflops
 from flatten.models.build import build_workload
 from flatten.models.own_imports import keep_own_imports
@@ -33,6 +34,8 @@ class Setup:
         self.mesh = Mesh(parsed)
         with parameters_on_meta() if dry_run else nullcontext():
             self.workload = build_workload(model, self.settings, parsed)
+        if isinstance(self.workload, Recorded):
+            adopt_conditions(self.workload.conditions)
         if (file := model.rpartition(":")[0]).endswith(".py"):
             keep_own_imports(Path(file).parent)
         parallel.apply_plans(self.workload, self.mesh)

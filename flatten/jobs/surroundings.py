@@ -8,7 +8,8 @@ from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, Module
 from typing import Any
 from unittest import mock
 
-from flatten.runtime.assumptions import PLAIN, is_installed
+from flatten.eager.parts import PLAIN
+from flatten.runtime.assumptions import is_installed
 from flatten.store.manifest import Surroundings
 
 _NOT_DATA = ("/proc/", "/sys/", "/dev/")

@@ -58,25 +58,25 @@ class Tracer:
             for name, param in model.named_parameters()
         }
         buffers = {name: stand_ins.of(buffer) for name, buffer in model.named_buffers()}
-        batch = {name: stand_ins.of(tensor) for name, tensor in batches.tensors(self._batch).items()}
+        inputs = self._inputs(stand_ins)
         blocks, experts = (
             self._workload.named_blocks(),
             parallel.expert_modules(self._workload, self._mesh),
         )
         units = [*blocks.values(), *experts.values()] if self._mesh.dense else []
-        self._recorder = Recorder(blocks, units, results.named(params, buffers, batch))
+        self._recorder = Recorder(blocks, units, results.named(params, buffers, inputs["batch"]))
         module = make_fx(
             lambda *tensors: self._step(*tensors),
             tracing_mode="fake" if basis == "symbolic" else "real",
             _allow_non_fake_inputs=True,
             _error_on_data_dependent_ops=False,
-        )(params, buffers, batch)
+        )(params, buffers, *inputs.values())
 
         placeholders = module.graph.find_nodes(op="placeholder")
         rebinding.turn_into_copies(module.graph, dict(zip(buffers, placeholders[len(params) :], strict=False)))
         rng.drop_if_nothing_is_drawn(module.graph)
         drop_scaffolding(module.graph)
-        exporter = Exporter(module, self._mesh.groups, weights=[*params, *buffers], batch=list(batch))
+        exporter = Exporter(module, self._mesh.groups, {"weight": [*params, *buffers], **inputs})
         trace = exporter.export(self._recorder.regions)
         if constants_file and exporter.large_constants and dist.get_rank() == 0:
             torch.save(exporter.large_constants, Path(constants_file))
@@ -102,6 +102,10 @@ class Tracer:
 
     def free_bytes(self) -> int:
         return torch.cuda.mem_get_info()[0] if self._mesh.device.type == "cuda" else free_host_bytes()
+
+    def _inputs(self, stand_ins: StandIns) -> dict[str, dict[str, Tensor]]:
+        """What `_step` takes after the weights, by the kind of node."""
+        return {"batch": {name: stand_ins.of(tensor) for name, tensor in batches.tensors(self._batch).items()}}
 
     def _require_traceable(self) -> None:
         model = self._workload.model
@@ -139,11 +143,9 @@ class Tracer:
             packing.has_mixed_gradients |= cast is not None and len(dtypes) > 1
         trace.packings = [packing for packing in (dense, sparse) if packing.units]
 
-    def _step(self, params: dict[str, Tensor], buffers: dict[str, Tensor], batch: dict[str, Tensor]) -> Tensor:
+    def _step(self, params: dict[str, Tensor], buffers: dict[str, Tensor], *inputs: dict[str, Tensor]) -> Tensor | None:
         model, recorder = self._workload.model, self._recorder
         torch.set_autocast_cache_enabled(True)  # make_fx turns it off, which changes how gradients are summed
-        tensors = iter(batch.values())
-        traced_batch = batches.map_tensors(lambda _: next(tensors), self._batch)
         leaves = {
             name: sharding.like(param, params[name]).requires_grad_(param.requires_grad)
             for name, param in model.named_parameters()
@@ -169,17 +171,22 @@ class Tracer:
             for name, leaf in trainable.items():
                 for hook in hooks[name]:
                     stack.enter_context(leaf.register_hook(hook))
-                stack.enter_context(leaf.register_hook(partial(self._finish_gradient, name, leaf)))
-            loss = self._workload.loss(model, traced_batch)
-            if not isinstance(loss, Tensor) or sharding.is_sharded(loss) or loss.numel() != 1 or not loss.requires_grad:
-                raise FlatstepError("The loss must be a plain scalar tensor that depends on the parameters.")
-            self._loss_dtype = loss.dtype
-            result = loss.detach()
-            recorder.backward = True
-            grad_loss = recorder.mark(result.new_ones(()), seed=True)
-            self._storages.add(grad_loss.untyped_storage())
-            seed = grad_loss.view(loss.shape) if loss.dim() else grad_loss
-            torch.autograd.grad(loss, list(trainable.values()), seed, allow_unused=True)
+            return self._forward_and_backward(trainable, *inputs)
+
+    def _forward_and_backward(self, trainable: dict[str, Tensor], *inputs: dict[str, Tensor]) -> Tensor | None:
+        recorder, tensors = self._recorder, iter(inputs[0].values())
+        for name, leaf in trainable.items():
+            leaf.register_hook(partial(self._finish_gradient, name, leaf))
+        loss = self._workload.loss(self._workload.model, batches.map_tensors(lambda _: next(tensors), self._batch))
+        if not isinstance(loss, Tensor) or sharding.is_sharded(loss) or loss.numel() != 1 or not loss.requires_grad:
+            raise FlatstepError("The loss must be a plain scalar tensor that depends on the parameters.")
+        self._loss_dtype = loss.dtype
+        result = loss.detach()
+        recorder.backward = True
+        grad_loss = recorder.mark(result.new_ones(()), seed=True)
+        self._storages.add(grad_loss.untyped_storage())
+        seed = grad_loss.view(loss.shape) if loss.dim() else grad_loss
+        torch.autograd.grad(loss, list(trainable.values()), seed, allow_unused=True)
         return result
 
     def _finish_gradient(self, name: str, leaf: Tensor, grad: Tensor | None) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy
 import torch
 
-from flatten.config.model_names import HF
+from flatten.config.model_names import HF, RECORDED
 from flatten.config.presets import LAYERS, PRESETS
 from flatten.config.settings import Settings
 from flatten.config.target import Target
@@ -17,6 +17,7 @@ from flatten.eager.workload import Workload, under_autocast
 from flatten.models.layers import layer_workload
 from flatten.models.llama import llama_workload
 from flatten.models.own_imports import own_imports
+from flatten.models.recorded import recorded_workload
 from flatten.models.user_file import file_workload
 
 
@@ -37,6 +38,8 @@ def _build(located_model: str, settings: Settings, target: Target) -> Workload:
         # transformers casts the weights itself, and keeps in float32 the tables that need it.
         stored_dtype = torch.float32 if settings.mixed_precision else dtype
         return hf_workload(Path(located_model.removeprefix(HF)), dtype=stored_dtype, target=target, **sizes)
+    if located_model.startswith(RECORDED):
+        return recorded_workload(Path(located_model.removeprefix(RECORDED)))
     if located_model in PRESETS:
         workload = llama_workload(PRESETS[located_model].config, **sizes)
     elif located_model in LAYERS:

@@ -1,7 +1,6 @@
 """What a trace takes for granted about Python's state: attributes, hooks, and the variables of the user's functions."""
 
 import dis
-import enum
 import os
 import sys
 import sysconfig
@@ -10,7 +9,6 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from functools import cache, partial
 from itertools import filterfalse
-from numbers import Number
 from operator import getitem, is_
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -23,11 +21,11 @@ from torch.utils.hooks import RemovableHandle
 
 from flatten.eager.checkpointing import Checkpointed
 from flatten.eager.digest import Digester
+from flatten.eager.parts import PLAIN
 from flatten.ir.layout import Layout
 from flatten.runtime import hooks
 from flatten.store.manifest import Surroundings
 
-PLAIN = (Number, numpy.generic, str, bytes, range, slice, enum.Enum, type(None), torch.dtype, torch.memory_format)
 _STAND_INS_FOR_FORWARD = ("forward", "_compiled_call_impl")
 _BOOKKEEPING = frozenset(vars(nn.Module()))
 _HOOK_TABLES = [f"_{kind}" for kind in hooks.OF_MODULES]
@@ -45,8 +43,13 @@ class Reading:
         names: Collection[str] | None,
         skipped: Collection[str] = (),
         surroundings: Surroundings | None = None,
+        is_inside: bool = False,
     ) -> None:
-        """It covers the attributes that have one of the `names`, or with None every public one."""
+        """It covers the attributes that have one of the `names`, or with None every public one.
+
+        What `is_inside` the model's own `forward` leaves out what wraps that, and the hooks that autograd runs.
+        """
+        self._is_inside, self._model = is_inside, model
         self.texts: dict[str, str] = {}
         self.hooks: dict[str, str] = {}
         """The hooks, and what else changes the code that a module runs, by where they are."""
@@ -69,7 +72,7 @@ class Reading:
         self._digest = Digester(0, torch.device("cpu"))
         for name, module in model.named_modules():
             self._module(f"model.{name}".rstrip("."), module)
-        self._model, self._hook_tables = model, dict(hooks.tables(model))
+        self._hook_tables = dict(hooks.tables(model, is_inside))
         for place, table in self._hook_tables.items():
             self._hooks(place, table)
         self._function("the loss", loss, 0)
@@ -97,7 +100,10 @@ class Reading:
 
     def _has_no_new_hook(self) -> bool:
         """torch numbers every hook that is registered, which spares most calls a look at each module."""
-        if self._last_handle != RemovableHandle.next_id and dict(hooks.tables(self._model)) != self._hook_tables:
+        if (
+            self._last_handle != RemovableHandle.next_id
+            and dict(hooks.tables(self._model, self._is_inside)) != self._hook_tables
+        ):
             return False
         self._last_handle = RemovableHandle.next_id
         return True
@@ -120,6 +126,8 @@ class Reading:
                 if tensor is None or table is module._parameters:  # a new parameter has hooks of its own
                     self._watch(table, name)
                 self.tensors[f"{path}.{name}"] = tensor is not None
+        if self._is_inside and module is self._model:
+            return self._object(path, module, 0)
         for name in _HOOK_TABLES:  # a script may write to one, or replace it, without torch's counting that
             self._sized.append(self._watch(own, name))
         for name in filter(own.__contains__, _STAND_INS_FOR_FORWARD):

@@ -158,6 +158,10 @@ class FlatStep:
                 raise Unlike(f"{alias.name} is no longer tied to {first.name}.")
         return weights
 
+    def tensors(self) -> dict[str, Tensor]:
+        """The parameters and buffers themselves, as autograd knows them."""
+        return {name: slot.table[slot.key] for name, slot in self._slots.items()}
+
     def conform(self, batch: Any) -> dict[str, Tensor]:
         """The batch's tensors by name, laid out as they were traced."""
         leaves = batches.leaves(batch)

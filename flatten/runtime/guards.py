@@ -24,9 +24,12 @@ class Change(NamedTuple):
 class Guards:
     """Holds the state to the manifest until a call has passed, and from then on to what that call saw."""
 
-    def __init__(self, model: nn.Module, assumed: Assumed | None, loss: Callable[[], object]) -> None:
+    def __init__(
+        self, model: nn.Module, assumed: Assumed | None, loss: Callable[[], object], is_inside: bool = False
+    ) -> None:
         """`loss` gives the loss function once there is one. An older manifest has recorded nothing."""
         self._model, self._assumed, self._loss = model, assumed, loss
+        self._is_inside = is_inside
         self._changing = list(assumed.changing) if assumed else []
         self._reading: Reading | None = None
         self._accepted: Reading | None = None
@@ -50,7 +53,7 @@ class Guards:
 
     def _read(self) -> Reading:
         names, surroundings = (set(self._assumed.reads), self._assumed.surroundings) if self._assumed else (None, None)
-        return Reading(self._model, self._loss(), names, self._changing, surroundings)
+        return Reading(self._model, self._loss(), names, self._changing, surroundings, self._is_inside)
 
     def _compare(self, now: Reading) -> Change | None:
         if before := self._accepted:

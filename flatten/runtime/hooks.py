@@ -11,9 +11,9 @@ ACCUMULATION = "accumulation hook"
 OF_MODULES = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
 
 
-def tables(model: nn.Module) -> Iterator[tuple[str, dict[int, Any]]]:
-    """Each table that holds hooks, with words for its place."""
-    return ((place, table) for place, table in _all_tables(model) if table)
+def tables(model: nn.Module, is_inside: bool = False) -> Iterator[tuple[str, dict[int, Any]]]:
+    """Each table that holds hooks, with words for its place. `is_inside` keeps only those of the inner modules."""
+    return ((place, table) for place, table in _all_tables(model, is_inside) if table)
 
 
 def is_of_target(hook: object) -> bool:
@@ -21,13 +21,13 @@ def is_of_target(hook: object) -> bool:
     return str(getattr(hook, "__module__", "")).startswith(("torch.distributed.fsdp", "torch.distributed.tensor"))
 
 
-def _all_tables(model: nn.Module) -> Iterator[tuple[str, dict[int, Any] | None]]:
+def _all_tables(model: nn.Module, is_inside: bool) -> Iterator[tuple[str, dict[int, Any] | None]]:
     for key in OF_MODULES:
         kind = key.replace("_", " ")[:-1]
         yield f"{kind} of every module", getattr(nn.modules.module, f"_global_{key}")
-        for name, module in model.named_modules(prefix="model"):
+        for name, module in list(model.named_modules(prefix="model"))[is_inside:]:
             yield f"{kind} of {name}", getattr(module, f"_{key}")
-    for name, param in model.named_parameters(prefix="model"):
+    for name, param in () if is_inside else model.named_parameters(prefix="model"):
         yield f"gradient hook of {name}", param._backward_hooks
         yield f"{ACCUMULATION} of {name}", param._post_accumulate_grad_hooks
         if param.requires_grad and type(param) is nn.Parameter:

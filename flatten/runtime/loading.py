@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 
 import numpy
 import torch
@@ -17,6 +18,7 @@ from flatten.eager.materialize import materialize
 from flatten.eager.step import Loss
 from flatten.eager.workload import Workload, hf_loss, under_autocast
 from flatten.errors import FlatstepError
+from flatten.ir.uses import ARGUMENT
 from flatten.runtime.flat_step import import_rank_file
 from flatten.runtime.own_loss import loss_for
 from flatten.runtime.training_step import TrainingStep
@@ -61,13 +63,22 @@ def load_step(
     if not file.exists():
         raise FlatstepError(f"There is no {file}. Make it with: {stored.flatten_command()}")
     manifest = Manifest.read(stored.optimized / manifest_name(stored.name))
-    require_whole_rank_file(file)
-    try:
-        module = import_rank_file(file, file.read_bytes())
-    except FileNotFoundError as error:
-        raise FlatstepError(f"{file} needs {error.filename}, which is missing. Restore it from git.") from None
+    if manifest.halves and (
+        list(manifest.halves.grad_outputs.values()) != [(manifest.loss_dtype, (), ())]
+        or any(key.startswith(ARGUMENT) for key in manifest.halves.uses)
+    ):
+        raise FlatstepError(f"The model of {stored} does not make a whole step by itself, so use flatstep.attach.")
+    module = load_rank_file(file)
     make_loss = partial(_loss, replace(stored, settings=manifest.settings), model, loss)
     return TrainingStep(module, manifest, model, make_loss, check, check_every)
+
+
+def load_rank_file(file: Path) -> ModuleType:
+    require_whole_rank_file(file)
+    try:
+        return import_rank_file(file, file.read_bytes())
+    except FileNotFoundError as error:
+        raise FlatstepError(f"{file} needs {error.filename}, which is missing. Restore it from git.") from None
 
 
 def load_workload(target: str, *, root: str | Path = ".", name: str | None = None) -> Workload:

@@ -37,6 +37,24 @@ class Assumed(BaseModel):
     surroundings: Surroundings = Surroundings()
 
 
+class Halves(BaseModel):
+    """What the `forward` and `backward` of a recorded workload's file take and give. See `flatten.ir.uses`."""
+
+    call: dict[str, str]
+    """The model's arguments by path, as `flatten.eager.parts` describes them."""
+    autocast: str | None
+    """The dtype of the autocast that the script calls the model under."""
+    outputs: list[str]
+    fixed_outputs: list[str]
+    """Those that do not require a gradient."""
+    saved_outputs: list[str]
+    """Those whose memory `backward` reads."""
+    grad_outputs: dict[str, Layout]
+    """The outputs that the script sends a gradient into, with that gradient's layout."""
+    uses: list[str]
+    """The keys of `backward`'s gradients. Those of one tensor are in the order in which autograd adds them up."""
+
+
 class Manifest(BaseModel):
     """What the rank files take and assume, and the conditions under which they were proven."""
 
@@ -67,6 +85,8 @@ class Manifest(BaseModel):
     written: list[str] | None = None
     """The parameters, buffers and batch entries that the step writes to. Older manifests lack this and the next."""
     assumed: Assumed | None = None
+    halves: Halves | None = None
+    """Of a recorded workload alone."""
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from flatten.config.machines import Machines
-from flatten.config.model_names import canonical_model, default_settings, workload_name
+from flatten.config.model_names import RECORDED, canonical_model, default_settings, workload_name
 from flatten.config.presets import LAYERS
 from flatten.config.settings import Settings, read_settings, validate_settings
 from flatten.config.target import Target
@@ -45,8 +45,7 @@ class StoredWorkload:
         if model is not None:
             model = canonical_model(model, root)
         name = name or _choose_name(folder, files, model) or _default_model(parsed)
-        if not re.fullmatch(r"\w[\w .-]*", name):
-            raise FlatstepError(f"A workload's name is made of letters, digits, _, . and -; {name!r} is not.")
+        require_name(name)
 
         stored: dict[str, Any] = {}
         if names and name not in names and model is None:  # other settings for the workload that is there
@@ -70,6 +69,7 @@ class StoredWorkload:
         if settings.mixed_precision and parsed.fsdp == 1:
             raise FlatstepError(f"mixed_precision is a setting of fsdp, and target {parsed} has no fsdp.")
         _check_layer_settings(settings)
+        _check_recorded_settings(settings)
         return cls(root, parsed, name, settings, machines)
 
     @property
@@ -97,6 +97,11 @@ class StoredWorkload:
         return f"{self.name} on {self.target}"
 
 
+def require_name(name: str) -> None:
+    if not re.fullmatch(r"\w[\w .-]*", name):
+        raise FlatstepError(f"A workload's name is made of letters, digits, _, . and -; {name!r} is not.")
+
+
 def _check_layer_settings(settings: Settings) -> None:
     model, shape = settings.model, settings.shape
     if model not in LAYERS:
@@ -108,6 +113,27 @@ def _check_layer_settings(settings: Settings) -> None:
         raise FlatstepError(f"The kernels of {model} need sizes that are multiples of 16, not {shape[:3]}.")
     elif model == "grouped_mm" and shape[0] < 16 * shape[3]:
         raise FlatstepError(f"Each of the {shape[3]} groups needs 16 rows, and there are {shape[0]} in all.")
+
+
+def _check_recorded_settings(settings: Settings) -> None:
+    chosen = settings.model_dump(exclude_defaults=True, exclude={"model", "threads", "peak_tflops"})
+    if settings.model.startswith(RECORDED) and chosen:
+        raise FlatstepError(
+            f"A recorded workload takes its {' and '.join(chosen)} from your script, so change it there."
+        )
+
+
+def only_target(root: Path) -> str:
+    """For a command that was given no --target."""
+    found = [folder.name for folder in sorted(root.expanduser().glob("targets/*/")) if settings_files(folder)]
+    if len(found) > 1:
+        raise FlatstepError(f"There are several targets here: {', '.join(found)}. Choose one with --target.")
+    if not found:
+        raise FlatstepError(
+            f"There is no workload in {root.resolve() / 'targets'}. Run a script that calls flatstep.attach first, "
+            "or give --target. --help lists the flags."
+        )
+    return found[0]
 
 
 def _folder(root: Path, target: Target) -> Path:

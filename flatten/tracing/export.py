@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from hashlib import sha256
 from typing import Any
 
@@ -30,15 +30,14 @@ ARITHMETIC[operator.pow], ARITHMETIC[math.trunc] = "pow({}, {})", "int({})"
 class Exporter:
     """Exports one graph."""
 
-    def __init__(self, module: fx.GraphModule, groups: Mapping[str, Any], weights: list[str], batch: list[str]):
+    def __init__(self, module: fx.GraphModule, groups: Mapping[str, Any], inputs: Mapping[str, Iterable[str]]):
+        """`inputs` names the graph's placeholders in order, by the kind of their nodes."""
         self.large_constants: dict[str, torch.Tensor] = {}
         self._module = module
         self._axes = {group.group_name: axis for axis, group in groups.items()}
-        self._placeholders: Iterator[tuple[Any, str]] = iter(
-            [*(("weight", name) for name in weights), *(("batch", name) for name in batch)]
-        )
+        self._placeholders: Iterator[tuple[Any, str]] = ((kind, name) for kind in inputs for name in inputs[kind])
         self._numbers: dict[fx.Node, int] = {}
-        self._trace = Trace(values=[], nodes=[], regions=[], grad_loss=0, loss=0, constants=[])
+        self._trace = Trace(values=[], nodes=[], regions=[], constants=[])
 
     def export(self, regions: list[str | None]) -> Trace:
         trace = self._trace
@@ -46,16 +45,22 @@ class Exporter:
         for node in self._module.graph.nodes:
             if node.op == "placeholder":
                 kind, key = next(self._placeholders)
-                trace.nodes.append(Node(kind=kind, key=key, outputs=[self._value(node, key)]))
+                hint = f"grad_{key}" if kind == "grad_output" else key
+                trace.nodes.append(Node(kind=kind, key=key, outputs=[self._value(node, hint)]))
+            elif key := node.meta.get("weight", ""):
+                trace.nodes.append(Node(kind="weight", key=key, outputs=[self._value(node, key)]))
             elif node.op == "get_attr":
                 self._constant(node)
             elif node.op == "output":
-                trace.loss = self._numbers[node.all_input_nodes[0]]
+                trace.loss = next((self._numbers[each] for each in node.all_input_nodes), None)
             elif node.meta.get("seed"):
                 trace.grad_loss = self._value(node, "grad_loss")
             elif "gradient" in node.meta:
                 inputs = [self._numbers[node.args[0]]]
                 trace.nodes.append(Node(kind="grad", key=node.meta["gradient"], inputs=inputs, **_place(node)))
+            elif "output" in node.meta:
+                inputs = [self._numbers[node.args[0]]]
+                trace.nodes.append(Node(kind="output", key=node.meta["output"], inputs=inputs, **_place(node)))
             elif node.target in ARITHMETIC:
                 self._arithmetic(node)
             elif node.target is not operator.getitem and getattr(node.target, "namespace", "") != "profiler":

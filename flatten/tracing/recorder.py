@@ -60,8 +60,11 @@ class Recorder(TorchDispatchMode):
     def mark(self, tensor: torch.Tensor, **tags: Any) -> torch.Tensor:
         """Put a node with these tags into the graph: an alias of `tensor`."""
         alias: torch.Tensor = torch.ops.aten.alias.default(tensor)
-        next(iter(reversed(self._graph.nodes))).meta.update(tags)
+        self.tag_last(**tags)
         return alias
+
+    def tag_last(self, **tags: Any) -> None:
+        next(iter(reversed(self._graph.nodes))).meta.update(tags)
 
     def require_own_memory(self, value: Tensor) -> None:
         """A rank file stands in for an assignment with a copy, which would not follow later writes to its source."""

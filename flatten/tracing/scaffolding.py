@@ -40,4 +40,4 @@ def _is_identity(node: Any) -> bool:
         ours, theirs = (each.meta.get("val") for each in (node, node.args[0]))
         is_static = theirs is not None and not (is_dynamic(ours) or is_dynamic(theirs))
         return is_static and (ours.shape, ours.stride()) == (theirs.shape, theirs.stride())
-    return node.target in _IDENTITIES and "gradient" not in node.meta
+    return node.target in _IDENTITIES and node.meta.keys().isdisjoint(("gradient", "output", "weight"))

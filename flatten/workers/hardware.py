@@ -27,6 +27,11 @@ class Card(NamedTuple):
     name: str
     architecture: str
 
+    @property
+    def label(self) -> str:
+        words = name_words(self.name)
+        return f"{next((word for word in words if re.search('[0-9]', word)), words[-1])}-{self.architecture}"
+
     def has_label(self, label: str) -> bool:
         model, architecture = label.split("-")
         words = name_words(self.name)
@@ -50,8 +55,7 @@ def first_label() -> str:
     cards, torch_version = _visible_cards()
     if not cards:
         raise FlatstepError(f"This needs a GPU, and torch {torch_version} sees none.")
-    model = next(word for word in name_words(cards[0].name) if re.search(r"\d", word))
-    return f"{model}-{cards[0].architecture}"
+    return cards[0].label
 
 
 def _visible_cards() -> tuple[list[Card], str]:

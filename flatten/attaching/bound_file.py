@@ -1,0 +1,92 @@
+"""A rank file with two halves, bound to the script's model: whether it holds for a call, and its inputs."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from flatten.attaching import conditions
+from flatten.attaching.binding import Binding
+from flatten.attaching.flat_call import FlatCall
+from flatten.attaching.ledger import Eager, Ledger
+from flatten.eager.parts import Arguments, Parts, Skeleton
+from flatten.errors import FlatstepError
+from flatten.runtime.flat_step import FlatStep
+from flatten.runtime.loading import load_rank_file
+from flatten.store.damage import how_to_restore
+from flatten.store.manifest import Manifest
+
+
+class BoundFile:
+    """The file is loaded, and its kernels built, only when a call first fits it."""
+
+    def __init__(self, name: str, path: Path, manifest: Manifest, model: nn.Module, ledger: Ledger) -> None:
+        assert manifest.halves
+        self.name, self._path, self._manifest, self._halves = name, path, manifest, manifest.halves
+        self._model, self._ledger = model, ledger
+        self._binding: Binding | None = None
+        self._tries, self._unfit, self._is_tried = 0, "", False
+
+    def takes(self, parts: Parts, autocast: str | None) -> bool:
+        return parts.texts == self._halves.call and autocast == self._halves.autocast
+
+    def difference(self, parts: Parts, autocast: str | None) -> str:
+        recorded, found = self._halves.call, parts.texts
+        for name in (name for name in recorded | found if recorded.get(name) != found.get(name)):
+            was = recorded.get(name, "missing")
+            return (
+                f"The argument `{name}` is {found.get(name, 'missing')}, and was {was} when {self.name} was recorded."
+            )
+        return (
+            f"Autocast is {autocast or 'off'}, and was {self._halves.autocast or 'off'} when {self.name} was recorded."
+        )
+
+    def fits_the_model(self) -> bool:
+        try:
+            self._weights_of_model().weights()
+        except FlatstepError:
+            return False
+        return True
+
+    def __call__(self, arguments: Arguments, parts: Parts) -> Any:
+        """The model's outputs. Raises `Eager`, with all as it was before, if the file does not hold for this call."""
+        binding = self._binding = self._binding or self._bind(arguments, parts)
+        if binding.retired:
+            raise Eager(binding.retired)
+        conditions.require_repeatable(binding.device)
+        weights = self._guarded_weights(binding)
+        outputs = FlatCall(binding, weights, parts.tensors).forward()
+        self._ledger.flat += 1
+        if self._ledger.flat == 1:
+            self._ledger.say(f"Training through {self._path}. {conditions.needs(binding.device)}")
+        return outputs
+
+    def _guarded_weights(self, binding: Binding) -> dict[str, Tensor]:
+        try:
+            weights = binding.step.weights()
+        except FlatstepError as reason:
+            raise Eager(str(reason)) from None
+        # A value may be a cache that eager has yet to fill. The first call's check runs eager, and asks again.
+        change, is_first, self._is_tried = binding.guards.change(), not self._is_tried, True
+        if change and (change.is_of_code or not is_first):
+            raise Eager(change.text, kind=change.path)
+        return weights
+
+    def _bind(self, arguments: Arguments, parts: Parts) -> Binding:
+        """A model that does not fit may come to, as when it is unfrozen. Asking is slow, so it gets ever rarer."""
+        self._tries += 1
+        if self._tries.bit_count() == 1:
+            try:
+                step = self._weights_of_model()
+                conditions.require_hardware(self._manifest, step.device)
+                if not self._path.exists():
+                    raise FlatstepError(f"There is no {self._path}. {how_to_restore(self._path)}")
+                return Binding(load_rank_file(self._path), step, Skeleton(arguments, parts.tensors), self._ledger)
+            except Exception as reason:  # loading runs the file's own code, and a compiler
+                self._unfit = str(reason)
+        raise Eager(self._unfit)
+
+    def _weights_of_model(self) -> FlatStep:
+        step = FlatStep(lambda *_: None, self._manifest, self._model, {})
+        step.require_traced_model()
+        return step

@@ -1,0 +1,217 @@
+"""One call through a file's two halves, behind one node of autograd."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flatten.attaching.binding import Binding, Tensors
+from flatten.attaching.ledger import Eager
+from flatten.attaching.rerun import Rerun
+from flatten.eager.digest import Digester, rng_states
+from flatten.eager.parts import Parts
+from flatten.errors import FlatstepError, some_of
+from flatten.ir.layout import Layout
+from flatten.ir.results import OUTPUT, differing, gradient_of
+from flatten.runtime.rewind import Snapshot
+
+_MOST_DETOURS = 2
+_CHANGED_IN_PLACE = "one of the variables needed for gradient computation has been modified by an inplace operation"
+_TWICE = "Trying to backward through the graph a second time. Specify retain_graph=True the first time."
+
+
+class FlatCall:
+    """Its backward pass is flat if the script's gradients are like the recorded ones. Otherwise it reruns eagerly."""
+
+    def __init__(self, binding: Binding, weights: Tensors, batch: Tensors) -> None:
+        self._binding, self._weights, self._arguments = binding, weights, batch
+        self._is_checked = binding.schedule.count_call()
+        self._is_counted = True
+
+    def forward(self) -> Any:
+        binding, tensors = self._binding, self._binding.step.tensors()
+        self._batch = {name: tensor.detach() for name, tensor in self._arguments.items()}
+        self._start = self._snapshot()
+        try:
+            expected = self._eager_forward() if self._is_checked else None
+            casts = binding.casts(tensors)
+            self._weights |= {key: cast.detach() for key, cast in casts.items()}
+            with torch._C._DisableAutocast():
+                outputs, self._saved = binding.file.forward(self._weights, self._batch)
+            if expected:
+                self._require_equal(expected, self._digests(outputs, OUTPUT) | self._state())
+        except Exception as error:
+            self._start.rewind()
+            if isinstance(error, Eager):
+                raise
+            raise Eager(f"The flat call has stopped: {str(error).rstrip('.')}.", kind="values") from None
+        # A view that is made inside a Function could not be written to.
+        outputs = {name: outputs[name].detach() for name in binding.halves.outputs}
+        written = {name.partition(" ")[2] for name in binding.step.manifest.written or ()}
+        watched = {name: tensor for name, tensor in (tensors | self._batch).items() if name not in written}
+        watched |= {OUTPUT + name: outputs[name].detach() for name in binding.halves.saved_outputs}
+        self._versions = [(name, tensor, tensor._version) for name, tensor in watched.items()]
+        tied = _Node.apply(self, outputs, *binding.sources(tensors | casts, self._arguments))
+        assert binding.outputs
+        return binding.outputs.filled(dict(zip(outputs, tied, strict=True)))
+
+    @property
+    def fixed_outputs(self) -> list[str]:
+        return self._binding.halves.fixed_outputs
+
+    def backward(self, grads: tuple[Tensor | None, ...]) -> list[Tensor | None]:
+        """The gradient of each use."""
+        halves = self._binding.halves
+        seeds = {name: grad for name, grad in zip(halves.outputs, grads, strict=True) if grad is not None}
+        changed = [name for name, tensor, version in self._versions if tensor._version != version]
+        if not seeds:
+            uses: Tensors = {}
+        elif reason := self._unlike_the_recording(seeds):
+            uses = self._detour(seeds, reason, changed)
+        elif self._is_checked and not changed and self._can_rerun():
+            uses = self._checked_backward(seeds)
+        else:
+            uses = self._flat_backward(seeds, changed)
+        return [uses.get(key) for key in halves.uses]
+
+    def _flat_backward(self, seeds: Tensors, changed: list[str]) -> Tensors:
+        """What has been written to since is left out. As in eager, that is an error only if it is needed."""
+        weights, batch, binding = self._weights, self._batch, self._binding
+        if changed:
+            weights, batch = ({name: x for name, x in each.items() if name not in changed} for each in (weights, batch))
+        for name, (_, shape, strides) in binding.halves.grad_outputs.items():
+            seeds[name] = seeds[name].as_strided(shape, strides)  # they may differ where a size is 1
+        saved = dict(self._saved) if _keeps_graph() else self._saved
+        try:
+            for name in (name for name in changed if name.startswith(OUTPUT)):
+                raise KeyError(name)
+            uses: Tensors = binding.file.backward(weights, batch, saved, seeds)
+        except KeyError as error:
+            raise RuntimeError(f"{_CHANGED_IN_PLACE}: {error.args[0]}") if changed else error from None
+        return uses
+
+    def _checked_backward(self, seeds: Tensors) -> Tensors:
+        before = self._snapshot()
+        uses = self._flat_backward(seeds, [])
+        found, after = self._digests(uses, gradient_of("")) | self._state(), self._snapshot()
+        with self._rerun(before) as (rerun, outputs):
+            if self._digests(outputs, OUTPUT) != self._output_digests:  # a weight has been written through `.data`
+                after.rewind()
+                return uses
+            uses.clear()
+            uses = rerun.backward(outputs, seeds)
+        try:
+            self._require_equal(self._digests(uses, gradient_of("")) | self._state(), found)
+            self._binding.schedule.settle()
+        except Eager as reason:
+            self._count_as_eager(reason)
+        return uses
+
+    def _unlike_the_recording(self, seeds: Tensors) -> str | None:
+        recorded, kind = self._binding.halves.grad_outputs, self._binding.device.type
+        if torch.is_grad_enabled():
+            return "The backward pass has create_graph=True, so this one call's gradients may be rounded otherwise."
+        if torch.is_autocast_enabled(kind):
+            return "The backward pass runs under autocast."
+        if seeds.keys() != recorded.keys() or any(
+            str(Layout.of(x)) != str(recorded[name]) for name, x in seeds.items()
+        ):
+            found, was = (
+                ", ".join(f"`{name}` ({layout})" for name, layout in each.items())
+                for each in ({name: Layout.of(x) for name, x in seeds.items()}, recorded)
+            )
+            return f"The script sends gradients into {found}, and sent them into {was} when it was recorded."
+        return None
+
+    def _detour(self, seeds: Tensors, reason: str, changed: list[str]) -> Tensors:
+        """It costs a second forward pass, so a file that keeps needing it is given up."""
+        binding = self._binding
+        if changed or not self._can_rerun():
+            raise FlatstepError(
+                f"{reason} The call cannot be repeated eagerly, since the model has changed. Set FLATSTEP=off."
+            )
+        self._count_as_eager(Eager(reason))
+        binding.detours += 1
+        if binding.detours >= _MOST_DETOURS or torch.is_grad_enabled():
+            binding.retired = reason
+        with self._rerun(self._snapshot(), stays_tied=torch.is_grad_enabled()) as (rerun, outputs):
+            return rerun.backward(outputs, seeds)
+
+    def _eager_forward(self) -> dict[str, str]:
+        """Its digests. The state is put back."""
+        binding = self._binding
+        with Rerun(binding, self._arguments) as rerun:
+            parts = Parts(value := rerun.forward())
+        self._output_digests = self._digests(parts.tensors, OUTPUT)
+        expected = self._output_digests | self._state()
+        self._start.rewind()
+        if change := binding.guards.change():
+            raise Eager(change.text, kind=change.path)
+        if not binding.outputs:
+            binding.accept(value, parts)
+        if parts.texts != binding.output_texts:
+            binding.retired = "The model's outputs hold numbers or text that change from call to call."
+            raise Eager(binding.retired)
+        return expected
+
+    @contextmanager
+    def _rerun(self, then: Snapshot, stays_tied: bool = False) -> Iterator[tuple[Rerun, Tensors]]:
+        """The eager forward pass as it would have been, with the state left as `then` has it."""
+        with Rerun(self._binding, self._arguments, stays_tied) as rerun:
+            self._start.rewind()
+            outputs = Parts(rerun.forward()).tensors
+            then.rewind()
+            yield rerun, outputs
+
+    def _can_rerun(self) -> bool:
+        try:
+            self._binding.step.weights()
+        except FlatstepError:
+            return False
+        return not self._binding.guards.change()
+
+    def _require_equal(self, expected: dict[str, str], found: dict[str, str]) -> None:
+        if wrong := list(differing([expected], [found])):
+            raise Eager(self._binding.retire_for(some_of(wrong)))
+
+    def _count_as_eager(self, reason: Eager) -> None:
+        if self._is_counted:
+            self._is_counted = False
+            self._binding.ledger.flat -= 1
+            self._binding.ledger.count_eager(reason)
+
+    def _snapshot(self) -> Snapshot:
+        """A changed model may write to more buffers than the traced one, so a check takes them all."""
+        binding, manifest = self._binding, self._binding.step.manifest
+        buffers = [f"buffer {name}" for name in manifest.buffers] if self._is_checked else []
+        return Snapshot(binding.model, self._batch, [*(manifest.written or ()), *buffers], binding.device)
+
+    def _state(self) -> dict[str, str]:
+        return self._digests(self._start.current() | rng_states(self._binding.device), "")
+
+    def _digests(self, tensors: Mapping[str, Tensor], prefix: str) -> dict[str, str]:
+        digest = Digester(0, self._binding.device)
+        return {prefix + name: f"{Layout.of(tensor)} {digest(tensor)}" for name, tensor in tensors.items()}
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: FlatCall, outputs: Tensors, *_sources: Tensor) -> tuple[Tensor, ...]:
+        ctx.call = call
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(outputs[name] for name in call.fixed_outputs))
+        return tuple(outputs.values())
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if (call := ctx.call) is None:
+            raise RuntimeError(_TWICE)
+        if not _keeps_graph():
+            ctx.call = None
+        return None, None, *call.backward(grads)
+
+
+def _keeps_graph() -> bool:
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())

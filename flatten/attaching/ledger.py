@@ -1,0 +1,72 @@
+"""Count an attached model's calls, and tell the user each thing once."""
+
+import sys
+import warnings
+from collections import Counter
+from dataclasses import dataclass, field
+
+import torch.distributed as dist
+
+from flatten.errors import FlatstepError
+
+_MOST_REASONS = 32
+
+
+@dataclass(frozen=True)
+class Counts:
+    """The paths that a model's calls have taken."""
+
+    flat: int = 0
+    """The training calls that ran through a rank file."""
+    eager: int = 0
+    """The other training calls."""
+    reasons: dict[str, int] = field(default_factory=dict)
+    """Why those ran eagerly, with the number of calls for each reason."""
+    evaluations: int = 0
+    """The calls of evaluation and generation, which always run eagerly."""
+
+
+class Eager(Exception):
+    """Why a call runs eagerly."""
+
+    def __init__(self, reason: str, *, kind: str | None = None, is_news: bool = True) -> None:
+        """Reasons of one `kind` count as one. One that `is_news` brings a warning."""
+        super().__init__(reason)
+        self.kind, self.is_news = kind or reason, is_news
+
+
+class Ledger:
+    """Of one attached model."""
+
+    def __init__(self, line: str, is_strict: bool) -> None:
+        """`line` is the one that called `attach`."""
+        self.line, self.is_strict = line, is_strict
+        self.flat = self.evaluations = 0
+        self._reasons: Counter[str] = Counter()
+        self._first_of_kind: dict[str, str] = {}
+        self._said: set[str] = set()
+
+    def counts(self) -> Counts:
+        return Counts(self.flat, self._reasons.total(), dict(self._reasons), self.evaluations)
+
+    def count_eager(self, reason: Eager, is_planned: bool = False) -> None:
+        if self.is_strict and not is_planned:
+            raise FlatstepError(f"FLATSTEP is strict, and this call would run eagerly. {reason}") from None
+        if reason.kind not in self._first_of_kind and len(self._first_of_kind) >= _MOST_REASONS:
+            self._reasons["There are further reasons."] += 1
+            return
+        if reason.kind not in self._first_of_kind and reason.is_news:
+            self.warn(f"{reason} Such calls run eagerly.")
+        self._reasons[self._first_of_kind.setdefault(reason.kind, str(reason))] += 1
+
+    def warn(self, text: str) -> None:
+        warnings.warn(f"flatstep ({self.line}): {text}", stacklevel=1)
+
+    def say(self, text: str) -> None:
+        if text not in self._said and is_first_rank():
+            print(f"flatstep: {text}", file=sys.stderr, flush=True)
+        self._said.add(text)
+
+
+def is_first_rank() -> bool:
+    return not dist.is_initialized() or dist.get_rank() == 0

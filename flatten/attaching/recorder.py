@@ -1,0 +1,187 @@
+"""Turn a script's first training calls into a workload."""
+
+import math
+import os
+import shlex
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from flatten.attaching import conditions, snapshot
+from flatten.attaching.ledger import Ledger, is_first_rank
+from flatten.attaching.shelf import Shelf
+from flatten.attaching.watching import SeedWatcher, Tensors
+from flatten.config.model_names import RECORDED
+from flatten.config.settings import settings_text
+from flatten.eager.conditions import current_conditions
+from flatten.eager.parts import Arguments, Opaque, Parts, Skeleton, call_with, laid_out
+from flatten.eager.recorded import RecordedCall
+from flatten.errors import FlatstepError
+from flatten.ir.layout import Layout
+from flatten.ir.uses import SEED
+from flatten.models.recorded import uniform_integers
+from flatten.runtime.assumptions import is_installed
+from flatten.store.recording import CALLS_FILE, FACTS_FILE, MODEL_FILE, Recording
+from flatten.store.stored import StoredWorkload, settings_files
+
+_ENOUGH_CALLS, _MOST_CALLS = 8, 32
+_PATIENCE = 3  # where there are files, a first few calls that they do not serve are no reason to record
+
+
+class Recorder:
+    """Keeps the calls of the commonest kind. The recording is whole after each of them, however the script ends."""
+
+    def __init__(self, model: nn.Module, shelf: Shelf, ledger: Ledger, may_replace: bool) -> None:
+        self._model, self._shelf, self._ledger, self._may_replace = model, shelf, ledger, may_replace
+        self._kinds: dict[str, list[Tensors]] = defaultdict(list)
+        self._calls = self._backward_passes = 0
+        self._is_done = False
+        self._stored: StoredWorkload | None = None
+        self._saved_modes: list[bool] | None = None
+
+    def watch(self, arguments: Arguments, parts: Parts, device: torch.device) -> Any:
+        """Make the call eagerly."""
+        forward = partial(call_with, snapshot.plain_forward(self._model), arguments)
+        self._calls += 1
+        is_early = self._calls <= _PATIENCE and not self._may_replace and self._shelf.files_on(device)
+        if self._is_done or is_early or not is_first_rank():
+            return forward()
+        with self._failing_softly():
+            call = RecordedCall(
+                Skeleton(arguments, parts.tensors), parts.texts, device.type, conditions.autocast_dtype(device), {}
+            )
+            batch, collectives = {name: laid_out(Layout.of(x), x) for name, x in parts.tensors.items()}, _collectives()
+        value = forward()
+        with self._failing_softly():
+            if not self._is_done:
+                _require_recordable(Parts(arguments).texts != parts.texts, _collectives() != collectives)
+                modes = [module.training for module in self._model.modules()]
+                start = self._softly(partial(self._save_model, parts, call.autocast, device, modes))
+                SeedWatcher(
+                    _outputs_of(value), parts.tensors, start, self._softly(partial(self._add, call, batch, modes))
+                )
+        return value
+
+    def _save_model(self, parts: Parts, autocast: str | None, device: torch.device, modes: list[bool]) -> None:
+        """Only when a backward pass comes is it certain that the script trains the model as it is now."""
+        if torch.is_grad_enabled():
+            raise FlatstepError("its backward pass has create_graph=True")
+        if torch.is_autocast_enabled(device.type):
+            raise FlatstepError("its backward pass runs under autocast. Call backward() outside autocast")
+        if self._stored or modes != [module.training for module in self._model.modules()]:
+            return
+        stored = self._shelf.place_for(parts, autocast, device, self._may_replace)
+        (folder := _folder(stored)).mkdir(parents=True, exist_ok=True)
+        (folder.parent / ".gitignore").write_text("# Recordings hold your data and your weights.\n*\n")
+        with _replacing(folder / MODEL_FILE) as file:
+            snapshot.save_model(self._model, file)
+            (folder / FACTS_FILE).unlink(missing_ok=True)
+        self._stored, self._saved_modes, self._device = stored, modes, device
+
+    def _add(self, call: RecordedCall, batch: Tensors, modes: list[bool], seeds: Tensors) -> None:
+        self._backward_passes += 1
+        is_finite = all(seed.isfinite().all() for seed in seeds.values())  # not while GradScaler finds its scale
+        if self._stored and seeds and is_finite and modes == self._saved_modes:
+            names = sorted(seeds, key=lambda name: seeds[name].dim() > 0)
+            call.grad_outputs = {name: Layout.of(seeds[name]) for name in names}
+            batch |= {SEED + name: _tamed(seeds[name]) for name in names[seeds[names[0]].dim() == 0 :]}
+            same = self._kinds[repr((call.texts, call.autocast, call.grad_outputs, uniform_integers(batch)))]
+            same.append(batch)
+            if all(len(same) > len(other) for other in self._kinds.values() if other is not same):
+                self._write(self._stored, call, same)
+        if self._backward_passes >= _MOST_CALLS or any(len(each) >= _ENOUGH_CALLS for each in self._kinds.values()):
+            self._stop()
+
+    def _write(self, stored: StoredWorkload, call: RecordedCall, batches: list[Tensors]) -> None:
+        folder = _folder(stored)
+        with _replacing(folder / CALLS_FILE) as file:
+            snapshot.save((call, batches), file)
+        if (folder / FACTS_FILE).exists():
+            return
+        own = (Path(each).resolve() for each in sys.path if Path(each).is_dir() and not is_installed(f"{each}/"))
+        recording = Recording(
+            conditions=current_conditions(self._device),
+            import_path=[os.path.relpath(x, folder) if x.is_relative_to(stored.root) else str(x) for x in own],
+            modules=sorted({type(module).__module__ for module in self._model.modules()}),
+        )
+        stored.settings_file.write_text(settings_text(stored.settings, stored.settings_file))
+        (folder / FACTS_FILE).write_text(recording.model_dump_json(indent=2))
+        self._ledger.say(
+            f"Recorded {stored} in {folder}, which git ignores. {conditions.needs(self._device)}\n"
+            f"To make this script faster, run the next command, and then the script again:\n\n    {_command(stored)}\n"
+        )
+
+    def _stop(self) -> None:
+        self._is_done = True
+        self._kinds.clear()
+
+    def _softly(self, function: Callable[..., None]) -> Callable[..., None]:
+        return self._failing_softly()(lambda *arguments: None if self._is_done else function(*arguments))
+
+    @contextmanager
+    def _failing_softly(self) -> Iterator[None]:
+        """Nothing that goes wrong here may end the training."""
+        try:
+            yield
+        except Exception as error:
+            self._stop()
+            self._ledger.warn(f"The model cannot be recorded, so it trains eagerly: {str(error).rstrip('.')}.")
+
+
+def _outputs_of(value: object) -> Tensors:
+    try:
+        outputs = Parts(value).tensors
+    except Opaque as problem:
+        raise FlatstepError(f"its output {problem}") from None
+    for name in (name for name, output in outputs.items() if output.requires_grad and output.is_leaf):
+        raise FlatstepError(f"its output `{name}` is a parameter. Return a clone of it")
+    return outputs
+
+
+def _require_recordable(has_changed_arguments: bool, has_communicated: bool) -> None:
+    if has_changed_arguments:
+        raise FlatstepError("it changes a container that it is passed, such as a cache")
+    if has_communicated:
+        raise FlatstepError("its forward pass runs collectives, as SyncBatchNorm does")
+
+
+def _collectives() -> int:
+    group: Any = dist.group.WORLD
+    return int(group._get_sequence_number_for_group()) if dist.is_initialized() else 0
+
+
+def _tamed(seed: Tensor) -> Tensor:
+    """A loss scale may have made it so large that the gradients overflow, and then a match would prove nothing."""
+    largest = float(seed.abs().max()) if seed.numel() else 0
+    return laid_out(Layout.of(seed), seed * 2.0 ** -math.ceil(math.log2(max(largest, 1))))
+
+
+def _folder(stored: StoredWorkload) -> Path:
+    return stored.root / stored.settings.model.removeprefix(RECORDED)
+
+
+def _command(stored: StoredWorkload) -> str:
+    workloads = [name for folder in stored.root.glob("targets/*/") for name in settings_files(folder)]
+    which = ["--target", str(stored.target), "--name", stored.name] if len(workloads) > 1 else []
+    return shlex.join(
+        ["flatstep", "loop", *which, *([] if stored.root == Path.cwd() else ["--root", str(stored.root)])]
+    )
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    """A script that is killed leaves the old file or the new one."""
+    partial_file = path.with_name(f"{path.name}.{os.getpid()}")
+    try:
+        yield partial_file
+        partial_file.replace(path)
+    finally:
+        partial_file.unlink(missing_ok=True)

@@ -1,0 +1,86 @@
+"""Send each call of an attached model down the flat path or the eager one."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from flatten.attaching import conditions
+from flatten.attaching.bound_file import BoundFile
+from flatten.attaching.ledger import Eager, Ledger
+from flatten.attaching.recorder import Recorder
+from flatten.attaching.shelf import Shelf
+from flatten.attaching.snapshot import plain_forward
+from flatten.eager.parts import Arguments, Opaque, Parts, call_with
+
+_BUCKETS = "DDP learns the order of its buckets from one eager backward pass."
+
+
+class Router:
+    """Stands for the model's `forward`."""
+
+    def __init__(self, model: nn.Module, root: Path, name: str | None, ledger: Ledger, must_record: bool) -> None:
+        self.model, self.ledger, self._must_record = model, ledger, must_record
+        self._shelf = Shelf(model, root, name, ledger)
+        self._recorder = Recorder(model, self._shelf, ledger, must_record)
+        self._is_in_a_call = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+    def __call__(self, arguments: Arguments) -> Any:
+        if self._is_in_a_call:  # the model calls itself
+            return self._eager(arguments)
+        self._is_in_a_call = True
+        try:
+            return self._route(arguments)
+        finally:
+            self._is_in_a_call = False
+
+    def _route(self, arguments: Arguments) -> Any:
+        trained = (param for param in self.model.parameters() if param.requires_grad)
+        if not torch.is_grad_enabled() or (first := next(trained, None)) is None:
+            self.ledger.evaluations += 1
+            return self._eager(arguments)
+        parts = None
+        try:
+            conditions.require_plain_autograd(first.device)
+            parts = _parts_of(arguments, first.device)
+            if self._must_record:
+                raise Eager("FLATSTEP is record.", is_news=False)
+            files = self._shelf.files_for(parts, first.device)
+            if not conditions.is_ordering_buckets():
+                return self._flat(files, arguments, parts)
+            self.ledger.count_eager(Eager(_BUCKETS, is_news=False), is_planned=True)
+            parts = None
+        except Eager as reason:
+            if self.model.training:
+                self.ledger.count_eager(reason)
+            else:
+                self.ledger.evaluations += 1
+        if parts and not self.ledger.flat:
+            return self._recorder.watch(arguments, parts, first.device)
+        return self._eager(arguments)
+
+    def _flat(self, files: list[BoundFile], arguments: Arguments, parts: Parts) -> Any:
+        reasons = []
+        for file in files:
+            try:
+                return file(arguments, parts)
+            except Eager as reason:
+                reasons.append(reason.with_traceback(None))
+        raise reasons[0]
+
+    def _eager(self, arguments: Arguments) -> Any:
+        return call_with(plain_forward(self.model), arguments)
+
+
+def _parts_of(arguments: Arguments, device: torch.device) -> Parts:
+    try:
+        parts = Parts(arguments)
+    except Opaque as problem:
+        raise Eager(f"The model's argument {problem}.") from None
+    if torch.is_autocast_enabled(device.type) and any(x.is_leaf and x.requires_grad for x in parts.tensors.values()):
+        raise Eager("An argument is a leaf that requires grad, and autocast would share its cast with other calls.")
+    return parts

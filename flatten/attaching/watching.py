@@ -1,0 +1,57 @@
+"""See which of a call's outputs the script sends gradients into, without changing its autograd graph."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Variable
+from torch.autograd.graph import get_gradient_edge
+
+from flatten.eager.uses import graph_nodes
+
+Tensors = dict[str, Tensor]
+
+
+class SeedWatcher:
+    """An output's gradient may also come from inside, as that of the logits does from the loss. That is taken off."""
+
+    def __init__(
+        self, outputs: Tensors, arguments: Tensors, on_start: Callable[[], None], on_end: Callable[[Tensors], None]
+    ):
+        self._on_start, self._on_end = on_start, on_end
+        self._totals: Tensors = {}
+        self._inner: Tensors = {}
+        self._handles: list[Any] = []
+        self._is_running = False
+        edges = {name: get_gradient_edge(x) for name, x in outputs.items() if x.requires_grad}
+        names = {(edge.node, edge.output_nr): name for name, edge in edges.items()}
+        for name, edge in edges.items():  # on the node, since the script may yet write to the tensor
+            self._handles.append(edge.node.register_prehook(partial(self._note_total, name, edge.output_nr)))
+        for node in graph_nodes(outputs.values(), until={x.grad_fn for x in arguments.values()}):
+            for at, edge in enumerate(node.next_functions):
+                if edge in names:
+                    self._handles.append(node.register_hook(partial(self._note_inner, names[edge], at)))
+
+    def _note_total(self, name: str, at: int, grads: tuple[Tensor | None, ...]) -> None:
+        if not self._is_running:
+            self._is_running = True
+            Variable._execution_engine.queue_callback(self._finish)
+            self._on_start()
+        if (grad := grads[at]) is not None:
+            self._totals[name] = grad.detach()
+
+    def _note_inner(self, name: str, at: int, grads: tuple[Tensor | None, ...], _: object) -> None:
+        if (grad := grads[at]) is not None:
+            self._inner[name] = self._inner[name] + grad.detach() if name in self._inner else grad.detach()
+
+    def _finish(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        totals, inner, self._totals, self._inner = self._totals, self._inner, {}, {}
+        seeds = {name: total for name, total in totals.items() if name not in inner}
+        for name in filter(inner.__contains__, totals):
+            if not torch.equal(totals[name], inner[name]):
+                seeds[name] = (totals[name] - inner[name]).contiguous()
+        self._on_end(seeds)

@@ -1,0 +1,93 @@
+"""Take a model's arguments or outputs apart into tensors and the rest, and put other tensors in their place."""
+
+import copy
+import enum
+from collections.abc import Mapping
+from numbers import Number
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor, nn
+
+from flatten.errors import FlatstepError
+from flatten.ir.layout import Layout
+
+PLAIN = (Number, numpy.generic, str, bytes, range, slice, enum.Enum, type(None), torch.dtype, torch.memory_format)
+NEEDS_GRAD = " that requires grad"
+_DEEPEST = 8
+
+Arguments = dict[int | str, Any]
+"""Of one call: those that are passed by position under their numbers, and then the keywords."""
+
+
+def call_with(function: Any, arguments: Arguments) -> Any:
+    keywords = {key: value for key, value in arguments.items() if isinstance(key, str)}
+    return function(*(value for key, value in arguments.items() if isinstance(key, int)), **keywords)
+
+
+class Opaque(FlatstepError):
+    """A value is more than tensors, numbers, text and containers of those."""
+
+
+class Parts:
+    """`tensors` has each tensor once, by its dotted path. `texts` describes every part."""
+
+    def __init__(self, value: Any, lone_name: str = "output") -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self.texts: dict[str, str] = {}
+        self._names: dict[int, str] = {}
+        self._lone_name = lone_name
+        self._add(value, "", 0)
+
+    def _add(self, value: Any, path: str, depth: int) -> None:
+        name = path[:-1] or self._lone_name
+        if isinstance(value, Tensor):
+            self.texts[name] = self._describe(value, name)
+        elif isinstance(value, (*PLAIN, torch.device, type)):
+            self.texts[name] = repr(value)
+        else:
+            if depth:
+                self.texts[name] = f"a {type(value).__name__}"
+            for key, item in _members(value, name, depth):
+                self._add(item, f"{path}{key}.", depth + 1)
+
+    def _describe(self, tensor: Tensor, name: str) -> str:
+        if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
+            self._require_stand_in(tensor, name)
+        if (first := self._names.setdefault(id(tensor), name)) != name:
+            return f"the same tensor as {first}"
+        self.tensors[name] = tensor
+        return f"{Layout.of(tensor).exactly()} on {tensor.device.type}{NEEDS_GRAD if tensor.requires_grad else ''}"
+
+    def _require_stand_in(self, tensor: Tensor, name: str) -> None:
+        if not isinstance(tensor, torch._subclasses.FakeTensor):
+            raise Opaque(f"`{name}` is a {type(tensor).__name__} that is not a plain, dense tensor")
+
+
+def _members(value: Any, name: str, depth: int) -> Any:
+    is_object = hasattr(value, "__dict__") and not (callable(value) or isinstance(value, torch.types.py_sym_types))
+    if depth > _DEEPEST or not (is_object or isinstance(value, Mapping | tuple | list)):
+        raise Opaque(f"`{name}` is a {type(value).__name__}, and not a tensor, a number, text or a container of those")
+    if isinstance(value, tuple | list):
+        return zip(getattr(value, "_fields", range(len(value))), value, strict=True)
+    return (value if isinstance(value, Mapping) else vars(value)).items()
+
+
+class Skeleton:
+    """A value without its tensors."""
+
+    def __init__(self, value: Any, tensors: Mapping[str, Tensor]) -> None:
+        self._slots = {name: torch.empty(0) for name in tensors}
+        self._value = copy.deepcopy(value, {id(tensor): self._slots[name] for name, tensor in tensors.items()})
+
+    def filled(self, tensors: Mapping[str, Tensor]) -> Any:
+        return copy.deepcopy(self._value, {id(slot): tensors[name] for name, slot in self._slots.items()})
+
+
+def laid_out(layout: Layout, values: Tensor) -> Tensor:
+    """A copy with exactly these strides, which may leave gaps or repeat elements."""
+    tensor = values.new_zeros(layout.extent).as_strided(layout.shape, layout.strides)
+    once = tuple(slice(None if stride else 1) for stride in layout.strides)
+    tensor[once] = values.detach()[once]
+    return tensor

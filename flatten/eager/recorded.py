@@ -1,0 +1,77 @@
+"""A workload that `attach` has recorded: the model's call stands for the script's forward, loss and backward."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from flatten.eager.parts import NEEDS_GRAD, Parts, Skeleton, call_with
+from flatten.eager.workload import Workload
+from flatten.ir.layout import Layout
+from flatten.ir.results import OUTPUT, gradient_of
+from flatten.ir.uses import ARGUMENT, SEED
+
+
+@dataclass
+class RecordedCall:
+    """How the script calls the model. As a function of a model and a batch, it is the workload's loss.
+
+    The batch holds the call's tensors, and the gradient that the script sent into each output. The first output
+    that is a scalar is left out there, and gets the loss's own gradient.
+    """
+
+    arguments: Skeleton
+    texts: dict[str, str]
+    device_type: str
+    autocast: str | None
+    grad_outputs: dict[str, Layout]
+    found: dict[str, Tensor] = field(default_factory=dict)
+    """What the last step gave besides a loss and the parameters' gradients."""
+
+    def __call__(self, model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor:
+        self.found.clear()
+        tensors = dict(batch)
+        for name in self.differentiable_arguments:
+            tensors[name] = batch[name].detach().requires_grad_().view_as(batch[name])  # autocast would cache a leaf
+            tensors[name].register_hook(partial(self.found.__setitem__, gradient_of(ARGUMENT + name)))
+        with self.casting():
+            outputs = self.outputs(model, tensors)
+        self.found |= {OUTPUT + name: output.detach() for name, output in outputs.items()}
+        seeds = [batch.get(SEED + name) for name in self.grad_outputs]
+        loss: Tensor = _Seeded.apply(seeds, *(outputs[name] for name in self.grad_outputs))
+        return loss
+
+    @property
+    def differentiable_arguments(self) -> list[str]:
+        return [name for name, text in self.texts.items() if text.endswith(NEEDS_GRAD)]
+
+    def casting(self) -> AbstractContextManager[Any]:
+        dtype = getattr(torch, self.autocast) if self.autocast else None
+        return torch.autocast(self.device_type, dtype, enabled=bool(dtype))
+
+    def outputs(self, model: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return Parts(call_with(model, self.arguments.filled(tensors))).tensors
+
+
+@dataclass
+class Recorded(Workload):
+    """A workload whose rank file has two halves."""
+
+    loss: RecordedCall
+    conditions: dict[str, Any] = field(default_factory=dict)
+    """Those of the script."""
+
+
+class _Seeded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, seeds: list[Tensor | None], *outputs: Tensor) -> Tensor:
+        ctx.seeds = seeds
+        return outputs[0].sum() if outputs[0].dim() else outputs[0].clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *(grad_loss if seed is None else seed for seed in ctx.seeds)

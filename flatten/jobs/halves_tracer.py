@@ -1,0 +1,111 @@
+"""The worker job that traces a recorded workload: the model's outputs, and then a gradient for each use."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flatten.eager.recorded import RecordedCall
+from flatten.eager.uses import backward_by_use, cached_casts, find_uses, is_cached_by_autocast
+from flatten.errors import FlatstepError
+from flatten.ir.layout import Layout
+from flatten.ir.trace import Basis, Trace
+from flatten.ir.uses import ARGUMENT, CAST, SEED, owner_of
+from flatten.jobs.inputs import draw_batch
+from flatten.jobs.tracer import Tracer
+from flatten.store.manifest import Halves
+from flatten.tracing.stand_ins import StandIns
+
+
+class HalvesTracer(Tracer):
+    """It starts with an eager call, which shows what autocast casts and in which order autograd meets the uses."""
+
+    def trace(self, basis: Basis, constants_file: str | None = None, seed: int = 0) -> dict[str, Any]:
+        assert isinstance(self._workload.loss, RecordedCall)
+        self._call, self._basis = self._workload.loss, basis
+        self._halves = self._observe(draw_batch(self._workload, self._mesh, seed))
+        traced = super().trace(basis, constants_file, seed)
+        self._halves.saved_outputs = _saved_outputs(Trace.model_validate(traced))
+        return traced
+
+    def facts(self) -> dict[str, Any]:
+        return super().facts() | {"halves": self._halves.model_dump()}
+
+    def _observe(self, batch: dict[str, Tensor]) -> Halves:
+        call, model = self._call, self._workload.model
+        trainable = {name: param for name, param in model.named_parameters() if param.requires_grad}
+        arguments = self._differentiable(batch)
+        with call.casting():
+            outputs = call.outputs(model, batch | arguments)
+            casts = dict(cached_casts({name: x for name, x in trainable.items() if is_cached_by_autocast(x)}))
+        for name, output in outputs.items():
+            if output.requires_grad and (output.is_leaf or any(output is x for x in arguments.values())):
+                raise FlatstepError(f"The model returns a parameter or an argument as `{name}`. Return a clone of it.")
+        sources = trainable | casts | {ARGUMENT + name: x for name, x in arguments.items()}
+        return Halves(
+            call=call.texts,
+            autocast=call.autocast,
+            outputs=list(outputs),
+            fixed_outputs=[name for name, output in outputs.items() if not output.requires_grad],
+            saved_outputs=[],
+            grad_outputs=call.grad_outputs,
+            uses=list(find_uses(outputs.values(), sources)),
+        )
+
+    def _differentiable(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        """They are no leaves, since autocast would cache the cast of one."""
+        alias = torch.ops.aten.alias.default
+        return {name: alias(batch[name].detach().requires_grad_()) for name in self._call.differentiable_arguments}
+
+    def _inputs(self, stand_ins: StandIns) -> dict[str, dict[str, Tensor]]:
+        def given(tensor: Tensor) -> Tensor:
+            return stand_ins.of(tensor) if self._basis == "symbolic" else tensor  # a copy would lose odd strides
+
+        def seed(name: str, layout: Layout) -> Tensor:
+            one = torch.ones((), dtype=getattr(torch, layout.dtype), device=self._mesh.device)
+            return given(self._batch.get(SEED + name, one))
+
+        return {
+            "batch": {name: given(x) for name, x in self._batch.items() if not name.startswith(SEED)},
+            "grad_output": {name: seed(name, layout) for name, layout in self._call.grad_outputs.items()},
+        }
+
+    def _forward_and_backward(self, trainable: dict[str, Tensor], *inputs: dict[str, Tensor]) -> None:
+        (batch, seeds), recorder = inputs, self._recorder
+        arguments = self._differentiable(batch)
+        sources = trainable | {ARGUMENT + name: x for name, x in arguments.items()}
+        with self._call.casting():
+            for key, cast in cached_casts(
+                {owner_of(key): trainable[owner_of(key)] for key in self._halves.uses if CAST in key}
+            ):
+                recorder.tag_last(weight=key)
+                sources[key] = cast
+            outputs = self._call.outputs(self._workload.model, batch | arguments)
+        uses = find_uses(outputs.values(), sources)
+        if uses.keys() != set(self._halves.uses) or list(outputs) != self._halves.outputs:
+            raise FlatstepError("The model's outputs, or the weights that it uses, change from call to call.")
+        for name, output in outputs.items():
+            recorder.mark(output, output=name)
+        self._loss_dtype = next(iter(seeds.values())).dtype
+        self._storages.update(seed.untyped_storage() for seed in seeds.values())
+        recorder.backward = True
+        seeded = [outputs[name] for name in seeds]
+        backward_by_use(seeded, list(seeds.values()), sources.values(), uses, self._finish_use)
+
+    def _finish_use(self, key: str, grad: Tensor) -> None:
+        """Autograd may keep it as `.grad`, so it needs memory of its own."""
+        if grad.layout != torch.strided:
+            raise FlatstepError(f"{owner_of(key)} has a sparse gradient, and only dense ones can be flattened.")
+        if grad.untyped_storage() in self._storages and not key.startswith(ARGUMENT):
+            grad = grad.clone()
+        self._storages.add(grad.untyped_storage())
+        self._recorder.mark(grad, gradient=key)
+
+
+def _saved_outputs(trace: Trace) -> list[str]:
+    def memory(value: int) -> int:
+        base = trace.values[value].base
+        return value if base is None else memory(base)
+
+    read = {memory(value) for node in trace.nodes if node.backward for value in node.inputs}
+    return [node.key for node in trace.nodes if node.kind == "output" and memory(node.inputs[0]) in read]
