@@ -12,6 +12,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from operator import sub
 from statistics import median
 
 import git
@@ -67,9 +68,9 @@ REJECTED = {"a wrong candidate": WRONG, "one that is rarely wrong": RARELY_WRONG
 
 
 @contextmanager
-def opened(target: str) -> Iterator[tuple[Session, Gate, RankFiles]]:
+def opened(target: str, sandbox: str = "auto") -> Iterator[tuple[Session, Gate, RankFiles]]:
     with tempfile.TemporaryDirectory() as root:
-        stored = StoredWorkload.select(target, root=root)
+        stored = StoredWorkload.select(target, root=root, sandbox=sandbox)
         with Session(stored, lambda _: None, Gate.PRELOADS) as session:
             gate = open_gate(session, GateOptions())
             yield session, gate, session.read(stored.optimized)
@@ -119,6 +120,18 @@ def speed() -> None:
             )
 
 
+def sandbox() -> None:
+    """A rejection starts two teams and takes little other time, so the sandbox's cost shows best in it."""
+    with opened("cpu", "on") as inside, opened("cpu", "off") as outside:
+        seconds: dict[Gate, list[float]] = defaultdict(list)
+        for _ in range(20):
+            for _, gate, files in (inside, outside):
+                start = time.monotonic()
+                assert gate.judge(files, appended(files, WRONG)).verdict == "mismatch"
+                seconds[gate].append(time.monotonic() - start)
+    print(f"The sandbox adds {median(map(sub, *seconds.values())):.2f} s to a rejection (median of 20)", flush=True)
+
+
 def leaks() -> None:
     with tempfile.TemporaryDirectory() as root:
         # Each has its shell's id in it, since code that has been judged is not benchmarked again.
@@ -136,6 +149,7 @@ def leaks() -> None:
 
 PARTS: dict[str, Callable[[], None]] = {
     "speed": speed,
+    "sandbox": sandbox,
     "gain": lambda: trials("A true 3% gain", 30, 1.03),
     "leaks": leaks,
     "identical": lambda: trials("An identical file", 200, None),

@@ -1,7 +1,7 @@
 """A workload opened for work on its files: its lock held, and its repository and its workers at hand."""
 
 from contextlib import AbstractContextManager, ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from flatten.config.presets import PRESETS
@@ -46,12 +46,7 @@ class Session(Launcher):
     def sandbox(self) -> Sandbox | None:
         """Decided once, before the first job that could load a rank file."""
         project = [self._project, self.repository.top]
-        return choose_sandbox(self, self._by_machine["model"], project, self._digests_for)
-
-    def _digests_for(self, folder: Path) -> list[str]:
-        """A candidate keeps most of the incumbent's kernels, so it may start from a copy of that cache."""
-        has_incumbent = (self.stored.optimized / rank_file_name(self.stored.name, 0)).exists()
-        return [self.read(each).digest for each in (folder, *([self.stored.optimized] if has_incumbent else []))]
+        return choose_sandbox(self, self._by_machine["model"], project, partial(_digests_for, self.stored))
 
     def _open(self, stack: ExitStack) -> None:
         target, settings = self.stored.target, self.stored.settings
@@ -67,3 +62,13 @@ class Session(Launcher):
             self.repository = Repository.of(self.stored, self.say)
         self.repository.require_ready(self.say)
         stack.enter_context(self.repository.lock(self.stored))
+
+
+def _digests_for(stored: StoredWorkload, folder: Path) -> list[str]:
+    """A candidate keeps most of the incumbent's kernels, so it may start from a copy of that cache.
+
+    It is no method, since a session that referred to itself would keep its workers after it was dropped.
+    """
+    has_incumbent = (stored.optimized / rank_file_name(stored.name, 0)).exists()
+    folders = (folder, *([stored.optimized] if has_incumbent else []))
+    return [RankFiles.read(each, stored.name, stored.target.world_size).digest for each in folders]

@@ -9,10 +9,10 @@ import torch
 
 def leaves(batch: Any, path: str = "") -> dict[str, Any]:
     """Each leaf under its dotted path, such as `input_ids` or `0`. A lone tensor is `input`."""
-    if not isinstance(batch, Mapping | tuple | list):
+    if type(batch) is torch.Tensor or not isinstance(batch, (dict, tuple, list, Mapping)):  # Mapping is slow to ask
         return {path[:-1] or "input": batch}
     found: dict[str, Any] = {}
-    for key, item in batch.items() if isinstance(batch, Mapping) else enumerate(batch):
+    for key, item in enumerate(batch) if isinstance(batch, (tuple, list)) else batch.items():
         found |= leaves(item, f"{path}{key}.")
     return found
 

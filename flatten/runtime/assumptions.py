@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from functools import cache, partial
 from itertools import filterfalse
-from operator import getitem, is_
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -24,6 +23,7 @@ from flatten.eager.digest import Digester
 from flatten.eager.parts import PLAIN
 from flatten.ir.layout import Layout
 from flatten.runtime import hooks
+from flatten.runtime.watchlist import Watchlist
 from flatten.store.manifest import Surroundings
 
 _STAND_INS_FOR_FORWARD = ("forward", "_compiled_call_impl")
@@ -62,7 +62,7 @@ class Reading:
         self.classes: set[type] = set()
         self._names, self._skipped = names, frozenset(skipped)
         self._sized: list[Any] = []
-        self._entries: list[tuple[Any, Any, Any]] = []
+        self._entries: list[tuple[Any, Any]] = []
         self._contents: list[tuple[Tensor, Layout, Tensor]] = []
         self._arrays: list[tuple[numpy.ndarray, bytes]] = []
         self._outside: list[tuple[Callable[[], bytes | None], bytes | None]] = []
@@ -78,25 +78,20 @@ class Reading:
         self._function("the loss", loss, 0)
         self._surroundings(surroundings or Surroundings())
         del self._seen
-        self._lengths = list(map(len, self._sized))
-        self._tables, self._keys, self._values = zip(*self._entries, strict=True)
+        self._watchlist = Watchlist(self._entries, self._sized)
         self._last_handle = RemovableHandle.next_id
 
     def is_current(self) -> bool:
         """Whether everything is the very object that it was. If not, a new reading may still give the same texts."""
-        try:
-            return (
-                list(map(len, self._sized)) == self._lengths
-                and all(map(is_, map(getitem, self._tables, self._keys), self._values))
-                and list(map(type, self._modules)) == self._module_classes
-                and self._has_no_new_hook()
-                # By content, since a write through `.data` leaves no other sign.
-                and all(Layout.of(x) == layout and _bytes(x).equal(was) for x, layout, was in self._contents)
-                and all(array.tobytes() == was for array, was in self._arrays)
-                and all(read() == was for read, was in self._outside)
-            )
-        except (LookupError, AttributeError, ValueError):  # an entry is gone, or a closure's variable was deleted
-            return False
+        return (
+            self._watchlist.is_current()
+            and list(map(type, self._modules)) == self._module_classes
+            and self._has_no_new_hook()
+            # By content, since a write through `.data` leaves no other sign.
+            and all(Layout.of(x) == layout and _bytes(x).equal(was) for x, layout, was in self._contents)
+            and all(array.tobytes() == was for array, was in self._arrays)
+            and all(read() == was for read, was in self._outside)
+        )
 
     def _has_no_new_hook(self) -> bool:
         """torch numbers every hook that is registered, which spares most calls a look at each module."""
@@ -235,8 +230,8 @@ class Reading:
             self._value(f"{name} in {code.co_qualname}", function.__globals__, name, depth, attributes)
 
     def _watch(self, table: Any, key: object) -> Any:
-        self._entries.append((table, key, value := table[key]))
-        return value
+        self._entries.append((table, key))
+        return table[key]
 
 
 class _Cell:

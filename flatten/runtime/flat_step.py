@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
+from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -13,7 +14,10 @@ from flatten.eager import batches, sharding
 from flatten.eager.workload import tied_parameters
 from flatten.errors import FlatstepError
 from flatten.ir.layout import Layout
+from flatten.runtime.watchlist import Watchlist
 from flatten.store.manifest import Manifest
+
+_REQUIRES_GRAD = attrgetter("requires_grad")
 
 
 def import_rank_file(path: Path, code: bytes) -> ModuleType:
@@ -75,6 +79,29 @@ class _Slot:
         return alias
 
 
+class _Unchanged:
+    """A quicker way to find that the model is just as it was when it last gave these weights."""
+
+    def __init__(self, modules: list[nn.Module], slots: list[_Slot], weights: dict[str, Tensor]) -> None:
+        self.weights, self._tensors = weights, [slot.table[slot.key] for slot in slots]
+        entries = [(slot.table, slot.key) for slot in slots]
+        for module in modules:
+            entries += [(vars(module), "training"), (vars(module), "_modules")]
+            entries += [(module._modules, name) for name in module._modules]
+        self._watchlist = Watchlist(entries, [module._modules for module in modules])
+        self._facts = self._tensor_facts()
+
+    def holds(self) -> bool:
+        return self._watchlist.is_current() and self._tensor_facts() == self._facts
+
+    def _tensor_facts(self) -> list[Any]:
+        return [
+            *map(Tensor.data_ptr, self._tensors),
+            *map(Tensor.stride, self._tensors),
+            *map(_REQUIRES_GRAD, self._tensors),
+        ]
+
+
 class FlatStep:
     """Reads the model's live parameters and buffers, and accumulates into `.grad`. The gate times this."""
 
@@ -93,6 +120,7 @@ class FlatStep:
         self._modules = [
             (name, module, name not in eval_modules, dict(module._modules)) for name, module in model.named_modules()
         ]
+        self._unchanged: _Unchanged | None = None
         self.device = next((param.device for param in model.parameters()), torch.device("cpu"))
 
     def require_traced_model(self) -> None:
@@ -146,6 +174,9 @@ class FlatStep:
 
     def weights(self) -> dict[str, Tensor]:
         """This rank's parameters and buffers by name, if the model is still made as it was."""
+        if self._unchanged and self._unchanged.holds():
+            return dict(self._unchanged.weights)
+        self._unchanged = None
         for name, module, training, children in self._modules:
             if module.training != training:
                 mode, path = "train" if training else "eval", f"model.{name}".rstrip(".")
@@ -156,6 +187,9 @@ class FlatStep:
         for alias, first in self._ties:
             if alias.table.get(alias.key) is not first.table[first.key]:
                 raise Unlike(f"{alias.name} is no longer tied to {first.name}.")
+        slots = [*self._slots.values(), *(alias for alias, _ in self._ties)]
+        if not any(slot.is_sharded for slot in slots):
+            self._unchanged = _Unchanged([module for _, module, *_ in self._modules], slots, dict(weights))
         return weights
 
     def tensors(self) -> dict[str, Tensor]:

@@ -1,5 +1,6 @@
 """Two torchrun agents on this machine, each with a folder, a cache and a TMPDIR of its own."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -77,8 +78,12 @@ assert reached == os.path.exists({str(diary)!r}) == {not HAS_SANDBOX}
         wait_until(lambda: controller.poll() is not None or hanging_worker(worker))
         assert controller.poll() is None, controller.communicate()
         processes = [each for top in (controller, worker) for each in psutil.Process(top.pid).children(recursive=True)]
-        assert sum("torch.distributed.run" in each.cmdline() for each in processes) == 2
-        assert not any(SECRET in each.environ().values() for each in processes)
+        seen = []
+        for each in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):  # teams and their sandboxes come and go
+                seen.append((each.cmdline(), each.environ()))
+        assert sum("torch.distributed.run" in command for command, _ in seen) == 2
+        assert not any(SECRET in variables.values() for _, variables in seen)
         worker.kill()
         marker.unlink()
         said, error = controller.communicate(timeout=120)
