@@ -1,5 +1,5 @@
 """`attach`, which runs inside the user's script.
 
-`in_place` puts a `router` in front of the model's `forward`. That sends each training call through a file from the
-`shelf` (`bound_file`, `flat_call`), or runs it eagerly and has the `recorder` watch it.
+`in_place` puts a `router` in front of the model's `forward` (`forwarding`). That sends each training call through a
+file from the `shelf` (`bound_file`, `flat_call`), or runs it eagerly and has the `recorder` watch it.
 """

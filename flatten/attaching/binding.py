@@ -6,8 +6,8 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from flatten.attaching.forwarding import INNER
 from flatten.attaching.ledger import Ledger
-from flatten.attaching.snapshot import INNER
 from flatten.eager.conditions import current_conditions
 from flatten.eager.parts import Parts, Skeleton
 from flatten.eager.uses import cached_casts

@@ -1,6 +1,8 @@
 """A rank file with two halves, bound to the script's model: whether it holds for a call, and its inputs."""
 
+from functools import lru_cache
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -81,7 +83,9 @@ class BoundFile:
                 conditions.require_hardware(self._manifest, step.device)
                 if not self._path.exists():
                     raise FlatstepError(f"There is no {self._path}. {how_to_restore(self._path)}")
-                return Binding(load_rank_file(self._path), step, Skeleton(arguments, parts.tensors), self._ledger)
+                return Binding(
+                    _loaded(self._path, self._path.read_bytes()), step, Skeleton(arguments, parts.tensors), self._ledger
+                )
             except Exception as reason:  # loading runs the file's own code, and a compiler
                 self._unfit = str(reason)
         raise Eager(self._unfit)
@@ -90,3 +94,9 @@ class BoundFile:
         step = FlatStep(lambda *_: None, self._manifest, self._model, {})
         step.require_traced_model()
         return step
+
+
+@lru_cache(maxsize=8)
+def _loaded(path: Path, _contents: bytes) -> ModuleType:
+    """Sharded blocks share one."""
+    return load_rank_file(path)

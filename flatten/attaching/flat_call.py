@@ -179,8 +179,7 @@ class FlatCall:
     def _count_as_eager(self, reason: Eager) -> None:
         if self._is_counted:
             self._is_counted = False
-            self._binding.ledger.flat -= 1
-            self._binding.ledger.count_eager(reason)
+            self._binding.ledger.recount_as_eager(reason)
 
     def _snapshot(self) -> Snapshot:
         """A changed model may write to more buffers than the traced one, so a check takes them all."""

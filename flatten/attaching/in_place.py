@@ -1,19 +1,16 @@
-"""Put flatstep in front of a model's `forward`, and leave the model as ordinary as it was."""
+"""The two functions that a script calls."""
 
-import functools
 import os
 import sys
 from pathlib import Path
-from types import MethodType
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from flatten.attaching.forwarding import ROUTER, install
 from flatten.attaching.ledger import Counts, Ledger
 from flatten.attaching.router import Router
-from flatten.attaching.snapshot import INNER, ROUTER, plain_forward
 from flatten.eager.source_lines import line_of
 from flatten.errors import FlatstepError
 from flatten.store.stored import require_name
@@ -42,7 +39,7 @@ def attach(model: Model, *, root: str | Path = ".", name: str | None = None) -> 
     if mode == "off" or vars(inner).get(ROUTER):
         return model
     ledger = Ledger(line_of(sys._getframe(1)), is_strict=mode == "strict")
-    _install(inner, Router(inner, Path(root).expanduser().resolve(), name, ledger, must_record=mode == "record"))
+    install(inner, Router(inner, Path(root).expanduser().resolve(), name, ledger, must_record=mode == "record"))
     return model
 
 
@@ -54,28 +51,3 @@ def counts(model: nn.Module) -> Counts:
 
 def _unwrapped(model: nn.Module) -> nn.Module:
     return _unwrapped(model.module) if isinstance(model, DistributedDataParallel | nn.DataParallel) else model
-
-
-def _install(model: nn.Module, router: Router) -> None:
-    """Both stand-ins are methods, since libraries rebind `forward` as one. A copy or a pickle gets no router."""
-    own = vars(model)
-    if "forward" in own and not getattr(own["forward"], "is_flatstep", False):
-        own[INNER] = own["forward"]
-
-    @functools.wraps(getattr(own.get(INNER), "__func__", type(model).forward))
-    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not (found := vars(self).get(ROUTER)) or found.model is not self:
-            return plain_forward(self)(*args, **kwargs)
-        return found(dict([*enumerate(args), *kwargs.items()]))
-
-    vars(forward)["is_flatstep"], forward.__name__ = True, "forward"  # pickle finds a method by its name
-    own.update({ROUTER: router, "forward": MethodType(forward, model)})
-    own["_replicate_for_data_parallel"] = MethodType(_replicate_for_data_parallel, model)
-
-
-def _replicate_for_data_parallel(self: nn.Module) -> nn.Module:
-    """A replica is a shallow copy, whose `forward` would still be that of the first card's model."""
-    replica: nn.Module = type(self)._replicate_for_data_parallel(self)
-    if getattr(replica.forward, "is_flatstep", False):
-        replica.forward = plain_forward(replica)
-    return replica

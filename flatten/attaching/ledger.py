@@ -3,6 +3,8 @@
 import sys
 import warnings
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch.distributed as dist
@@ -58,6 +60,22 @@ class Ledger:
         if reason.kind not in self._first_of_kind and reason.is_news:
             self.warn(f"{reason} Such calls run eagerly.")
         self._reasons[self._first_of_kind.setdefault(reason.kind, str(reason))] += 1
+
+    @contextmanager
+    def as_one_call(self) -> Iterator[None]:
+        """The calls of sharded blocks within this count as one, which is flat if all of them are."""
+        flat, reasons, evaluations = self.flat, self._reasons.copy(), self.evaluations
+        yield
+        first = list(self._reasons - reasons)[:1]
+        self._reasons = reasons + Counter(first)
+        self.flat = flat + (self.flat > flat and not first)
+        self.evaluations = evaluations + (self.evaluations > evaluations and self.flat == flat and not first)
+
+    def recount_as_eager(self, reason: Eager) -> None:
+        """A call that was flat until its backward pass."""
+        if self.flat:
+            self.flat -= 1
+            self.count_eager(reason)
 
     def warn(self, text: str) -> None:
         warnings.warn(f"flatstep ({self.line}): {text}", stacklevel=1)

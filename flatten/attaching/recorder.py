@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from flatten.attaching import conditions, snapshot
+from flatten.attaching.forwarding import plain_forward
 from flatten.attaching.ledger import Ledger, is_first_rank
 from flatten.attaching.shelf import Shelf
 from flatten.attaching.watching import SeedWatcher, Tensors
@@ -49,7 +50,7 @@ class Recorder:
 
     def watch(self, arguments: Arguments, parts: Parts, device: torch.device) -> Any:
         """Make the call eagerly."""
-        forward = partial(call_with, snapshot.plain_forward(self._model), arguments)
+        forward = partial(call_with, plain_forward(self._model), arguments)
         self._calls += 1
         is_early = self._calls <= _PATIENCE and not self._may_replace and self._shelf.files_on(device)
         if self._is_done or is_early or not is_first_rank():
@@ -98,7 +99,7 @@ class Recorder:
             if all(len(same) > len(other) for other in self._kinds.values() if other is not same):
                 self._write(self._stored, call, same)
         if self._backward_passes >= _MOST_CALLS or any(len(each) >= _ENOUGH_CALLS for each in self._kinds.values()):
-            self._stop()
+            self.stop()
 
     def _write(self, stored: StoredWorkload, call: RecordedCall, batches: list[Tensors]) -> None:
         folder = _folder(stored)
@@ -119,7 +120,7 @@ class Recorder:
             f"To make this script faster, run the next command, and then the script again:\n\n    {_command(stored)}\n"
         )
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
         self._is_done = True
         self._kinds.clear()
 
@@ -132,7 +133,7 @@ class Recorder:
         try:
             yield
         except Exception as error:
-            self._stop()
+            self.stop()
             self._ledger.warn(f"The model cannot be recorded, so it trains eagerly: {str(error).rstrip('.')}.")
 
 

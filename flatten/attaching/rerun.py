@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.utils.stateless import _reparametrize_module
 
 from flatten.attaching.binding import Binding, Tensors
-from flatten.attaching.snapshot import plain_forward
+from flatten.attaching.forwarding import plain_forward
 from flatten.eager.parts import call_with
 from flatten.eager.uses import backward_by_use, cached_casts, find_uses
 from flatten.ir.uses import ARGUMENT, CAST, owner_of

@@ -1,5 +1,6 @@
 """Send each call of an attached model down the flat path or the eager one."""
 
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +9,13 @@ from torch import nn
 
 from flatten.attaching import conditions
 from flatten.attaching.bound_file import BoundFile
+from flatten.attaching.forwarding import install, plain_forward
 from flatten.attaching.ledger import Eager, Ledger
 from flatten.attaching.recorder import Recorder
 from flatten.attaching.shelf import Shelf
-from flatten.attaching.snapshot import plain_forward
+from flatten.attaching.snapshot import is_fsdp_unit
 from flatten.eager.parts import Arguments, Opaque, Parts, call_with
+from flatten.eager.workload import find_blocks
 
 _BUCKETS = "DDP learns the order of its buckets from one eager backward pass."
 
@@ -24,6 +27,7 @@ class Router:
         self.model, self.ledger, self._must_record = model, ledger, must_record
         self._shelf = Shelf(model, root, name, ledger)
         self._recorder = Recorder(model, self._shelf, ledger, must_record)
+        self._root, self._name = root, name
         self._is_in_a_call = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -32,11 +36,25 @@ class Router:
     def __call__(self, arguments: Arguments) -> Any:
         if self._is_in_a_call:  # the model calls itself
             return self._eager(arguments)
+        if self._has_sharded_blocks:
+            with self.ledger.as_one_call():
+                return self._eager(arguments)
         self._is_in_a_call = True
         try:
             return self._route(arguments)
         finally:
             self._is_in_a_call = False
+
+    @cached_property
+    def _has_sharded_blocks(self) -> bool:
+        """`fully_shard` gathers a block's weights only around its call, so each such block gets a router of its own."""
+        blocks = [block for _, block in find_blocks(self.model) if is_fsdp_unit(block)]
+        recording = {(type(block), *(param.shape for param in block.parameters())): block for block in blocks}.values()
+        for block in blocks:
+            install(block, router := Router(block, self._root, self._name, self.ledger, self._must_record))
+            if block not in recording:  # like blocks share one file
+                router._recorder.stop()
+        return bool(blocks)
 
     def _route(self, arguments: Arguments) -> Any:
         trained = (param for param in self.model.parameters() if param.requires_grad)

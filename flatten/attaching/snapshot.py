@@ -3,10 +3,10 @@
 import copyreg
 import io
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from types import MethodType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -14,17 +14,16 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from flatten.attaching.forwarding import INNER, ROUTER
 from flatten.eager.source_lines import line_that_sets
 from flatten.errors import FlatstepError
 from flatten.runtime import hooks
 
-ROUTER, INNER = "_flatstep_router", "_flatstep_forward"
-"""Attributes of an attached model. It has the second if it had a `forward` of its own before."""
 _AROUND = (ROUTER, INNER, "forward", "_original_forward", "_replicate_for_data_parallel", "_compiled_call_impl")
 
 
-def plain_forward(model: nn.Module) -> Callable[..., Any]:
-    return vars(model).get(INNER) or MethodType(type(model).forward, model)
+def is_fsdp_unit(module: nn.Module) -> bool:
+    return hasattr(module, "_get_fsdp_state")
 
 
 def save(value: object, file: Path) -> None:
@@ -33,6 +32,8 @@ def save(value: object, file: Path) -> None:
 
 
 def save_model(model: nn.Module, file: Path) -> None:
+    for name in (name for name, param in model.named_parameters() if type(param) is not nn.Parameter):
+        raise FlatstepError(f"{name} is a {type(model.get_parameter(name)).__name__}, and not a plain parameter")
     with _bare(model):
         try:
             save(model, file)
@@ -52,9 +53,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 @contextmanager
 def _bare(model: nn.Module) -> Iterator[None]:
     own = vars(model)
-    whole = dict(own)
-    for name in _AROUND:
-        own.pop(name, None)
+    whole, kind = dict(own), type(model)
+    for name in (name for name in whole if name in _AROUND or name.startswith("__composable_api")):
+        del own[name]
+    if is_fsdp_unit(model):  # fully_shard has made a subclass of its own mixin and the model's class
+        model.__class__ = kind.__bases__[-1]
     own |= {"forward": whole[INNER]} if INNER in whole else {}
     own |= {name: OrderedDict() for name in whole if name.startswith(tuple(f"_{kind}" for kind in hooks.OF_MODULES))}
     try:
@@ -62,6 +65,8 @@ def _bare(model: nn.Module) -> Iterator[None]:
     finally:
         own.clear()
         own.update(whole)
+        if type(model) is not kind:
+            model.__class__ = kind
 
 
 class _WithoutWeights(_Pickler):

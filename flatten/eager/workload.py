@@ -42,7 +42,7 @@ class Workload:
 
     def named_blocks(self) -> dict[str, nn.Module]:
         if self.blocks is None:
-            return dict(_find_blocks(self.model, ""))
+            return dict(find_blocks(self.model))
         names = {module: name for name, module in self.model.named_modules() if name}
         if any(block not in names for block in self.blocks):
             raise FlatstepError("Each of the Workload's blocks must be a submodule of its model.")
@@ -75,7 +75,7 @@ def under_autocast(loss: Callable[[Any, Any], torch.Tensor]) -> Callable[[Any, A
     return cast_loss
 
 
-def _find_blocks(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+def find_blocks(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     """The members of each outermost container in which a class with parameters repeats."""
     children = list(module.named_children())
     # A ModuleDict with named members is a namespace, not a stack.
@@ -87,11 +87,11 @@ def _find_blocks(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Modul
         # Stages that all differ in size, as a ResNet's do, would not fold. The layers inside them do.
         sizes = {tuple(param.shape for param in child.parameters()) for child in repeated.values()}
         for name, child in repeated.items():
-            inner = list(_find_blocks(child, f"{prefix}{name}.")) if len(sizes) == len(repeated) else []
+            inner = list(find_blocks(child, f"{prefix}{name}.")) if len(sizes) == len(repeated) else []
             yield from inner or [(prefix + name, child)]
         children = [(name, child) for name, child in children if name not in repeated]
     for name, child in children:
-        yield from _find_blocks(child, f"{prefix}{name}.")
+        yield from find_blocks(child, f"{prefix}{name}.")
 
 
 def _can_be_block(module: nn.Module) -> bool:

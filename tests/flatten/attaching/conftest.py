@@ -1,0 +1,63 @@
+from functools import partial
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+import flatstep
+from flatten.control.baseline import flatten
+from tests.rewriting import all_rewrites
+
+
+@pytest.fixture(autouse=True)
+def one_thread(monkeypatch):
+    monkeypatch.delenv("FLATSTEP", raising=False)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="session")
+def optimize(open_session):
+    """Flattens what was recorded under a root. With `rewrite`, it also applies every rewrite, whatever that gains."""
+
+    def optimize(root, rewrite=False, **flags):
+        with open_session("cpu", root, **flags) as session:
+            flatten(session)
+            if rewrite:
+                files, _ = all_rewrites(session, session.read(session.stored.optimized), root / "log")
+                files.write(session.stored.optimized)
+            return session.stored
+
+    return optimize
+
+
+@pytest.fixture(scope="session")
+def outcome():
+    """`train(prepare)` returns a model and more tensors. This gives the bytes of all that, and the model's counts."""
+
+    def outcome(train, root=None):
+        torch.manual_seed(0)
+        model, *more = train(partial(flatstep.attach, root=root) if root else lambda model: model)
+        grads = [param.grad for param in model.parameters()]
+        leaves = tree_leaves([dict(model.state_dict()), grads, more, torch.get_rng_state()])
+        dense = (x.detach().contiguous().view(-1) if isinstance(x, torch.Tensor) else None for x in leaves)
+        return [x if x is None else x.view(torch.uint8).numpy().tobytes() for x in dense], flatstep.counts(model)
+
+    return outcome
+
+
+@pytest.fixture
+def three_commands(outcome, optimize, tmp_path):
+    """Trains with the line, optimizes, and trains again. Both runs must end as one without it does."""
+
+    def three_commands(train, rewrite=False):
+        expected, _ = outcome(train)
+        assert outcome(train, tmp_path)[0] == expected, "recording has changed the result"
+        optimize(tmp_path, rewrite)
+        found, counts = outcome(train, tmp_path)
+        assert found == expected
+        return counts
+
+    return three_commands

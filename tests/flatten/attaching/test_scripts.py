@@ -1,0 +1,65 @@
+"""Whole scripts, run as a user would: once without the line, once to record, and once through the file."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.commands import PROJECT, free_port, run
+
+GPT = [PROJECT / "examples/train_gpt.py", "--layers", 2, "--width", 32, "--batch-size", 2, "--steps", 12]
+
+
+def script(*arguments, cwd, ranks=None, mode="on"):
+    """The checksum, the numbers of flat and eager calls, and what flatstep said."""
+    torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
+    environment = os.environ | {"FLATSTEP": mode, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    command = [sys.executable, *([*torchrun, f"--master-port={free_port()}"] if ranks else []), *map(str, arguments)]
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    flat, eager = map(int, re.search(r"flat=(\d+), eager=(\d+)", done.stdout).groups())
+    return re.search(r"checksum (\w+)", done.stdout)[1], flat, eager, done.stderr
+
+
+@pytest.mark.slow
+def test_the_three_commands(tmp_path):
+    first = [*GPT, "--dropout", 0.1, "--accumulate", 2, "--save", "checkpoint.pt"]
+    expected, _, eager, said = script(*first, cwd=tmp_path)
+    assert eager == 24 and said.count("\n    flatstep loop\n") == 1 and "need no setting" in said
+    done = run("flatstep", "loop", "--llm", "none", "--promote-runs", 1, cwd=tmp_path)
+    assert done.returncode == 0 and "mismatch" not in done.stdout, done.stdout + done.stderr
+    assert script(*first, cwd=tmp_path, mode="strict")[:3] == (expected, 24, 0)
+    resumed = [*first[:-2], "--load", "checkpoint.pt"]
+    assert script(*resumed, cwd=tmp_path)[:3] == (script(*resumed, cwd=tmp_path, mode="off")[0], 24, 0)
+    (log,) = tmp_path.glob("runs/*/")
+    for command in (["replay", log], ["compare", "--modes", "eager,optimized", "--steps", 2]):
+        done = run("flatstep", *command, cwd=tmp_path)
+        assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    ("ranks", "dtype"),
+    [
+        (None, "float16"),
+        pytest.param(2, "bfloat16", marks=pytest.mark.slow),
+        pytest.param(4, "float32", marks=pytest.mark.slow),
+    ],
+)
+def test_autocast_a_scaler_and_ddp(tmp_path, optimize, ranks, dtype):
+    arguments = [*GPT, "--dtype", dtype, "--dropout", 0.1, "--bias", "--accumulate", 2, "--bucket-mb", 0.02]
+    expected = script(*arguments, cwd=tmp_path, ranks=ranks, mode="off")[0]
+    assert script(*arguments, cwd=tmp_path, ranks=ranks)[:3] == (expected, 0, 24)
+    optimize(tmp_path)
+    assert script(*arguments, cwd=tmp_path, ranks=ranks, mode="strict")[:3] == (expected, 24 - bool(ranks), bool(ranks))
+
+
+@pytest.mark.slow
+def test_fully_shard_on_two_ranks(tmp_path, optimize):
+    file = Path(__file__).with_name("sharded_script.py")
+    expected = script(file, cwd=tmp_path, ranks=2, mode="off")[0]
+    assert script(file, cwd=tmp_path, ranks=2)[:3] == (expected, 0, 10)
+    optimize(tmp_path, rewrite=True)
+    assert script(file, cwd=tmp_path, ranks=2)[:3] == (expected, 10, 0)
