@@ -18,6 +18,8 @@ from flatten.runtime.loading import load_rank_file
 from flatten.store.damage import how_to_restore
 from flatten.store.manifest import Manifest
 
+_LONGEST_REST = 256
+
 
 class BoundFile:
     """The file is loaded, and its kernels built, only when a call first fits it."""
@@ -28,6 +30,7 @@ class BoundFile:
         self._model, self._ledger = model, ledger
         self._binding: Binding | None = None
         self._tries, self._unfit, self._is_tried = 0, "", False
+        self._failures, self._rest, self._unfit_kind = 0, 0, ""
 
     def takes(self, parts: Parts, autocast: str | None) -> bool:
         return parts.texts == self._halves.call and autocast == self._halves.autocast
@@ -57,7 +60,17 @@ class BoundFile:
             raise Eager(binding.retired)
         conditions.require_repeatable(binding.device)
         weights = self._guarded_weights(binding)
-        outputs = FlatCall(binding, weights, parts.tensors).forward()
+        if self._rest:
+            self._rest -= 1
+            raise Eager(self._unfit, kind=self._unfit_kind)
+        try:
+            outputs = FlatCall(binding, weights, parts.tensors).forward()
+        except Eager as reason:
+            # An attempt costs time, so after a few failures in a row they get ever rarer.
+            self._failures, self._unfit, self._unfit_kind = self._failures + 1, str(reason), reason.kind
+            self._rest = min(2 ** max(self._failures - 3, 0) - 1, _LONGEST_REST)
+            raise
+        self._failures = 0
         self._ledger.flat += 1
         if self._ledger.flat == 1:
             self._ledger.say(f"Training through {self._path}. {conditions.needs(binding.device)}")

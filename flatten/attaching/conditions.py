@@ -31,11 +31,6 @@ def target_of(device: torch.device) -> Target:
     return Target(Card(card.name, architecture).label)
 
 
-def autocast_dtype(device: torch.device) -> str | None:
-    is_on = torch.is_autocast_enabled(device.type)
-    return str(torch.get_autocast_dtype(device.type)).removeprefix("torch.") if is_on else None
-
-
 def needs(device: torch.device) -> str:
     if device.type == "cuda":
         return _ON_A_GPU
@@ -60,7 +55,7 @@ def require_repeatable(device: torch.device) -> None:
             raise Eager(f"Rank files use the current GPU. Call torch.cuda.set_device({device.index}) first.")
 
 
-def require_plain_autograd(device: torch.device) -> None:
+def require_plain_autograd() -> None:
     """A rank file runs below autograd, where none of these would see it."""
     torch_c: Any = torch._C
     if torch_c._autograd._top_saved_tensors_default_hooks(True) is not None:
@@ -69,8 +64,6 @@ def require_plain_autograd(device: torch.device) -> None:
         raise Eager("The call runs under torch.func or forward-mode differentiation.")
     if torch_c._len_torch_dispatch_stack() or torch_c._get_tracing_state() or torch.is_anomaly_enabled():
         raise Eager("The call runs under a dispatch mode, a tracer or anomaly detection.")
-    if torch.is_autocast_enabled(device.type) and not torch.is_autocast_cache_enabled():
-        raise Eager("The call runs under autocast without its cache.")
 
 
 def is_ordering_buckets() -> bool:

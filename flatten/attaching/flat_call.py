@@ -70,11 +70,23 @@ class FlatCall:
             uses: Tensors = {}
         elif reason := self._unlike_the_recording(seeds):
             uses = self._detour(seeds, reason, changed)
-        elif self._is_checked and not changed and self._can_rerun():
-            uses = self._checked_backward(seeds)
         else:
-            uses = self._flat_backward(seeds, changed)
+            uses = self._guarded_backward(seeds, changed)
         return [uses.get(key) for key in halves.uses]
+
+    def _guarded_backward(self, seeds: Tensors, changed: list[str]) -> Tensors:
+        """A file that has `expect` lines may find only now that it does not hold."""
+        before = self._snapshot() if self._is_checked or hasattr(self._binding.file, "expect") else None
+        try:
+            uses = self._flat_backward(seeds, changed)
+        except Exception as error:
+            if changed or not before:
+                raise
+            before.rewind()
+            return self._detour(seeds, f"The flat backward pass has stopped: {str(error).rstrip('.')}.", changed)
+        if before and self._is_checked and not changed and self._can_rerun():
+            return self._checked(uses, seeds, before)
+        return uses
 
     def _flat_backward(self, seeds: Tensors, changed: list[str]) -> Tensors:
         """What has been written to since is left out. As in eager, that is an error only if it is needed."""
@@ -92,9 +104,8 @@ class FlatCall:
             raise RuntimeError(f"{_CHANGED_IN_PLACE}: {error.args[0]}") if changed else error from None
         return uses
 
-    def _checked_backward(self, seeds: Tensors) -> Tensors:
-        before = self._snapshot()
-        uses = self._flat_backward(seeds, [])
+    def _checked(self, uses: Tensors, seeds: Tensors, before: Snapshot) -> Tensors:
+        """Eager's gradients, whether or not these are equal to them."""
         found, after = self._digests(uses, gradient_of("")) | self._state(), self._snapshot()
         with self._rerun(before) as (rerun, outputs):
             if self._digests(outputs, OUTPUT) != self._output_digests:  # a weight has been written through `.data`

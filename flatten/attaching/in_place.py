@@ -1,5 +1,6 @@
 """The two functions that a script calls."""
 
+import atexit
 import os
 import sys
 from pathlib import Path
@@ -39,6 +40,7 @@ def attach(model: Model, *, root: str | Path = ".", name: str | None = None) -> 
     if mode == "off" or vars(inner).get(ROUTER):
         return model
     ledger = Ledger(line_of(sys._getframe(1)), is_strict=mode == "strict")
+    atexit.register(ledger.say_if_unused)
     install(inner, Router(inner, Path(root).expanduser().resolve(), name, ledger, must_record=mode == "record"))
     return model
 

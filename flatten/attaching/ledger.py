@@ -77,6 +77,10 @@ class Ledger:
             self.flat -= 1
             self.count_eager(reason)
 
+    def say_if_unused(self) -> None:
+        if not (self.flat or self._reasons or self.evaluations or self.is_strict):
+            self.say(f"The model from {self.line} was never called. Attach the module that your script calls.")
+
     def warn(self, text: str) -> None:
         warnings.warn(f"flatstep ({self.line}): {text}", stacklevel=1)
 

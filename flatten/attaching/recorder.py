@@ -22,6 +22,7 @@ from flatten.attaching.shelf import Shelf
 from flatten.attaching.watching import SeedWatcher, Tensors
 from flatten.config.model_names import RECORDED
 from flatten.config.settings import settings_text
+from flatten.eager.casting import current_autocast
 from flatten.eager.conditions import current_conditions
 from flatten.eager.parts import Arguments, Opaque, Parts, Skeleton, call_with, laid_out
 from flatten.eager.recorded import RecordedCall
@@ -57,7 +58,7 @@ class Recorder:
             return forward()
         with self._failing_softly():
             call = RecordedCall(
-                Skeleton(arguments, parts.tensors), parts.texts, device.type, conditions.autocast_dtype(device), {}
+                Skeleton(arguments, parts.tensors), parts.texts, device.type, current_autocast(device.type), {}
             )
             batch, collectives = {name: laid_out(Layout.of(x), x) for name, x in parts.tensors.items()}, _collectives()
         value = forward()
@@ -87,7 +88,11 @@ class Recorder:
             (folder / FACTS_FILE).unlink(missing_ok=True)
         self._stored, self._saved_modes, self._device = stored, modes, device
 
-    def _add(self, call: RecordedCall, batch: Tensors, modes: list[bool], seeds: Tensors) -> None:
+    def _add(self, call: RecordedCall, batch: Tensors, modes: list[bool], seeds: Tensors, watched: list[str]) -> None:
+        for name in watched:
+            raise FlatstepError(
+                f"the script looks at the gradient of its output `{name}`, which a flat call keeps inside"
+            )
         self._backward_passes += 1
         is_finite = all(seed.isfinite().all() for seed in seeds.values())  # not while GradScaler finds its scale
         if self._stored and seeds and is_finite and modes == self._saved_modes:

@@ -9,6 +9,7 @@ from torch.nn.utils.stateless import _reparametrize_module
 
 from flatten.attaching.binding import Binding, Tensors
 from flatten.attaching.forwarding import plain_forward
+from flatten.eager.casting import casting
 from flatten.eager.parts import call_with
 from flatten.eager.uses import backward_by_use, cached_casts, find_uses
 from flatten.ir.uses import ARGUMENT, CAST, owner_of
@@ -31,11 +32,8 @@ class Rerun(ExitStack):
         self.enter_context(_reparametrize_module(binding.model, self._params, tie_weights=True))
 
     def forward(self) -> Any:
-        binding, name = self._binding, self._binding.halves.autocast
-        with (
-            torch.enable_grad(),
-            torch.autocast(binding.device.type, getattr(torch, name) if name else None, enabled=bool(name)),
-        ):
+        binding = self._binding
+        with torch.enable_grad(), casting(binding.device.type, binding.halves.autocast):
             outputs = call_with(plain_forward(binding.model), binding.arguments.filled(self._arguments))
             if not self._stays_tied:
                 names = [owner_of(key) for key in binding.halves.uses if key.endswith(CAST)]

@@ -14,6 +14,7 @@ from flatten.attaching.ledger import Eager, Ledger
 from flatten.attaching.recorder import Recorder
 from flatten.attaching.shelf import Shelf
 from flatten.attaching.snapshot import is_fsdp_unit
+from flatten.eager.casting import is_cached_by_autocast
 from flatten.eager.parts import Arguments, Opaque, Parts, call_with
 from flatten.eager.workload import find_blocks
 
@@ -63,8 +64,8 @@ class Router:
             return self._eager(arguments)
         parts = None
         try:
-            conditions.require_plain_autograd(first.device)
-            parts = _parts_of(arguments, first.device)
+            conditions.require_plain_autograd()
+            parts = _parts_of(arguments)
             if self._must_record:
                 raise Eager("FLATSTEP is record.", is_news=False)
             files = self._shelf.files_for(parts, first.device)
@@ -94,11 +95,11 @@ class Router:
         return call_with(plain_forward(self.model), arguments)
 
 
-def _parts_of(arguments: Arguments, device: torch.device) -> Parts:
+def _parts_of(arguments: Arguments) -> Parts:
     try:
         parts = Parts(arguments)
     except Opaque as problem:
         raise Eager(f"The model's argument {problem}.") from None
-    if torch.is_autocast_enabled(device.type) and any(x.is_leaf and x.requires_grad for x in parts.tensors.values()):
+    if any(map(is_cached_by_autocast, parts.tensors.values())):
         raise Eager("An argument is a leaf that requires grad, and autocast would share its cast with other calls.")
     return parts

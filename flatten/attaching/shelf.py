@@ -14,6 +14,7 @@ from flatten.attaching.bound_file import BoundFile
 from flatten.attaching.ledger import Eager, Ledger
 from flatten.config.model_names import RECORDED
 from flatten.config.settings import Settings, read_settings
+from flatten.eager.casting import current_autocast
 from flatten.eager.parts import Parts
 from flatten.errors import FlatstepError
 from flatten.store.manifest import Manifest
@@ -38,7 +39,7 @@ class Shelf:
         if not (files := self.files_on(device)):
             absent = "There is no optimized file for this model yet."
             raise Eager(next(iter(self._problems), absent), is_news=bool(self._problems))
-        autocast = conditions.autocast_dtype(device)
+        autocast = current_autocast(device.type)
         if fitting := [file for file in files if file.takes(parts, autocast)]:
             return fitting
         raise Eager(files[0].difference(parts, autocast), kind="arguments")

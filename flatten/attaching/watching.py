@@ -1,5 +1,6 @@
 """See which of a call's outputs the script sends gradients into, without changing its autograd graph."""
 
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -18,9 +19,15 @@ class SeedWatcher:
     """An output's gradient may also come from inside, as that of the logits does from the loss. That is taken off."""
 
     def __init__(
-        self, outputs: Tensors, arguments: Tensors, on_start: Callable[[], None], on_end: Callable[[Tensors], None]
+        self,
+        outputs: Tensors,
+        arguments: Tensors,
+        on_start: Callable[[], None],
+        on_end: Callable[[Tensors, list[str]], None],
     ):
+        """`on_end` also gets the outputs whose gradient from inside the script looks at, through a hook or `.grad`."""
         self._on_start, self._on_end = on_start, on_end
+        self._outputs = weakref.WeakValueDictionary(outputs)
         self._totals: Tensors = {}
         self._inner: Tensors = {}
         self._handles: list[Any] = []
@@ -54,4 +61,5 @@ class SeedWatcher:
         for name in filter(inner.__contains__, totals):
             if not torch.equal(totals[name], inner[name]):
                 seeds[name] = (totals[name] - inner[name]).contiguous()
-        self._on_end(seeds)
+        watched = (name for name, x in self._outputs.items() if name in inner and (x._backward_hooks or x.retains_grad))
+        self._on_end(seeds, list(watched))

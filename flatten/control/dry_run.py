@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from flatten.config.model_names import locate_model
+from flatten.config.model_names import RECORDED, locate_model
 from flatten.config.room import size_text
 from flatten.config.target import Target
 from flatten.control.launcher import Say
@@ -46,6 +46,8 @@ class DryRun:
 
 def dry_run(stored: StoredWorkload, say: Say) -> DryRun:
     """Writes one file, under `dry_runs/`, and commits nothing."""
+    if stored.settings.model.startswith(RECORDED):
+        raise FlatstepError("A recorded workload has its weights already, so flatten it without --dry-run.")
     one_rank = Target(stored.target.hardware)
     model = locate_model(stored.settings.model, stored.root, stored.target, with_weights=False)
     require_hardware(stored.target, cards=1)  # which ops a GPU runs cannot be traced without one

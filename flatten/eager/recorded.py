@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from flatten.eager.casting import casting
 from flatten.eager.parts import NEEDS_GRAD, Parts, Skeleton, call_with
 from flatten.eager.workload import Workload
 from flatten.ir.layout import Layout
@@ -50,8 +51,7 @@ class RecordedCall:
         return [name for name, text in self.texts.items() if text.endswith(NEEDS_GRAD)]
 
     def casting(self) -> AbstractContextManager[Any]:
-        dtype = getattr(torch, self.autocast) if self.autocast else None
-        return torch.autocast(self.device_type, dtype, enabled=bool(dtype))
+        return casting(self.device_type, self.autocast)
 
     def outputs(self, model: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return Parts(call_with(model, self.arguments.filled(tensors))).tensors

@@ -77,10 +77,6 @@ def cached_casts(weights: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         yield name + CAST, catch.caught
 
 
-def is_cached_by_autocast(weight: Tensor) -> bool:
-    return weight.dtype == torch.float32 and weight.requires_grad and torch.is_autocast_enabled(weight.device.type)
-
-
 class _Catch(TorchDispatchMode):
     """The cache has no interface. So this sees what autocast passes on to a matmul, which is never run."""
 

@@ -24,13 +24,13 @@ def step(weights, batch, grad_loss, groups):
     first = outputs[next(iter(HALVES["grad_outputs"]))]
     loss = first.sum() if first.dim() else first.clone()
     grad_outputs = {name: batch.get("grad:" + name, grad_loss) for name in HALVES["grad_outputs"]}
-    uses, sums, grads = backward(weights, batch, saved, grad_outputs), {}, {}
+    uses, terms, grads = backward(weights, batch, saved, grad_outputs), {}, {}
     for key in filter(uses.__contains__, HALVES["uses"]):
-        source = key.partition("#")[0]
-        sums[source] = sums[source] + uses.pop(key) if source in sums else uses.pop(key)
-    for source in list(sums):
-        name, grad = source.removesuffix(":cast"), sums.pop(source)
-        grad = grad if name == source else grad.to(weights[name].dtype)
+        term = key.partition("#")[0] if ":cast" in key else key  # a cast's uses are added up before it is undone
+        terms[term] = terms[term] + uses.pop(key) if term in terms else uses.pop(key)
+    for term in list(terms):
+        name, grad = term.partition("#")[0].removesuffix(":cast"), terms.pop(term)
+        grad = grad.to(weights[name].dtype) if ":cast" in term else grad
         grad = grads[name] + grad if name in grads else grad
         if name in weights and grad.stride() != weights[name].stride():
             grad = grad.new_empty_strided(grad.shape, weights[name].stride()).copy_(grad)

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flatten.eager.casting import is_cached_by_autocast
 from flatten.eager.recorded import RecordedCall
-from flatten.eager.uses import backward_by_use, cached_casts, find_uses, is_cached_by_autocast
+from flatten.eager.uses import backward_by_use, cached_casts, find_uses
 from flatten.errors import FlatstepError
 from flatten.ir.layout import Layout
 from flatten.ir.trace import Basis, Trace

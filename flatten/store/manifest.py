@@ -43,7 +43,7 @@ class Halves(BaseModel):
     call: dict[str, str]
     """The model's arguments by path, as `flatten.eager.parts` describes them."""
     autocast: str | None
-    """The dtype of the autocast that the script calls the model under."""
+    """What the script calls the model under, as `flatten.eager.casting` describes it."""
     outputs: list[str]
     fixed_outputs: list[str]
     """Those that do not require a gradient."""

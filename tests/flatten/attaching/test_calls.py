@@ -107,7 +107,8 @@ def hooks_outside(model, casting):
 
 def some_gradients(model, casting):
     with casting():
-        return torch.autograd.grad(model(tokens())["loss"], [model.table.weight, model.norm.weight])
+        loss = model(tokens())["loss"]
+    return torch.autograd.grad(loss, [model.table.weight, model.norm.weight])
 
 
 def evaluation_in_between(model, casting):
@@ -277,7 +278,7 @@ DAMAGE = {
         'grads["norm.bias"] = ',
         'grads["norm.bias"] = 1 + ',
     ),
-    "merge conflict": ("tied_rank0.py", "def step", "<<<<<<< HEAD\n=======\n>>>>>>> theirs\ndef step"),
+    "conflict marker": ("tied_rank0.py", "def step", "<<<<<<< HEAD\n=======\n>>>>>>> theirs\ndef step"),
     "other hardware": ("tied_manifest.json", '"device": "', '"device": "Another '),
     "lacks the key params": ("tied_manifest.json", '"params"', '"other"'),
 }
@@ -308,7 +309,7 @@ def test_off_strict_and_record(root, outcome, monkeypatch):
     assert vars(flatstep.attach(Tied(), root=root)).keys() == vars(Tied()).keys()
     monkeypatch.setenv("FLATSTEP", "strict")
     assert outcome(training(evaluation_in_between), root)[1].flat == 7
-    with pytest.raises(flatstep.FlatstepError, match="strict.*model.blocks.1.2.p is 0.5"):
+    with pytest.raises(flatstep.FlatstepError, match=r"strict.*model.blocks.1.2.p is 0.5"):
         outcome(training(other_dropout), root)
     monkeypatch.setenv("FLATSTEP", "record")
     shutil.rmtree(root / "targets/cpu/recordings")
@@ -347,3 +348,27 @@ def test_arguments_that_need_gradients_and_odd_strides(three_commands):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert three_commands(train).flat == 3
+
+
+def test_a_file_that_keeps_stopping_is_tried_ever_more_rarely(root):
+    edit(
+        root,
+        "tied_rank0.py",
+        "def forward(weights, batch):\n",
+        "def forward(weights, batch):\n    raise ValueError('no')\n",
+    )
+    model = flatstep.attach(Tied(), root=root)
+    with pytest.warns(UserWarning, match="has stopped: no"), torch.profiler.profile() as profile:
+        for _ in range(100):
+            plain(model, nullcontext)
+    forwards = [event for event in profile.events() if event.name == "aten::argmax"]
+    assert flatstep.counts(model).eager == 100 and 100 < len(forwards) < 112
+
+
+def test_a_backward_half_that_stops_is_made_eagerly(root, outcome):
+    file = root / "targets/cpu/optimized_models/tied_rank0.py"
+    file.write_text(
+        file.read_text() + "\nexpect = None\ndef backward(*_):\n    torch.rand(1)\n    raise ValueError('no')\n"
+    )
+    with pytest.warns(UserWarning, match="backward pass has stopped: no"):
+        assert outcome(training(plain), root)[0] == outcome(training(plain))[0]

@@ -44,9 +44,21 @@ def test_a_model_that_cannot_be_saved_names_its_line(tmp_path):
     assert not list(tmp_path.rglob("*.toml")) + list(tmp_path.rglob("*.pt*"))
 
 
+def test_a_hook_on_an_output_that_the_model_itself_uses_is_refused(tmp_path):
+    def call(model):
+        kept.append(outputs := model(tokens()))
+        outputs["logits"].register_hook(lambda grad: grad * 2)
+        return outputs["loss"]
+
+    kept = []
+    with pytest.warns(UserWarning, match=r"cannot be recorded.*gradient of its output `logits`"):
+        train(Tied(), tmp_path, call=call)
+    assert not list(tmp_path.rglob("*.toml"))
+
+
 def test_a_root_that_cannot_be_written_is_one_warning(tmp_path):
     (tmp_path / "targets").write_text("")
-    with pytest.warns(UserWarning, match="cannot be recorded.*targets") as said:
+    with pytest.warns(UserWarning, match=r"cannot be recorded.*targets") as said:
         assert train(nn.Linear(4, 4), tmp_path).eager == 3
     assert len(said) == 1
 
@@ -66,16 +78,16 @@ def test_two_models_of_one_class_get_two_workloads(tmp_path):
 
 
 def test_what_does_not_go_with_a_recording_is_refused(tmp_path, optimize):
-    with pytest.raises(FlatstepError, match="no workload.*flatstep.attach"):
+    with pytest.raises(FlatstepError, match=r"no workload.*flatstep.attach"):
         only_target(tmp_path)
     train(nn.Linear(4, 4), tmp_path)
     with pytest.raises(FlatstepError, match="takes its dtype from your script"):
         StoredWorkload.select("cpu", root=tmp_path, dtype="bfloat16")
     (tmp_path / "targets/cpu/recordings/linear/model.pt").write_bytes(b"cut")
-    with pytest.raises(FlatstepError, match="does not load.*FLATSTEP=record"):
+    with pytest.raises(FlatstepError, match=r"does not load.*FLATSTEP=record"):
         optimize(tmp_path)
     shutil.rmtree(tmp_path / "targets/cpu/recordings")
-    with pytest.raises(FlatstepError, match="no recording.*FLATSTEP=record"):
+    with pytest.raises(FlatstepError, match=r"no recording.*FLATSTEP=record"):
         optimize(tmp_path)
 
 
@@ -118,7 +130,7 @@ WRONG = {
     "a saved output": (
         HALVES.format(
             'saved["logits"], saved["copy"] = outputs["logits"], outputs["logits"].clone()',
-            'grad_outputs = {"loss": grad_outputs["loss"] * saved["logits"].nan_to_num().equal(saved["copy"].nan_to_num())}',
+            'grad_outputs = {"loss": grad_outputs["loss"] * saved["logits"].isnan().equal(saved["copy"].isnan())}',
         ),
         "other calls came between",
     ),
