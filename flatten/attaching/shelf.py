@@ -30,7 +30,9 @@ class Shelf:
 
     def __init__(self, model: nn.Module, root: Path, name: str | None, ledger: Ledger) -> None:
         self._model, self._root, self._name, self._ledger = model, root, name, ledger
-        self._stem = name or re.sub(r"\W+", "_", type(model).__name__.lower()).strip("_") or "model"
+        self._stem = (
+            name or re.sub(r"\W+", "_", type(model).__name__.removeprefix("FSDP").lower()).strip("_") or "model"
+        )
         self._problems: list[str] = []
         self.files_on = cache(self._read)
 

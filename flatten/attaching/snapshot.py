@@ -19,6 +19,7 @@ from flatten.eager.source_lines import line_that_sets
 from flatten.errors import FlatstepError
 from flatten.runtime import hooks
 
+_HOOKS = tuple(f"_{kind}" for kind in hooks.OF_MODULES)
 _AROUND = (ROUTER, INNER, "forward", "_original_forward", "_replicate_for_data_parallel", "_compiled_call_impl")
 
 
@@ -52,19 +53,22 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 @contextmanager
 def _bare(model: nn.Module) -> Iterator[None]:
-    own = vars(model)
-    whole, kind = dict(own), type(model)
-    for name in (name for name in whole if name in _AROUND or name.startswith("__composable_api")):
-        del own[name]
-    if is_fsdp_unit(model):  # fully_shard has made a subclass of its own mixin and the model's class
-        model.__class__ = kind.__bases__[-1]
-    own |= {"forward": whole[INNER]} if INNER in whole else {}
-    own |= {name: OrderedDict() for name in whole if name.startswith(tuple(f"_{kind}" for kind in hooks.OF_MODULES))}
+    own, kind = vars(model), type(model)
+    whole = [(vars(module), dict(vars(module))) for module in model.modules()]
+    inner = {"forward": own[INNER]} if INNER in own else {}
     try:
+        for name in [name for name in own if name in _AROUND or name.startswith("__composable_api")]:
+            del own[name]
+        own |= inner | {name: OrderedDict() for name in own if name.startswith(_HOOKS)}
+        for table, _ in whole:  # these play no part in a step, and fully_shard's hold its process groups
+            table |= {name: OrderedDict() for name in table if "state_dict" in name and name.endswith("_hooks")}
+        if is_fsdp_unit(model):  # fully_shard has made a subclass of its own mixin and the model's class
+            model.__class__ = kind.__bases__[-1]
         yield
     finally:
-        own.clear()
-        own.update(whole)
+        for table, before in whole:
+            table.clear()
+            table.update(before)
         if type(model) is not kind:
             model.__class__ = kind
 

@@ -44,7 +44,8 @@ def place_of(function: object) -> str:
 def line_that_sets(holder: object, attribute: str) -> str | None:
     """The last line in the methods of `holder` that assigns to it. It is only a search of their text."""
     assignment, found = re.compile(rf"\bself\.{re.escape(attribute)}\b[^=(]*(=[^=]|\.append\()"), None
-    functions = (member for base in reversed(type(holder).__mro__) for member in vars(base).values())
+    bases = (base for base in reversed(type(holder).__mro__) if base is not torch.nn.Module)
+    functions = (member for base in bases for member in vars(base).values())
     for code in (inspect.unwrap(function).__code__ for function in functions if inspect.isfunction(function)):
         with suppress(OSError):  # it has no source
             lines, first = inspect.getsourcelines(code)
