@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 # It grows whenever a dict changes. After a step the caches are cold, and this reads one line where a lookup reads four.
-_version_of = torch._C._dynamo.guards.dict_version  # type: ignore[attr-defined]
+_version_of = torch._C._dynamo.guards.dict_version
 
 
 @dataclass

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from flatten.errors import FlatstepError
 
-_BY_HAND = "Use a target with dp, or reduce the gradients yourself, without DDP or inside its no_sync()."
+_BY_HAND = "Use flatstep.attach or a target with dp, or reduce the gradients yourself, without DDP or in no_sync()."
 
 
 def require_unwrapped(model: nn.Module, traced_names: set[str]) -> None:

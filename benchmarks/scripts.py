@@ -1,0 +1,75 @@
+"""`attach` over whole steps of a training script, with its optimizer, beside eager and torch.compile.
+
+python benchmarks/scripts.py [FLAGS OF examples/train_gpt.py]
+"""
+
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import torch
+
+import flatstep
+from bench.decision import Pair, speedup
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
+import train_gpt
+
+_WARM_UP, _ROUNDS = 33, 90  # so that the timed calls hold only one that is checked against eager
+
+
+def race(steps: Mapping[str, Callable[[], object]]) -> dict[str, list[float]]:
+    """Each step's seconds. They take turns, and each goes first equally often."""
+    seconds: dict[str, list[float]] = {name: [] for name in steps}
+    for number in range(_WARM_UP + _ROUNDS):
+        for name in (list(steps) * 2)[number % len(steps) :][: len(steps)]:
+            start = time.perf_counter()
+            steps[name]()
+            seconds[name].append(time.perf_counter() - start)
+    return {name: times[_WARM_UP:] for name, times in seconds.items()}
+
+
+def ratio(slow: list[float], fast: list[float]) -> str:
+    return "{:.2f}x ({:.2f} to {:.2f})".format(*speedup(list(map(Pair, slow, fast)), 0.95))
+
+
+def row(flags: list[str]) -> str:
+    """For the table of `speedups.py`."""
+    options = train_gpt.parse(flags)
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as root:
+        os.environ |= {name: f"{root}/{name}" for name in ("XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR")}
+        attached = partial(train_gpt.Training, options, partial(flatstep.attach, root=root))
+        recording = attached()
+        for _ in range(8):
+            recording.step()
+        start = time.monotonic()
+        with flatstep.Optimizer("cpu", root=root, llm="none") as optimizer:
+            optimizer.run()
+        seconds, start = time.monotonic() - start, time.monotonic()
+        (compiled := train_gpt.Training(options, torch.compile)).step()
+        compile_s, checksums = time.monotonic() - start, set()
+        for training in (eager := train_gpt.Training(options, lambda model: model), ours := attached()):
+            torch.manual_seed(0)
+            for _ in range(10):
+                training.step()
+            checksums.add(training.checksum())
+        times = race({"eager": eager.step, "compile": compiled.step, "ours": ours.step})
+    if len(checksums) > 1 or flatstep.counts(ours.model).eager:
+        raise flatstep.FlatstepError(f"The result differs from eager, or did not run: {flatstep.counts(ours.model)}")
+    cells = [
+        " ".join(["`train_gpt.py`", *flags]),
+        "`cpu`",
+        *(f"{median(times[x]) * 1e3:.1f}" for x in ("eager", "ours")),
+    ]
+    cells += [ratio(times[x], times["ours"]) for x in ("eager", "compile")]
+    return f"| {' | '.join(cells)} | - | - | - | {seconds:.0f} / {compile_s:.0f} |"
+
+
+if __name__ == "__main__":
+    print(row(sys.argv[1:]))
