@@ -19,6 +19,8 @@ from flatten.store.manifest import changed_conditions
 
 Tensors = dict[str, Tensor]
 
+_MOST_SETBACKS = 2
+
 
 class Binding:
     """A loaded file and a model that fits it."""
@@ -33,8 +35,7 @@ class Binding:
         self.outputs: Skeleton | None = None
         """From the first check."""
         self.output_texts: dict[str, str] = {}
-        self.detours = 0
-        """The backward passes that had to be made eagerly."""
+        self._setbacks = 0
         self.retired: str | None = None
         """Why the file is used no more."""
         self._sources = list(map(source_of, self.halves.uses))
@@ -47,6 +48,12 @@ class Binding:
         """From now on the model is held to what it is now, and its outputs to the form of these."""
         self.outputs, self.output_texts = Skeleton(outputs, parts.tensors), parts.texts
         self.guards.accept()
+
+    def count_setback(self, reason: str) -> None:
+        """One backward pass has cost more than eager's would have."""
+        self._setbacks += 1
+        if self._setbacks >= _MOST_SETBACKS:
+            self.retired = reason
 
     def retire_for(self, differences: str) -> str:
         cause = "The model's code has changed, or the rank file is wrong for this call."

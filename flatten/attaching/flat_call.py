@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import _cur_sdpa_kernel_backends, sdpa_kernel
 
 from flatten.attaching.binding import Binding, Tensors
 from flatten.attaching.ledger import Eager
@@ -16,8 +17,8 @@ from flatten.errors import FlatstepError, some_of
 from flatten.ir.layout import Layout
 from flatten.ir.results import OUTPUT, differing, gradient_of
 from flatten.runtime.rewind import Snapshot
+from flatten.runtime.schedule import current_settings
 
-_MOST_DETOURS = 2
 _CHANGED_IN_PLACE = "one of the variables needed for gradient computation has been modified by an inplace operation"
 _TWICE = "Trying to backward through the graph a second time. Specify retain_graph=True the first time."
 
@@ -29,6 +30,7 @@ class FlatCall:
         self._binding, self._weights, self._arguments = binding, weights, batch
         self._is_checked = binding.schedule.count_call()
         self._is_counted = True
+        self._settings, self._backends = current_settings(), _cur_sdpa_kernel_backends()
 
     def forward(self) -> Any:
         binding, tensors = self._binding, self._binding.step.tensors()
@@ -86,6 +88,11 @@ class FlatCall:
             return self._detour(seeds, f"The flat backward pass has stopped: {str(error).rstrip('.')}.", changed)
         if before and self._is_checked and not changed and self._can_rerun():
             return self._checked(uses, seeds, before)
+        return self._left_unchecked(uses) if self._is_checked else uses
+
+    def _left_unchecked(self, uses: Tensors) -> Tensors:
+        """The check stays due, which costs time."""
+        self._binding.count_setback("The model changes between forward and backward, so its calls cannot be checked.")
         return uses
 
     def _flat_backward(self, seeds: Tensors, changed: list[str]) -> Tensors:
@@ -110,12 +117,12 @@ class FlatCall:
         with self._rerun(before) as (rerun, outputs):
             if self._digests(outputs, OUTPUT) != self._output_digests:  # a weight has been written through `.data`
                 after.rewind()
-                return uses
+                return self._left_unchecked(uses)
             uses.clear()
             uses = rerun.backward(outputs, seeds)
         try:
             self._require_equal(self._digests(uses, gradient_of("")) | self._state(), found)
-            self._binding.schedule.settle()
+            self._binding.schedule.settle(self._settings)
         except Eager as reason:
             self._count_as_eager(reason)
         return uses
@@ -144,8 +151,8 @@ class FlatCall:
                 f"{reason} The call cannot be repeated eagerly, since the model has changed. Set FLATSTEP=off."
             )
         self._count_as_eager(Eager(reason))
-        binding.detours += 1
-        if binding.detours >= _MOST_DETOURS or torch.is_grad_enabled():
+        binding.count_setback(reason)
+        if torch.is_grad_enabled():
             binding.retired = reason
         with self._rerun(self._snapshot(), stays_tied=torch.is_grad_enabled()) as (rerun, outputs):
             return rerun.backward(outputs, seeds)
@@ -172,7 +179,8 @@ class FlatCall:
         """The eager forward pass as it would have been, with the state left as `then` has it."""
         with Rerun(self._binding, self._arguments, stays_tied) as rerun:
             self._start.rewind()
-            outputs = Parts(rerun.forward()).tensors
+            with sdpa_kernel(self._backends):  # a script may choose them for the forward pass alone
+                outputs = Parts(rerun.forward()).tensors
             then.rewind()
             yield rerun, outputs
 
@@ -181,7 +189,8 @@ class FlatCall:
             self._binding.step.weights()
         except FlatstepError:
             return False
-        return not self._binding.guards.change()
+        with sdpa_kernel(self._backends):
+            return current_settings() == self._settings and not self._binding.guards.change()
 
     def _require_equal(self, expected: dict[str, str], found: dict[str, str]) -> None:
         if wrong := list(differing([expected], [found])):

@@ -61,6 +61,7 @@ class Recorder:
                 Skeleton(arguments, parts.tensors), parts.texts, device.type, current_autocast(device.type), {}
             )
             batch, collectives = {name: laid_out(Layout.of(x), x) for name, x in parts.tensors.items()}, _collectives()
+            self._conditions = current_conditions(device)  # some may hold for the forward pass alone
         value = forward()
         with self._failing_softly():
             if not self._is_done:
@@ -114,7 +115,7 @@ class Recorder:
             return
         own = (Path(each).resolve() for each in sys.path if Path(each).is_dir() and not is_installed(f"{each}/"))
         recording = Recording(
-            conditions=current_conditions(self._device),
+            conditions=self._conditions,
             import_path=[os.path.relpath(x, folder) if x.is_relative_to(stored.root) else str(x) for x in own],
             modules=sorted({type(module).__module__ for module in self._model.modules()}),
         )

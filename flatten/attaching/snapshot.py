@@ -2,6 +2,7 @@
 
 import copyreg
 import io
+import pkgutil
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from typing import Any
 import cloudpickle
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend
 from torch.nn.utils import parametrize
 
 from flatten.attaching.forwarding import INNER, ROUTER
@@ -44,7 +46,9 @@ def save_model(model: nn.Module, file: Path) -> None:
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
-        """Two kinds of objects refuse to be pickled only because plain pickle could not find their code again."""
+        """These refuse to be pickled only because plain pickle could not find their code again."""
+        if isinstance(value, SDPBackend):
+            return pkgutil.resolve_name, (f"torch.nn.attention:SDPBackend.{value.name}",)
         is_parametrized = isinstance(value, nn.Module) and parametrize.is_parametrized(value)
         if is_parametrized or type(value).__name__ == "ConvertOutputsToFp32":
             return copyreg.__newobj__, (type(value),), vars(value)  # type: ignore[attr-defined]

@@ -9,11 +9,13 @@ from typing import Any
 import numpy
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend
 
 from flatten.errors import FlatstepError
 from flatten.ir.layout import Layout
 
-PLAIN = (Number, numpy.generic, str, bytes, range, slice, enum.Enum, type(None), torch.dtype, torch.memory_format)
+_CHOICES = (enum.Enum, torch.dtype, torch.memory_format, SDPBackend)
+PLAIN = (Number, numpy.generic, str, bytes, range, slice, type(None), *_CHOICES)
 NEEDS_GRAD = " that requires grad"
 _DEEPEST = 8
 

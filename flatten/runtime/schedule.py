@@ -25,11 +25,12 @@ class Schedule:
             return False
         self._calls += 1
         self._is_owed |= self._calls.bit_count() == 1 or bool(self._every and self._calls % self._every == 0)
-        return self._is_owed or _settings() not in self._checked
+        return self._is_owed or current_settings() not in self._checked
 
-    def settle(self) -> None:
+    def settle(self, settings: tuple[Any, ...] | None = None) -> None:
+        """`settings` are those of the call that was checked, if they may have changed since."""
         self._is_owed = False
-        self._checked.add(_settings())
+        self._checked.add(settings or current_settings())
 
     def has_room(self) -> bool:
         """By what the first check took. A host that runs out kills the process, and ranks cannot recover together."""
@@ -52,7 +53,7 @@ class Schedule:
         return torch.cuda.memory_allocated(self._device), torch.cuda.max_memory_allocated(self._device)
 
 
-def _settings() -> tuple[Any, ...]:
+def current_settings() -> tuple[Any, ...]:
     """What may change eager's kernels or ops between two calls. This runs on each, so it asks torch's C++ directly."""
     torch_c: Any = torch._C
     return (

@@ -5,6 +5,8 @@ import threading
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.utils.parametrizations import weight_norm
 
 
 class Tied(nn.Module):
@@ -42,3 +44,15 @@ class Stashing(nn.Linear):
     def forward(self, x):
         self.penalty = super().forward(x).square().mean()
         return super().forward(x)
+
+
+class Choosy(nn.Module):
+    """Plain pickle refuses both its backends and its parametrization."""
+
+    def __init__(self):
+        super().__init__()
+        self.projection, self.backends = weight_norm(nn.Linear(4, 4)), [SDPBackend.MATH]
+
+    def forward(self, x):
+        with sdpa_kernel(self.backends):
+            return F.scaled_dot_product_attention(self.projection(x), x, x)

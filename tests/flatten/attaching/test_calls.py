@@ -13,10 +13,11 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import flatstep
-from tests.flatten.attaching.nets import Tied, tokens
+from tests.flatten.attaching.nets import Choosy, Tied, tokens
 
 AUTOCAST = partial(torch.autocast, "cpu", torch.bfloat16)
 
@@ -372,3 +373,28 @@ def test_a_backward_half_that_stops_is_made_eagerly(root, outcome):
     )
     with pytest.warns(UserWarning, match="backward pass has stopped: no"):
         assert outcome(training(plain), root)[0] == outcome(training(plain))[0]
+
+
+def test_a_parametrized_model_that_chooses_its_attention_backend(three_commands):
+    def train(prepare):
+        model = prepare(Choosy())
+        for backend in (*[SDPBackend.MATH] * 4, SDPBackend.FLASH_ATTENTION):
+            model.backends[0] = backend
+            model(torch.randn(2, 2, 3, 4)).square().mean().backward()
+        return [model]
+
+    with pytest.warns(UserWarning, match=r"model.backends\[0\]"):
+        assert three_commands(train).flat == 4
+
+
+def test_a_backend_that_is_chosen_for_the_forward_pass_alone(three_commands):
+    def train(prepare):
+        model = prepare(nn.TransformerEncoderLayer(8, 2, 16, dropout=0, batch_first=True))
+        for number in range(6):
+            with sdpa_kernel(SDPBackend.MATH):
+                y = model(torch.randn(2, 3, 8))
+            (y.sum() if number == 4 else y.square().mean()).backward()
+        return [model]
+
+    with pytest.warns(UserWarning, match="sends gradients into"):
+        assert three_commands(train).flat == 5
