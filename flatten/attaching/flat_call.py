@@ -162,11 +162,14 @@ class FlatCall:
         binding = self._binding
         with Rerun(binding, self._arguments) as rerun:
             parts = Parts(value := rerun.forward())
+            uses = list(rerun.uses(parts.tensors))
         self._output_digests = self._digests(parts.tensors, OUTPUT)
         expected = self._output_digests | self._state()
         self._start.rewind()
         if change := binding.guards.change():
             raise Eager(change.text, kind=change.path)
+        if uses != binding.halves.uses:  # the node would have no place for some of eager's gradients
+            raise Eager(binding.retire_for("the weights that it uses"))
         if not binding.outputs:
             binding.accept(value, parts)
         if parts.texts != binding.output_texts:

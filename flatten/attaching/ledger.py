@@ -79,7 +79,7 @@ class Ledger:
 
     def say_if_unused(self) -> None:
         if not (self.flat or self._reasons or self.evaluations or self.is_strict):
-            self.say(f"The model from {self.line} was never called. Attach the module that your script calls.")
+            self.say(f"The model from {self.line} was never called outside torch.compile, so flatstep did nothing.")
 
     def warn(self, text: str) -> None:
         warnings.warn(f"flatstep ({self.line}): {text}", stacklevel=1)

@@ -19,7 +19,7 @@ from flatten.attaching import conditions, snapshot
 from flatten.attaching.forwarding import plain_forward
 from flatten.attaching.ledger import Ledger, is_first_rank
 from flatten.attaching.shelf import Shelf
-from flatten.attaching.watching import SeedWatcher, Tensors
+from flatten.attaching.watching import SeedWatcher, Tensors, on_host
 from flatten.config.model_names import RECORDED
 from flatten.config.settings import settings_text
 from flatten.eager.casting import current_autocast
@@ -34,7 +34,7 @@ from flatten.runtime.assumptions import is_installed
 from flatten.store.recording import CALLS_FILE, FACTS_FILE, MODEL_FILE, Recording
 from flatten.store.stored import StoredWorkload, settings_files
 
-_ENOUGH_CALLS, _MOST_CALLS = 8, 32
+_ENOUGH_CALLS, _MOST_CALLS, _MOST_BYTES = 8, 32, 256 << 20
 _PATIENCE = 3  # where there are files, a first few calls that they do not serve are no reason to record
 
 
@@ -60,17 +60,16 @@ class Recorder:
             call = RecordedCall(
                 Skeleton(arguments, parts.tensors), parts.texts, device.type, current_autocast(device.type), {}
             )
-            batch, collectives = {name: laid_out(Layout.of(x), x) for name, x in parts.tensors.items()}, _collectives()
+            batch, collectives = {name: on_host(x) for name, x in parts.tensors.items()}, _collectives()
             self._conditions = current_conditions(device)  # some may hold for the forward pass alone
         value = forward()
         with self._failing_softly():
             if not self._is_done:
                 _require_recordable(Parts(arguments).texts != parts.texts, _collectives() != collectives)
+                call.output_names = list(outputs := _outputs_of(value))
                 modes = [module.training for module in self._model.modules()]
                 start = self._softly(partial(self._save_model, parts, call.autocast, device, modes))
-                SeedWatcher(
-                    _outputs_of(value), parts.tensors, start, self._softly(partial(self._add, call, batch, modes))
-                )
+                SeedWatcher(outputs, parts.tensors, start, self._softly(partial(self._add, call, batch, modes)))
         return value
 
     def _save_model(self, parts: Parts, autocast: str | None, device: torch.device, modes: list[bool]) -> None:
@@ -97,14 +96,16 @@ class Recorder:
         self._backward_passes += 1
         is_finite = all(seed.isfinite().all() for seed in seeds.values())  # not while GradScaler finds its scale
         if self._stored and seeds and is_finite and modes == self._saved_modes:
-            names = sorted(seeds, key=lambda name: seeds[name].dim() > 0)
+            names = sorted(seeds, key=lambda name: (seeds[name].dim() > 0, call.output_names.index(name)))
             call.grad_outputs = {name: Layout.of(seeds[name]) for name in names}
             batch |= {SEED + name: _tamed(seeds[name]) for name in names[seeds[names[0]].dim() == 0 :]}
             same = self._kinds[repr((call.texts, call.autocast, call.grad_outputs, uniform_integers(batch)))]
             same.append(batch)
             if all(len(same) > len(other) for other in self._kinds.values() if other is not same):
                 self._write(self._stored, call, same)
-        if self._backward_passes >= _MOST_CALLS or any(len(each) >= _ENOUGH_CALLS for each in self._kinds.values()):
+        kept = [x.nbytes for same in self._kinds.values() for each in same for x in each.values()]
+        is_enough = sum(kept) > _MOST_BYTES or any(len(same) >= _ENOUGH_CALLS for same in self._kinds.values())
+        if is_enough or self._backward_passes >= _MOST_CALLS:
             self.stop()
 
     def _write(self, stored: StoredWorkload, call: RecordedCall, batches: list[Tensors]) -> None:

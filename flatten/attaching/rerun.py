@@ -4,14 +4,14 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.stateless import _reparametrize_module
 
 from flatten.attaching.binding import Binding, Tensors
 from flatten.attaching.forwarding import plain_forward
 from flatten.eager.casting import casting
 from flatten.eager.parts import call_with
-from flatten.eager.uses import backward_by_use, cached_casts, find_uses
+from flatten.eager.uses import Use, backward_by_use, cached_casts, find_uses
 from flatten.ir.uses import ARGUMENT, CAST, owner_of
 
 
@@ -29,6 +29,9 @@ class Rerun(ExitStack):
             self._needing = {name: torch.ops.aten.alias(x if stays_tied else _leaf(x)) for name, x in needing.items()}
         self._arguments = arguments | self._needing
         self._sources = self._params | {ARGUMENT + name: x for name, x in self._needing.items()}
+        for rnn in (module for module in binding.model.modules() if isinstance(module, nn.RNNBase)):
+            lists = {name: vars(rnn)[name] for name in ("_flat_weights", "_flat_weight_refs")}
+            self.callback(vars(rnn).update, lists)  # or it would hold on to the stand-ins
         self.enter_context(_reparametrize_module(binding.model, self._params, tie_weights=True))
 
     def forward(self) -> Any:
@@ -40,6 +43,9 @@ class Rerun(ExitStack):
                 self._sources |= cached_casts({name: self._params[name] for name in names})
         return outputs
 
+    def uses(self, outputs: Tensors) -> dict[str, Use]:
+        return find_uses(outputs.values(), self._sources)
+
     def backward(self, outputs: Tensors, seeds: Tensors) -> Tensors:
         """The gradient of each use."""
         seeded, grads = [outputs[name] for name in seeds], dict[str, Tensor]()
@@ -48,7 +54,7 @@ class Rerun(ExitStack):
             totals = torch.autograd.grad(seeded, sources, list(seeds.values()), create_graph=True, allow_unused=True)
             keys = {owner_of(key): key for key in self._binding.halves.uses}
             return {keys[name]: grad for name, grad in zip(self._sources, totals, strict=True) if grad is not None}
-        uses = find_uses(outputs.values(), self._sources)
+        uses = self.uses(outputs)
         backward_by_use(seeded, list(seeds.values()), self._sources.values(), uses, grads.__setitem__)
         return grads
 

@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from types import SimpleNamespace
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -20,6 +20,7 @@ from flatten.attaching.forwarding import INNER, ROUTER
 from flatten.eager.source_lines import line_that_sets
 from flatten.errors import FlatstepError
 from flatten.runtime import hooks
+from flatten.runtime.assumptions import is_installed
 
 _HOOKS = tuple(f"_{kind}" for kind in hooks.OF_MODULES)
 _AROUND = (ROUTER, INNER, "forward", "_original_forward", "_replicate_for_data_parallel", "_compiled_call_impl")
@@ -45,8 +46,19 @@ def save_model(model: nn.Module, file: Path) -> None:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._library_names: dict[int, str] = {}
+
     def reducer_override(self, value: Any) -> Any:
         """These refuse to be pickled only because plain pickle could not find their code again."""
+        if isinstance(value, FunctionType) and is_installed(value.__code__.co_filename):
+            # A library's closure is saved whole, and must go on sharing the library's own objects, not copies.
+            own = value.__globals__
+            for name in (name for name in value.__code__.co_names if name in own and not callable(own[name])):
+                self._library_names[id(own[name])] = f"{own['__name__']}:{name}"
+        if id(value) in self._library_names and not isinstance(value, ModuleType):
+            return pkgutil.resolve_name, (self._library_names[id(value)],)
         if isinstance(value, SDPBackend):
             return pkgutil.resolve_name, (f"torch.nn.attention:SDPBackend.{value.name}",)
         is_parametrized = isinstance(value, nn.Module) and parametrize.is_parametrized(value)

@@ -10,7 +10,9 @@ from torch import Tensor
 from torch.autograd import Variable
 from torch.autograd.graph import get_gradient_edge
 
+from flatten.eager.parts import laid_out
 from flatten.eager.uses import graph_nodes
+from flatten.ir.layout import Layout
 
 Tensors = dict[str, Tensor]
 
@@ -28,7 +30,8 @@ class SeedWatcher:
         """`on_end` also gets the outputs whose gradient from inside the script looks at, through a hook or `.grad`."""
         self._on_start, self._on_end = on_start, on_end
         self._outputs = weakref.WeakValueDictionary(outputs)
-        self._totals: Tensors = {}
+        self._seeds: Tensors = {}
+        self._watched: list[str] = []
         self._inner: Tensors = {}
         self._handles: list[Any] = []
         self._is_running = False
@@ -46,8 +49,13 @@ class SeedWatcher:
             self._is_running = True
             Variable._execution_engine.queue_callback(self._finish)
             self._on_start()
-        if (grad := grads[at]) is not None:
-            self._totals[name] = grad.detach()
+        total, inner = grads[at], self._inner.pop(name, None)
+        if total is None:
+            return
+        if inner is not None and (output := self._outputs.get(name)) is not None:
+            self._watched += [name] if output._backward_hooks or output.retains_grad else []
+        if inner is None or not torch.equal(total, inner):
+            self._seeds[name] = on_host(total if inner is None else (total - inner).contiguous())
 
     def _note_inner(self, name: str, at: int, grads: tuple[Tensor | None, ...], _: object) -> None:
         if (grad := grads[at]) is not None:
@@ -56,10 +64,9 @@ class SeedWatcher:
     def _finish(self) -> None:
         for handle in self._handles:
             handle.remove()
-        totals, inner, self._totals, self._inner = self._totals, self._inner, {}, {}
-        seeds = {name: total for name, total in totals.items() if name not in inner}
-        for name in filter(inner.__contains__, totals):
-            if not torch.equal(totals[name], inner[name]):
-                seeds[name] = (totals[name] - inner[name]).contiguous()
-        watched = (name for name, x in self._outputs.items() if name in inner and (x._backward_hooks or x.retains_grad))
-        self._on_end(seeds, list(watched))
+        self._on_end(self._seeds, self._watched)
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """A copy with the same layout. It takes none of a GPU's memory, of which training may have none to spare."""
+    return laid_out(Layout.of(tensor), tensor.detach().cpu())

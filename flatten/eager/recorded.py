@@ -30,6 +30,7 @@ class RecordedCall:
     device_type: str
     autocast: str | None
     grad_outputs: dict[str, Layout]
+    output_names: list[str] = field(default_factory=list)
     found: dict[str, Tensor] = field(default_factory=dict)
     """What the last step gave besides a loss and the parameters' gradients."""
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from flatten.eager.casting import is_cached_by_autocast
 from flatten.eager.recorded import RecordedCall
 from flatten.eager.uses import backward_by_use, cached_casts, find_uses
-from flatten.errors import FlatstepError
+from flatten.errors import FlatstepError, some_of
 from flatten.ir.layout import Layout
 from flatten.ir.trace import Basis, Trace
 from flatten.ir.uses import ARGUMENT, CAST, SEED, owner_of
@@ -39,6 +39,11 @@ class HalvesTracer(Tracer):
         with call.casting():
             outputs = call.outputs(model, batch | arguments)
             casts = dict(cached_casts({name: x for name, x in trainable.items() if is_cached_by_autocast(x)}))
+        if list(outputs) != call.output_names:
+            raise FlatstepError(
+                f"The model returned {some_of(call.output_names, 8)} in your script, and here it returns "
+                f"{some_of(list(outputs), 8)}. So it depends on something outside itself that the script sets up."
+            )
         for name, output in outputs.items():
             if output.requires_grad and (output.is_leaf or any(output is x for x in arguments.values())):
                 raise FlatstepError(f"The model returns a parameter or an argument as `{name}`. Return a clone of it.")

@@ -398,3 +398,26 @@ def test_a_backend_that_is_chosen_for_the_forward_pass_alone(three_commands):
 
     with pytest.warns(UserWarning, match="sends gradients into"):
         assert three_commands(train).flat == 5
+
+
+def test_a_recurrent_layer(three_commands):
+    def train(prepare):
+        model = prepare(nn.LSTM(4, 4))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(6):
+            model(torch.randn(3, 2, 4))[1][0].square().mean().backward()
+            optimizer.step()
+        return [model]
+
+    assert three_commands(train).flat == 6
+
+
+def test_an_edit_that_changes_only_the_gradients_is_found_before_it_matters(root, outcome, monkeypatch):
+    def forward(self, tokens):
+        outputs = Tied.unedited(self, tokens)
+        return outputs | {"loss": outputs["loss"] + (self.norm.bias - self.norm.bias.detach()).sum()}
+
+    monkeypatch.setattr(Tied, "unedited", Tied.forward, raising=False)
+    monkeypatch.setattr(Tied, "forward", forward)
+    with pytest.warns(UserWarning, match="the weights that it uses"):
+        assert outcome(training(plain), root)[0] == outcome(training(plain))[0]

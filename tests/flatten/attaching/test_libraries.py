@@ -115,6 +115,18 @@ def test_lora_spends_nothing_on_frozen_weights(three_commands, tmp_path, options
     )
 
 
+def test_hidden_states_that_transformers_collects_with_hooks(three_commands):
+    def train(prepare):
+        model = prepare(language_model(use_cache=False))
+        for _ in range(4):
+            outputs = model(input_ids=(ids := torch.randint(64, (2, 6))), labels=ids, output_hidden_states=True)
+            (outputs.loss + outputs.hidden_states[1].square().mean()).backward()
+        return [model]
+
+    with pytest.warns(UserWarning, match="forward hook"):  # it puts them in during the first call
+        assert three_commands(train).flat == 3
+
+
 def test_lightning_with_a_loss_outside_the_model(three_commands, tmp_path, caplog):
     import lightning
 
