@@ -35,18 +35,18 @@ class Training:
         self.options, rank = options, dist.get_rank() if dist.is_initialized() else 0
         torch.manual_seed(rank)
         self.model = GPT(layers=options.layers, width=options.width, dropout=options.dropout, bias=options.bias)
-        self.wrapped = prepare(self.model)
+        self.wrapped = prepare(self.model.to(options.device))
         if dist.is_initialized():
             self.wrapped = DistributedDataParallel(self.wrapped, bucket_cap_mb=options.bucket_mb)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-3, betas=(0.9, 0.99))
-        self.scaler = torch.GradScaler("cpu", enabled=options.dtype == "float16")
+        self.scaler = torch.GradScaler(options.device, enabled=options.dtype == "float16")
         self.data = torch.Generator().manual_seed(rank)
 
     def loss(self) -> torch.Tensor:
         places = torch.randint(len(TEXT) - 65, (self.options.batch_size, 1), generator=self.data) + torch.arange(64)
         dtype = getattr(torch, self.options.dtype)
-        with nullcontext() if dtype == torch.float32 else torch.autocast("cpu", dtype):
-            _, loss = self.wrapped(TEXT[places], TEXT[places + 1])
+        with nullcontext() if dtype == torch.float32 else torch.autocast(self.options.device, dtype):
+            _, loss = self.wrapped(*(TEXT[places + shift].to(self.options.device) for shift in (0, 1)))
         return torch.as_tensor(loss)
 
     def step(self) -> None:
@@ -72,7 +72,7 @@ class Training:
     def checksum(self) -> str:
         """Of the weights, the optimizer's state and the random state."""
         tensors = [x for x in tree_leaves([self.state(), torch.get_rng_state()]) if isinstance(x, torch.Tensor)]
-        return hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in tensors)).hexdigest()[:16]
+        return hashlib.sha256(b"".join(tensor.cpu().numpy().tobytes() for tensor in tensors)).hexdigest()[:16]
 
 
 def parse(arguments: list[str] | None = None) -> argparse.Namespace:
@@ -80,6 +80,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     for name, default in {"steps": 100, "layers": 4, "width": 128, "batch-size": 12, "accumulate": 1}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="of autocast")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--dropout", type=float, default=0.0)
     parser.add_argument("--bias", action="store_true")
     parser.add_argument("--bucket-mb", type=float, help="DDP's bucket_cap_mb")
@@ -90,8 +91,12 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
 
 def main() -> None:
     options = parse()
+    if options.device == "cuda":  # without these, eager does not repeat its own bits
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        torch.use_deterministic_algorithms(True)
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
     if "RANK" in os.environ:
-        dist.init_process_group("gloo")
+        dist.init_process_group("nccl" if options.device == "cuda" else "gloo")
     training, is_first = Training(options, flatstep.attach), os.environ.get("RANK", "0") == "0"
     for name, state in torch.load(options.load).items() if options.load else ():
         getattr(training, name).load_state_dict(state)

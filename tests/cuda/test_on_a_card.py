@@ -16,7 +16,7 @@ from bench.result import BYTE_EQUAL
 from flatten.workers.hardware import first_label
 from tests.bench.judging import Judge, rejects
 from tests.candidates import slowed, wrapped
-from tests.commands import run, workload
+from tests.commands import PROJECT, run, workload
 from tests.hf_models import write_config
 from tests.rewriting import all_rewrites
 
@@ -45,6 +45,20 @@ def test_the_loop_from_a_fresh_repository_and_training_on_its_result(label, tmp_
     assert summary["attempts"] and all(each["verdict"] in BYTE_EQUAL for each in summary["attempts"]), summary
     training = subprocess.run([sys.executable, TRAINING, label], cwd=tmp_path, capture_output=True, text=True)
     assert training.returncode == 0, training.stderr
+
+
+def test_the_three_commands_of_attach(tmp_path):
+    def train():
+        flags = ["--device", "cuda", "--dtype", "bfloat16", "--dropout", "0.1", "--steps", "20"]
+        command = [sys.executable, PROJECT / "examples/train_gpt.py", *flags]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.splitlines()[-2:]
+
+    _, expected = train()
+    loop = run("agent.loop", "--llm", "none", "--promote-runs", 1, cwd=tmp_path)
+    assert loop.returncode == 0, loop.stderr
+    assert train() == ["Counts(flat=20, eager=0, reasons={}, evaluations=2)", expected]
 
 
 @pytest.mark.parametrize(
