@@ -33,42 +33,93 @@ struct Order {
 
 constexpr int PANEL = LANES == 16 ? 4 : 2;  // as many vectors as leave six rows of sums in registers
 
-// p.n is at most VECTORS vectors, and p.b has whole vectors in its rows.
-template <int ROWS, int VECTORS> inline void tile(const Product& p, long row, Order order) {
-  vec sums[ROWS][VECTORS] = {};
-  const float *a = p.a.at(row, 0), *b = p.b.data;
-  const long a_rows = p.a.row_stride, a_step = p.a.column_stride, b_step = p.b.row_stride;
-  for (long left = p.k; left; --left, a += a_step, b += b_step) {
-    vec terms[VECTORS];
-    UNROLLED(v, VECTORS) terms[v] = load(b + v * LANES);
-    UNROLLED(r, ROWS) {
-      const vec factor = splat(a[r * a_rows]);
-      UNROLLED(v, VECTORS) sums[r][v] = fma(factor, terms[v], sums[r][v]);
-    }
+// Rows of memory that are needed soon. Each tile asks for a few of them, so that they arrive while it computes.
+struct Upcoming {
+  const float* row;
+  long stride, length, rows, rows_per_tile;
+  void fetch_some() {
+    for (long count = least(rows_per_tile, rows); count > 0; --count, --rows, row += stride)
+      for (long j = 0; j < length; j += 16) __builtin_prefetch(row + j, 0, 2);
   }
-  float* const c = p.c + row * p.c_stride;
-  const long c_stride = p.c_stride;
-  const vec scale = splat(p.scale);
-  auto finish = [&](auto result) {
-    UNROLLED(r, ROWS) UNROLLED(v, VECTORS) {
-      float* to = c + r * c_stride + v * LANES;
-      store(to, result(sums[r][v], to));
+};
+
+// ROWS rows of c, tile by tile. p.b is packed: panel after panel, each of p.k rows of VECTORS vectors.
+// A_STEP is the column stride of `a` if that is known, which saves an instruction in each term.
+template <int ROWS, int VECTORS, int A_STEP = 0>
+__attribute__((noinline)) void strip(const Product& p, const Order& order, Matrix a, float* c, Upcoming& upcoming) {
+  const long a_rows = a.row_stride, a_step = A_STEP ? A_STEP : a.column_stride, c_stride = p.c_stride;
+  const float* b = p.b.data;
+  for (const float* const end = c + p.n; c < end; c += VECTORS * LANES) {
+    vec sums[ROWS][VECTORS] = {};
+    UNROLLED(r, ROWS) __builtin_prefetch(c + r * c_stride, 1);
+    upcoming.fetch_some();
+    const float* column = a.data;
+    auto add_term = [&]() __attribute__((always_inline)) {
+      vec terms[VECTORS];
+      UNROLLED(v, VECTORS) terms[v] = load(b + v * LANES);
+      UNROLLED(r, ROWS) {
+        const vec factor = splat(column[r * a_rows]);
+        UNROLLED(v, VECTORS) sums[r][v] = fma(factor, terms[v], sums[r][v]);
+      }
+      column += a_step, b += VECTORS * LANES;
+    };
+    constexpr int AT_ONCE = ROWS > 1 && VECTORS == PANEL ? 4 : 1;
+    for (long left = p.k / AT_ONCE; left > 0; --left) UNROLLED(term, AT_ONCE) add_term();
+    _Pragma("GCC unroll 1") for (long left = p.k % AT_ONCE; left > 0; --left) add_term();
+    vec scale = splat(p.scale);
+    if (order.scaling != Order::FUSED && p.scale != 1) {
+      UNROLLED(r, ROWS) UNROLLED(v, VECTORS) sums[r][v] *= scale;
+      scale = splat(1);
     }
-  };
-  const vec zero = splat(order.onto_zero ? 0.0f : -0.0f);  // adding -0 changes nothing
-  if (order.scaling == Order::FUSED && p.accumulate) finish([&](vec sum, float* to) { return fma(sum, scale, load(to)); });
-  else if (order.scaling == Order::FUSED) finish([&](vec sum, float*) { return fma(sum, scale, zero); });
-  else if (p.accumulate) finish([&](vec sum, float* to) { return sum * scale + load(to); });
-  else finish([&](vec sum, float*) { return sum * scale + zero; });
+    auto finish = [&](auto start) __attribute__((always_inline)) {
+      float* to = c;
+      UNROLLED(r, ROWS) {
+        UNROLLED(v, VECTORS) store(to + v * LANES, fma(sums[r][v], scale, start(to + v * LANES)));
+        to += c_stride;
+      }
+    };
+    const vec zero = splat(order.onto_zero ? 0.0f : -0.0f);  // adding -0 changes nothing
+    p.accumulate ? finish([](float* to) { return load(to); }) : finish([&](float*) { return zero; });
+  }
 }
 
-template <int VECTORS> __attribute__((noinline)) void tiles(const Product& p, Order order) {
+// The rows of c from `row` on, with `a` read where it lies.
+template <int VECTORS> void strips(const Product& p, const Order& order, long row) {
   constexpr int ROWS = VECTORS > PANEL / 2 ? 6 : 8;
-  long row = 0;
-  // Eight rows that are left go faster as four and four than as six, one and one.
-  for (; row + ROWS <= p.m && (ROWS == 8 || p.m - row != 8); row += ROWS) tile<ROWS, VECTORS>(p, row, order);
-  for (; row + 4 <= p.m; row += 4) tile<4, VECTORS>(p, row, order);
-  for (; row < p.m; ++row) tile<1, VECTORS>(p, row, order);
+  const bool is_by_rows = p.a.column_stride == 1;
+  const long rows_per_tile = is_by_rows && p.m > 64 ? pieces(ROWS * VECTORS * LANES, p.n) : 0;
+  for (long rows; row < p.m; row += rows) {
+    const long left = p.m - row;
+    // Eight rows that are left go faster as four and four than as six, one and one.
+    rows = left >= ROWS && (ROWS == 8 || left != 8) ? ROWS : left >= 4 ? 4 : 1;
+    auto* whole = VECTORS == PANEL && is_by_rows ? strip<ROWS, VECTORS, VECTORS == PANEL> : strip<ROWS, VECTORS>;
+    auto* chosen = rows == ROWS ? whole : rows == 4 ? strip<4, VECTORS> : strip<1, VECTORS>;
+    Upcoming next = {p.a.at(row + rows, 0), p.a.row_stride, p.k, least(ROWS, left - rows), rows_per_tile};
+    chosen(p, order, {p.a.at(row, 0), p.a.row_stride, p.a.column_stride}, p.c + row * p.c_stride, next);
+  }
+}
+
+constexpr long GATHERED_STRIPS = 8;
+inline long gathered_strip_size(long k) { return 8 * k + 16; }  // the odd line spreads the strips over the cache
+
+// For a transposed `a`, whose terms lie so far apart that they would push each other out of L1. Copies them side by
+// side into `room`, six rows as eight floats. Returns the first row that it has left to be done.
+inline long gathered_strips(const Product& p, const Order& order, float* room) {
+  const long size = gathered_strip_size(p.k), end = (p.m - 2) / 6 * 6 - (p.m % 6 == 2 ? 6 : 0);
+  for (long row = 0, count; row < end; row += 6 * count) {
+    count = least(GATHERED_STRIPS, (end - row) / 6);
+    for (long term = 0; term < p.k; ++term) {
+      const float* from = p.a.at(row, term);
+      _Pragma("GCC unroll 2") for (long i = 0; i < count; ++i)
+        *(vec8*)(room + i * size + 8 * term) = *(const vec8*)(from + 6 * i);
+    }
+    const long next_row = row + 6 * count, tiles = count * p.n / (PANEL * LANES);
+    const long length = least(6 * GATHERED_STRIPS + 2, p.m - next_row);
+    Upcoming next = {p.a.at(next_row, 0), p.a.column_stride, length, p.k, pieces(p.k, tiles)};
+    for (long i = 0; i < count; ++i)
+      strip<6, PANEL, 8>(p, order, {room + i * size, 1, 8}, p.c + (row + 6 * i) * p.c_stride, next);
+  }
+  return end;
 }
 
 // Copies from[rows, columns] times `scale` into rows of `width` floats, which is whole vectors.
@@ -90,40 +141,62 @@ __attribute__((noinline)) inline void pack(Matrix from, long rows, long columns,
     for (long j = 0; j < width; ++j) to[row * width + j] = j < columns ? *from.at(row, j) * scale : 0;
 }
 
-// One block of terms, for one panel of columns. `room` holds the packed b, and c if that ends within a vector.
-inline void multiply_panel(Product p, int vectors, Order order, float* room) {
-  const long width = vectors * LANES;
-  const bool is_ragged = p.n < width, scales_b = order.scaling == Order::ON_B && p.scale != 1;
-  const bool is_spread = p.b.row_stride > 2 * PANEL * LANES && p.m > 12;  // its rows would push each other out of L1
-  if (p.b.column_stride != 1 || is_ragged || scales_b || is_spread) {
-    pack(p.b, p.k, p.n, scales_b ? p.scale : 1, room, width);
-    p.b = {room, width, 1};
-    if (scales_b) p.scale = 1;
+// Packs the columns of b as panels of `width` floats.
+inline void pack_panels(Matrix b, long rows, long columns, float scale, float* to, long width) {
+  if (b.column_stride == 1 && width == PANEL * LANES && scale == 1) {  // in the order of its memory
+    for (long first = 0; first < rows; first += 4)
+      for (long j = 0; j < columns; j += width)
+        for (long row = first, end = least(first + 4, rows); row < end; ++row) {
+          __builtin_prefetch(b.at(row + 8, j));
+          UNROLLED(v, PANEL) store(to + j * rows + row * width + v * LANES, load(b.at(row, j) + v * LANES));
+        }
+    return;
   }
-  const Product whole = p;
-  if (is_ragged) {
-    p.c = room + p.k * width, p.c_stride = width;
-    if (p.accumulate) pack({whole.c, whole.c_stride, 1}, p.m, p.n, 1, p.c, width);
-  }
-  (vectors == PANEL ? tiles<PANEL> : vectors == 2 ? tiles<2> : tiles<1>)(p, order);
-  for (long row = 0; is_ragged && row < p.m; ++row) store(whole.c + row * whole.c_stride, load(p.c + row * width), p.n);
+  for (long j = 0; j < columns; j += width)
+    pack({b.at(0, j), b.row_stride, b.column_stride}, rows, least(width, columns), scale, to + j * rows, width);
 }
 
-inline void multiply_here(Product p, Order order) {
-  const long packed = least(order.block, p.k) * PANEL * LANES + p.m * LANES, a_width = pieces(p.k, LANES) * LANES;
+// One block of terms, for whole panels of `vectors` vectors or for less than one vector. `room` holds the packed b,
+// and after it the gathered strips of `a`, or c if that ends within a vector.
+inline void multiply_panels(Product p, int vectors, const Order& order, float* room) {
+  const long width = vectors * LANES;
+  const bool is_ragged = p.n < width, scales_b = order.scaling == Order::ON_B;
+  pack_panels(p.b, p.k, p.n, scales_b ? p.scale : 1, room, width);
+  p.b = {room, width, 1}, room += p.k * (is_ragged ? width : p.n);
+  if (scales_b) p.scale = 1;
+  const Product whole = p;
+  if (is_ragged) {
+    p.c = room, p.n = p.c_stride = width;
+    if (p.accumulate) pack({whole.c, whole.c_stride, 1}, p.m, whole.n, 1, p.c, width);
+  }
+  const bool gathers = vectors == PANEL && p.a.row_stride == 1 && p.a.column_stride > 64 && p.n > 2 * width && p.m > 8;
+  const long row = gathers ? gathered_strips(p, order, room) : 0;
+  (vectors == PANEL ? strips<PANEL> : vectors == 2 ? strips<2> : strips<1>)(p, order, row);
+  for (long r = 0; is_ragged && r < p.m; ++r) store(whole.c + r * whole.c_stride, load(p.c + r * width), whole.n);
+}
+
+// As many columns of b are packed at once as stay in L2, while the rows of `a` and c stream past them.
+__attribute__((noinline)) inline void multiply_here(Product p, const Order& order) {
+  constexpr long WIDTH = PANEL * LANES, MOST_PACKED = 1 << 16;
+  const long terms = least(order.block, p.k), a_width = pieces(p.k, LANES) * LANES;
+  long columns = pieces(p.n, WIDTH) * WIDTH;
+  if (terms * columns > MOST_PACKED) columns = pieces(columns / WIDTH, pieces(terms * columns, MOST_PACKED)) * WIDTH;
+  const long packed = terms * columns + GATHERED_STRIPS * gathered_strip_size(terms) + p.m * LANES;
   const bool scales_a = order.scaling == Order::ON_A && p.scale != 1;
   Scratch room(4 * (packed + scales_a * p.m * a_width));
   if (scales_a) {
     pack(p.a, p.m, p.k, p.scale, room.at(4 * packed), a_width);
     p.a = {room.at(4 * packed), a_width, 1}, p.scale = 1;
   }
-  for (long column = 0, vectors; column < p.n; column += vectors * LANES) {
-    for (vectors = PANEL; vectors > 1 && column + vectors * LANES > p.n;) vectors /= 2;
-    Product part = p;
-    part.n = least(vectors * LANES, p.n - column), part.c += column;
+  Product part = p;
+  for (long column = 0; column < p.n; column += part.n) {
+    const long left = p.n - column;
+    const int vectors = left >= WIDTH ? PANEL : left >= 2 * LANES ? 2 : 1;
+    part.n = left >= WIDTH ? least(columns, left / WIDTH * WIDTH) : least(vectors * LANES, left);
+    part.c = p.c + column, part.accumulate = p.accumulate;
     for (long term = 0; term < p.k; term += part.k, part.accumulate = true) {
       part.k = order.length(p.k - term), part.a.data = p.a.at(0, term), part.b.data = p.b.at(term, column);
-      multiply_panel(part, vectors, order, room.at());
+      multiply_panels(part, vectors, order, room.at());
     }
   }
 }
