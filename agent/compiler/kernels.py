@@ -52,6 +52,10 @@ class Kernels:
                 case ast.Call(ast.Attribute(ast.Name(self._library), "kernel"), [ast.Constant(str(symbol)), _]):
                     self.bound[name] = symbol
 
+    def header(self) -> str:
+        """The C++ of the kit that lies beside the file."""
+        return self._kit.with_suffix(".h").read_text("utf-8")
+
     def trial(self, sources: Iterable[str]) -> Any:
         """A `Library` of `sources` alone, built with the kit that lies beside the file."""
         kit = runpy.run_path(str(self._kit))

@@ -6,6 +6,7 @@ Each kernel is built and compared with the statements that it replaces, and is d
 import math
 
 from agent.compiler.cpu.backend import Cpu
+from agent.compiler.cpu.dropout import separate_draws
 from agent.compiler.cpu.numerics import ARITHMETIC
 from agent.compiler.fusion import fuse
 from agent.compiler.kernels import Kernels
@@ -16,6 +17,7 @@ def rewrite(program: Program) -> str:
     kernels = Kernels(program, "cpu")
     for function in program.functions:
         _split_means(function, program)
+        separate_draws(function)
     return program.render() if fuse(program, Cpu(), kernels) else program.source
 
 

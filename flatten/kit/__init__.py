@@ -8,7 +8,21 @@ from flatten.store.rank_files import kit_header_name, kit_name
 LIBRARY_CLASSES = {"cpu": "Library", "cuda": "CudaLibrary"}
 
 _FOLDER = Path(__file__).parent
-_HEADERS = ("base.h", "stopwatch.h", "vectors.h", "sums.h", "activations.h", "tiles.h", "matmul.h", "attention.h")
+_HEADERS = (
+    "base.h",
+    "stopwatch.h",
+    "vectors.h",
+    "narrow.h",
+    "sums.h",
+    "activations.h",
+    "gelu.h",
+    "layer_norm.h",
+    "softmax.h",
+    "tiles.h",
+    "matmul.h",
+    "bf16_matmul.h",
+    "attention.h",
+)
 _CUDA_HEADERS = ("cuda/formats.h", "cuda/memory.h", "cuda/activations.h", "cuda/folds.h")
 
 

@@ -2,8 +2,9 @@
 
 // ATen cuts an op among its threads, and each takes `stride` elements at a time as vectors and the rest one by
 // one. Before torch 2.16 the two use different exps, so the place of an element decides its bits.
-template <class Vector, class Scalar> void elementwise(long size, long stride, Vector vector, Scalar scalar) {
-  parallel(0, size, 32768, [=](long first, long last) {
+template <class Vector, class Scalar>
+void elementwise(long size, long stride, Vector vector, Scalar scalar, long grain = 32768) {
+  parallel(0, size, grain, [=](long first, long last) {
     const long tail = last - (last - first) % stride;
     for (long i = first; i < tail; i += LANES) vector(i);
     for (long i = tail; i < last; ++i) scalar(i);

@@ -30,6 +30,21 @@ inline void store(float* to, vec x, long count) {
   for (int lane = 0; lane < count; ++lane) to[lane] = x[lane];
 }
 
+// A vector of bf16 is widened when it is loaded, and rounded when it is stored.
+typedef unsigned uvec __attribute__((vector_size(4 * LANES)));
+typedef unsigned short bf16_lanes __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+inline vec load(const bf16* from, long count = LANES) {
+  if (count >= LANES) return (vec)(__builtin_convertvector(*(const bf16_lanes*)from, uvec) << 16);
+  vec x = {};
+  for (int lane = 0; lane < count; ++lane) x[lane] = from[lane];
+  return x;
+}
+inline void store(bf16* to, vec x, long count = LANES) {
+  const uvec bits = (uvec)x, rounded = x == x ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fc0;
+  if (count >= LANES) *(bf16_lanes*)to = __builtin_convertvector(rounded, bf16_lanes);
+  else for (int lane = 0; lane < count; ++lane) to[lane].bits = rounded[lane];
+}
+
 inline ivec lane_numbers() {
   ivec numbers = {};
   UNROLLED(lane, LANES) numbers[lane] = lane;

@@ -3,6 +3,7 @@
 from collections.abc import Container
 from dataclasses import dataclass, field
 
+from agent.compiler.cpu.dropout import mask_draws
 from agent.compiler.program import Function, Statement
 from agent.compiler.views import Address
 
@@ -21,7 +22,11 @@ class Bundle:
 
 
 def schedule(function: Function, native: Container[Statement], views: dict[str, Address]) -> list[Statement | Bundle]:
-    """A statement amid a bundle moves before it, or after it if it needs the bundle. A write ends the bundle."""
+    """A statement amid a bundle moves before it, or after it if it needs the bundle. A write ends the bundle.
+
+    The draw of a dropout mask needs nothing, so it moves before the bundle, and draws keep their order.
+    """
+    draws = mask_draws(function)
     ordered: list[Statement | Bundle] = []
     bundle, later, waiting = Bundle(), list[Statement](), set[str]()
 
@@ -41,7 +46,7 @@ def schedule(function: Function, native: Container[Statement], views: dict[str, 
             bundle.members.append(statement)
             bundle.made.update(statement.writes)
             bundle.nbytes += nbytes
-        elif not _can_move(function, statement):
+        elif statement not in draws and not _can_move(function, statement):
             end_bundle()
             ordered.append(statement)
         elif bundle.made.isdisjoint(statement.reads) and waiting.isdisjoint(statement.reads):

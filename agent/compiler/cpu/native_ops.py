@@ -6,6 +6,8 @@ from string import Template
 from typing import NamedTuple
 
 from agent.compiler.cpu.backend import Cpu
+from agent.compiler.cpu.numerics import C_TYPES
+from agent.compiler.cpu.rounded_probe import RoundedProbe
 from agent.compiler.cpu.routines import candidates
 from agent.compiler.cpu.stopwatch import seconds
 from agent.compiler.kernels import Kernels, signature
@@ -21,7 +23,9 @@ class _Form(NamedTuple):
     """An op apart from the names of its tensors. Ops of one form share a probe."""
 
     bodies: tuple[str, ...]
+    dtype: str
     inputs: int
+    results: int
     signature: str
 
 
@@ -30,25 +34,27 @@ def native_code(program: Program, kernels: Kernels) -> dict[Statement, str]:
     found: dict[Statement, str] = {}
     users: dict[_Form, dict[Statement, list[str]]] = {}
     probes: dict[_Form, Probe] = {}
+    header = kernels.header()
     for function in program.functions:
         layouts = function.layouts
         found |= _kernel_calls(function, kernels)
         for statement in function.statements:
             op = function.op(statement)
-            if not (op and op.is_pure and _binds_all_results(statement)):
+            bodies = candidates(op, statement.results, layouts, header) if op and op.is_pure else []
+            if not bodies:
                 continue
-            if bodies := candidates(op, statement.writes, layouts):
-                inputs = [name for name in dict.fromkeys(statement.reads) if name in layouts]
-                blanks = {name: f"$x{n}" for n, name in enumerate([*inputs, *statement.writes])}
-                sides = ([layouts[name] for name in side] for side in (inputs, statement.writes))
-                form = _Form(
-                    tuple(Template(body).substitute(blanks) for body in bodies), len(inputs), signature(*sides)
-                )
-                users.setdefault(form, {})[statement] = list(blanks)
-                if form not in probes:
-                    probes[form] = Probe.of(
-                        [statement], inputs, statement.writes, layouts, program.namespace, Cpu.device
-                    )
+            inputs, results = [name for name in dict.fromkeys(statement.reads) if name in layouts], statement.writes
+            dtype = layouts[results[0]].dtype
+            if dtype == "bfloat16" and not RoundedProbe.can_tell([layouts[name] for name in results]):
+                continue
+            blanks = {name: f"$x{n}" for n, name in enumerate([*inputs, *results])}
+            sides = ([layouts[name] for name in side] for side in (inputs, results))
+            bodies = [Template(body).substitute(blanks) for body in bodies]
+            form = _Form(tuple(bodies), dtype, len(inputs), len(results), signature(*sides))
+            users.setdefault(form, {})[statement] = list(blanks)
+            if form not in probes:
+                kind = RoundedProbe if dtype == "bfloat16" else Probe
+                probes[form] = kind.of([statement], inputs, results, layouts, program.namespace, Cpu.device)
     for form, body in _choose(probes, kernels):
         for statement, names in users[form].items():
             found[statement] = Template(body).substitute({f"x{n}": f"${name}" for n, name in enumerate(names)})
@@ -72,8 +78,8 @@ def _choose(probes: dict[_Form, Probe], kernels: Kernels) -> Iterator[tuple[_For
     """The best body of each form that has one with ATen's bits, and not slower than ATen."""
     symbols, sources = {}, list[str]()
     for form in probes:
-        count = len(form.signature.split("f32")) - 1
-        parameters = ", ".join(f"{'const ' if n < form.inputs else ''}float* x{n}" for n in range(count))
+        kind, count = C_TYPES[form.dtype], form.inputs + form.results
+        parameters = ", ".join(f"{'const ' if n < form.inputs else ''}{kind}* x{n}" for n in range(count))
         for body in form.bodies:
             symbols[form, body] = f"trial_{len(sources)}"
             sources.append(f'extern "C" void {symbols[form, body]}({parameters}) {{ {body.replace("$", "")} }}')

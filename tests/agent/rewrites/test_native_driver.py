@@ -100,7 +100,7 @@ def test_attention_passes_its_probes(rewrite, threads):
 
 
 def test_a_recipe_with_other_bits_is_left_to_aten(rewrite, monkeypatch):
-    def in_plain_order(op, results, layouts):
+    def in_plain_order(op, results, layouts, kit_header):
         return [f"${results[0]}[0] = 0; for (int i = 0; i < 100; ++i) ${results[0]}[0] += ${op.source}[i];"]
 
     monkeypatch.setattr(native_ops, "candidates", in_plain_order)
