@@ -7,6 +7,7 @@ struct Heads {
   float* at(long batch, long head, long position) const {
     return (float*)data + batch * batch_stride + head * head_stride + position * stride;
   }
+  Heads after(long head, long position) const { return {at(0, head, position), batch_stride, head_stride, stride}; }
   Matrix from(long batch, long head, long position) const { return {at(batch, head, position), stride, 1}; }
 };
 
@@ -26,25 +27,35 @@ struct Attention {
     return least(pieces(keys_seen_before(query) - key, LANES) * LANES, count);
   }
 
-  template <class Test> bool any(Heads x, long x_heads, long positions, Test test) const {
+  // Folds the bits of one batch's elements into a vector.
+  template <class Fold> ivec scan(Heads x, long batch, long x_heads, long positions, Fold fold) const {
+    const bool are_adjacent = x.head_stride == size;
+    const long length = are_adjacent ? x_heads * size : size;
     ivec found = {};
-    for (long batch = 0; batch < batches; ++batch)
-      for (long position = 0; position < positions; ++position)
-        for (long head = 0; head < x_heads; ++head)
-          for (long j = 0; j < size; j += LANES) found |= test((ivec)load(x.at(batch, head, position) + j, size - j));
-    return sum_lanes(__builtin_convertvector(found, vec)) != 0;
+    for (long head = 0; head < (are_adjacent ? 1 : x_heads); ++head)
+      for (long position = 0; position < positions; ++position) {
+        const float* row = x.at(batch, head, position);
+        long j = 0;
+        _Pragma("GCC unroll 4") for (; j + LANES <= length; j += LANES) found = fold(found, (ivec)load(row + j));
+        if (j < length) found = fold(found, (ivec)load(row + j, length - j));
+      }
+    return found;
   }
-  bool is_tame(Heads x, long x_heads, long positions) const {  // below 2^40, so that no product overflows
-    return !any(x, x_heads, positions, [](ivec bits) { return (bits & 0x7fffffff) >= (127 + 40) << 23; });
+  static bool any_lane(ivec x) { return sum_lanes(__builtin_convertvector(x, vec)) != 0; }
+  // Below 2^40, so that no product overflows.
+  __attribute__((noinline)) bool is_tame(Heads x, long batch, long x_heads, long positions) const {
+    auto largest = [](ivec top, ivec bits) { return bits &= 0x7fffffff, bits > top ? bits : top; };
+    return !any_lane(scan(x, batch, x_heads, positions, largest) >= (127 + 40) << 23);
   }
-  bool has_minus_zero(Heads x, long x_heads, long positions) const {
-    return any(x, x_heads, positions, [](ivec bits) { return bits == int(0x80000000); });
+  __attribute__((noinline)) bool has_minus_zero(Heads x, long batch, long x_heads, long positions) const {
+    auto smallest = [](ivec low, ivec bits) { return bits < low ? bits : low; };
+    return any_lane(scan(x, batch, x_heads, positions, smallest) == int(0x80000000));
   }
   // ATen multiplies the keys that causality hides by zeros. Among finite numbers, all that those terms can do is
   // turn a -0 into 0. So a first pass leaves them out, and is repeated in full if a result is -0.
-  bool may_trim() const {
+  bool may_trim(long batch) const {
     if (!causal || mask.data || queries <= query_block() || !(scale > 0 && scale < 1e6f)) return false;
-    return is_tame(q, heads, queries) && is_tame(k, kv_heads, keys) && is_tame(v, kv_heads, keys);
+    return is_tame(q, batch, heads, queries) && is_tame(k, batch, kv_heads, keys) && is_tame(v, batch, kv_heads, keys);
   }
 };
 
@@ -72,29 +83,69 @@ inline float softmax_block(float* row, long count, long seen, float scale, const
   return shrink;
 }
 
-template <class... Products> bool are_known(const Products&... each) { return (order_of(each).block && ...); }
+// The same for all rows of a block that may be trimmed, whose scores are finite. Row r sees `seen` + r of the `used`
+// scores, which are whole vectors. Each pass takes all rows, so that none waits for the fold of its own lanes.
+inline void tame_softmax(float* scores, long rows, long stride, long used, long seen, float scale, float* tops,
+                         float* sums, float* shrinks) {
+  for (long r = 0; r < rows; ++r) {
+    float* row = scores + r * stride;
+    const long count = least(seen + r, used), last = (count - 1) / LANES * LANES;
+    auto higher = [](vec a, vec b) { return a > b ? a : b; };
+    vec top = lane_numbers() < int(count - last) ? load(row + last) : splat(-INF);
+    store(row + last, top);
+    for (long j = 0; j < last; j += LANES) top = higher(top, load(row + j));
+    const float found = fold_lanes(top, higher) * scale, before = tops[r];
+    tops[r] = before > found ? before : found, shrinks[r] = before == -INF ? 0 : __builtin_expf(before - tops[r]);
+  }
+  for (long r = 0; r < rows; ++r) {
+    float* row = scores + r * stride;
+    const vec top = splat(tops[r]);
+    vec added = {};
+    long j = 0;
+    for (const long count = least(seen + r, used); j < count; j += LANES) {
+      const vec weight = rough_exp(load(row + j) * scale - top);
+      store(row + j, weight), added += weight;
+    }
+    for (; j < used; j += LANES) store(row + j, vec{});
+    sums[r] = __builtin_fmaf(shrinks[r], sums[r], sum_lanes(added));
+  }
+}
+
+// A product of which only a corner is wanted, if keys are trimmed.
+struct Trimmable {
+  Product whole;
+  Order order;
+  Trimmable(const Product& p, bool trims) : whole(p), order(trims ? order_of(p) : Order{}) {}
+  bool is_known() const { return order.block; }
+  void run(long m, long n, long k) const { is_known() ? multiply_corner(whole, order, m, n, k) : matmul(whole); }
+};
 
 // One block of queries.
 inline void attend(const Attention& a, long batch, long head, long query, bool trims) {
   const long rows = least(a.query_block(), a.queries - query), kv_head = head / (a.heads / a.kv_heads);
   const long scores_size = pieces(a.query_block() * a.key_block(), 16) * 16;
-  Scratch scratch(4 * (scores_size + rows * (a.size + 2)));
+  Scratch scratch(4 * (scores_size + rows * (a.size + 3)));
   float *scores = scratch.at(), *mixed = scores + scores_size, *tops = mixed + rows * a.size, *sums = tops + rows;
+  float* shrinks = sums + rows;
   FOR(r, 0, rows) tops[r] = -INF, sums[r] = 0;
   for (long key = 0; key < a.keys_seen_before(query + rows); key += a.key_block()) {
     const long count = least(a.key_block(), a.keys - key);
     const Matrix q = a.q.from(batch, head, query), k = a.k.from(batch, kv_head, key), v = a.v.from(batch, kv_head, key);
-    const Product scoring = {rows, count, a.size, q, k.t(), scores, count};
-    const Product mixing = {rows, a.size, count, {scores, count, 1}, v, mixed, a.size, key > 0};
-    const long used = trims && are_known(scoring, mixing) ? a.keys_used(query + rows, key, count) : count;
-    matmul_corner(scoring, rows, used, a.size);
-    for (long r = 0; r < rows; ++r) {
-      const long seen = a.keys_seen_before(query + r + 1) - key;
-      const float* mask = a.mask.data ? a.mask.at(batch, head, query + r) + key : nullptr;
-      const float shrink = softmax_block(scores + r * count, used, seen, a.scale, mask, tops[r], sums[r]);
-      if (key) FOR(j, 0, a.size) mixed[r * a.size + j] *= shrink;
+    const Trimmable scoring({rows, count, a.size, q, k.t(), scores, count}, trims);
+    const Trimmable mixing({rows, a.size, count, {scores, count, 1}, v, mixed, a.size, key > 0}, trims);
+    const long used = scoring.is_known() && mixing.is_known() ? a.keys_used(query + rows, key, count) : count;
+    scoring.run(rows, used, a.size);
+    if (trims && used % LANES == 0) {
+      tame_softmax(scores, rows, count, used, query + 1 - key, a.scale, tops, sums, shrinks);
+    } else {
+      for (long r = 0; r < rows; ++r) {
+        const long seen = a.keys_seen_before(query + r + 1) - key;
+        const float* mask = a.mask.data ? a.mask.at(batch, head, query + r) + key : nullptr;
+        shrinks[r] = softmax_block(scores + r * count, used, seen, a.scale, mask, tops[r], sums[r]);
+      }
     }
-    matmul_corner(mixing, rows, a.size, used);
+    for (long r = 0; key && r < rows; ++r) FOR(j, 0, a.size) mixed[r * a.size + j] *= shrinks[r];
+    mixing.run(rows, a.size, used);
   }
   for (long r = 0; r < rows; ++r) {
     const float sum = sums[r] == 0 ? 1 : sums[r], reciprocal = 1 / sum;
@@ -108,13 +159,17 @@ inline void attend(const Attention& a, long batch, long head, long query, bool t
 inline void attention(const Attention& a) {
   Timed timed("attention", a.batches * a.heads, a.queries, a.size, 2 * a.product_flops());
   const long blocks = pieces(a.queries, a.query_block());
-  for (bool trims = a.may_trim();; trims = false) {
-    parallel(0, a.batches * a.heads * blocks, 1, [&](long first, long last) {
-      for (long task = first; task < last; ++task)
-        attend(a, task / blocks / a.heads, task / blocks % a.heads, task % blocks * a.query_block(), trims);
-    });
-    if (!trims || !a.has_minus_zero(a.out, a.heads, a.queries)) return;
-  }
+  parallel(0, a.batches * a.heads * blocks, 1, [&](long first, long last) {
+    long scanned = -1;
+    bool trims = false;
+    for (long task = first; task < last; ++task) {
+      const long batch = task / blocks / a.heads, head = task / blocks % a.heads, query = task % blocks * a.query_block();
+      if (batch != scanned) trims = a.may_trim(scanned = batch);
+      attend(a, batch, head, query, trims);
+      const long rows = least(a.query_block(), a.queries - query);
+      if (trims && a.has_minus_zero(a.out.after(head, query), batch, 1, rows)) attend(a, batch, head, query, false);
+    }
+  });
 }
 
 struct AttentionGrads {
@@ -132,6 +187,22 @@ inline float dot(const float* x, const float* y, long size) {
   return sum_lanes(sums);
 }
 
+// Turns a row's scores into the softmax's weights again, and the gradients of those into the gradients of the scores.
+inline void softmax_slopes(float* weights, float* slopes, long count, long seen, const float* mask, float logsumexp,
+                           float mean) {
+  auto finish = [=](long j, long left, vec weight) __attribute__((always_inline)) {
+    store(weights + j, weight, left), store(slopes + j, weight * (load(slopes + j, left) - mean), left);
+  };
+  long j = 0;
+  for (; !mask && j + LANES <= seen; j += LANES) finish(j, LANES, sleef_exp(load(weights + j) - logsumexp));
+  for (; j < seen; j += LANES) {
+    vec score = load(weights + j, count - j);
+    if (mask) score += load(mask + j, count - j);
+    finish(j, count - j, lane_numbers() < int(seen - j) ? sleef_exp(score - logsumexp) : vec{});
+  }
+  for (; j < count; j += LANES) finish(j, count - j, vec{});
+}
+
 // One block of queries adds its share to all three gradients.
 inline void attend_backward(const Attention& a, const AttentionGrads& grad, long batch, long head, long query,
                             bool trims) {
@@ -146,48 +217,53 @@ inline void attend_backward(const Attention& a, const AttentionGrads& grad, long
     const Matrix k = a.k.from(batch, kv_head, key), by_weights = {weights, count, 1}, by_slopes = {slopes, count, 1};
     float *grad_k = grad.k.at(batch, kv_head, key), *grad_v = grad.v.at(batch, kv_head, key);
     float* grad_q = grad.q.at(batch, head, query);
-    const Product scoring = {rows, count, a.size, q, k.t(), weights, count, false, a.scale};
-    const Product sloping = {rows, count, a.size, grad_out, a.v.from(batch, kv_head, key).t(), slopes, count};
-    const Product to_v = {count, a.size, rows, by_weights.t(), grad_out, grad_v, grad.v.stride, true};
-    const Product to_q = {rows, a.size, count, by_slopes, k, grad_q, grad.q.stride, true, a.scale};
-    const Product to_k = {count, a.size, rows, by_slopes.t(), q, grad_k, grad.k.stride, true, a.scale};
-    const bool is_trimmed = trims && are_known(scoring, sloping, to_v, to_q, to_k);
-    const long used = is_trimmed ? a.keys_used(query + rows, key, count) : count;
-    matmul_corner(scoring, rows, used, a.size);
-    matmul_corner(sloping, rows, used, a.size);
+    const Trimmable scoring({rows, count, a.size, q, k.t(), weights, count, false, a.scale}, trims);
+    const Trimmable sloping({rows, count, a.size, grad_out, a.v.from(batch, kv_head, key).t(), slopes, count}, trims);
+    const Trimmable to_v({count, a.size, rows, by_weights.t(), grad_out, grad_v, grad.v.stride, true}, trims);
+    const Trimmable to_q({rows, a.size, count, by_slopes, k, grad_q, grad.q.stride, true, a.scale}, trims);
+    const Trimmable to_k({count, a.size, rows, by_slopes.t(), q, grad_k, grad.k.stride, true, a.scale}, trims);
+    const bool are_known = scoring.is_known() && sloping.is_known() && to_v.is_known() && to_q.is_known() && to_k.is_known();
+    const long used = are_known ? a.keys_used(query + rows, key, count) : count;
+    scoring.run(rows, used, a.size);
+    sloping.run(rows, used, a.size);
     for (long r = 0; r < rows; ++r) {
-      const long seen = a.keys_seen_before(query + r + 1) - key;
+      const long seen = least(a.keys_seen_before(query + r + 1) - key, used);
+      const float* mask = a.mask.data ? a.mask.at(batch, head, query + r) + key : nullptr;
       const float logsumexp = *a.logsumexp.at(batch, head, query + r);
-      for (long j = 0, i = r * count; j < used; j += LANES, i += LANES) {
-        vec weight = load(weights + i, count - j);
-        if (a.mask.data) weight += load(a.mask.at(batch, head, query + r) + key + j, count - j);
-        weight = j < seen ? sleef_exp(weight - logsumexp) : vec{};
-        weight = lane_numbers() < int(seen - j) ? weight : vec{};
-        store(weights + i, weight, count - j);
-        store(slopes + i, weight * (load(slopes + i, count - j) - means[r]), count - j);
-      }
+      softmax_slopes(weights + r * count, slopes + r * count, used, seen, mask, logsumexp, means[r]);
     }
-    matmul_corner(to_v, used, a.size, rows);
-    matmul_corner(to_q, rows, a.size, used);
-    matmul_corner(to_k, used, a.size, rows);
+    to_v.run(used, a.size, rows);
+    to_q.run(rows, a.size, used);
+    to_k.run(used, a.size, rows);
   }
 }
 
-// The gradients of q, k and v must be dense.
+// The gradients of one head of k and v, and of the heads of q that share it. False if a trimmed pass left a -0.
+inline bool attend_group_backward(const Attention& a, const AttentionGrads& grad, long batch, long kv_head, bool trims) {
+  const long group = a.heads / a.kv_heads, first = kv_head * group;
+  auto clear = [&](Heads x, long head, long positions) {
+    for (long position = 0; position < positions; ++position)
+      for (long j = 0; j < a.size; j += LANES) store(x.at(batch, head, position) + j, vec{}, a.size - j);
+  };
+  clear(grad.k, kv_head, a.keys), clear(grad.v, kv_head, a.keys);
+  for (long head = first; head < first + group; ++head) {
+    clear(grad.q, head, a.queries);
+    for (long query = 0; query < a.queries; query += a.query_block()) attend_backward(a, grad, batch, head, query, trims);
+  }
+  auto in_keys = [&](Heads x) { return a.has_minus_zero(x.after(kv_head, 0), batch, 1, a.keys); };
+  return !trims || !(a.has_minus_zero(grad.q.after(first, 0), batch, group, a.queries) || in_keys(grad.k) || in_keys(grad.v));
+}
+
 inline void attention_backward(const Attention& a, const AttentionGrads& grad) {
   Timed timed("attention_backward", a.batches * a.heads, a.queries, a.size, 5 * a.product_flops());
-  const long group = a.heads / a.kv_heads, kv_bytes = 4 * a.batches * a.kv_heads * a.keys * a.size;
-  bool trims = a.may_trim() && a.is_tame(a.out, a.heads, a.queries) && a.is_tame(grad.out, a.heads, a.queries);
-  for (;; trims = false) {
-    __builtin_memset(grad.q.at(0, 0, 0), 0, 4 * a.batches * a.heads * a.queries * a.size);
-    __builtin_memset(grad.k.at(0, 0, 0), 0, kv_bytes);
-    __builtin_memset(grad.v.at(0, 0, 0), 0, kv_bytes);
-    parallel(0, a.batches * a.kv_heads, 1, [&](long first, long last) {
-      for (long task = first * group; task < last * group; ++task)
-        for (long query = 0; query < a.queries; query += a.query_block())
-          attend_backward(a, grad, task / a.heads, task % a.heads, query, trims);
-    });
-    auto in_keys = [&](Heads x) { return a.has_minus_zero(x, a.kv_heads, a.keys); };
-    if (!trims || !(a.has_minus_zero(grad.q, a.heads, a.queries) || in_keys(grad.k) || in_keys(grad.v))) return;
-  }
+  parallel(0, a.batches * a.kv_heads, 1, [&](long first, long last) {
+    long scanned = -1;
+    bool trims = false;
+    for (long task = first; task < last; ++task) {
+      const long batch = task / a.kv_heads, kv_head = task % a.kv_heads;
+      auto is_tame = [&](Heads x) { return a.is_tame(x, batch, a.heads, a.queries); };
+      if (batch != scanned) trims = a.may_trim(scanned = batch) && is_tame(a.out) && is_tame(grad.out);
+      if (!attend_group_backward(a, grad, batch, kv_head, trims)) attend_group_backward(a, grad, batch, kv_head, false);
+    }
+  });
 }

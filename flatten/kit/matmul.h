@@ -109,10 +109,8 @@ __attribute__((noinline)) inline void matmul(const Product& p) {
   order.block ? multiply(p, order) : blas(p);
 }
 
-// Only the first m rows, n columns and k terms. If that is less than all, the order of `p` must be known.
-inline void matmul_corner(Product p, long m, long n, long k) {
-  if (m == p.m && n == p.n && k == p.k) return matmul(p);
-  Order order = order_of(p);
+// Only the first m rows, n columns and k terms, in the order that the whole of `p` has.
+inline void multiply_corner(Product p, Order order, long m, long n, long k) {
   order.left_out = p.k - k, p.m = m, p.n = n, p.k = k;
   multiply(p, order);
 }

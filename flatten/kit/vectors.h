@@ -61,6 +61,17 @@ inline vec fma(vec a, vec b, vec c) {
   return c;
 }
 
+// A polynomial at x, with FMAs. The highest coefficient comes first.
+template <int COUNT> inline vec polynomial(vec x, const float (&coefficients)[COUNT]) {
+  vec series = splat(coefficients[0]);
+#ifdef __FMA__
+  UNROLLED(i, COUNT - 1) asm("vfmadd213ps %2, %1, %0" : "+v"(series) : "v"(x), "vm"(splat(coefficients[i + 1])));
+#else
+  UNROLLED(i, COUNT - 1) series = fma(series, x, splat(coefficients[i + 1]));
+#endif
+  return series;
+}
+
 // Lane i of the result is lane from[i] of a, or of b from LANES on.
 inline vec shuffle(vec a, vec b, ivec from) {
 #ifdef __clang__
@@ -82,21 +93,36 @@ inline float sum_lanes(vec x) {
 }
 inline vec maximum(vec a, vec b) { return (a > b) | (a != a) ? a : b; }  // a NaN wins
 
+// First each square of four lanes, and then the squares among each other, since few shuffles across them are quick.
 inline void transpose(vec (&rows)[LANES]) {
-  const ivec zip = (lane_numbers() >> 1) + (lane_numbers() & 1) * LANES;
-  UNROLLED(round, __builtin_ctz(LANES)) {
-    vec zipped[LANES];
-    UNROLLED(i, LANES) zipped[i] = shuffle(rows[i / 2], rows[i / 2 + LANES / 2], zip + i % 2 * (LANES / 2));
-    UNROLLED(i, LANES) rows[i] = zipped[i];
+  const ivec lanes = lane_numbers(), zip = (lanes & ~3) + (lanes >> 1 & 1) + (lanes & 1) * LANES;
+  vec next[LANES];
+  UNROLLED(round, 2) {
+    UNROLLED(i, LANES) next[i] = shuffle(rows[i / 4 * 4 + i / 2 % 2], rows[i / 4 * 4 + i / 2 % 2 + 2], zip + i % 2 * 2);
+    UNROLLED(i, LANES) rows[i] = next[i];
+  }
+  UNROLLED(round, __builtin_ctz(LANES / 4)) {
+    const int side = 4 << round;
+    const ivec from = (lanes & ~side) + (lanes & side) * (LANES / side);
+    UNROLLED(i, LANES) next[i] = shuffle(rows[i & ~side], rows[i | side], from + (i & side));
+    UNROLLED(i, LANES) rows[i] = next[i];
   }
 }
 
-// The exp of ATen's vector loops.
+inline vec two_to(ivec power) { return (vec)((power + 127) << 23); }
+
+// The exp of ATen's vector loops, which is Sleef's: 2^n, times a polynomial of degree 7 in what is left of x.
+// It is written out, since a call of torch's copy would push the caller's vectors out of their registers.
 inline vec sleef_exp(vec x) {
-  static auto* exported = torch_symbol<vec(vec)>(SLEEF("exp"));
-  if (exported) return exported(x);
-  UNROLLED(lane, LANES) x[lane] = __builtin_expf(x[lane]);
-  return x;
+  const float coefficients[] = {0.000198527617612853646f, 0.00139304355252534151f, 0.00833336077630519867f,
+                                0.0416664853692054749f,   0.166666671633720398f,   0.5f};
+  const float ln_2_high = 0.693145751953125f, ln_2_low = 1.428606765330187045e-06f, rounder = 0x1.8p23f;
+  const ivec vanishes = x < -104;
+  const vec bounded = vanishes ? vec{} : 100 < x ? splat(100) : x, whole = bounded * 0x1.715476p+0f + rounder - rounder;
+  const vec rest = fma(whole, splat(-ln_2_low), fma(whole, splat(-ln_2_high), bounded));
+  const ivec n = __builtin_convertvector(whole, ivec);
+  const vec series = 1 + fma(rest * rest, polynomial(rest, coefficients), rest);
+  return vanishes ? vec{} : series * two_to(n >> 1) * two_to(n - (n >> 1));
 }
 
 // The exp of what is left over after such a loop. Before torch 2.16 that is libm's.
@@ -109,13 +135,13 @@ inline vec rough_exp(vec x) {
   const float coefficients[] = {0.00828929059f, 0.0418978221f, 0.166676521f, 0.499991506f, 0.999999701f, 1};
   const ivec vanishes = x < (FROM_TORCH_2_16 ? -104 : -0x1.5d58ap+6f);
   const vec bounded = vanishes ? vec{} : x < highest ? x : splat(highest);
-  vec exponent = fma(bounded, splat(log2_e), splat(0.5f));
+  const vec exponent = fma(bounded, splat(log2_e), splat(0.5f));
   ivec n = __builtin_convertvector(exponent, ivec);
   n += __builtin_convertvector(n, vec) > exponent;  // true is -1, so this rounds down
-  vec rest = fma(__builtin_convertvector(n, vec), splat(-ln_2), bounded), series = splat(coefficients[0]);
+  vec rest = fma(__builtin_convertvector(n, vec), splat(-ln_2), bounded);
   if (FROM_TORCH_2_16) rest = fma(__builtin_convertvector(n, vec), splat(ln_2_error), rest);
-  UNROLLED(term, 5) series = fma(series, rest, splat(coefficients[term + 1]));
-  auto two_to = [](ivec power) { return (vec)((power + 127) << 23); };  // in two factors, since 2^128 is no float
+  const vec series = polynomial(rest, coefficients);
+  // In two factors, since 2^128 is no float.
   if (!FROM_TORCH_2_16) return vanishes ? vec{} : series * two_to(n - 1) * 2;
   return vanishes ? vec{} : x == x ? series * two_to(n >> 1) * two_to(n - (n >> 1)) : x;
 }

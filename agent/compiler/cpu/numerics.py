@@ -42,7 +42,8 @@ def rule_for(op: Op, result: Layout, layouts: Mapping[str, Layout]) -> Rule | No
         return None
     if op.name in ("clone", "_to_copy") and op.source and len(op.args) == 1:
         return _conversion(op.source, operands[0], result)
-    if op.kwargs or any(each.dtype != result.dtype for each in operands):
+    dtypes = {each.dtype for each in operands}
+    if op.kwargs or not (dtypes == {result.dtype} or (dtypes, result.dtype) == ({"float32", "bfloat16"}, "float32")):
         return None
     zero = "0.0" if result.dtype == "float64" else "0.0f"
     return rearrangement(op, result, layouts, zero) or _arithmetic(op, result)
