@@ -7,7 +7,6 @@ struct Heads {
   float* at(long batch, long head, long position) const {
     return (float*)data + batch * batch_stride + head * head_stride + position * stride;
   }
-  Heads after(long head, long position) const { return {at(0, head, position), batch_stride, head_stride, stride}; }
   Matrix from(long batch, long head, long position) const { return {at(batch, head, position), stride, 1}; }
 };
 
@@ -27,35 +26,49 @@ struct Attention {
     return least(pieces(keys_seen_before(query) - key, LANES) * LANES, count);
   }
 
-  // Folds the bits of one batch's elements into a vector.
-  template <class Fold> ivec scan(Heads x, long batch, long x_heads, long positions, Fold fold) const {
-    const bool are_adjacent = x.head_stride == size;
-    const long length = are_adjacent ? x_heads * size : size;
+  // Folds the bits of a matrix of `size` columns into a vector.
+  template <class Fold> ivec scan(Matrix x, long rows, Fold fold) const {
     ivec found = {};
-    for (long head = 0; head < (are_adjacent ? 1 : x_heads); ++head)
-      for (long position = 0; position < positions; ++position) {
-        const float* row = x.at(batch, head, position);
-        long j = 0;
-        _Pragma("GCC unroll 4") for (; j + LANES <= length; j += LANES) found = fold(found, (ivec)load(row + j));
-        if (j < length) found = fold(found, (ivec)load(row + j, length - j));
-      }
+    long j = 0;
+    for (; j + LANES <= size; j += LANES)
+      _Pragma("GCC unroll 4") for (long row = 0; row < rows; ++row) found = fold(found, (ivec)load(x.at(row, 0) + j));
+    for (long row = 0; j < size && row < rows; ++row) found = fold(found, (ivec)load(x.at(row, 0) + j, size - j));
     return found;
   }
   static bool any_lane(ivec x) { return sum_lanes(__builtin_convertvector(x, vec)) != 0; }
   // Below 2^40, so that no product overflows.
-  __attribute__((noinline)) bool is_tame(Heads x, long batch, long x_heads, long positions) const {
+  __attribute__((noinline)) bool is_tame(Matrix x, long rows) const {
     auto largest = [](ivec top, ivec bits) { return bits &= 0x7fffffff, bits > top ? bits : top; };
-    return !any_lane(scan(x, batch, x_heads, positions, largest) >= (127 + 40) << 23);
+    return !any_lane(scan(x, rows, largest) >= (127 + 40) << 23);
   }
-  __attribute__((noinline)) bool has_minus_zero(Heads x, long batch, long x_heads, long positions) const {
-    auto smallest = [](ivec low, ivec bits) { return bits < low ? bits : low; };
-    return any_lane(scan(x, batch, x_heads, positions, smallest) == int(0x80000000));
+  __attribute__((noinline)) bool has_minus_zero(Matrix x, long rows) const {
+    return any_lane(scan(x, rows, [](ivec low, ivec bits) { return bits < low ? bits : low; }) == int(0x80000000));
   }
   // ATen multiplies the keys that causality hides by zeros. Among finite numbers, all that those terms can do is
   // turn a -0 into 0. So a first pass leaves them out, and is repeated in full if a result is -0.
-  bool may_trim(long batch) const {
+  bool may_trim(long batch, long head) const {
     if (!causal || mask.data || queries <= query_block() || !(scale > 0 && scale < 1e6f)) return false;
-    return is_tame(q, batch, heads, queries) && is_tame(k, batch, kv_heads, keys) && is_tame(v, batch, kv_heads, keys);
+    auto is_tame_for_keys = [&](Heads x) { return is_tame(x.from(batch, head / (heads / kv_heads), 0), keys); };
+    return is_tame(q.from(batch, head, 0), queries) && is_tame_for_keys(k) && is_tame_for_keys(v);
+  }
+};
+
+// The rows that the next head will need, from `position` on, of PAIRS tensors that are like q and as many like k.
+// They are asked for one by one while this head is computed. To ask for an address outside a tensor does no harm.
+template <int PAIRS> class NextHead {
+  Matrix tensors[2 * PAIRS];
+  long size;
+
+ public:
+  NextHead(const Attention& a, long batch, long head, long position, const Heads (&like_q)[PAIRS],
+           const Heads (&like_k)[PAIRS])
+      : size(a.size) {
+    if (++head == a.heads) ++batch, head = 0;
+    UNROLLED(i, PAIRS) tensors[i] = like_q[i].from(batch, head, position);
+    UNROLLED(i, PAIRS) tensors[PAIRS + i] = like_k[i].from(batch, head / (a.heads / a.kv_heads), position);
+  }
+  void fetch(long row) const {
+    for (long j = 0; j < size; j += 16) UNROLLED(i, 2 * PAIRS) __builtin_prefetch(tensors[i].at(row, 0) + j, 0, 2);
   }
 };
 
@@ -86,7 +99,7 @@ inline float softmax_block(float* row, long count, long seen, float scale, const
 // The same for all rows of a block that may be trimmed, whose scores are finite. Row r sees `seen` + r of the `used`
 // scores, which are whole vectors. Each pass takes all rows, so that none waits for the fold of its own lanes.
 inline void tame_softmax(float* scores, long rows, long stride, long used, long seen, float scale, float* tops,
-                         float* sums, float* shrinks) {
+                         float* sums, float* shrinks, const NextHead<2>& next) {
   for (long r = 0; r < rows; ++r) {
     float* row = scores + r * stride;
     const long count = least(seen + r, used), last = (count - 1) / LANES * LANES;
@@ -100,6 +113,7 @@ inline void tame_softmax(float* scores, long rows, long stride, long used, long 
   for (long r = 0; r < rows; ++r) {
     float* row = scores + r * stride;
     const vec top = splat(tops[r]);
+    next.fetch(r);
     vec added = {};
     long j = 0;
     for (const long count = least(seen + r, used); j < count; j += LANES) {
@@ -127,6 +141,7 @@ inline void attend(const Attention& a, long batch, long head, long query, bool t
   Scratch scratch(4 * (scores_size + rows * (a.size + 3)));
   float *scores = scratch.at(), *mixed = scores + scores_size, *tops = mixed + rows * a.size, *sums = tops + rows;
   float* shrinks = sums + rows;
+  const NextHead<2> next(a, batch, head, query, {a.q, a.out}, {a.k, a.v});
   FOR(r, 0, rows) tops[r] = -INF, sums[r] = 0;
   for (long key = 0; key < a.keys_seen_before(query + rows); key += a.key_block()) {
     const long count = least(a.key_block(), a.keys - key);
@@ -136,7 +151,7 @@ inline void attend(const Attention& a, long batch, long head, long query, bool t
     const long used = scoring.is_known() && mixing.is_known() ? a.keys_used(query + rows, key, count) : count;
     scoring.run(rows, used, a.size);
     if (trims && used % LANES == 0) {
-      tame_softmax(scores, rows, count, used, query + 1 - key, a.scale, tops, sums, shrinks);
+      tame_softmax(scores, rows, count, used, query + 1 - key, a.scale, tops, sums, shrinks, next);
     } else {
       for (long r = 0; r < rows; ++r) {
         const long seen = a.keys_seen_before(query + r + 1) - key;
@@ -160,14 +175,13 @@ inline void attention(const Attention& a) {
   Timed timed("attention", a.batches * a.heads, a.queries, a.size, 2 * a.product_flops());
   const long blocks = pieces(a.queries, a.query_block());
   parallel(0, a.batches * a.heads * blocks, 1, [&](long first, long last) {
-    long scanned = -1;
     bool trims = false;
     for (long task = first; task < last; ++task) {
       const long batch = task / blocks / a.heads, head = task / blocks % a.heads, query = task % blocks * a.query_block();
-      if (batch != scanned) trims = a.may_trim(scanned = batch);
+      if (task == first || !query) trims = a.may_trim(batch, head);
       attend(a, batch, head, query, trims);
       const long rows = least(a.query_block(), a.queries - query);
-      if (trims && a.has_minus_zero(a.out.after(head, query), batch, 1, rows)) attend(a, batch, head, query, false);
+      if (trims && a.has_minus_zero(a.out.from(batch, head, query), rows)) attend(a, batch, head, query, false);
     }
   });
 }
@@ -211,6 +225,7 @@ inline void attend_backward(const Attention& a, const AttentionGrads& grad, long
   Scratch scratch(4 * (2 * scores_size + rows));
   float *weights = scratch.at(), *slopes = weights + scores_size, *means = slopes + scores_size;
   const Matrix q = a.q.from(batch, head, query), grad_out = grad.out.from(batch, head, query);
+  const NextHead<4> next(a, batch, head, query, {a.q, a.out, grad.q, grad.out}, {a.k, a.v, grad.k, grad.v});
   for (long r = 0; r < rows; ++r) means[r] = dot(grad_out.at(r, 0), a.out.at(batch, head, query + r), a.size);
   for (long key = 0; key < a.keys_seen_before(query + rows); key += a.key_block()) {
     const long count = least(a.key_block(), a.keys - key);
@@ -230,6 +245,7 @@ inline void attend_backward(const Attention& a, const AttentionGrads& grad, long
       const long seen = least(a.keys_seen_before(query + r + 1) - key, used);
       const float* mask = a.mask.data ? a.mask.at(batch, head, query + r) + key : nullptr;
       const float logsumexp = *a.logsumexp.at(batch, head, query + r);
+      next.fetch(r);
       softmax_slopes(weights + r * count, slopes + r * count, used, seen, mask, logsumexp, means[r]);
     }
     to_v.run(used, a.size, rows);
@@ -238,32 +254,32 @@ inline void attend_backward(const Attention& a, const AttentionGrads& grad, long
   }
 }
 
-// The gradients of one head of k and v, and of the heads of q that share it. False if a trimmed pass left a -0.
-inline bool attend_group_backward(const Attention& a, const AttentionGrads& grad, long batch, long kv_head, bool trims) {
-  const long group = a.heads / a.kv_heads, first = kv_head * group;
+// The gradients of one head of k and v, and of the heads of q that share it. False if trimming has left a -0.
+inline bool attend_group_backward(const Attention& a, const AttentionGrads& grad, long batch, long kv_head, bool may_trim) {
   auto clear = [&](Heads x, long head, long positions) {
-    for (long position = 0; position < positions; ++position)
-      for (long j = 0; j < a.size; j += LANES) store(x.at(batch, head, position) + j, vec{}, a.size - j);
+    for (long j = 0; j < a.size; j += LANES)
+      for (long position = 0; position < positions; ++position) store(x.at(batch, head, position) + j, vec{}, a.size - j);
   };
   clear(grad.k, kv_head, a.keys), clear(grad.v, kv_head, a.keys);
-  for (long head = first; head < first + group; ++head) {
+  const long group = a.heads / a.kv_heads;
+  bool has_trimmed = false;
+  for (long head = kv_head * group; head < (kv_head + 1) * group; ++head) {
+    auto is_tame = [&](Heads x) { return a.is_tame(x.from(batch, head, 0), a.queries); };
+    const bool trims = may_trim && a.may_trim(batch, head) && is_tame(a.out) && is_tame(grad.out);
     clear(grad.q, head, a.queries);
     for (long query = 0; query < a.queries; query += a.query_block()) attend_backward(a, grad, batch, head, query, trims);
+    if (trims && a.has_minus_zero(grad.q.from(batch, head, 0), a.queries)) return false;
+    has_trimmed |= trims;
   }
-  auto in_keys = [&](Heads x) { return a.has_minus_zero(x.after(kv_head, 0), batch, 1, a.keys); };
-  return !trims || !(a.has_minus_zero(grad.q.after(first, 0), batch, group, a.queries) || in_keys(grad.k) || in_keys(grad.v));
+  auto has_minus_zero = [&](Heads x) { return a.has_minus_zero(x.from(batch, kv_head, 0), a.keys); };
+  return !has_trimmed || !(has_minus_zero(grad.k) || has_minus_zero(grad.v));
 }
 
 inline void attention_backward(const Attention& a, const AttentionGrads& grad) {
   Timed timed("attention_backward", a.batches * a.heads, a.queries, a.size, 5 * a.product_flops());
   parallel(0, a.batches * a.kv_heads, 1, [&](long first, long last) {
-    long scanned = -1;
-    bool trims = false;
-    for (long task = first; task < last; ++task) {
-      const long batch = task / a.kv_heads, kv_head = task % a.kv_heads;
-      auto is_tame = [&](Heads x) { return a.is_tame(x, batch, a.heads, a.queries); };
-      if (batch != scanned) trims = a.may_trim(scanned = batch) && is_tame(a.out) && is_tame(grad.out);
-      if (!attend_group_backward(a, grad, batch, kv_head, trims)) attend_group_backward(a, grad, batch, kv_head, false);
-    }
+    for (long task = first; task < last; ++task)
+      for (bool may_trim = true; !attend_group_backward(a, grad, task / a.kv_heads, task % a.kv_heads, may_trim);)
+        may_trim = false;
   });
 }
