@@ -1,4 +1,4 @@
-"""Turn each bundle of kernels, matmuls, sums, activations and attention into one C++ function.
+"""Turn each bundle of kernels, matmuls, sums, norms, activations and attention into one C++ function.
 
 Its views become addresses and its temporaries share planned scratch memory. Only what the rest of the
 file reads is still a tensor.

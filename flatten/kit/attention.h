@@ -130,9 +130,9 @@ struct Trimmable {
   Product whole;
   Order order;
   Trimmable(const Product& p, bool trims) : whole(p), order(trims ? order_of(p) : Order{}) {}
-  bool is_known() const { return order.block; }
-  void run(long m, long n, long k) const { is_known() ? multiply_corner(whole, order, m, n, k) : matmul(whole); }
+  void run(long m, long n, long k) const { order.block ? multiply_corner(whole, order, m, n, k) : matmul(whole); }
 };
+template <class... Products> bool are_known(const Products&... each) { return (each.order.block && ...); }
 
 // One block of queries.
 inline void attend(const Attention& a, long batch, long head, long query, bool trims) {
@@ -148,7 +148,7 @@ inline void attend(const Attention& a, long batch, long head, long query, bool t
     const Matrix q = a.q.from(batch, head, query), k = a.k.from(batch, kv_head, key), v = a.v.from(batch, kv_head, key);
     const Trimmable scoring({rows, count, a.size, q, k.t(), scores, count}, trims);
     const Trimmable mixing({rows, a.size, count, {scores, count, 1}, v, mixed, a.size, key > 0}, trims);
-    const long used = scoring.is_known() && mixing.is_known() ? a.keys_used(query + rows, key, count) : count;
+    const long used = are_known(scoring, mixing) ? a.keys_used(query + rows, key, count) : count;
     scoring.run(rows, used, a.size);
     if (trims && used % LANES == 0) {
       tame_softmax(scores, rows, count, used, query + 1 - key, a.scale, tops, sums, shrinks, next);
@@ -177,7 +177,8 @@ inline void attention(const Attention& a) {
   parallel(0, a.batches * a.heads * blocks, 1, [&](long first, long last) {
     bool trims = false;
     for (long task = first; task < last; ++task) {
-      const long batch = task / blocks / a.heads, head = task / blocks % a.heads, query = task % blocks * a.query_block();
+      const long batch = task / blocks / a.heads, head = task / blocks % a.heads;
+      const long query = task % blocks * a.query_block();
       if (task == first || !query) trims = a.may_trim(batch, head);
       attend(a, batch, head, query, trims);
       const long rows = least(a.query_block(), a.queries - query);
@@ -237,8 +238,7 @@ inline void attend_backward(const Attention& a, const AttentionGrads& grad, long
     const Trimmable to_v({count, a.size, rows, by_weights.t(), grad_out, grad_v, grad.v.stride, true}, trims);
     const Trimmable to_q({rows, a.size, count, by_slopes, k, grad_q, grad.q.stride, true, a.scale}, trims);
     const Trimmable to_k({count, a.size, rows, by_slopes.t(), q, grad_k, grad.k.stride, true, a.scale}, trims);
-    const bool are_known = scoring.is_known() && sloping.is_known() && to_v.is_known() && to_q.is_known() && to_k.is_known();
-    const long used = are_known ? a.keys_used(query + rows, key, count) : count;
+    const long used = are_known(scoring, sloping, to_v, to_q, to_k) ? a.keys_used(query + rows, key, count) : count;
     scoring.run(rows, used, a.size);
     sloping.run(rows, used, a.size);
     for (long r = 0; r < rows; ++r) {
@@ -255,10 +255,11 @@ inline void attend_backward(const Attention& a, const AttentionGrads& grad, long
 }
 
 // The gradients of one head of k and v, and of the heads of q that share it. False if trimming has left a -0.
-inline bool attend_group_backward(const Attention& a, const AttentionGrads& grad, long batch, long kv_head, bool may_trim) {
+inline bool attend_group_backward(const Attention& a, const AttentionGrads& grad, long batch, long kv_head,
+                                  bool may_trim) {
   auto clear = [&](Heads x, long head, long positions) {
     for (long j = 0; j < a.size; j += LANES)
-      for (long position = 0; position < positions; ++position) store(x.at(batch, head, position) + j, vec{}, a.size - j);
+      for (long row = 0; row < positions; ++row) store(x.at(batch, head, row) + j, vec{}, a.size - j);
   };
   clear(grad.k, kv_head, a.keys), clear(grad.v, kv_head, a.keys);
   const long group = a.heads / a.kv_heads;
@@ -267,7 +268,8 @@ inline bool attend_group_backward(const Attention& a, const AttentionGrads& grad
     auto is_tame = [&](Heads x) { return a.is_tame(x.from(batch, head, 0), a.queries); };
     const bool trims = may_trim && a.may_trim(batch, head) && is_tame(a.out) && is_tame(grad.out);
     clear(grad.q, head, a.queries);
-    for (long query = 0; query < a.queries; query += a.query_block()) attend_backward(a, grad, batch, head, query, trims);
+    for (long query = 0; query < a.queries; query += a.query_block())
+      attend_backward(a, grad, batch, head, query, trims);
     if (trims && a.has_minus_zero(grad.q.from(batch, head, 0), a.queries)) return false;
     has_trimmed |= trims;
   }
@@ -278,8 +280,9 @@ inline bool attend_group_backward(const Attention& a, const AttentionGrads& grad
 inline void attention_backward(const Attention& a, const AttentionGrads& grad) {
   Timed timed("attention_backward", a.batches * a.heads, a.queries, a.size, 5 * a.product_flops());
   parallel(0, a.batches * a.kv_heads, 1, [&](long first, long last) {
-    for (long task = first; task < last; ++task)
-      for (bool may_trim = true; !attend_group_backward(a, grad, task / a.kv_heads, task % a.kv_heads, may_trim);)
-        may_trim = false;
+    for (long task = first; task < last; ++task) {
+      const long batch = task / a.kv_heads, kv_head = task % a.kv_heads;
+      if (!attend_group_backward(a, grad, batch, kv_head, true)) attend_group_backward(a, grad, batch, kv_head, false);
+    }
   });
 }

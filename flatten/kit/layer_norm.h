@@ -80,7 +80,8 @@ template <class Work> inline void along(long size, Work work) {
   if (j < size) work(j, size - j);
 }
 
-// The sum of a[j] * b[j] over a row, where factors(j, count, a, b) sets a vector of each.
+// The sum of a[j] * b[j] over a row, where factors(j, count, a, b) sets a vector of each. As torch 2.13 is built,
+// only a last vector that is not whole is added with an FMA.
 template <class T, class Factors> inline float row_dot(long size, Factors factors) {
   vec a, b, sums[PARTS<T>];
   UNROLLED(part, PARTS<T>) {
@@ -119,7 +120,8 @@ void layer_norm(const T* x, const T* weight, const T* bias, T* y, T* mean, T* rs
         T* to = y + (row + r) * size;
         const vec scale = splat(scales[r]), centre = splat(moments.mean[r]), shift = -scale * centre;
         along(size, [=](long j, long n) __attribute__((always_inline)) {
-          const vec normal = PARTS<T> == 1 ? (load(from + j, n) - centre) * scale : fma(load(from + j, n), scale, shift);
+          const vec given = load(from + j, n);
+          const vec normal = PARTS<T> == 1 ? (given - centre) * scale : fma(given, scale, shift);
           store(to + j, fma(normal, weight ? load(weight + j, n) : splat(1), bias ? load(bias + j, n) : vec{}), n);
         });
       }

@@ -37,14 +37,15 @@ inline void softmax_rows(const float* x, float* y, long rows, long size, bool is
   });
 }
 
-// y is the softmax's result.
-inline void softmax_rows_backward(const float* grad, const float* y, float* grad_x, long rows, long size) {
+// y is the softmax's result. Whether ATen adds a row's last, partial vector with an FMA depends on how it was built.
+inline void softmax_rows_backward(const float* grad, const float* y, float* grad_x, long rows, long size,
+                                  bool fuses_tail) {
   Timed timed("softmax_backward", rows, size);
   parallel(0, rows, 2048 / size, [=](long first, long last) {
     for (long start = first * size; start < last * size; start += size) {
       const float mean = sum_by_lanes(size, [=](vec sums, long j, long count) {
         const vec a = load(grad + start + j, count), b = load(y + start + j, count);
-        return count < LANES ? fma(a, b, sums) : sums + a * b;
+        return fuses_tail && count < LANES ? fma(a, b, sums) : sums + a * b;
       });
       for (long i = start, left = size; left > 0; i += LANES, left -= LANES)
         store(grad_x + i, (load(grad + i, left) - mean) * load(y + i, left), left);

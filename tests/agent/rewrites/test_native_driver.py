@@ -1,55 +1,13 @@
 import random
-import re
-from functools import reduce
 
 import pytest
 import torch
 
 from agent.compiler.cpu import native_ops
 from agent.compiler.cpu.buffers import Life, plan_buffers
+from tests.native_calls import HEAD, function_of, left_to_aten, orders_are_known
 
-HEAD = "import torch\n\naten = torch.ops.aten\n\n\n"
 FLASH = "aten._scaled_dot_product_flash_attention_for_cpu"
-
-
-def orders_are_known():
-    """Whether ATen is seen to add as the recipes assume. Elsewhere an op may rightly stay with ATen."""
-    lanes = {"AVX2": 8, "AVX512": 16}.get(torch.backends.cpu.get_cpu_capability())
-    if not (lanes and torch.backends.mkl.is_available()):
-        return False
-    x = torch.randn(200, 128, generator=torch.Generator().manual_seed(0))
-
-    def summed(width):  # four vectors of sums, added in order, and then their lanes in order
-        vectors = reduce(torch.add, x.view(200, -1, 4, width).unbind(1))
-        return reduce(torch.add, reduce(torch.add, vectors.unbind(1)).unbind(1))
-
-    # The kit calls the BLAS on buffers of its own, so a product must not depend on its addresses.
-    moved = torch.empty(x.numel() + 4)[4:].view_as(x).copy_(x)
-    return any(torch.equal(x.sum(1), summed(width)) for width in {8, lanes}) and torch.equal(x @ x.T, moved @ moved.T)
-
-
-@pytest.fixture(params=[1, 2], ids=["one thread", "two threads"])
-def threads(request, monkeypatch):
-    monkeypatch.setattr(native_ops, "_ALLOWANCE_S", 100)  # the clock must not decide a test
-    before = torch.get_num_threads()
-    torch.set_num_threads(request.param)
-    yield request.param
-    torch.set_num_threads(before)
-
-
-def function_of(calls):
-    """A function with a line for each (call, its inputs, the number of its results), and the inputs of that."""
-    inputs, lines, results = [], [], []
-    for call, tensors, count in calls:
-        names = [f"y{len(results) + n}" for n in range(count)]
-        lines.append(f"    {', '.join(names)} = {call.format(*(f'x{len(inputs) + n}' for n in range(len(tensors))))}\n")
-        inputs, results = inputs + tensors, results + names
-    arguments = ", ".join(f"x{n}" for n in range(len(inputs)))
-    return f"{HEAD}def f({arguments}):\n{''.join(lines)}    return [{', '.join(results)}]\n", inputs
-
-
-def left_to_aten(source):
-    return re.findall(r"= aten\..*", source)
 
 
 def test_sums_and_activations_of_odd_sizes_pass_their_probes(rewrite, threads):

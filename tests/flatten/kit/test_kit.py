@@ -1,4 +1,6 @@
+import ctypes
 import os
+import random
 import shlex
 import subprocess
 import sys
@@ -57,6 +59,50 @@ def test_the_prompts_example_runs(tmp_path):
     exec(example.replace("{{ kit_name }}", "m_kit.py"), namespace := {"__file__": tmp_path / "m_rank0.py"})
     x = torch.randn(8, 4).t()
     assert torch.equal(namespace["twice"](x), 2 * x)
+
+
+PRODUCT_BESIDE_PLAIN_LOOPS = """
+extern "C" void both(const long* sizes, const float* a, const float* b, float* ours, float* plain) {
+  const long m = sizes[0], n = sizes[1], k = sizes[2], block = 50;
+  const Product p = {m, n, k, {a, sizes[3], sizes[4]}, {b, sizes[5], sizes[6]}, ours, n};
+  multiply(p, {block});
+  for (long i = 0; i < m * n; ++i)
+    for (long first = 0; first < k; first += block) {
+      float sum = 0;
+      for (long term = first; term < least(first + block, k); ++term)
+        sum = __builtin_fmaf(*p.a.at(i / n, term), *p.b.at(term, i % n), sum);
+      plain[i] = first ? plain[i] + sum : sum;
+    }
+}"""
+
+
+def test_the_kits_product_adds_in_the_order_that_it_is_given():
+    """`matmul` would hide a fault in it, by falling back to the BLAS."""
+    both, chance = Library(header() + PRODUCT_BESIDE_PLAIN_LOOPS).cdll.both, random.Random(0)
+    torch.manual_seed(0)
+    for _ in range(120):
+        m, n, k = (chance.choice(each) for each in (range(1, 120), [3, 16, 41, 64, 200, 1400], [1, 7, 50, 123]))
+        a, b = (torch.randn(x, y) if chance.random() < 0.5 else torch.randn(y, x).T for x, y in ((m, k), (k, n)))
+        tensors = [torch.tensor([m, n, k, *a.stride(), *b.stride()]), a, b, *torch.zeros(2, m, n)]
+        both(*(ctypes.c_void_p(each.data_ptr()) for each in tensors))
+        assert torch.equal(*tensors[-2:]), (m, n, k, a.stride(), b.stride())
+
+
+EXPS_THAT_DIFFER = """
+extern "C" int differing() {
+  auto* torchs = torch_symbol<vec(vec)>(SLEEF("exp"));
+  int count = 0;
+  for (unsigned long bits = 0; torchs && bits < 1ul << 32; bits += 1 << 11) {
+    const vec x = (vec)((uvec)lane_numbers() * 37 + unsigned(bits)), ours = sleef_exp(x), theirs = torchs(x);
+    UNROLLED(lane, LANES) count += x[lane] == x[lane] ? ours[lane] != theirs[lane] : ours[lane] == ours[lane];
+  }
+  return count;
+}"""
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="it is about x86")
+def test_the_kits_exp_is_the_one_that_torch_exports():
+    assert Library(header() + EXPS_THAT_DIFFER).cdll.differing() == 0
 
 
 # MKL asks these, and then runs the code that it has for Intel's CPUs on any x86.

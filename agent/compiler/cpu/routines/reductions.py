@@ -65,4 +65,4 @@ def safe_softmax(given: dict[str, Any], y: Value) -> list[str]:
 
 def softmax_backward(given: dict[str, Any], result: Value) -> list[str]:
     rows = _rows(given["dim"], given["grad_output"], given["output"], result)
-    return [f"softmax_rows_backward({rows});"] if rows else []
+    return [f"softmax_rows_backward({rows}, {fuses_tail});" for fuses_tail in ("false", "true")] if rows else []
