@@ -83,12 +83,12 @@ __attribute__((noinline)) void strip(const Product& p, const Order& order, Matri
   }
 }
 
-// The rows of c from `row` on, with `a` read where it lies.
-template <int VECTORS> void strips(const Product& p, const Order& order, long row) {
+// All rows of c, with `a` read where it lies.
+template <int VECTORS> __attribute__((noinline)) void strips(const Product& p, const Order& order) {
   constexpr int ROWS = VECTORS > PANEL / 2 ? 6 : 8;
   const bool is_by_rows = p.a.column_stride == 1;
   const long rows_per_tile = is_by_rows && p.m > 64 ? pieces(ROWS * VECTORS * LANES, p.n) : 0;
-  for (long rows; row < p.m; row += rows) {
+  for (long row = 0, rows; row < p.m; row += rows) {
     const long left = p.m - row;
     // Eight rows that are left go faster as four and four than as six, one and one.
     rows = left >= ROWS && (ROWS == 8 || left != 8) ? ROWS : left >= 4 ? 4 : 1;
@@ -103,9 +103,9 @@ constexpr long GATHERED_STRIPS = 8;
 inline long gathered_strip_size(long k) { return 8 * k + 16; }  // the odd line spreads the strips over the cache
 
 // For a transposed `a`, whose terms lie so far apart that they would push each other out of L1. Copies them side by
-// side into `room`, six rows as eight floats. Returns the first row that it has left to be done.
-inline long gathered_strips(const Product& p, const Order& order, float* room) {
-  const long size = gathered_strip_size(p.k), end = (p.m - 2) / 6 * 6 - (p.m % 6 == 2 ? 6 : 0);
+// side into `room`, six rows as eight floats. It has more than eight rows.
+inline void gathered_strips(const Product& p, const Order& order, float* room) {
+  const long size = gathered_strip_size(p.k), end = (p.m - 3) / 6 * 6;  // which leaves three to eight rows
   for (long row = 0, count; row < end; row += 6 * count) {
     count = least(GATHERED_STRIPS, (end - row) / 6);
     for (long term = 0; term < p.k; ++term) {
@@ -119,7 +119,10 @@ inline long gathered_strips(const Product& p, const Order& order, float* room) {
     for (long i = 0; i < count; ++i)
       strip<6, PANEL, 8>(p, order, {room + i * size, 1, 8}, p.c + (row + 6 * i) * p.c_stride, next);
   }
-  return end;
+  for (long term = 0; term < p.k; ++term) *(vec8*)(room + 8 * term) = *(const vec8*)p.a.at(p.m - 8, term);
+  Product rest = p;
+  rest.m = p.m - end, rest.a = {room + 8 - rest.m, 1, 8}, rest.c += end * p.c_stride;
+  strips<PANEL>(rest, order);
 }
 
 // Copies from[rows, columns] times `scale` into rows of `width` floats, which is whole vectors.
@@ -170,8 +173,8 @@ inline void multiply_panels(Product p, int vectors, const Order& order, float* r
     if (p.accumulate) pack({whole.c, whole.c_stride, 1}, p.m, whole.n, 1, p.c, width);
   }
   const bool gathers = vectors == PANEL && p.a.row_stride == 1 && p.a.column_stride > 64 && p.n > 2 * width && p.m > 8;
-  const long row = gathers ? gathered_strips(p, order, room) : 0;
-  (vectors == PANEL ? strips<PANEL> : vectors == 2 ? strips<2> : strips<1>)(p, order, row);
+  if (gathers) gathered_strips(p, order, room);
+  else (vectors == PANEL ? strips<PANEL> : vectors == 2 ? strips<2> : strips<1>)(p, order);
   for (long r = 0; is_ragged && r < p.m; ++r) store(whole.c + r * whole.c_stride, load(p.c + r * width), whole.n);
 }
 
