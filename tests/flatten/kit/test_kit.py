@@ -1,5 +1,6 @@
 import ctypes
 import os
+import platform
 import random
 import shlex
 import subprocess
@@ -103,6 +104,22 @@ extern "C" int differing() {
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="it is about x86")
 def test_the_kits_exp_is_the_one_that_torch_exports():
     assert Library(header() + EXPS_THAT_DIFFER).cdll.differing() == 0
+
+
+EVERY_TEMPLATE = """
+template <class T> void use(T* x) {
+  layer_norm<T>(x, x, x, x, x, x, 1, 1, 1), layer_norm_backward<T>(x, x, x, x, x, x, x, x, 1, 1);
+  gelu_onednn(x, x, 1), gelu_erf(x, x, 1, 1), gelu_tanh(x, x, 1, 1);
+  gelu_onednn_backward(x, x, x, 1), gelu_erf_backward(x, x, x, 1, 1), gelu_tanh_backward(x, x, x, 1, 1);
+}
+void use_both(float* x, bf16* y) { use(x), use(y); }"""
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 CPUs")
+@pytest.mark.parametrize("cpu", ["x86-64", "haswell", "skylake-avx512"])
+def test_the_kit_is_valid_for_each_width_of_vectors(cpu):
+    command = [*find_compiler(), "-std=c++17", f"-march={cpu}", "-fsyntax-only", "-x", "c++", "-"]
+    subprocess.run(command, input=header() + EVERY_TEMPLATE, text=True, check=True)
 
 
 # MKL asks these, and then runs the code that it has for Intel's CPUs on any x86.

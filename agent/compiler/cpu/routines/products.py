@@ -48,7 +48,7 @@ def bmm(given: dict[str, Any], c: Value) -> list[str]:
 
 def bf16_product(given: dict[str, Any], c: Value) -> list[str]:
     """Of `mm` or `addmm`, in each order that ATen's own loops may take for these strides."""
-    a, b, bias = (given["mat1"], given["mat2"], given["self"]) if "mat1" in given else (*given.values(), None)
+    a, b, bias = given.get("mat1", given["self"]), given["mat2"], given["self"] if "mat1" in given else None
     (m, k), n = a.shape, b.shape[1]
     if bias and (given["alpha"], given["beta"], bias.shape, bias.strides) != (1, 1, (n,), (1,)):
         return []
