@@ -43,17 +43,17 @@ struct Upcoming {
   }
 };
 
-// ROWS rows of c, tile by tile. p.b is packed: panel after panel, each of p.k rows of VECTORS vectors.
-// A_STEP is the column stride of `a` if that is known, which saves an instruction in each term.
+// ROWS rows of c, tile by tile. A panel of VECTORS vectors starts at p.b.at(0, column), and its rows are dense.
+// If A_STEP is not 0, it is the column stride of `a` and the panels are packed, which saves instructions in each term.
 template <int ROWS, int VECTORS, int A_STEP = 0>
 __attribute__((noinline)) void strip(const Product& p, const Order& order, Matrix a, float* c, Upcoming& upcoming) {
   const long a_rows = a.row_stride, a_step = A_STEP ? A_STEP : a.column_stride, c_stride = p.c_stride;
-  const float* b = p.b.data;
-  for (const float* const end = c + p.n; c < end; c += VECTORS * LANES) {
+  const long b_step = A_STEP ? VECTORS * LANES : p.b.row_stride;
+  for (long first = 0; first < p.n; first += VECTORS * LANES, c += VECTORS * LANES) {
     vec sums[ROWS][VECTORS] = {};
     UNROLLED(r, ROWS) __builtin_prefetch(c + r * c_stride, 1);
     upcoming.fetch_some();
-    const float* column = a.data;
+    const float *column = a.data, *b = p.b.at(0, first);
     auto add_term = [&]() __attribute__((always_inline)) {
       vec terms[VECTORS];
       UNROLLED(v, VECTORS) terms[v] = load(b + v * LANES);
@@ -61,7 +61,7 @@ __attribute__((noinline)) void strip(const Product& p, const Order& order, Matri
         const vec factor = splat(column[r * a_rows]);
         UNROLLED(v, VECTORS) sums[r][v] = fma(factor, terms[v], sums[r][v]);
       }
-      column += a_step, b += VECTORS * LANES;
+      column += a_step, b += b_step;
     };
     constexpr int AT_ONCE = ROWS > 1 && VECTORS == PANEL ? 4 : 1;
     for (long left = p.k / AT_ONCE; left > 0; --left) UNROLLED(term, AT_ONCE) add_term();
@@ -86,13 +86,13 @@ __attribute__((noinline)) void strip(const Product& p, const Order& order, Matri
 // All rows of c, with `a` read where it lies.
 template <int VECTORS> __attribute__((noinline)) void strips(const Product& p, const Order& order) {
   constexpr int ROWS = VECTORS > PANEL / 2 ? 6 : 8;
-  const bool is_by_rows = p.a.column_stride == 1;
+  const bool is_by_rows = p.a.column_stride == 1, is_packed = p.b.row_stride == VECTORS * LANES;
   const long rows_per_tile = is_by_rows && p.m > 64 ? pieces(ROWS * VECTORS * LANES, p.n) : 0;
   for (long row = 0, rows; row < p.m; row += rows) {
     const long left = p.m - row;
     // Eight rows that are left go faster as four and four than as six, one and one.
     rows = left >= ROWS && (ROWS == 8 || left != 8) ? ROWS : left >= 4 ? 4 : 1;
-    auto* whole = VECTORS == PANEL && is_by_rows ? strip<ROWS, VECTORS, VECTORS == PANEL> : strip<ROWS, VECTORS>;
+    auto* whole = is_by_rows && is_packed ? strip<ROWS, VECTORS, VECTORS == PANEL> : strip<ROWS, VECTORS>;
     auto* chosen = rows == ROWS ? whole : rows == 4 ? strip<4, VECTORS> : strip<1, VECTORS>;
     Upcoming next = {p.a.at(row + rows, 0), p.a.row_stride, p.k, least(ROWS, left - rows), rows_per_tile};
     chosen(p, order, {p.a.at(row, 0), p.a.row_stride, p.a.column_stride}, p.c + row * p.c_stride, next);
@@ -164,16 +164,20 @@ inline void pack_panels(Matrix b, long rows, long columns, float scale, float* t
 inline void multiply_panels(Product p, int vectors, const Order& order, float* room) {
   const long width = vectors * LANES;
   const bool is_ragged = p.n < width, scales_b = order.scaling == Order::ON_B;
-  pack_panels(p.b, p.k, p.n, scales_b ? p.scale : 1, room, width);
-  p.b = {room, width, 1}, room += p.k * (is_ragged ? width : p.n);
+  // Twelve rows or fewer do not pay for packing.
+  if (p.m > 12 || p.b.column_stride != 1 || is_ragged || scales_b) {
+    pack_panels(p.b, p.k, p.n, scales_b ? p.scale : 1, room, width);
+    p.b = {room, width, p.k}, room += p.k * (is_ragged ? width : p.n);
+  }
   if (scales_b) p.scale = 1;
   const Product whole = p;
   if (is_ragged) {
     p.c = room, p.n = p.c_stride = width;
     if (p.accumulate) pack({whole.c, whole.c_stride, 1}, p.m, whole.n, 1, p.c, width);
   }
-  const bool gathers = vectors == PANEL && p.a.row_stride == 1 && p.a.column_stride > 64 && p.n > 2 * width && p.m > 8;
-  if (gathers) gathered_strips(p, order, room);
+  const bool is_spread = p.a.row_stride == 1 && p.a.column_stride > 64;
+  const long fewest_panels = p.a.column_stride % 128 ? 5 : 3;  // that pay for gathering; multiples of 128 crowd L1 most
+  if (vectors == PANEL && is_spread && p.n >= fewest_panels * width && p.m > 12) gathered_strips(p, order, room);
   else (vectors == PANEL ? strips<PANEL> : vectors == 2 ? strips<2> : strips<1>)(p, order);
   for (long r = 0; is_ragged && r < p.m; ++r) store(whole.c + r * whole.c_stride, load(p.c + r * width), whole.n);
 }
