@@ -1,6 +1,6 @@
 """A GPT of the kind that small training scripts use. Its default sizes are those of nanoGPT's CPU configuration.
 
-flatstep loop --target cpu --model benchmarks/gpt_model.py:build --llm none
+flatstep loop --target cpu --model examples/gpt_model.py:build --llm none
 """
 
 import math
@@ -27,7 +27,8 @@ class Attention(nn.Module):
         batch, length, width = x.shape
         q, k, v = (part.view(batch, length, self.heads, -1).transpose(1, 2) for part in self.qkv(x).split(width, dim=2))
         mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=self.dropout if self.training else 0, is_causal=True)
-        return self.out(mixed.transpose(1, 2).contiguous().view(batch, length, width))
+        y: Tensor = self.out(mixed.transpose(1, 2).contiguous().view(batch, length, width))
+        return y
 
 
 class Block(nn.Module):
@@ -45,7 +46,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.dropout(self.attention(self.attention_norm(x)))
-        return x + self.dropout(self.down(self.gelu(self.up(self.mlp_norm(x)))))
+        y: Tensor = x + self.dropout(self.down(self.gelu(self.up(self.mlp_norm(x)))))
+        return y
 
 
 class GPT(nn.Module):
