@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from flatten.eager import batches
 from flatten.eager.casting import casting
 from flatten.eager.parts import NEEDS_GRAD, Parts, Skeleton, call_with
 from flatten.eager.workload import Workload
@@ -34,9 +35,9 @@ class RecordedCall:
     found: dict[str, Tensor] = field(default_factory=dict)
     """What the last step gave besides a loss and the parameters' gradients."""
 
-    def __call__(self, model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor:
+    def __call__(self, model: nn.Module, given: Any) -> Tensor:
         self.found.clear()
-        tensors = dict(batch)
+        tensors = dict(batch := batches.tensors(given))
         for name in self.differentiable_arguments:
             tensors[name] = batch[name].detach().requires_grad_().view_as(batch[name])  # autocast would cache a leaf
             tensors[name].register_hook(partial(self.found.__setitem__, gradient_of(ARGUMENT + name)))

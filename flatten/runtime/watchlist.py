@@ -36,7 +36,8 @@ class Watchlist:
             container = containers.setdefault(id(table), _Container(table))
             container.keys.append(key)
             container.values.append(table[key])
-        changeable = [each for each in containers.values() if not isinstance(each.table, tuple | frozenset)]
+        self._empty = [each.table for each in containers.values() if each.length == 0]  # most are, and this is quickest
+        changeable = [x for x in containers.values() if x.length != 0 and not isinstance(x.table, tuple | frozenset)]
         self._looked_into = [each for each in changeable if not isinstance(each.table, dict)]
         self._trust([each for each in changeable if isinstance(each.table, dict)])
 
@@ -46,7 +47,7 @@ class Watchlist:
             pairs = list(zip(self._quiet, self._versions, strict=True))
             self._looked_into += [each for each, version in pairs if _version_of(each.table) != version]
             self._trust([each for each, version in pairs if _version_of(each.table) == version])
-        return all(map(_Container.is_current, self._looked_into))
+        return not any(self._empty) and all(map(_Container.is_current, self._looked_into))
 
     def _trust(self, quiet: list[_Container]) -> None:
         self._quiet, self._dicts = quiet, [each.table for each in quiet]

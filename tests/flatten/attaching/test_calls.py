@@ -325,7 +325,7 @@ def test_the_same_file_serves_load_step(root, outcome):
     def train(_):
         model = Tied()
         step = flatstep.load_step("cpu", model, root=root)
-        return model, [step({"0": tokens()}) for _ in range(3)]
+        return model, [step((tokens(),)) for _ in range(3)]
 
     def eager(_):
         model, losses = Tied(), []
