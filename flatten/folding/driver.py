@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from flatten.folding.functions import Call
+from flatten.folding.functions import Call, Functions
 from flatten.folding.segments import Segment
 from flatten.ir.listing import INDENT
 from flatten.ir.names import Names
-from flatten.ir.trace import Trace
+from flatten.ir.trace import Trace, Variant
 
 
 @dataclass
@@ -21,34 +21,67 @@ class _Loop:
     """Which result, by position, each carried argument takes."""
 
 
-def print_step(trace: Trace, calls: list[Call]) -> str:
-    driver = _Driver(trace, calls)
+def print_step(trace: Trace, functions: Functions) -> str:
     head = ["def step(weights, batch, grad_loss, groups):", "saved, grads = {}, {}"]
     if any(packing.gathers for packing in trace.packings):
         head = ["def step(shards, batch, grad_loss, groups):", "weights, saved, grads = dict(shards), {}, {}"]
+    body = _step_lines(trace, functions)
+    if trace.second:
+        body[:0] = _under(_condition(trace.second, functions), _step_lines(trace.second.trace, functions))
+    return _function(head[0], [*_reading_sizes(trace), head[1], *body])
+
+
+def _step_lines(trace: Trace, functions: Functions) -> list[str]:
+    driver = _Driver(trace, calls := functions.calls(trace))
     body = driver.lines(calls)
     if trace.packings:
         if trace.packings[0].gathers:
             body.insert(0, 'unshard("", weights, shards, groups)')
         body.append('reduce_grads("", grads, groups)')
-    return _function(head[0], [head[1], *body, f"return {driver.names[trace.loss]}, grads"])
+    return [*body, f"return {driver.names[trace.loss]}, grads"]
 
 
-def print_halves(trace: Trace, calls: list[Call]) -> list[str]:
-    driver = _Driver(trace, calls)
+def print_halves(trace: Trace, functions: Functions) -> list[str]:
+    forward, backward = _halves_lines(trace, functions, {})
+    if trace.second:
+        other_forward, other_backward = _halves_lines(trace.second.trace, functions, {"variant": "2"})
+        forward[:0] = _under(_condition(trace.second, functions), other_forward)
+        backward[:0] = _under('dict.pop(saved, "variant", 1) == 2', other_backward)
+    sizes = [f'[{", ".join(trace.sizes)}] = dict.pop(saved, "sizes")'] if trace.sizes else []
+    return [
+        _function("def forward(weights, batch):", [*_reading_sizes(trace), "outputs, saved = {}, {}", *forward]),
+        _function("def backward(weights, batch, saved, grad_outputs):", [*sizes, "grads = {}", *backward]),
+    ]
+
+
+def _halves_lines(trace: Trace, functions: Functions, notes: dict[str, str]) -> tuple[list[str], list[str]]:
+    """`notes` are further entries of `saved`."""
+    driver = _Driver(trace, calls := functions.calls(trace))
     first, second = ([call for call in calls if call.segment.backward == is_late] for is_late in (False, True))
-    forward, backward = ["outputs, saved = {}, {}", *driver.lines(first)], ["grads = {}"]
+    forward, backward = driver.lines(first), []
     wanted = dict.fromkeys(value for call in second for value in call.segment.arguments)
     # No function owns these, so they stay apart from what rewrites know as handed from one function to another.
     if shared := ", ".join(driver.names[value] for value in wanted if value in driver.names):
+        notes = notes | {"shared": f"[{shared}]"}
         backward.append(f'[{shared}] = dict.pop(saved, "shared")')
-    forward.append(f'return outputs, saved | {{"shared": [{shared}]}}' if shared else "return outputs, saved")
-    return [
-        _function("def forward(weights, batch):", forward),
-        _function(
-            "def backward(weights, batch, saved, grad_outputs):", [*backward, *driver.lines(second), "return grads"]
-        ),
-    ]
+    if trace.sizes:
+        notes = notes | {"sizes": f"[{', '.join(trace.sizes)}]"}
+    entries = ", ".join(f'"{key}": {value}' for key, value in notes.items())
+    forward.append(f"return outputs, saved | {{{entries}}}" if notes else "return outputs, saved")
+    return forward, [*backward, *driver.lines(second), "return grads"]
+
+
+def _reading_sizes(trace: Trace) -> list[str]:
+    return [f"{name} = {expression}" for name, expression in trace.sizes.items()]
+
+
+def _condition(variant: Variant, functions: Functions) -> str:
+    (call,) = functions.calls(variant.condition, "model_branches")
+    return f"{'' if variant.when else 'not '}{call.function}({', '.join(call.context)})"
+
+
+def _under(condition: str, lines: list[str]) -> list[str]:
+    return [f"if {condition}:  # the second variant", *(INDENT + line for line in lines)]
 
 
 def _function(head: str, body: list[str]) -> str:
@@ -76,7 +109,7 @@ class _Driver:
     def __init__(self, trace: Trace, calls: list[Call]) -> None:
         self._trace = trace
         self.names = {trace.grad_loss: "grad_loss"}
-        self._namer = Names(["grad_loss", *(call.function for call in calls)])
+        self._namer = Names(["grad_loss", *trace.sizes, *(call.function for call in calls)])
         self._readers = Counter([trace.loss, *(value for call in calls for value in call.segment.arguments)])
         self._packings = {unit: packing for packing in trace.packings for unit in packing.units}
         self._owners = {name: unit for unit, packing in self._packings.items() for name in packing.units[unit]}

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from flatten.folding import halves
 from flatten.folding.driver import print_halves, print_step
 from flatten.folding.fsdp import print_fsdp
-from flatten.folding.functions import print_functions
+from flatten.folding.functions import Functions
 from flatten.folding.ranks import merge_ranks
-from flatten.folding.segments import cut_segments
 from flatten.ir.trace import Trace
 from flatten.store.rank_files import CONSTANTS_BEGIN, CONSTANTS_END, FORMAT, constants_name, manifest_name
 
@@ -30,8 +29,9 @@ def expect(found, traced, where):
 
 def print_rank_files(traces: Sequence[Trace], name: str, target: str) -> tuple[str, ...]:
     trace, rank_constants = merge_ranks(traces)
-    functions, calls = print_functions(trace, cut_segments(trace))
     has_stored, has_halves = any(constant.is_stored for constant in trace.constants), trace.loss is None
+    functions = Functions()
+    entries = [*print_halves(trace, functions), halves.STEP] if has_halves else [print_step(trace, functions)]
 
     standard, imports, definitions = [], ["import torch"], ["aten = torch.ops.aten"]
     if trace.packings:
@@ -50,9 +50,11 @@ def print_rank_files(traces: Sequence[Trace], name: str, target: str) -> tuple[s
     body = ["\n".join(definitions), *print_fsdp(trace.packings)]
     if any(node.is_check for node in trace.nodes):
         body.append(_EXPECT)
-    body += [*functions, *([*print_halves(trace, calls), halves.STEP] if has_halves else [print_step(trace, calls)])]
+    body += [*functions.texts(), *entries]
 
     note = "\nA size of ? depends on the data." if any(value.is_dynamic for value in trace.values) else ""
+    if trace.sizes:
+        note += f"\n{' and '.join(trace.sizes)} change from call to call, within the ranges that the manifest gives."
     docstring = (halves.DOCSTRING if has_halves else _DOCSTRING).format(name=name, target=target, dynamic=note)
 
     def for_rank(rank: int) -> str:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from flatten.folding.segments import Segment
+from flatten.folding.segments import Segment, cut_segments
 from flatten.ir.listing import INDENT, Line, print_lines
 from flatten.ir.names import Names
 from flatten.ir.trace import Node, Trace
@@ -21,20 +21,30 @@ class Call:
     result_names: list[str]
 
 
-def print_functions(trace: Trace, segments: list[Segment]) -> tuple[list[str], list[Call]]:
-    """The distinct functions, and the call that stands for each segment."""
-    function_names, by_text = Names(), dict[str, str]()
-    printers: dict[Segment, _Printer] = {}
-    calls = []
-    for segment in segments:
-        printer = _Printer(trace, segment, printers[segment.forward] if segment.forward else None)
-        printers[segment] = printer
-        text = printer.text()
-        if text not in by_text:
-            phase = "backward" if segment.backward else "forward"
-            by_text[text] = function_names.new(f"{_region_name(trace, segment.region)}_{phase}")
-        calls.append(Call(segment, by_text[text], printer.context, [printer.names[v] for v in segment.results]))
-    return [f"def {name}{text}" for text, name in by_text.items()], calls
+class Functions:
+    """The distinct functions of a file. Its variants share those that print alike."""
+
+    def __init__(self) -> None:
+        self._names, self._by_text = Names(), dict[str, str]()
+
+    def calls(self, trace: Trace, name: str | None = None) -> list[Call]:
+        """The call that stands for each segment of the trace. Without `name`, functions are named by their region."""
+        printers: dict[Segment, _Printer] = {}
+        calls = []
+        for segment in cut_segments(trace):
+            printer = _Printer(trace, segment, printers[segment.forward] if segment.forward else None)
+            printers[segment] = printer
+            text = printer.text()
+            if text not in self._by_text:
+                phase = "backward" if segment.backward else "forward"
+                self._by_text[text] = self._names.new(name or f"{_region_name(trace, segment.region)}_{phase}")
+            calls.append(
+                Call(segment, self._by_text[text], printer.context, [printer.names[v] for v in segment.results])
+            )
+        return calls
+
+    def texts(self) -> list[str]:
+        return [f"def {name}{text}" for text, name in self._by_text.items()]
 
 
 def stack_name(prefix: str) -> str:
@@ -57,14 +67,14 @@ class _Printer:
         self._restored = segment.forward.saves if segment.forward else []
         # A saved value keeps its name, so that a reader can follow it from forward to backward.
         self.names: dict[int, str] = {value: forward.names[value] for value in self._restored if forward}
-        self._namer = Names(self.names.values())
+        self._namer = Names([*self.names.values(), *trace.sizes])
         self._uses: set[str] = set()
         self._views_of_inputs: set[int] = set()
         self._gradients = {node.inputs[0]: node.key for node in segment.nodes if node.kind == "grad"}
 
     @property
     def context(self) -> list[str]:
-        return [name for name in _CONTEXT if name in self._uses]
+        return [*(name for name in _CONTEXT if name in self._uses), *self._trace.sizes]
 
     def text(self) -> str:
         """Everything after the function's name."""

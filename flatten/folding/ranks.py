@@ -18,7 +18,7 @@ _Same = tuple[int, ...]
 
 def merge_ranks(traces: Sequence[Trace]) -> tuple[Trace, dict[str, tuple[str, ...]]]:
     """The one trace, with rank 0's layouts, and the text of each name by rank."""
-    if traces[0].loss is None:  # a recorded workload has one rank
+    if traces[0].loss is None or traces[0].second:  # these have one rank
         return traces[0], {}
     merger = _Merger(traces)
     return merger.merge(), {name: texts for texts, name in merger.constants.items()}

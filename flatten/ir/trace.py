@@ -4,6 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from flatten.ir.layout import Layout
+
 Basis = Literal["real", "weightless", "symbolic"]
 """What a step is traced on.
 
@@ -21,6 +23,8 @@ class Value(BaseModel):
     """What to call it: its op, or its name in the model."""
     layout: str
     """As a comment gives it, with ? for a size that depends on the data."""
+    exact: Layout | None = None
+    """The same as data, if it is a tensor whose sizes do not depend on the data."""
     is_dynamic: bool = False
     """Whether it has such a size."""
     nbytes: int = 0
@@ -112,3 +116,16 @@ class Trace(BaseModel):
     """The trace of a recorded workload has outputs in place of these two."""
     constants: list[Constant]
     packings: list[Packing] = []
+    sizes: dict[str, str] = {}
+    """The named sizes, each with the expression that reads it from `batch`. Literals and layouts may use them."""
+    second: "Variant | None" = None
+
+
+class Variant(BaseModel):
+    """Another path that the model's Python takes. Its traces have the constants of the first."""
+
+    condition: Trace
+    """It reads only the batch, and its `loss` is a truth value."""
+    when: bool
+    """The value for which this path is taken."""
+    trace: Trace

@@ -70,6 +70,8 @@ class Exporter:
     def _value(self, node: fx.Node, hint: str) -> int:
         example = node.meta.get("val")
         value = Value(hint=hint, layout=describe(example), is_dynamic=is_dynamic(example))
+        if isinstance(example, torch.Tensor) and all(type(n) is int for n in (*example.shape, *example.stride())):
+            value.exact = Layout.of(example)
         maker: Any = node.args[0] if node.target is operator.getitem else node
         if maker.args and _shares_memory(maker.target):
             value.base = self._numbers.get(maker.args[0])
