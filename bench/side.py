@@ -6,11 +6,13 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from flatten.config.stresses import Aim
+from flatten.config.stresses import Aim, describe
 from flatten.control.launcher import Launcher
 from flatten.errors import FlatstepError
 from flatten.ir.results import Digests
+from flatten.ir.size import Point
 from flatten.store.rank_files import rank_file_name
+from flatten.store.sizes import point_text
 from flatten.workers.closing import Closing
 
 SIDE_MODULE = "bench.worker.side"
@@ -23,6 +25,16 @@ class Draw(NamedTuple):
     seed: int
     stress: str = "ordinary"
     aims: tuple[Aim, ...] = ()
+    sizes: Point | None = None
+    """None is the typical size."""
+    mask: tuple[str, bool] | None = None
+    """As the manifest's, for a call that takes the second variant."""
+
+    def describe(self) -> str:
+        """For feedback. It is empty for an ordinary call."""
+        size = f"The call has {point_text(self.sizes)}." if self.sizes else ""
+        variant = "It takes the second variant." if self.mask else ""
+        return " ".join(filter(None, (size, variant, describe(self.stress, self.aims))))
 
 
 @dataclass(frozen=True)
@@ -90,7 +102,7 @@ class Side(Closing):
         """One step, timed and digested. Only the step itself is inside the timed span."""
         allowance = self.allowance
         # A first call may build kernels, and stresses make denormals, which some CPUs crawl through.
-        is_slow = self.calls == 0 or draw.stress not in ("ordinary", "moved")
+        is_slow = self.calls == 0 or draw.stress not in ("ordinary", "moved") or bool(warming_up and draw.sizes)
         self.unfinished = draw
         self.team.call("prepare", allowance.setup_s, **draw._asdict())
         start = time.perf_counter()

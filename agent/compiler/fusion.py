@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from agent.compiler.backend import Backend
 from agent.compiler.groups import Group, Grouper
-from agent.compiler.kernels import Kernels, signature
+from agent.compiler.kernels import Kernels, function_signature
 from agent.compiler.probing import Call, Probe
 from agent.compiler.program import Function, Program, Statement
 
@@ -43,7 +43,14 @@ class _Trials:
         calls = self._kernels.trials([(group.rendered, _signature(function, group)) for function, group in new])
         for (function, group), call in zip(new, calls, strict=True):
             sides = (group.kernel.inputs, group.results)
-            probe = Probe.of(group.statements, *sides, function.layouts, self._program.namespace, self._backend.device)
+            probe = Probe.of(
+                group.statements,
+                *sides,
+                function.layouts,
+                self._program.namespace,
+                self._backend.device,
+                function.sizes.probed,
+            )
             self._matching[group.members] = (probe, call) if probe.matching([call]) else None
         return [(function, group) for function, group in found if not self._matching[group.members]]
 
@@ -57,7 +64,7 @@ class _Trials:
 
 
 def _signature(function: Function, group: Group) -> str:
-    return signature(*([function.layouts[name] for name in side] for side in (group.kernel.inputs, group.results)))
+    return function_signature(function, group.kernel.inputs, group.results)
 
 
 def _call_kernels(function: Function, grouper: Grouper, groups: list[Group], kernels: Kernels) -> None:
@@ -69,10 +76,11 @@ def _call_kernels(function: Function, grouper: Grouper, groups: list[Group], ker
     }
     for group in groups:
         inputs = [renamed.get(name, name) for name in group.kernel.inputs]
-        layouts = signature(*([function.layouts[name] for name in side] for side in (inputs, group.results)))
+        layouts = function_signature(function, inputs, group.results)
         name = kernels.bind(_kernel_name(group.ops), group.rendered, layouts)
         comment = ", ".join(str(function.layouts[result]) for result in group.results)
-        calls[group.members[-1]] = Statement(f"{', '.join(group.results)} = {name}({', '.join(inputs)})", comment)
+        arguments = ", ".join([*inputs, *function.sizes.names])
+        calls[group.members[-1]] = Statement(f"{', '.join(group.results)} = {name}({arguments})", comment)
     ordered = grouper.dependencies.ordered(group.members for group in groups)
     function.statements = [calls.get(statement, statement) for statement in ordered if statement not in absorbed]
     function.drop_dead_code()

@@ -12,6 +12,7 @@ from agent.compiler.ops import Op
 from agent.compiler.program import Function, Statement
 from agent.compiler.trees import Kernel, Rule, Unfusable
 from agent.compiler.views import find_views
+from flatten.ir.size import Inexact
 
 
 @dataclass(eq=False)
@@ -92,10 +93,10 @@ class Grouper:
             return None
         reads = [name for member in members for name in member.reads if name in self._layouts]
         inputs = [name for name in dict.fromkeys(map(self.base, reads)) if name not in rules]
-        kernel = Kernel(inputs, outputs, rules, self._layouts, self.views)
+        kernel = Kernel(inputs, outputs, rules, self._layouts, self.views, list(self._function.sizes.names))
         try:
             rendered = self._backend.render(kernel)
-        except Unfusable:
+        except (Unfusable, Inexact):
             return None
         results = [self._last_view(name, members) for name in outputs]
         statements = {*members, *(view for name in (*reads, *results) for view in self.views_to(name))}

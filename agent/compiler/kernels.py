@@ -9,16 +9,23 @@ from typing import Any
 from agent.compiler import NotApplicable
 from agent.compiler.backend import Rendered
 from agent.compiler.probing import Call
-from agent.compiler.program import Program
+from agent.compiler.program import Function, Program
 from flatten.ir.layout import Layout
 from flatten.kit import LIBRARY_CLASSES, library_lines
 from flatten.kit.library import INCLUDE, find_compiler
 from flatten.store.rank_files import kit_beside
 
 
-def signature(inputs: Iterable[Layout], outputs: Iterable[Layout]) -> str:
+def signature(inputs: Iterable[Layout], outputs: Iterable[Layout], sizes: Iterable[str] = ()) -> str:
     """As `Library.kernel` reads it."""
-    return " -> ".join(", ".join(layout.exactly() for layout in side) for side in (inputs, outputs))
+    takes = [*(layout.exactly() for layout in inputs), *sizes]
+    return f"{', '.join(takes)} -> {', '.join(layout.exactly() for layout in outputs)}"
+
+
+def function_signature(function: Function, inputs: Iterable[str], outputs: Iterable[str]) -> str:
+    """Of a kernel that takes and gives these values of the function."""
+    layouts = function.layouts
+    return signature([layouts[name] for name in inputs], [layouts[name] for name in outputs], function.sizes.names)
 
 
 def _binding(library: str, symbol: str, layouts: str, *keywords: str) -> str:

@@ -1,12 +1,14 @@
 """Recognise an ATen call however it is spelt, and know what the op may do."""
 
 import ast
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import torch
+
+from flatten.ir.size import Size
 
 # Views of the same elements from the same first address, when they keep the number of elements.
 RELAYOUTS = frozenset(
@@ -99,8 +101,8 @@ def _text(argument: Any) -> str:
     return argument.text if isinstance(argument, Constant) else repr(argument)
 
 
-def parse_op(node: ast.expr, tensors: Container[str]) -> Op | None:
-    """None unless `node` is one ATen call whose arguments are `tensors` and constants."""
+def parse_op(node: ast.expr, tensors: Container[str], sizes: Mapping[str, Size] | None = None) -> Op | None:
+    """None unless `node` is one ATen call whose arguments are `tensors`, constants and formulas of `sizes`."""
     if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)):
         return None
     owner, name = ast.unparse(node.func.value), node.func.attr
@@ -114,14 +116,16 @@ def parse_op(node: ast.expr, tensors: Container[str]) -> Op | None:
     if not _overloads(name) or any(keyword.arg is None for keyword in node.keywords):
         return None
     try:
-        args = [_argument(each, tensors) for each in arguments]
-        return Op(name, args, {str(each.arg): _argument(each.value, tensors) for each in node.keywords})
+        args = [_argument(each, tensors, sizes or {}) for each in arguments]
+        return Op(name, args, {str(each.arg): _argument(each.value, tensors, sizes or {}) for each in node.keywords})
     except ValueError:
         return None
 
 
-def _argument(node: ast.expr, tensors: Container[str]) -> Any:
+def _argument(node: ast.expr, tensors: Container[str], sizes: Mapping[str, Size]) -> Any:
     match node:
+        case ast.Name() | ast.BinOp() | ast.UnaryOp() if sizes and _is_formula(node, sizes):
+            return eval(ast.unparse(node), dict(sizes))
         case ast.Name(name) if name in tensors:
             return Variable(name)
         case ast.Name(name) if name.isupper():
@@ -129,8 +133,19 @@ def _argument(node: ast.expr, tensors: Container[str]) -> Any:
         case ast.Attribute(ast.Name("torch")) | ast.Call(ast.Name("float"), [ast.Constant()]):
             return Constant(ast.unparse(node))
         case ast.List(items) | ast.Tuple(items):
-            return [_argument(item, tensors) for item in items]
+            return [_argument(item, tensors, sizes) for item in items]
     return ast.literal_eval(node)
+
+
+def _is_formula(node: ast.expr, sizes: Container[str]) -> bool:
+    match node:
+        case ast.BinOp(left, ast.Add() | ast.Sub() | ast.Mult(), right):
+            return _is_formula(left, sizes) and _is_formula(right, sizes)
+        case ast.UnaryOp(ast.USub(), operand):
+            return _is_formula(operand, sizes)
+        case ast.Name(name):
+            return name in sizes
+    return isinstance(node, ast.Constant) and type(node.value) is int
 
 
 @cache

@@ -1,5 +1,6 @@
 """Hold a kernel to the ATen calls that it would replace, on this machine."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from agent.compiler.program import Statement
 from flatten.eager.digest import canonical_nans
 from flatten.ir.layout import Layout
 from flatten.ir.listing import Line, print_lines
+from flatten.ir.size import Point
 
 _SPECIAL_VALUES = (0.0, -0.0, math.inf, -math.inf, math.nan, 1e-40, 3e38)
 _ENOUGH_RESULTS = 4096  # two orders of summing can agree on a few by chance
@@ -24,8 +26,20 @@ Call = Callable[..., Any]
 class Probe:
     """Draws inputs, and runs ATen on them."""
 
-    def __init__(self, aten: Call, inputs: Sequence[Layout], results: Sequence[Layout], device: torch.device) -> None:
-        self.aten, self._inputs, self._results, self._device = aten, inputs, results, device
+    def __init__(
+        self,
+        aten: Call,
+        inputs: Sequence[Layout],
+        results: Sequence[Layout],
+        device: torch.device,
+        points: Sequence[Point] = ({},),
+    ) -> None:
+        """`points` has the values of the named sizes, which the calls take after the tensors."""
+        self.aten, self._device = aten, device
+        self._inputs, self._results = ([layout.at(points[0]) for layout in each] for each in (inputs, results))
+        self._sizes = list(points[0].values())
+        # At the further sizes few draws do, since what is left to differ is mostly the order of a sum.
+        self._further = [([layout.at(point) for layout in inputs], list(point.values())) for point in points[1:]]
 
     @classmethod
     def of(
@@ -36,13 +50,16 @@ class Probe:
         layouts: Mapping[str, Layout],
         namespace: dict[str, Any],
         device: torch.device,
+        points: Sequence[Point] = ({},),
     ) -> "Probe":
         sides = ([layouts[name] for name in side] for side in (arguments, results))
-        return cls(as_call(statements, arguments, results, namespace), next(sides), next(sides), device)
+        return cls(
+            as_call(statements, [*arguments, *points[0]], results, namespace), next(sides), next(sides), device, points
+        )
 
     def matching(self, kernels: Sequence[Call]) -> list[Call]:
         """Those that give ATen's bits on every draw."""
-        for inputs in self.draws():
+        for inputs in itertools.chain(self.draws(), self._draws_at_further_sizes()):
             found = [_results(kernel, inputs) for kernel in kernels]  # first, since ATen may work in place
             expected = _results(self.aten, inputs)
             kernels = [each for each, ours in zip(kernels, found, strict=True) if all(map(torch.equal, expected, ours))]
@@ -50,7 +67,18 @@ class Probe:
                 break
         return list(kernels)
 
-    def draws(self) -> Iterator[list[Tensor]]:
+    def draws(self) -> Iterator[list[Any]]:
+        """The arguments of calls at the typical size."""
+        return ([*tensors, *self._sizes] for tensors in self._tensors())
+
+    def _draws_at_further_sizes(self) -> Iterator[list[Any]]:
+        generator = torch.Generator(self._device).manual_seed(2)
+        for layouts, sizes in self._further:
+            largest = max(layout.extent for layout in layouts)
+            for _ in range(min(1 + _ENOUGH_RESULTS // max(largest, 1), 16)):
+                yield [*(self.draw(layout, generator, 1.0, 0.0) for layout in layouts), *sizes]
+
+    def _tensors(self) -> Iterator[list[Tensor]]:
         generator = torch.Generator(self._device).manual_seed(0)
         fewest = min(math.prod(layout.shape) for layout in self._results)
         is_small = max(layout.extent for layout in (*self._inputs, *self._results)) < _LARGE
@@ -86,7 +114,7 @@ def as_call(
     return scope["aten_call"]
 
 
-def _results(call: Call, inputs: list[Tensor]) -> list[Tensor]:
+def _results(call: Call, inputs: list[Any]) -> list[Tensor]:
     """As integers, which are equal only if the bits are."""
     results = call(*inputs)
     tensors = [results] if isinstance(results, Tensor) else results

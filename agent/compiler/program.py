@@ -5,10 +5,11 @@ import io
 import tokenize
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from agent.compiler import NotApplicable
+from agent.compiler.named_sizes import NamedSizes
 from agent.compiler.ops import Op, parse_op
 from flatten.ir.layout import Layout
 from flatten.ir.listing import Line, print_lines
@@ -105,10 +106,12 @@ class Function:
     layouts: dict[str, Layout]
     released: set[str]
     """The names that it deletes. The others stay alive: a raw pointer may depend on that."""
+    sizes: NamedSizes = field(default_factory=NamedSizes)
+    """The file's, if it takes them as arguments."""
 
     def op(self, statement: Statement) -> Op | None:
         is_call = isinstance(statement.node, ast.Assign | ast.Expr)
-        return parse_op(statement.node.value, self.layouts) if is_call else None  # type: ignore[attr-defined]
+        return parse_op(statement.node.value, self.layouts, self.sizes.names) if is_call else None  # type: ignore[attr-defined]
 
     def may_write(self, statement: Statement) -> bool:
         """Whether the statement could change a tensor that exists before it."""
@@ -153,8 +156,16 @@ class Function:
 class Program:
     """A parsed rank file, and the edits that a rewrite has made to it so far."""
 
-    def __init__(self, source: str, layouts: Mapping[str, Layout], namespace: dict[str, Any], device_type: str):
-        self.source, self.namespace, self.device_type = source, namespace, device_type
+    def __init__(
+        self,
+        source: str,
+        layouts: Mapping[str, Layout],
+        namespace: dict[str, Any],
+        device_type: str,
+        sizes: NamedSizes | None = None,
+    ):
+        self.source, self.device_type, self.sizes = source, device_type, sizes or NamedSizes()
+        self.namespace = namespace | self.sizes.example if self.sizes.names else namespace
         self.tree = ast.parse(source)
         self._lines = source.split("\n")
         tokens = tokenize.generate_tokens(io.StringIO(source).readline)
@@ -250,6 +261,10 @@ class Program:
             line = end + 1
             self._add(function, statement, comment)
         _forget_varying_layouts(function, self._varying)
+        if self.sizes.names.keys() <= {argument.arg for argument in node.args.args}:
+            function.sizes = self.sizes
+        else:
+            function.layouts = {name: each for name, each in layouts.items() if not each.has_named_sizes}
         return function
 
     def _add(self, function: Function, node: ast.stmt, comment: str) -> None:

@@ -25,7 +25,8 @@ def rearrangement(op: Op, result: Layout, layouts: Mapping[str, Layout], zero: s
     if op.name == "slice_backward":
         if given["step"] != 1 or not isinstance(given["start"], int):
             return None
-        parts = [(None, slice(given["start"], None).indices(result.shape[dim])[0]), *parts, (None, 0)]
+        start = given["start"] if given["start"] >= 0 else max(result.shape[dim] + given["start"], 0)
+        parts = [(None, start), *parts, (None, 0)]
 
     def element(tree: Tree, index: Index, number: int = 0, start: int = 0) -> Expression:
         name, size = parts[number]

@@ -39,6 +39,8 @@ class Kernel:
     """For each value that it computes, its outputs included."""
     layouts: Mapping[str, Layout]
     views: Mapping[str, Address] = field(default_factory=dict)
+    sizes: Sequence[str] = ()
+    """The named sizes, which it takes after its inputs."""
 
 
 class Store(NamedTuple):

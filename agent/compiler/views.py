@@ -2,7 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from agent.compiler.program import Function
+from agent.compiler.program import Function, Statement
+from flatten.ir.layout import Layout
+from flatten.ir.size import Point
 
 
 class Address(NamedTuple):
@@ -22,14 +24,31 @@ def find_views(function: Function, namespace: dict[str, Any]) -> dict[str, Addre
             continue
         if "Constant" in repr(op) or repr(op).count("Variable") > 1 or not set(statement.writes) <= layouts.keys():
             continue  # a constant may differ by rank
-        source = layouts[op.source].on_meta()
-        values = {op.source: source}
-        try:
-            exec(statement.code, namespace, values)
-        except (RuntimeError, NotImplementedError):
-            continue  # the op needs real values, which meta tensors lack
-        base, offset = views.get(op.source, (op.source, 0))
-        for name in statement.writes:
-            if values[name].untyped_storage() is source.untyped_storage() and values[name].dtype == source.dtype:
-                views[name] = Address(base, offset + int(values[name].storage_offset()))
+        if starts := _starts(statement, op.source, layouts[op.source], namespace, {}):
+            base, offset = views.get(op.source, (op.source, 0))
+            if function.sizes.names and any(starts.values()):
+                found = [
+                    _starts(statement, op.source, layouts[op.source].at(x), namespace, x)
+                    for x in function.sizes.samples
+                ]
+                fitted = {name: function.sizes.number([each.get(name, -1) for each in found]) for name in starts}
+                starts = {name: start for name, start in fitted.items() if start is not None}
+            views |= {name: Address(base, offset + start) for name, start in starts.items()}
     return views
+
+
+def _starts(
+    statement: Statement, source: str, layout: Layout, namespace: dict[str, Any], sizes: Point
+) -> dict[str, int]:
+    """Of the statement's results that are views of `source`."""
+    tensor = layout.on_meta()
+    values = {source: tensor, **sizes}
+    try:
+        exec(statement.code, namespace, values)
+    except (RuntimeError, NotImplementedError, IndexError):
+        return {}  # the op needs real values, which meta tensors lack
+    return {
+        name: int(values[name].storage_offset())
+        for name in statement.writes
+        if values[name].untyped_storage() is tensor.untyped_storage() and values[name].dtype == tensor.dtype
+    }

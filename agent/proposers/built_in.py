@@ -10,8 +10,9 @@ from bench.gate import Gate
 from bench.result import Rejection
 from flatten.control.launcher import new_seed
 from flatten.control.session import Session
+from flatten.ir.size import Point
 from flatten.store.rank_files import RankFiles, split_header
-from flatten.workers.team import TeamFailure
+from flatten.workers.team import Team, TeamFailure
 
 _PREFIX = "rewrite:"
 _LIMIT_S = 900  # for loading and running a file, with a watch on each line
@@ -87,12 +88,29 @@ def run_rewrite(session: Session, files: RankFiles, name: str, arguments: dict[s
     try:
         with session.staged(files) as folder, session.start_rank("agent.rewrites.job:Rewriter") as team:
             team.call("rank.load", _LIMIT_S, folder=str(folder), name=files.name)
-            first, *others = (each for _ in range(2) for each in team.call("observe", _LIMIT_S, seed=new_seed()))
-            # One body serves all ranks and batches, so a rewrite may rely only on what holds on all of them.
-            agreed = {key: each for key, each in first.items() if all(o.get(key) == each for o in others)}
+            sizes = session.manifest(folder).sizes
+            agreed = [_layouts_at(team, point, sizes.mask) for point in sizes.samples] if sizes else [_layouts_at(team)]
             outcome: dict[str, str] = team.call("rewrite", name=name, layouts=agreed, arguments=arguments)[0]
     except TeamFailure as failure:  # a fault of the rewrite is no reason to end the run
         raise NotApplicable(f"it failed on this file. {failure}") from None
     if "skipped" in outcome:
         raise NotApplicable(outcome["skipped"])
     return outcome["text"]
+
+
+def _layouts_at(team: Team, point: Point | None = None, mask: tuple[str, bool] | None = None) -> dict[str, Any]:
+    """One body serves all ranks, batches and variants, so a rewrite may rely only on what holds on all of them."""
+    variants: list[dict[str, Any]] = []
+    for each in dict.fromkeys((None, mask)):
+        draws = [{"seed": new_seed(), "sizes": point, "mask": each} for _ in range(1 if point else 2)]
+        first, *others = (rank for draw in draws for rank in team.call("observe", _LIMIT_S, **draw))
+        variants.append({key: layout for key, layout in first.items() if all(o.get(key) == layout for o in others)})
+    functions = [{key.partition(".")[0] for key in each} for each in variants]
+    return {
+        key: layout
+        for key, layout in (variants[0] | variants[-1]).items()
+        if all(
+            key.partition(".")[0] not in ran or seen.get(key) == layout
+            for ran, seen in zip(functions, variants, strict=True)
+        )
+    }

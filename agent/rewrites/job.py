@@ -9,12 +9,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from agent.compiler.named_sizes import NamedSizes
 from agent.compiler.program import Program
 from agent.rewrites import NotApplicable
 from bench.worker.values import Place, watching
 from flatten.ir.layout import Layout
 from flatten.jobs.rank import Rank
 from flatten.jobs.setup import Setup
+from flatten.runtime.flat_step import FlatStep
 
 PLAIN_TYPES = (torch.Tensor,)
 """A subclass may do anything in an op, so no rewrite touches it."""
@@ -43,18 +45,23 @@ class Rewriter:
         self.setup = Setup(**job)
         self.rank = Rank(self.setup, key)
 
-    def observe(self, seed: int) -> dict[str, Layout]:
-        self.rank.prepare(seed)
+    def observe(self, seed: int, **form: Any) -> dict[str, Layout]:
+        self.rank.prepare(seed, **form)
         layouts = observe_layouts(self.rank.file, self.setup.mesh.device, self.rank.run)
         self.rank.model.zero_grad()
         return layouts
 
-    def rewrite(self, name: str, layouts: dict[str, list[Any]], arguments: dict[str, Any]) -> dict[str, str] | None:
-        """Any rewrite takes `functions`, the names of the only ones that it may change."""
+    def rewrite(self, name: str, layouts: list[dict[str, Any]], arguments: dict[str, Any]) -> dict[str, str] | None:
+        """`layouts` has those at each sample of the named sizes.
+
+        Any rewrite takes `functions`, the names of the only ones that it may change.
+        """
         if dist.get_rank():
             return None
-        known = {key: Layout.from_json(fields) for key, fields in layouts.items()}
-        program = Program(self.rank.file.read_text("utf-8"), known, vars(self.rank.module), self.setup.mesh.device.type)
+        assert isinstance(self.rank.step, FlatStep)
+        sizes, source = NamedSizes(self.rank.step.manifest.sizes), self.rank.file.read_text("utf-8")
+        known = sizes.layouts([{key: Layout.from_json(fields) for key, fields in each.items()} for each in layouts])
+        program = Program(source, known, vars(self.rank.module), self.setup.mesh.device.type, sizes)
         function = import_module(f"agent.rewrites.{name}").rewrite
         takes = ["functions", *list(inspect.signature(function).parameters)[1:]]
         try:

@@ -10,11 +10,11 @@ import textwrap
 from collections import Counter
 from string import Template
 
-from agent.compiler.cpu.buffers import Life, plan_buffers
+from agent.compiler.cpu.buffers import Life, plan_sized_buffers
 from agent.compiler.cpu.native_bundles import Bundle, schedule
 from agent.compiler.cpu.native_ops import native_code
 from agent.compiler.cpu.numerics import C_TYPES
-from agent.compiler.kernels import Kernels, signature
+from agent.compiler.kernels import Kernels, function_signature
 from agent.compiler.program import Function, Program, Statement
 from agent.compiler.views import Address, find_views
 
@@ -83,11 +83,12 @@ class _Driver:
         if not self._outputs:
             function.statements.remove(self.call)
             return False
-        self.call.set_code(f"{', '.join(self._outputs.values())} = {name}({', '.join(self._inputs)})")
+        arguments = ", ".join([*self._inputs, *function.sizes.names])
+        self.call.set_code(f"{', '.join(self._outputs.values())} = {name}({arguments})")
         return True
 
     def signature(self) -> str:
-        return signature(*([self._layouts[name] for name in side] for side in (self._inputs, self._outputs.values())))
+        return function_signature(self._function, self._inputs, self._outputs.values())
 
     def source(self, name: str, code: dict[Statement, str]) -> str:
         members = self.bundle.members
@@ -102,15 +103,18 @@ class _Driver:
             base, offset = self._address(each)
             return f"({spelt[base]} + {offset})" if offset else spelt[base]
 
-        offsets, nbytes = plan_buffers(self._temporaries())
-        lines = [f"Scratch scratch({nbytes});"] if offsets else []
+        offsets, nbytes, units = plan_sized_buffers(self._temporaries())
+        lines = [f"const long {unit} = pieces({size!r}, 16);" for unit, size in units.items()]
+        lines += [f"Scratch scratch({nbytes!r});"] if offsets else []
         for member in members:
             for each in filter(offsets.__contains__, member.writes):
                 kind = f"<{C_TYPES[self._layouts[each].dtype]}>".replace("<float>", "")
-                lines.append(f"{pointer(each)} = scratch.at{kind}({offsets[each]});  // {self._layouts[each]}")
+                lines.append(f"{pointer(each)} = scratch.at{kind}({offsets[each]!r});  // {self._layouts[each]}")
             tensors = (each for each in (*member.reads, *member.writes) if each in self._layouts)
             lines += Template(code[member]).substitute({each: address(each) for each in tensors}).split("\n")
-        head = f'extern "C" void {name}({", ".join(map(pointer, [*self._inputs, *self._outputs]))}) {{'
+        sizes = (f"long {each}" for each in self._function.sizes.names)
+        parameters = ", ".join([*map(pointer, self._inputs), *sizes, *map(pointer, self._outputs)])
+        head = f'extern "C" void {name}({parameters}) {{'
         return "\n".join([head, textwrap.indent("\n".join(lines), "  "), "}"])
 
     def _address(self, name: str) -> Address:

@@ -13,6 +13,7 @@ from bench.gate import static_check
 from bench.gate.branches import require_refusal
 from bench.gate.duel import Duel, Timing, Unexplained
 from bench.gate.safety import Inspection, Sample, Unsafe, changes_memory_handling
+from bench.gate.sizes import proven_draws, unseen_draws
 from bench.gate.survey import drop_stress, survey
 from bench.options import GateOptions
 from bench.result import Rejection, Result, Verdict, mebibytes
@@ -26,6 +27,7 @@ from flatten.store.rank_files import RankFiles, manifest_name, rank_file_name
 from flatten.workers.team import TeamFailure
 
 _CLOCK_TOLERANCE_S = 2e-4
+_SIZE_TRIES = 4
 
 
 class Stale(FlatstepError):
@@ -38,6 +40,10 @@ class Stale(FlatstepError):
 
 class _Borderline(Exception):
     """On this stress the model runs as traced on some draws only, and the survey met one of those."""
+
+
+class _Unserved(Exception):
+    """The incumbent does not run at a size that was drawn, so that size says nothing of the candidate."""
 
 
 class _DeviceFault(Exception):
@@ -208,13 +214,17 @@ class Gate:
         allowance: Allowance,
         is_first: bool,
         inspection: Inspection | None = None,
+        tries_left: int = _SIZE_TRIES,
     ) -> Timing:
-        """The first timing of a candidate brings the stresses, and the `inspection` if there is one."""
+        """The first timing of a candidate brings the stresses, the sizes, and the `inspection` if there is one."""
+        sizes = self.manifest.sizes
         inspects_first = self.survey.has_spare_room and not self.survey.take_turns
         try:
             with self._duel(reference, candidate, allowance) as duel:
                 duel.warm_up([self.survey.draws(stress) for stress in self.survey.stresses] if is_first else ())
                 if is_first:
+                    duel.try_sizes(proven_draws(sizes), is_inspected=True)
+                    duel.try_sizes(unseen_draws(sizes) if reference and tries_left else [])
                     duel.require_fresh_outputs()
                 if is_first and self.manifest.halves and not self.survey.take_turns:
                     duel.require_separate_calls()
@@ -231,6 +241,8 @@ class Gate:
         except _Borderline as stress:
             drop_stress(self._session, self.survey.stresses, str(stress))
             return self._time(reference, candidate, allowance, is_first, inspection)
+        except _Unserved:
+            return self._time(reference, candidate, allowance, is_first, inspection, tries_left - 1)
 
     @contextmanager
     def _duel(self, reference: RankFiles | None, candidate: RankFiles, allowance: Allowance) -> Iterator[Duel]:
@@ -254,7 +266,7 @@ class Gate:
 
     @contextmanager
     def _both_sides(self, reference: RankFiles | None, candidate: RankFiles, allowance: Allowance) -> Iterator[Duel]:
-        session = self._session
+        session, sizes = self._session, self.manifest.sizes
         with ExitStack() as stack:
 
             def staged(files: RankFiles) -> Path:
@@ -266,7 +278,7 @@ class Gate:
                 if reference:
                     ours.load(staged(reference))
                 theirs.load(staged(candidate))
-                yield Duel(ours, theirs, self.survey.take_turns)
+                yield Duel(ours, theirs, self.survey.take_turns, sizes.mix if sizes else ())
             except TeamFailure as failure:
                 # A model may refuse a draw. Against eager, only a branch shows that it is not the files' fault.
                 draw = ours.unfinished if failure.cause in ("branch", "code", "device") else None
@@ -274,6 +286,8 @@ class Gate:
                     draw = theirs.unfinished
                 if draw and draw.stress not in ("ordinary", "moved"):
                     raise _Borderline(draw.stress) from None
+                if draw and sizes and draw.sizes not in (None, *sizes.corners, *sizes.mix):
+                    raise _Unserved from None
                 # Where the sides share a device, either may be the one to find it full.
                 if failure.cause == "memory" and reference:
                     raise Rejection("over_memory", str(failure)) from None
@@ -303,7 +317,8 @@ class Gate:
     def _result(self, verdict: Verdict, timings: list[Timing]) -> Result:
         pairs = [pair for timing in timings for pair in timing.pairs]
         gain, by_timing = decision.speedup(pairs), [decision.speedup(timing.pairs).value for timing in timings]
-        step_s = median(pair.candidate_s for pair in pairs)
+        typical = [pair for timing in timings for pair in timing.pairs[:: timing.sizes]]
+        step_s = median(pair.candidate_s for pair in typical)
         bounded = gain.low > 0
         interval = f"{decision.CONFIDENCE:.1%} interval {gain.low:.3f} to {gain.high:.3f}" if bounded else "no interval"
         feedback = (
@@ -324,7 +339,7 @@ class Gate:
             pairs=len(pairs),
             noise=decision.noise(pairs),
             step_time_ms=step_s * 1e3,
-            reference_step_time_ms=median(pair.reference_s for pair in pairs) * 1e3,
+            reference_step_time_ms=median(pair.reference_s for pair in typical) * 1e3,
             tflops=None if is_test else mfu.tflops(flops, step_s),
             mfu=None if is_test else mfu.mfu_percent(flops, step_s, self.survey.peak.tflops),
             peak_memory_bytes=max(call.peak_bytes for timing in timings for call in timing.candidate),

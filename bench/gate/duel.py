@@ -14,6 +14,7 @@ from flatten.config.stresses import has_reached
 from flatten.control.launcher import new_seed
 from flatten.errors import some_of
 from flatten.ir.results import differing
+from flatten.ir.size import Point
 
 _TURN_CALLS = 4
 _HELD_CALLS = 3
@@ -35,6 +36,8 @@ class Timing:
 
     reference: list[Call] = field(default_factory=list)
     candidate: list[Call] = field(default_factory=list)
+    sizes: int = 1
+    """How many sizes the calls take in turn. The first is the typical one."""
 
     @property
     def pairs(self) -> list[Pair]:
@@ -44,8 +47,12 @@ class Timing:
 class Duel:
     """Has two sides step on the same draws, and compares each call's results."""
 
-    def __init__(self, reference: Side, candidate: Side, take_turns: bool) -> None:
-        """With `take_turns`, each side makes a block of calls and then frees its memory for the other."""
+    def __init__(self, reference: Side, candidate: Side, take_turns: bool, mix: Sequence[Point] = ()) -> None:
+        """With `take_turns`, each side makes a block of calls and then frees its memory for the other.
+
+        The timed calls take the sizes of the `mix` in turn.
+        """
+        self._mix: Sequence[Point | None] = mix or [None]
         self._reference, self._candidate, self._take_turns = reference, candidate, take_turns
         self.samples: list[Sample] = []
         """The calls of the warm-up that an inspection repeats."""
@@ -59,6 +66,14 @@ class Duel:
                     break
         if len(self.samples) > 2:  # two calls serve both poisons, so one ordinary call is enough now
             del self.samples[0]
+
+    def try_sizes(self, draws: Sequence[Draw], is_inspected: bool = False) -> None:
+        """Untimed calls."""
+        kept = len(self.samples)
+        for draw in draws:
+            self._exchange([draw], warming_up=True)
+        if not is_inspected:
+            del self.samples[kept:]
 
     def require_separate_calls(self) -> None:
         """Of a file with two halves: a script may do much between a forward and its backward."""
@@ -94,16 +109,16 @@ class Duel:
         candidate.release()  # so that the held outputs do not count towards the peak
 
     def time(self, rule: PromotionRule, say: Callable[[str], None] | None) -> Timing:
-        timing, pair_s = Timing(), 0.0
-        if not self._take_turns:
-            self._exchange([Draw(new_seed())])  # untimed, so that the allocators' caches are full again
+        timing, pair_s = Timing(sizes=len(self._mix)), 0.0
+        for point in [] if self._take_turns else self._mix:
+            self._exchange([Draw(new_seed(), sizes=point)])  # untimed, so that the allocators' caches are full again
         start = time.monotonic()
         while not timing.reference or rule.wants_more(timing.pairs, pair_s):
             is_first = not timing.reference
             for candidate_first in random.sample([False, True], 2):
                 count = _TURN_CALLS if self._take_turns else 1
                 numbers = range(len(timing.reference) + 1, len(timing.reference) + 1 + count)
-                draws = [Draw(new_seed(), "ordinary" if number % _MOVE_EVERY else "moved") for number in numbers]
+                draws = [self._timed_draw(number) for number in numbers]
                 ours, theirs = self._exchange(draws, candidate_first=candidate_first)
                 timing.reference += ours
                 timing.candidate += theirs
@@ -112,6 +127,11 @@ class Duel:
             if say and is_first and planned * pair_s > _ANNOUNCED_WAIT_S:
                 say(f"The step is slow, so a timing takes only {planned} pairs, and about {planned * pair_s:.0f} s")
         return timing
+
+    def _timed_draw(self, number: int) -> Draw:
+        """`number` counts from 1."""
+        stress = "ordinary" if number % _MOVE_EVERY else "moved"
+        return Draw(new_seed(), stress, sizes=self._mix[(number - 1) % len(self._mix)])
 
     def _exchange(
         self, draws: list[Draw], *, candidate_first: bool = False, warming_up: bool = False

@@ -5,7 +5,6 @@ from collections import Counter
 from typing import Any
 
 from bench.side import Draw, Side
-from flatten.config.stresses import describe
 from flatten.errors import some_of
 from flatten.ir.results import LOSS, Digests, differing, is_gradient
 from flatten.workers.team import TeamFailure
@@ -19,7 +18,7 @@ def explain_mismatch(reference: Side, candidate: Side, draw: Draw, expected: Dig
     rank = ranks[0]
     lines = [
         f"{len(wrong)} of {len(expected[0])} results differ, on rank{'s' if len(ranks) > 1 else ''} "
-        f"{', '.join(map(str, ranks))}, in call {candidate.calls}. {describe(draw.stress, draw.aims)}".strip()
+        f"{', '.join(map(str, ranks))}, in call {candidate.calls}. {draw.describe()}".strip()
     ]
     # A changed input explains all else, and backward reaches the last gradients first.
     names = [name for name in reversed(wrong) if rank in wrong[name]]

@@ -8,6 +8,7 @@ from typing import Any
 import psutil
 
 from bench import mfu
+from bench.gate.sizes import proven_draws
 from bench.side import Allowance, Draw, Side
 from flatten.config.stresses import LEAST_LOSS, NOT_FINITE, SCALES, STRESSES, Aim, describe, has_reached, is_aimed
 from flatten.control.launcher import new_seed
@@ -54,7 +55,7 @@ def survey(session: Session, manifest: Manifest, max_memory: int | None) -> Surv
         peak = mfu.choose_peak(manifest, conditions["device"], stored.settings.peak_tflops)
         peak = peak or mfu.Peak(session.measured_peak_tflops(side.team, manifest.compute_dtype), "measured")
         side.load(folder)
-        calls = [side.call(Draw(new_seed())) for _ in range(2)]
+        calls = [side.call(draw) for draw in (*proven_draws(manifest.sizes), Draw(new_seed()), Draw(new_seed()))]
         aims = baseline.accepted_stresses()
         free_bytes = baseline.side.release()
 

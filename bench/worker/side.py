@@ -46,10 +46,10 @@ class SideJob:
         self._complaint: str | None = None
         self._kept: dict[str, tuple[torch.Tensor, str]] = {}
 
-    def prepare(self, seed: int, stress: str, aims: Sequence[Any] = ()) -> None:
+    def prepare(self, seed: int, stress: str, aims: Sequence[Any] = (), **form: Any) -> None:
         if stress == "moved" and self.setup.mesh.device.type == "cuda":
             self.release()  # or the old weights, the new ones and a graph's memory would all count towards the peak
-        self.rank.prepare(seed, stress, aims=[Aim(*aim) for aim in aims])
+        self.rank.prepare(seed, stress, aims=[Aim(*aim) for aim in aims], **form)
 
     def find_aims(self) -> dict[str, list[Aim]]:
         """What each stress can change in this workload. It runs one step."""

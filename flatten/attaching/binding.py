@@ -1,6 +1,7 @@
 """What the calls through one loaded file share, and how its tensors are tied into the script's autograd graph."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from types import ModuleType
 
 import torch
@@ -11,10 +12,13 @@ from flatten.attaching.ledger import Ledger
 from flatten.eager.conditions import current_conditions
 from flatten.eager.parts import Parts, Skeleton
 from flatten.eager.uses import cached_casts
-from flatten.ir.uses import ARGUMENT, CAST, owner_of, source_of
+from flatten.ir.layout import Layout
+from flatten.ir.size import Point
+from flatten.ir.uses import ARGUMENT, CAST, SEED, owner_of, source_of
 from flatten.runtime.flat_step import FlatStep
 from flatten.runtime.guards import Guards
 from flatten.runtime.schedule import Schedule
+from flatten.runtime.size_checks import SizeChecks
 from flatten.store.manifest import changed_conditions
 
 Tensors = dict[str, Tensor]
@@ -32,6 +36,9 @@ class Binding:
         self.model, self.device, self.halves = step.model, step.device, step.manifest.halves
         self.guards = Guards(self.model, step.manifest.assumed, lambda: vars(self.model).get(INNER), is_inside=True)
         self.schedule = Schedule(True, None, self.device)
+        self.size_checks = None
+        if sizes := step.manifest.sizes:
+            self.size_checks = SizeChecks(sizes, Path(str(file.__file__)), self.model, self.device)
         self.outputs: Skeleton | None = None
         """From the first check."""
         self.output_texts: dict[str, str] = {}
@@ -46,8 +53,14 @@ class Binding:
 
     def accept(self, outputs: object, parts: Parts) -> None:
         """From now on the model is held to what it is now, and its outputs to the form of these."""
-        self.outputs, self.output_texts = Skeleton(outputs, parts.tensors), parts.texts
+        self.outputs, self.output_texts = Skeleton(outputs, parts.tensors), parts.texts_without_sizes
         self.guards.accept()
+
+    def grad_outputs(self, point: Point | None) -> dict[str, Layout]:
+        if not point:
+            return self.halves.grad_outputs
+        layouts = self.step.batch_at(point)
+        return {name: layouts.get(SEED + name, layout) for name, layout in self.halves.grad_outputs.items()}
 
     def count_setback(self, reason: str) -> None:
         """One backward pass has cost more than eager's would have."""

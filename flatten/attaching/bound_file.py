@@ -13,12 +13,15 @@ from flatten.attaching.flat_call import FlatCall
 from flatten.attaching.ledger import Eager, Ledger
 from flatten.eager.parts import Arguments, Parts, Skeleton
 from flatten.errors import FlatstepError
+from flatten.ir.size import Point
 from flatten.runtime.flat_step import FlatStep
 from flatten.runtime.loading import load_rank_file
 from flatten.store.damage import how_to_restore
 from flatten.store.manifest import Manifest
+from flatten.store.sizes import point_text
 
 _LONGEST_REST = 256
+_RECORD_SIZES = "To have such sizes served, train once with FLATSTEP=record until they have come."
 
 
 class BoundFile:
@@ -29,22 +32,42 @@ class BoundFile:
         self.name, self._path, self._manifest, self._halves = name, path, manifest, manifest.halves
         self._model, self._ledger = model, ledger
         self._binding: Binding | None = None
+        self._calls: dict[tuple[int, ...], dict[str, str]] = {}
         self._tries, self._unfit, self._is_tried = 0, "", False
         self._failures, self._rest, self._unfit_kind = 0, 0, ""
 
     def takes(self, parts: Parts, autocast: str | None) -> bool:
-        return parts.texts == self._halves.call and autocast == self._halves.autocast
+        return parts.texts == self._call_at(self._point(parts)) and autocast == self._halves.autocast
 
     def difference(self, parts: Parts, autocast: str | None) -> str:
-        recorded, found = self._halves.call, parts.texts
+        sizes, recorded, found = self._manifest.sizes, self._call_at(self._point(parts)), parts.texts
+        if sizes and (point := sizes.form.sizes_in(parts.tensors)) and not sizes.serves(point):
+            return f"The call has {point_text(point)}, and {self.name} serves {sizes}. {_RECORD_SIZES}"
         for name in (name for name in recorded | found if recorded.get(name) != found.get(name)):
-            was = recorded.get(name, "missing")
-            return (
-                f"The argument `{name}` is {found.get(name, 'missing')}, and was {was} when {self.name} was recorded."
-            )
+            now, was = (each.get(name, "missing") for each in (found, recorded))
+            is_of_size = name in parts.tensors and name in self._manifest.batch
+            is_of_size = is_of_size and parts.tensors[name].shape != self._manifest.batch[name].shape
+            advice = f" {_RECORD_SIZES}" if is_of_size and self._ledger.flat else ""
+            return f"The argument `{name}` is {now}, and was {was} when {self.name} was recorded.{advice}"
         return (
             f"Autocast is {autocast or 'off'}, and was {self._halves.autocast or 'off'} when {self.name} was recorded."
         )
+
+    def _point(self, parts: Parts) -> Point | None:
+        """The call's named sizes, if the file serves them."""
+        sizes = self._manifest.sizes
+        return point if sizes and sizes.serves(point := sizes.form.sizes_in(parts.tensors)) else None
+
+    def _call_at(self, point: Point | None) -> dict[str, str]:
+        if not (point and self._manifest.sizes):
+            return self._halves.call
+        if (key := tuple(point.values())) not in self._calls:
+            typical, now = self._manifest.batch, self._manifest.sizes.form.at(point)
+            self._calls[key] = {
+                name: text.replace(typical[name].exactly(), now[name].exactly()) if name in now else text
+                for name, text in self._halves.call.items()
+            }
+        return self._calls[key]
 
     def fits_the_model(self) -> bool:
         try:
@@ -63,9 +86,12 @@ class BoundFile:
         if self._rest:
             self._rest -= 1
             raise Eager(self._unfit, kind=self._unfit_kind)
+        call = FlatCall(binding, weights, parts.tensors, self._point(parts))
         try:
-            outputs = FlatCall(binding, weights, parts.tensors).forward()
+            outputs = call.forward()
         except Eager as reason:
+            if reason.kind == "size":  # it is not tried again
+                raise
             # An attempt costs time, so after a few failures in a row they get ever rarer.
             self._failures, self._unfit, self._unfit_kind = self._failures + 1, str(reason), reason.kind
             self._rest = min(2 ** max(self._failures - 3, 0) - 1, _LONGEST_REST)

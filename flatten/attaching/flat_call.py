@@ -16,6 +16,7 @@ from flatten.eager.parts import Parts
 from flatten.errors import FlatstepError, some_of
 from flatten.ir.layout import Layout
 from flatten.ir.results import OUTPUT, differing, gradient_of
+from flatten.ir.size import Point
 from flatten.runtime.rewind import Snapshot
 from flatten.runtime.schedule import current_settings
 
@@ -26,11 +27,16 @@ _TWICE = "Trying to backward through the graph a second time. Specify retain_gra
 class FlatCall:
     """Its backward pass is flat if the script's gradients are like the recorded ones. Otherwise it reruns eagerly."""
 
-    def __init__(self, binding: Binding, weights: Tensors, batch: Tensors) -> None:
+    def __init__(self, binding: Binding, weights: Tensors, batch: Tensors, point: Point | None) -> None:
+        """`point` has the call's named sizes. Raises `Eager` if the file is known to differ there."""
         self._binding, self._weights, self._arguments = binding, weights, batch
-        self._is_checked = binding.schedule.count_call()
-        self._is_counted = True
         self._settings, self._backends = current_settings(), _cur_sdpa_kernel_backends()
+        self._case = binding.size_checks.case(point, batch, self._settings) if binding.size_checks and point else None
+        if self._case and (problem := self._case.problem):
+            raise Eager(problem, kind="size")
+        self._grad_outputs = binding.grad_outputs(point)
+        self._is_checked = binding.schedule.count_call() or bool(self._case and self._case.is_new)
+        self._is_counted = True
 
     def forward(self) -> Any:
         binding, tensors = self._binding, self._binding.step.tensors()
@@ -100,7 +106,7 @@ class FlatCall:
         weights, batch, binding = self._weights, self._batch, self._binding
         if changed:
             weights, batch = ({name: x for name, x in each.items() if name not in changed} for each in (weights, batch))
-        for name, (_, shape, strides) in binding.halves.grad_outputs.items():
+        for name, (_, shape, strides) in self._grad_outputs.items():
             seeds[name] = seeds[name].as_strided(shape, strides)  # they may differ where a size is 1
         saved = dict(self._saved) if _keeps_graph() else self._saved
         try:
@@ -123,12 +129,14 @@ class FlatCall:
         try:
             self._require_equal(self._digests(uses, gradient_of("")) | self._state(), found)
             self._binding.schedule.settle(self._settings)
+            if self._case:
+                self._case.note_pass()
         except Eager as reason:
             self._count_as_eager(reason)
         return uses
 
     def _unlike_the_recording(self, seeds: Tensors) -> str | None:
-        recorded, kind = self._binding.halves.grad_outputs, self._binding.device.type
+        recorded, kind = self._grad_outputs, self._binding.device.type
         if torch.is_grad_enabled():
             return "The backward pass has create_graph=True, so this one call's gradients may be rounded otherwise."
         if torch.is_autocast_enabled(kind):
@@ -169,10 +177,10 @@ class FlatCall:
         if change := binding.guards.change():
             raise Eager(change.text, kind=change.path)
         if uses != binding.halves.uses:  # the node would have no place for some of eager's gradients
-            raise Eager(binding.retire_for("the weights that it uses"))
+            raise self._difference("the weights that it uses")
         if not binding.outputs:
             binding.accept(value, parts)
-        if parts.texts != binding.output_texts:
+        if parts.texts_without_sizes != binding.output_texts:
             binding.retired = "The model's outputs hold numbers or text that change from call to call."
             raise Eager(binding.retired)
         return expected
@@ -197,7 +205,12 @@ class FlatCall:
 
     def _require_equal(self, expected: dict[str, str], found: dict[str, str]) -> None:
         if wrong := list(differing([expected], [found])):
-            raise Eager(self._binding.retire_for(some_of(wrong)))
+            raise self._difference(some_of(wrong))
+
+    def _difference(self, wrong: str) -> Eager:
+        if self._case and self._case.takes_the_blame(wrong):
+            return Eager(str(self._case.problem), kind="size")
+        return Eager(self._binding.retire_for(wrong))
 
     def _count_as_eager(self, reason: Eager) -> None:
         if self._is_counted:

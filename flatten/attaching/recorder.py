@@ -17,33 +17,44 @@ from torch import Tensor, nn
 
 from flatten.attaching import conditions, snapshot
 from flatten.attaching.forwarding import plain_forward
+from flatten.attaching.kept_calls import KeptCalls, ranges_for
 from flatten.attaching.ledger import Ledger, is_first_rank
 from flatten.attaching.shelf import Shelf
 from flatten.attaching.watching import SeedWatcher, Tensors, on_host
 from flatten.config.model_names import RECORDED
-from flatten.config.settings import settings_text
+from flatten.config.ranges import Range, ranges_text
+from flatten.config.settings import read_settings, settings_text
 from flatten.eager.casting import current_autocast
 from flatten.eager.conditions import current_conditions
 from flatten.eager.parts import Arguments, Opaque, Parts, Skeleton, call_with, laid_out
 from flatten.eager.recorded import RecordedCall
 from flatten.errors import FlatstepError
 from flatten.ir.layout import Layout
+from flatten.ir.size import Point
 from flatten.ir.uses import SEED
-from flatten.models.recorded import uniform_integers
 from flatten.runtime.assumptions import is_installed
 from flatten.store.recording import CALLS_FILE, FACTS_FILE, MODEL_FILE, Recording
 from flatten.store.stored import StoredWorkload, settings_files
 
 _ENOUGH_CALLS, _MOST_CALLS, _MOST_BYTES = 8, 32, 256 << 20
+_STEADY_SHARE = 0.75
 _PATIENCE = 3  # where there are files, a first few calls that they do not serve are no reason to record
 
 
 class Recorder:
-    """Keeps the calls of the commonest kind. The recording is whole after each of them, however the script ends."""
+    """Keeps the first calls of the commonest kind, and the sizes of all later ones.
+
+    The recording is whole after each of them, however the script ends.
+    """
 
     def __init__(self, model: nn.Module, shelf: Shelf, ledger: Ledger, may_replace: bool) -> None:
         self._model, self._shelf, self._ledger, self._may_replace = model, shelf, ledger, may_replace
-        self._kinds: dict[str, list[Tensors]] = defaultdict(list)
+        self._kinds: dict[tuple[str, str], KeptCalls] = defaultdict(KeptCalls)
+        """By the arguments without their sizes, and by the outputs that get a gradient."""
+        self._commonest = ("", "")
+        self._has_enough = False
+        self._ranges: dict[str, Range] | None = None
+        self._recording: Recording | None = None
         self._calls = self._backward_passes = 0
         self._is_done = False
         self._stored: StoredWorkload | None = None
@@ -56,10 +67,12 @@ class Recorder:
         is_early = self._calls <= _PATIENCE and not self._may_replace and self._shelf.files_on(device)
         if self._is_done or is_early or not is_first_rank():
             return forward()
+        autocast = current_autocast(device.type)
+        kind = repr((parts.texts_without_sizes, autocast))
+        if self._has_enough and not self._shows_a_new_size(kind, parts):
+            return forward()
         with self._failing_softly():
-            call = RecordedCall(
-                Skeleton(arguments, parts.tensors), parts.texts, device.type, current_autocast(device.type), {}
-            )
+            call = RecordedCall(Skeleton(arguments, parts.tensors), parts.texts, device.type, autocast, {})
             batch, collectives = {name: on_host(x) for name, x in parts.tensors.items()}, _collectives()
             self._conditions = current_conditions(device)  # some may hold for the forward pass alone
         value = forward()
@@ -69,8 +82,19 @@ class Recorder:
                 call.output_names = list(outputs := _outputs_of(value))
                 modes = [module.training for module in self._model.modules()]
                 start = self._softly(partial(self._save_model, parts, call.autocast, device, modes))
-                SeedWatcher(outputs, parts.tensors, start, self._softly(partial(self._add, call, batch, modes)))
+                SeedWatcher(outputs, parts.tensors, start, self._softly(partial(self._add, kind, call, batch, modes)))
         return value
+
+    def _shows_a_new_size(self, kind: str, parts: Parts) -> bool:
+        """Whether a size changes that has not so far. Otherwise the call is only counted."""
+        if kind != self._commonest[0]:
+            return False
+        kept, layouts = self._kinds[self._commonest], {name: Layout.of(x) for name, x in parts.tensors.items()}
+        if not kept.foresees(layouts):
+            return self._backward_passes < 2 * _MOST_CALLS
+        if kept.form and (kept.count(layouts) or self._calls.bit_count() == 1):
+            self._softly(self._write_facts)(self._stored, kept)
+        return False
 
     def _save_model(self, parts: Parts, autocast: str | None, device: torch.device, modes: list[bool]) -> None:
         """Only when a backward pass comes is it certain that the script trains the model as it is now."""
@@ -88,7 +112,9 @@ class Recorder:
             (folder / FACTS_FILE).unlink(missing_ok=True)
         self._stored, self._saved_modes, self._device = stored, modes, device
 
-    def _add(self, call: RecordedCall, batch: Tensors, modes: list[bool], seeds: Tensors, watched: list[str]) -> None:
+    def _add(
+        self, kind: str, call: RecordedCall, batch: Tensors, modes: list[bool], seeds: Tensors, watched: list[str]
+    ) -> None:
         for name in watched:
             raise FlatstepError(
                 f"the script looks at the gradient of its output `{name}`, which a flat call keeps inside"
@@ -99,33 +125,51 @@ class Recorder:
             names = sorted(seeds, key=lambda name: (seeds[name].dim() > 0, call.output_names.index(name)))
             call.grad_outputs = {name: Layout.of(seeds[name]) for name in names}
             batch |= {SEED + name: _tamed(seeds[name]) for name in names[seeds[names[0]].dim() == 0 :]}
-            same = self._kinds[repr((call.texts, call.autocast, call.grad_outputs, uniform_integers(batch)))]
-            same.append(batch)
-            if all(len(same) > len(other) for other in self._kinds.values() if other is not same):
-                self._write(self._stored, call, same)
-        kept = [x.nbytes for same in self._kinds.values() for each in same for x in each.values()]
-        is_enough = sum(kept) > _MOST_BYTES or any(len(same) >= _ENOUGH_CALLS for same in self._kinds.values())
-        if is_enough or self._backward_passes >= _MOST_CALLS:
-            self.stop()
+            key = kind, repr([(name, layout.dtype, len(layout.shape)) for name, layout in call.grad_outputs.items()])
+            same = self._kinds[key]
+            same.add(call, batch, keeps_values=not self._has_enough)
+            if all(len(same.calls) > len(other.calls) for other in self._kinds.values() if other is not same):
+                self._commonest = key
+                self._write(self._stored, same)
+        kept = [x.nbytes for same in self._kinds.values() for _, each in same.calls for x in each.values()]
+        self._has_enough = sum(kept) > _MOST_BYTES or any(len(x.calls) >= _ENOUGH_CALLS for x in self._kinds.values())
+        self._has_enough |= self._backward_passes >= _MOST_CALLS
 
-    def _write(self, stored: StoredWorkload, call: RecordedCall, batches: list[Tensors]) -> None:
-        folder = _folder(stored)
+    def _write(self, stored: StoredWorkload, kept: KeptCalls) -> None:
+        folder, calls = _folder(stored), kept.chosen()
         with _replacing(folder / CALLS_FILE) as file:
-            snapshot.save((call, batches), file)
-        if (folder / FACTS_FILE).exists():
-            return
+            snapshot.save((calls[0][0], [batch for _, batch in calls]), file)
+        if self._recording:
+            return self._write_facts(stored, kept)
         own = (Path(each).resolve() for each in sys.path if Path(each).is_dir() and not is_installed(f"{each}/"))
-        recording = Recording(
+        self._recording = Recording(
             conditions=self._conditions,
             import_path=[os.path.relpath(x, folder) if x.is_relative_to(stored.root) else str(x) for x in own],
             modules=sorted({type(module).__module__ for module in self._model.modules()}),
         )
-        stored.settings_file.write_text(settings_text(stored.settings, stored.settings_file))
-        (folder / FACTS_FILE).write_text(recording.model_dump_json(indent=2))
+        self._write_facts(stored, kept)
         self._ledger.say(
             f"Recorded {stored} in {folder}, which git ignores. {conditions.needs(self._device)}\n"
             f"To make this script faster, run the next command, and then the script again:\n\n    {_command(stored)}\n"
         )
+
+    def _write_facts(self, stored: StoredWorkload, kept: KeptCalls) -> None:
+        assert self._recording
+        recording, path = (
+            self._recording.model_copy(update={"form": kept.form, "seen": kept.seen()}),
+            stored.settings_file,
+        )
+        ranges = ranges_for(recording.seen) if _is_worth_naming(recording.seen, self._device) else {}
+        if ranges != self._ranges:
+            had_sizes = path.exists() and read_settings(path).sizes
+            settings = stored.settings.model_copy(
+                update={"sizes": ranges_text(ranges) if ranges or had_sizes else None}
+            )
+            with _replacing(path) as file:
+                file.write_text(settings_text(settings, path))
+            self._ranges = ranges
+        with _replacing(_folder(stored) / FACTS_FILE) as file:
+            file.write_text(recording.model_dump_json())
 
     def stop(self) -> None:
         self._is_done = True
@@ -142,6 +186,12 @@ class Recorder:
         except Exception as error:
             self.stop()
             self._ledger.warn(f"The model cannot be recorded, so it trains eagerly: {str(error).rstrip('.')}.")
+
+
+def _is_worth_naming(seen: list[tuple[Point, int]], device: torch.device) -> bool:
+    """On a GPU, named sizes cost fused kernels, which a few short batches do not make up for."""
+    counts = [count for _, count in seen]
+    return bool(seen) and (device.type == "cpu" or max(counts) < _STEADY_SHARE * sum(counts))
 
 
 def _outputs_of(value: object) -> Tensors:

@@ -11,6 +11,7 @@ from tomlkit.exceptions import TOMLKitError
 
 from flatten.config.conflicts import require_no_conflict
 from flatten.config.model_names import spell_model
+from flatten.config.ranges import parse_ranges, ranges_text
 from flatten.errors import FlatstepError, did_you_mean
 
 FORMAT = 1
@@ -31,6 +32,8 @@ class Settings(BaseModel):
     """Tokens in a sequence."""
     batch_size: Count | None = None
     """Sequences that one data-parallel rank takes in a step."""
+    sizes: str | None = None
+    """The sizes that change from call to call, with their ranges: `B=1..8,T=17..256`."""
     dtype: Literal["float32", "bfloat16"] | None = None
     """The dtype of the weights and the computation. Unset, a model of your own stays as it is built."""
     mixed_precision: bool = False
@@ -62,6 +65,11 @@ class Settings(BaseModel):
     @classmethod
     def _spell_model(cls, value: str) -> str:
         return spell_model(value)
+
+    @field_validator("sizes", mode="before")
+    @classmethod
+    def _spell_sizes(cls, value: Any) -> str | None:
+        return None if value is None else ranges_text(parse_ranges(value))
 
     @field_validator("ac_save", mode="before")
     @classmethod

@@ -34,6 +34,7 @@ WORKLOAD = {
     "name": Annotated[str | None, workload_flag("The workload's name. Default: taken from the model.")],
     "seq_len": Annotated[int | None, workload_flag("Tokens in a sequence.")],
     "batch_size": Annotated[int | None, workload_flag("Sequences per data-parallel rank.")],
+    "sizes": Annotated[str | None, workload_flag("Ranges of the sizes that change, as in B=1..8,T=17..256.")],
     "dtype": Annotated[str | None, workload_flag("float32 or bfloat16.")],
     "ac": Annotated[str | None, workload_flag("Activation checkpointing: none, selective or full.")],
     "threads": ThreadsFlag,

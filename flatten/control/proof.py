@@ -7,14 +7,18 @@ from typing import Any
 
 from flatten.control.launcher import new_seed
 from flatten.control.session import Session
+from flatten.control.size_plans import Plan
+from flatten.control.size_proof import proven_sizes
 from flatten.control.tracings import Traced, Tracings, tracer_for
 from flatten.errors import FlatstepError, some_of
 from flatten.folding.file import print_rank_files
+from flatten.folding.sizes import Unsized
 from flatten.ir.results import Digests, differing
 from flatten.ir.trace import Basis, Trace
 from flatten.kit import kit_files
 from flatten.store.manifest import Assumed, Manifest
 from flatten.store.rank_files import RankFiles, constants_name, manifest_name
+from flatten.store.sizes import point_text
 from flatten.workers.team import Team, TeamFailure
 
 _LOSS_SCALES = (1.0, 0.3, 1.7, 1.0)  # one for each check
@@ -22,10 +26,26 @@ _SAMPLER = "flatten.jobs.sampler:Sampler"
 
 
 def proven_files(session: Session) -> tuple[RankFiles, Manifest]:
-    """Each way of tracing is tried until one equals eager."""
+    """Where a recording's sizes cannot have names, the files serve its typical size alone."""
     session.say(f"Flattening {session.stored.settings.model} as {session.stored}")
-    proof, reasons = _Proof(session), dict[Basis, FlatstepError]()
-    for basis, traced in Tracings(session, reasons).best_first():
+    try:
+        return _first_proven(session, tracings := Tracings(session))
+    except FlatstepError as refusal:
+        if not (tracings.plan and tracings.plan.seen):
+            raise
+        plan, reason = tracings.plan, refusal
+    with suppress(FlatstepError):
+        if plan.coarser():
+            return _first_proven(session, Tracings(session, Plan.coarser))
+    found = _first_proven(session, Tracings(session, lambda _: None))
+    session.say(f"The files serve only {point_text(plan.typical)}, and other sizes will run eagerly. {reason}")
+    return found
+
+
+def _first_proven(session: Session, tracings: Tracings) -> tuple[RankFiles, Manifest]:
+    """Each way of tracing is tried until one equals eager."""
+    proof, reasons = _Proof(session, tracings), tracings.reasons
+    for basis, traced in tracings.best_first():
         try:
             return proof.of(traced, basis)
         except _Unproven as reason:
@@ -40,8 +60,8 @@ class _Unproven(FlatstepError):
 
 
 class _Proof:
-    def __init__(self, session: Session) -> None:
-        self._session, self._stored = session, session.stored
+    def __init__(self, session: Session, tracings: Tracings) -> None:
+        self._session, self._stored, self._tracings = session, session.stored, tracings
         # Every second check starts from the buffers that the one before has left, as a training step does.
         self._draws = [
             {"seed": new_seed(), "keep_buffers": bool(number % 2), "loss_scale": scale}
@@ -70,6 +90,11 @@ class _Proof:
         if isinstance(self._assumptions, TeamFailure):  # only now, since a failed proof can name a line
             raise self._assumptions
         manifest.assumed = self._assumptions
+        if manifest.sizes and self._tracings.plan:
+            try:
+                manifest.sizes = proven_sizes(self._session, files, manifest.sizes, self._tracings.plan)
+            except Unsized as refusal:
+                raise _Unproven(refusal) from None
         files = replace(files, support=support | {manifest_name(name): manifest.text().encode()})
         if changing := manifest.assumed.changing:
             self._session.say(f"The eager step changes {some_of(changing)}. The flat step leaves that as it is")
@@ -78,6 +103,9 @@ class _Proof:
         ops = sum(node.kind in ("op", "view") for node in traces[0].nodes)
         size = f"{ops} ops in {len(files.sources[0]) / 1000:.0f} kB"
         self._session.say(f"Flattened to {size}, byte-equal to eager on {len(found)} new sets of weights and inputs")
+        if sizes := manifest.sizes:
+            variants = f", with and without padding in {sizes.mask[0]}" if sizes.mask else ""
+            self._session.say(f"The files serve {sizes}{variants}")
         return files, manifest
 
     @cached_property

@@ -1,19 +1,24 @@
 """The ways of tracing a workload, in the order in which they are tried."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from flatten.config.model_names import RECORDED
 from flatten.config.room import require_room
 from flatten.control.session import Session
+from flatten.control.size_plans import Plan
+from flatten.control.sized_tracing import Sample, SizedTracing
 from flatten.errors import FlatstepError
 from flatten.folding.branches import with_skipped_branches
 from flatten.folding.estimate import estimate
+from flatten.folding.sizes import Unsized
 from flatten.ir.trace import Basis, Trace
 from flatten.store.rank_files import constants_name
 from flatten.store.stored import StoredWorkload
 from flatten.workers.team import TeamFailure
+
+_SHARE_FOR_GROWTH = 8  # the gate holds two sides and an inspection
 
 
 def tracer_for(stored: StoredWorkload) -> str:
@@ -36,9 +41,13 @@ class Traced:
 class Tracings:
     """Traces a workload on one basis after another, and only when the one before has not served."""
 
-    def __init__(self, session: Session, reasons: dict[Basis, FlatstepError]) -> None:
-        """Why a basis does not trace is put into `reasons`."""
-        self._session, self._reasons = session, reasons
+    def __init__(self, session: Session, choose: Callable[[Plan], Plan | None] = lambda plan: plan) -> None:
+        """`choose` gets the named sizes that the workload asks for."""
+        self._session, self._choose = session, choose
+        self.reasons: dict[Basis, FlatstepError] = {}
+        """Why a basis has not served."""
+        self.plan: Plan | None = None
+        """The named sizes, once a trace at the typical size has been made."""
 
     def best_first(self) -> Iterator[tuple[Basis, Traced]]:
         first, concrete = self._trace(None)
@@ -73,15 +82,26 @@ class Tracings:
             try:
                 traced = tracer.call("trace", basis=chosen, constants_file=str(constants))
             except TeamFailure as failure:
-                self._reasons[chosen] = failure
+                self.reasons[chosen] = failure
                 return chosen, None
             traces = [Trace.model_validate(each) for each in traced]
+            needs = estimate(traces[0])
             if chosen != "real":
-                needs = estimate(traces[0])
                 needed = needs.peak_bytes + needs.weight_bytes
                 require_room(stored.target, needed, free_bytes, "the step and its checks")
             facts = tracer.call("facts")[0]
             facts["measured_peak_tflops"] = session.measured_peak_tflops(tracer, facts["compute_dtype"])
+            wanted = tracer.call("wanted_sizes")[0]
+            if wanted and (plan := self._choose(Plan.of(**wanted))):
+                activations = needs.peak_bytes - needs.weight_bytes
+                self.plan = plan = plan.within(lambda times: times * activations < free_bytes / _SHARE_FOR_GROWTH)
+                try:
+                    traces, facts["sizes"] = SizedTracing(
+                        tracer, chosen, plan, Sample(plan.typical, traces, facts)
+                    ).result()
+                except (TeamFailure, Unsized) as failure:
+                    self.reasons[chosen] = failure
+                    return chosen, None
         return chosen, Traced(traces, facts, constants.read_bytes() if constants.exists() else None)
 
 

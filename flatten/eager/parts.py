@@ -42,6 +42,12 @@ class Parts:
         self._lone_name = lone_name
         self._add(value, "", 0)
 
+    @property
+    def texts_without_sizes(self) -> dict[str, str]:
+        """What calls have in common that differ only in the sizes of their tensors."""
+        tensors = self.tensors.items()
+        return self.texts | {name: f"{x.dtype} {x.dim()} {x.device.type} {x.requires_grad}" for name, x in tensors}
+
     def _add(self, value: Any, path: str, depth: int) -> None:
         name = path[:-1] or self._lone_name
         if isinstance(value, Tensor):

@@ -39,6 +39,8 @@ class Workload:
     """For a model on the meta device: returns whole tensors by name, best memory-mapped. Each rank copies its part."""
     ep_plan: Mapping[str, Any] | None = None
     """As `tp_plan`, for targets with ep. The modules whose parameters it splits are the experts."""
+    sizes: Mapping[str, Any] | None = None
+    """The sizes that change from call to call, each with its range: `{"B": (1, 8), "T": (17, 256)}`."""
 
     def named_blocks(self) -> dict[str, nn.Module]:
         if self.blocks is None:

@@ -10,17 +10,11 @@ from flatten.ir.trace import Node, Trace
 def with_skipped_branches(symbolic: Trace, concrete: Trace) -> tuple[Trace, list[str]]:
     """The trace with those checks at its start, and the lines of the ones that take more than the batch."""
     read_lines = {node.line for node in symbolic.nodes if node.op == "_local_scalar_dense"}
-    makers = {output: number for number, node in enumerate(concrete.nodes) for output in node.outputs}
     wanted, unguarded = set[int](), list[str]()
     for number, check in enumerate(concrete.nodes):
         if check.is_branch and check.line not in read_lines:
-            needed, pending = {number}, [number]
-            while pending:
-                new = {makers.get(value, -1) for value in concrete.nodes[pending.pop()].inputs} - needed
-                needed |= new
-                pending += new - {-1}
-            if -1 not in needed and all(_is_movable(concrete.nodes[each], concrete) for each in needed):
-                wanted |= needed
+            if needed := made_from_the_batch(concrete, number):
+                wanted.update(needed)
             else:
                 unguarded.append(check.line)
     trace = symbolic.model_copy(deep=True)
@@ -28,15 +22,26 @@ def with_skipped_branches(symbolic: Trace, concrete: Trace) -> tuple[Trace, list
     start = next(
         number for number, node in enumerate(trace.nodes) if node.kind not in ("weight", "batch", "grad_output")
     )
-    trace.nodes[start:start] = [_moved(concrete.nodes[each], concrete, trace, numbers) for each in sorted(wanted)]
+    trace.nodes[start:start] = [moved(concrete.nodes[each], concrete, trace, numbers) for each in sorted(wanted)]
     return trace, list(dict.fromkeys(unguarded))
+
+
+def made_from_the_batch(trace: Trace, number: int) -> list[int] | None:
+    """The nodes that this one needs, and itself, in order. None if they cannot run ahead of all others."""
+    makers = {output: each for each, node in enumerate(trace.nodes[:number]) for output in node.outputs}
+    needed, pending = {number}, [number]
+    while pending:
+        new = {makers.get(value, -1) for value in trace.nodes[pending.pop()].inputs} - needed
+        needed |= new
+        pending += new - {-1}
+    return sorted(needed) if -1 not in needed and all(_is_movable(trace.nodes[x], trace) for x in needed) else None
 
 
 def _is_movable(node: Node, trace: Trace) -> bool:
     return node.kind != "weight" and not (node.kind == "constant" and trace.constants[int(node.key)].is_stored)
 
 
-def _moved(node: Node, source: Trace, trace: Trace, numbers: dict[int | None, int]) -> Node:
+def moved(node: Node, source: Trace, trace: Trace, numbers: dict[int | None, int]) -> Node:
     """A copy of `node` for `trace`, which gets its values. `numbers` has their numbers there."""
     for output in node.outputs:
         if output is not None:

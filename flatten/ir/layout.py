@@ -1,7 +1,10 @@
 """How a tensor lies in memory, as plain data."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
+
+from flatten.ir.size import Size, value_at
 
 
 class Layout(NamedTuple):
@@ -18,6 +21,15 @@ class Layout(NamedTuple):
     @classmethod
     def from_json(cls, fields: list[Any]) -> "Layout":
         return cls(fields[0], tuple(fields[1]), tuple(fields[2]))
+
+    @property
+    def has_named_sizes(self) -> bool:
+        return any(isinstance(number, Size) for number in (*self.shape, *self.strides))
+
+    def at(self, point: Mapping[str, int]) -> "Layout":
+        """With these values for its named sizes."""
+        shape, strides = (tuple(value_at(number, point) for number in each) for each in (self.shape, self.strides))
+        return Layout(self.dtype, shape, strides)
 
     @property
     def extent(self) -> int:

@@ -49,6 +49,8 @@ class Node(BaseModel):
     """Whether it calls `expect`, to hold a value that Python read to what it was in the trace."""
     is_branch: bool = False
     """Whether that value is a truth value, and no number or size."""
+    outcome: bool = False
+    """What that truth value was."""
     template: str = ""
     """The expression, with `{v[0]}` for an input and `{c[0]}` for a literal."""
     inputs: list[int] = []

@@ -21,11 +21,11 @@ from flatten.tracing.stand_ins import StandIns
 class HalvesTracer(Tracer):
     """It starts with an eager call, which shows what autocast casts and in which order autograd meets the uses."""
 
-    def trace(self, basis: Basis, constants_file: str | None = None, seed: int = 0) -> dict[str, Any]:
+    def trace(self, basis: Basis, constants_file: str | None = None, seed: int = 0, **form: Any) -> dict[str, Any]:
         assert isinstance(self._workload.loss, RecordedCall)
         self._call, self._basis = self._workload.loss, basis
-        self._halves = self._observe(draw_batch(self._workload, self._mesh, seed))
-        traced = super().trace(basis, constants_file, seed)
+        self._halves = self._observe(draw_batch(self._workload, self._mesh, seed, **form))
+        traced = super().trace(basis, constants_file, seed, **form)
         self._halves.saved_outputs = _saved_outputs(Trace.model_validate(traced))
         return traced
 

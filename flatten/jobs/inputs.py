@@ -12,7 +12,9 @@ from flatten.config.stresses import LOSS_SCALES, SCALES, Aim
 from flatten.eager import batches, sharding
 from flatten.eager.mesh import Mesh
 from flatten.eager.recorded import Recorded
+from flatten.eager.resizing import set_uniform
 from flatten.eager.workload import Workload
+from flatten.ir.size import Point
 from flatten.jobs import rare_values
 
 _NOISE = 0.05  # of a tensor's root mean square
@@ -43,9 +45,12 @@ class Inputs:
         return sum(base.nbytes for base in self._base.values())
 
     def draw(
-        self, seed: int, stress: str = "ordinary", keep_buffers: bool = False, aims: Sequence[Aim] = ()
+        self, seed: int, stress: str = "ordinary", keep_buffers: bool = False, aims: Sequence[Aim] = (), **form: Any
     ) -> tuple[Any, float]:
-        """Set the model's weights, buffers and random state, and return a batch and a loss scale."""
+        """Set the model's weights, buffers and random state, and return a batch and a loss scale.
+
+        `form` is for `draw_batch`.
+        """
         chance = random.Random(seed)
         spoilt = chance.choice(list(self._amplitudes)) if stress in ("nonfinite", "infinite") else None
         whole_columns, sign = chance.random() < 0.5, chance.choice([1, -1])
@@ -79,7 +84,7 @@ class Inputs:
             if name in self._persistent and buffer.is_floating_point():
                 buffer.data.mul_(chance.uniform(1 - _NOISE, 1 + _NOISE))  # zeros and signs stay
         loss_scale = chance.choice([1.0, chance.uniform(0.1, 2)])
-        batch = draw_batch(self._workload, self._mesh, seed)
+        batch = draw_batch(self._workload, self._mesh, seed, **form)
         rare_values.stress_batch(batches.tensors(batch), stress, aims, seed + self._mesh.data_rank)
         return batch, float(LOSS_SCALES.get(stress, loss_scale))
 
@@ -93,16 +98,23 @@ class Inputs:
         torch.addcmul(self._base[name], rows, columns, value=self._amplitudes[name], out=weight)
 
 
-def draw_batch(workload: Workload, mesh: Mesh, seed: int) -> Any:
-    """This data-parallel rank's batch, on the device. Also seeds the generators that dropout uses."""
+def draw_batch(
+    workload: Workload, mesh: Mesh, seed: int, sizes: Point | None = None, mask: tuple[str, bool] | None = None
+) -> Any:
+    """This data-parallel rank's batch, on the device. Also seeds the generators that dropout uses.
+
+    `mask` names one of its tensors, and says whether that is to have one value throughout.
+    """
     seed += 2 * mesh.data_rank
     random.seed(seed)  # a batch function may well use these two
     numpy.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed + 1)
     if mesh.device.type == "cuda":
         torch.cuda.manual_seed(seed + 1)
-    batch = workload.batch(torch.Generator().manual_seed(seed))
-    if isinstance(workload, Recorded):  # it is new and on the device, and a copy would lose odd strides
-        return batch
+    batch = workload.batch(torch.Generator().manual_seed(seed), **sizes or {})
     # A copy, because a workload may hand out the same tensor twice and a step may write to it.
-    return batches.map_tensors(lambda tensor: tensor.to(mesh.device, copy=True), batch)
+    if not isinstance(workload, Recorded):  # its batch is new and on the device, and a copy would lose odd strides
+        batch = batches.map_tensors(lambda tensor: tensor.to(mesh.device, copy=True), batch)
+    if mask:
+        set_uniform(batches.tensors(batch)[mask[0]], mask[1])
+    return batch

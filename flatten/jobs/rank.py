@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from hashlib import sha256
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -61,11 +62,11 @@ class Rank:
         return sha256(code).hexdigest()
 
     def prepare(
-        self, seed: int, stress: str = "ordinary", keep_buffers: bool = False, aims: Sequence[Aim] = ()
+        self, seed: int, stress: str = "ordinary", keep_buffers: bool = False, aims: Sequence[Aim] = (), **form: Any
     ) -> None:
         if stress == "moved" and self.module is None and self._mesh.dense:
             stress = "ordinary"  # fully_shard keeps pointers of its own; the values are the same either way
-        self.batch, self.loss_scale = self.inputs.draw(seed, stress, keep_buffers, aims)
+        self.batch, self.loss_scale = self.inputs.draw(seed, stress, keep_buffers, aims, **form)
 
     def run(self) -> None:
         self.loss = self.step(self.batch, self.loss_scale)

@@ -26,8 +26,8 @@ class Sampler:
             "splits": {name: split for name, x in model.named_parameters() if (split := sharding.describe_split(x))},
         }
 
-    def sample(self, seed: int, keep_buffers: bool = False, loss_scale: float = 1.0) -> dict[str, str]:
-        self.rank.prepare(seed, keep_buffers=keep_buffers)
+    def sample(self, seed: int, keep_buffers: bool = False, loss_scale: float = 1.0, **form: Any) -> dict[str, str]:
+        self.rank.prepare(seed, keep_buffers=keep_buffers, **form)
         self.rank.loss_scale = loss_scale
         before = python_random_state()
         self.rank.run()

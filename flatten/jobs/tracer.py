@@ -16,6 +16,7 @@ from torch.utils.checkpoint import CheckpointFunction, _CheckpointFrame
 from flatten.config.room import COPIES, free_host_bytes, require_room
 from flatten.eager import batches, parallel, results, sharding, torch_versions
 from flatten.eager.materialize import materialize
+from flatten.eager.resizing import SizedBatches, is_uniform
 from flatten.eager.source_lines import current_line, place_of
 from flatten.errors import FlatstepError
 from flatten.ir.layout import Layout
@@ -40,7 +41,7 @@ class Tracer:
     def first_basis(self) -> Basis:
         return "weightless" if self._is_on_meta() else "real"
 
-    def trace(self, basis: Basis, constants_file: str | None = None, seed: int = 0) -> dict[str, Any]:
+    def trace(self, basis: Basis, constants_file: str | None = None, seed: int = 0, **form: Any) -> dict[str, Any]:
         model = self._workload.model
         if not any(param.requires_grad for param in model.parameters()):
             raise FlatstepError("The model has no parameter that requires a gradient.")
@@ -48,7 +49,7 @@ class Tracer:
             needed = COPIES * sum(sharding.local(param).nbytes for param in model.parameters())
             require_room(self._mesh.target, needed, self.free_bytes(), "the whole weights that a real trace takes")
             materialize(self._workload, self._mesh.device)
-        self._batch = draw_batch(self._workload, self._mesh, seed)
+        self._batch = draw_batch(self._workload, self._mesh, seed, **form)
         if not batches.tensors(self._batch):
             raise FlatstepError("The batch has no tensors. Give them alone, or in tuples, lists and dicts.")
         self._require_traceable()
@@ -99,6 +100,17 @@ class Tracer:
             "blocks": list(self._workload.named_blocks()),
             "written": sorted(self._recorder.written),
         }
+
+    def wanted_sizes(self) -> dict[str, Any] | None:
+        batch = self._workload.batch
+        if not (isinstance(batch, SizedBatches) and batch.ranges):
+            return None
+        return {"ranges": batch.ranges, "typical": batch.typical, "seen": batch.seen}
+
+    def masks(self) -> dict[str, bool]:
+        """The tensors of the last batch that have only zeros and ones, and whether each has one value throughout."""
+        tensors = batches.tensors(self._batch).items()
+        return {name: is_uniform(x) for name, x in tensors if x.numel() > 1 and ((x == 0) | (x == 1)).all()}
 
     def free_bytes(self) -> int:
         return torch.cuda.mem_get_info()[0] if self._mesh.device.type == "cuda" else free_host_bytes()

@@ -6,6 +6,10 @@ The source may start with `#include "kit.h"`, which is the header of the same na
     library = Library('extern "C" void twice(const float* x, float* y) { ... }')
     twice = library.kernel("twice", "f32[4, 8] strides [1, 4] -> f32[4, 8]")
     y = twice(x)
+
+A signature may use named sizes. They are then arguments, of the Python function and of the C++ one alike:
+
+    twice = library.kernel("twice", "f32[B, T, 8], B, T -> f32[B * T, 8]")
 """
 
 import ctypes
@@ -30,8 +34,11 @@ if os.environ.get("ATEN_CPU_CAPABILITY") == "avx2":  # vectors must be as wide a
     FLAGS += " -mno-avx512f"
 INCLUDE = '#include "kit.h"'
 
-Layout = tuple[Any, tuple[int, ...], tuple[int, ...]]
-_LAYOUT = re.compile(r"\s*(\w+)\[([\d, ]*)\](?: strides \[([\d, ]*)\])?\s*(?:,|$)")
+Layout = tuple[Any, tuple[Any, ...], tuple[Any, ...]]
+"""A dtype, a shape and strides. A number that follows from named sizes is the text of its formula."""
+_NUMBERS = r"\[((?:[A-Z]\w*+|[\d, ()*+-])*)\]"
+_LAYOUT = re.compile(rf"\s*(?:(\w+){_NUMBERS}(?: strides {_NUMBERS})?|([A-Z]\w*))\s*(?:,|$)")
+_PATIENCE = 64
 _DTYPES = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint"}
 
 
@@ -96,16 +103,33 @@ def build(source: str) -> Path:
 
 def parse_layouts(text: str) -> list[Layout]:
     """`f32[4, 8], i64[2, 3] strides [1, 2]` as each tensor's dtype, shape and strides."""
+    return [each for each in parse_arguments(text) if not isinstance(each, str)]
+
+
+def parse_arguments(text: str) -> list[Layout | str]:
+    """The same, with the name of each size that stands among the tensors."""
     import torch
 
     if _LAYOUT.sub("", text).strip():
         raise ValueError(f"Write layouts as in 'f32[4, 8], i64[2, 3] strides [1, 2]', not {text!r}")
-    layouts = []
-    for found in _LAYOUT.finditer(text):
-        dtype = getattr(torch, re.sub(r"^(b?f|i|u)(?=\d)", lambda short: _DTYPES[short[0]], found[1]))
-        shape, strides = (tuple(map(int, re.findall(r"\d+", numbers or ""))) for numbers in found.groups()[1:])
-        layouts.append((dtype, shape, strides or torch.empty(shape, device="meta").stride()))
-    return layouts
+    arguments: list[Layout | str] = []
+    for kind, *numbers, size in _LAYOUT.findall(text):
+        if size:
+            arguments.append(size)
+            continue
+        dtype = getattr(torch, re.sub(r"^(b?f|i|u)(?=\d)", lambda short: _DTYPES[short[0]], kind))
+        shape, strides = (tuple(_number(x) for x in each.split(",") if x.strip()) for each in numbers)
+        later = (" * ".join(f"({n or 1})" for n in (1, *shape[dim + 1 :])) for dim in range(len(shape)))
+        arguments.append((dtype, shape, strides or tuple(map(_number, later))))
+    return arguments
+
+
+def _number(formula: str) -> int | str:
+    return formula.strip() if re.search("[A-Z]", formula) else eval(formula)
+
+
+def _tuple_text(numbers: tuple[Any, ...]) -> str:
+    return f"({''.join(f'{number}, ' for number in numbers)})"
 
 
 def checked_call(
@@ -119,28 +143,39 @@ def checked_call(
     import torch
 
     takes, _, gives = signature.partition("->")
-    inputs, outputs = parse_layouts(takes), parse_layouts(gives)
+    arguments, outputs = parse_arguments(takes), parse_layouts(gives)
+    parameters = [each if isinstance(each, str) else f"x{n}" for n, each in enumerate(arguments)]
+    inputs = {x: each for x, each in zip(parameters, arguments, strict=True) if not isinstance(each, str)}
+    has_sizes = len(inputs) < len(arguments)
 
-    def refuse(*tensors: Any) -> None:
-        for number, (x, layout) in enumerate(zip(tensors, inputs, strict=True)):
-            if (found := (x.dtype, tuple(x.shape), x.stride())) != layout or x.device.type != device_type:
+    def refuse(*tensors: tuple[Any, Layout]) -> None:
+        for number, (x, (dtype, shape, strides)) in enumerate(tensors):
+            found = (x.dtype, tuple(x.shape), x.stride())
+            if has_sizes and found[1] == shape:  # where a size is 1, its stride does not matter
+                strides = tuple(
+                    ours if n > 1 else theirs for n, ours, theirs in zip(shape, strides, found[2], strict=True)
+                )
+            if found != (layout := (dtype, shape, strides)) or x.device.type != device_type:
                 raise ValueError(f"Input {number} of {name} is {found} on {x.device}, not {layout} on {device_type}")
 
     # Written out for this kernel: on small tensors, loops over the arguments cost more than the kernel.
-    xs, ys = [f"x{n}" for n in range(len(inputs))], [f"y{n}" for n in range(len(outputs))]
+    texts = {x: (dtype, *map(_tuple_text, numbers)) for x, (dtype, *numbers) in inputs.items()}
     checks = [
         f"{x}.stride() == {strides} and {x}.shape == {shape} and {x}.dtype is {dtype} and {x}.is_{device_type}"
-        for x, (dtype, shape, strides) in zip(xs, inputs, strict=True)
+        for x, (dtype, shape, strides) in texts.items()
     ]
-    lines = [f"def call({', '.join(xs)}):", f"if not ({' and '.join(checks) or True}): refuse({', '.join(xs)})"]
+    given = ", ".join(f"({x}, ({', '.join(map(str, layout))}))" for x, layout in texts.items())
+    lines = [f"def call({', '.join(parameters)}):", f"if not ({' and '.join(checks) or True}): refuse({given})"]
     scope: dict[str, Any] = {"torch": torch, "function": function, "refuse": refuse, "empty": torch.empty_strided}
     scope["device"] = torch.device(device_type)
     if alignment:
-        lines += [f"if {x}.data_ptr() % {alignment[0]}: {x} = aligned({x})" for x in xs]
+        lines += [f"if {x}.data_ptr() % {alignment[0]}: {x} = aligned({x})" for x in inputs]
         scope["aligned"] = alignment[1]
+    ys = [f"y{n}" for n in range(len(outputs))]
     for y, (dtype, shape, strides) in zip(ys, outputs, strict=True):
-        lines.append(f"{y} = empty({shape}, {strides}, dtype={dtype}, device=device)")
-    lines.append(f"pointers = [{', '.join(f'{each}.data_ptr()' for each in xs + ys)}]")
+        lines.append(f"{y} = empty({_tuple_text(shape)}, {_tuple_text(strides)}, dtype={dtype}, device=device)")
+    passed = (f"{each}.data_ptr()" if each in inputs or each in ys else each for each in parameters + ys)
+    lines.append(f"pointers = [{', '.join(passed)}]")
     lines.append(f"function(*pointers); return {', '.join(ys)}")
     exec(compile("\n    ".join(lines), f"<kernel {name}>", "exec"), scope)
     call: Callable[..., Any] = scope["call"]
@@ -148,7 +183,8 @@ def checked_call(
 
 
 def count_tensors(signature: str) -> int:
-    return sum(len(parse_layouts(side)) for side in signature.split("->"))
+    """A size counts as one too, since a `long` is passed as a pointer is."""
+    return sum(len(parse_arguments(side)) for side in signature.split("->"))
 
 
 class Library:
@@ -165,4 +201,11 @@ class Library:
         """
         function = self.cdll[name]
         function.argtypes, function.restype = [ctypes.c_void_p] * count_tensors(signature), None
+        if any(isinstance(each, str) for each in parse_arguments(signature.partition("->")[0])):
+            self.set_patience(_PATIENCE)
         return checked_call(name, signature, "cpu", function)
+
+    def set_patience(self, calls: int) -> None:
+        """How often `matmul` leaves a form of product to BLAS before it tries itself on it. Most sizes are rare."""
+        if hasattr(self.cdll, "kit_patience"):
+            ctypes.c_long.in_dll(self.cdll, "kit_patience").value = calls

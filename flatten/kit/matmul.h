@@ -80,26 +80,35 @@ class OrderTrial {
   }
 };
 
+// A trial costs as much as dozens of products. So where sizes change, a form must first come this many times.
+extern "C" {
+__attribute__((visibility("protected"))) long kit_patience = 0;
+}
+
 // The trial is made once for each form. Both counts of threads belong to it: on Intel's CPUs, MKL cuts a product
 // for all of torch's threads even inside a parallel loop, where only one is free, and the cut decides the order.
 __attribute__((noinline)) inline Order order_of(const Product& p) {
   struct Known {
     long form[12];
     Order order;
+    long calls;
+    bool is_tried;
     Known* next;
   };
-  static thread_local Known* table[64];
+  static thread_local Known* table[1024];
   const long form[] = {p.m, p.n, p.k, p.a.row_stride, p.a.column_stride, p.b.row_stride, p.b.column_stride,
                        p.c_stride, p.accumulate, __builtin_bit_cast(int, p.scale), free_threads(), all_threads()};
   unsigned long hash = 0;
   for (long each : form) hash = (hash + each) * 0x9e3779b97f4a7c15;
-  Known** slot = &table[hash >> 58];
+  Known** slot = &table[hash >> 54];
   while (*slot && __builtin_memcmp((*slot)->form, form, sizeof form)) slot = &(*slot)->next;
   if (!*slot) {
-    *slot = new Known{{}, OrderTrial(p).find(), nullptr};
+    *slot = new Known{};
     __builtin_memcpy((*slot)->form, form, sizeof form);
   }
-  return (*slot)->order;
+  Known& known = **slot;
+  if (!known.is_tried && known.calls++ >= kit_patience) known.order = OrderTrial(p).find(), known.is_tried = true;
+  return known.order;
 }
 
 // The kit's own product wherever a trial shows it to give the library's bits.

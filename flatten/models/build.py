@@ -1,5 +1,6 @@
 """Build the workload that the settings describe, with the same weights in every process."""
 
+import functools
 import random
 from dataclasses import replace
 from pathlib import Path
@@ -10,21 +11,38 @@ import torch
 
 from flatten.config.model_names import HF, RECORDED
 from flatten.config.presets import LAYERS, PRESETS
+from flatten.config.ranges import parse_ranges
 from flatten.config.settings import Settings
 from flatten.config.target import Target
 from flatten.eager import batches
+from flatten.eager.recorded import Recorded
+from flatten.eager.resizing import with_sizes
 from flatten.eager.workload import Workload, under_autocast
+from flatten.errors import FlatstepError
 from flatten.models.layers import layer_workload
 from flatten.models.llama import llama_workload
 from flatten.models.own_imports import own_imports
-from flatten.models.recorded import recorded_workload
+from flatten.models.recorded import recorded_workload, with_recorded_sizes
 from flatten.models.user_file import file_workload
 
 
 def build_workload(located_model: str, settings: Settings, target: Target) -> Workload:
     """`located_model` comes from `locate_model`. This seeds the global random generators."""
-    workload = _build(located_model, settings, target)
+    workload = _with_sizes(_build(located_model, settings, target), settings)
     return replace(workload, loss=under_autocast(workload.loss)) if settings.autocast else workload
+
+
+def _with_sizes(workload: Workload, settings: Settings) -> Workload:
+    try:
+        ranges = parse_ranges(settings.sizes or workload.sizes or None)
+    except ValueError as problem:
+        raise FlatstepError(f"The Workload's sizes are {workload.sizes!r}: {problem}.") from None
+    if isinstance(workload, Recorded):
+        return with_recorded_sizes(workload, ranges)
+    if not ranges:
+        return workload
+    batch, is_own_size = with_sizes(workload.batch, ranges)
+    return replace(workload, batch=batch, flops=workload.flops if is_own_size else None)
 
 
 def _build(located_model: str, settings: Settings, target: Target) -> Workload:
@@ -56,8 +74,9 @@ def _cast(workload: Workload, dtype: torch.dtype, keep_parameters: bool) -> Work
     def cast(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
-    def batch(generator: torch.Generator) -> Any:
-        return batches.map_tensors(cast, workload.batch(generator))
+    @functools.wraps(workload.batch)
+    def batch(generator: torch.Generator, **sizes: int) -> Any:
+        return batches.map_tensors(cast, workload.batch(generator, **sizes))
 
     # Not `model.to(dtype)`, which would drop the imaginary part of a complex buffer.
     for tensor in [*workload.model.buffers(), *([] if keep_parameters else workload.model.parameters())]:

@@ -8,14 +8,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
+from flatten.config.ranges import Range
 from flatten.eager.parts import laid_out
 from flatten.eager.recorded import Recorded, RecordedCall
+from flatten.eager.resizing import SizedBatches, like_in_variety, stretched, uniform_integers
 from flatten.errors import FlatstepError
 from flatten.ir.layout import Layout
 from flatten.models.own_imports import own_imports
 from flatten.store.recording import CALLS_FILE, MODEL_FILE, RECORD_AGAIN, Recording
+from flatten.store.sizes import Form
 
 _NOISE = 0.05  # of each value
 
@@ -32,13 +35,25 @@ def recorded_workload(folder: Path) -> Recorded:
     except (OSError, ImportError, AttributeError, EOFError, RuntimeError, pickle.UnpicklingError) as error:
         raise FlatstepError(f"The recording in {folder} does not load: {error}. {RECORD_AGAIN}") from None
     _register_outputs(model)
-    return Recorded(model, partial(_draw, call, batches), call, conditions=recording.conditions)
+    batch: Any = partial(_draw, call, batches, recording.form)
+    if recording.form and (typical := recording.form.sizes_in(batches[0])):
+        batch = SizedBatches({}, typical, batch, recording.seen)
+    return Recorded(model, batch, call, conditions=recording.conditions)
 
 
-def uniform_integers(batch: Batch) -> list[str]:
-    """Those with one value throughout, as a mask without padding has. Libraries take other paths for these."""
-    integers = {name: x for name, x in batch.items() if not (x.is_floating_point() or x.is_complex()) and x.numel()}
-    return [name for name, tensor in integers.items() if tensor.min() == tensor.max()]
+def with_recorded_sizes(workload: Recorded, ranges: dict[str, Range]) -> Recorded:
+    """A size that is given no range takes in all that were seen."""
+    batch: Any = workload.batch
+    varied = batch.typical if isinstance(batch, SizedBatches) else {}
+    if unknown := [name for name in ranges if name not in varied]:
+        found = f"only {' and '.join(varied)}" if varied else "no size"
+        raise FlatstepError(f"{unknown[0]} is not a size of this recording, in which {found} changed. {RECORD_AGAIN}")
+    for name, value in varied.items() if ranges else ():
+        seen = [point[name] for point, _ in batch.seen]
+        batch.ranges[name] = ranges.get(name, Range(min(seen), max(seen)))
+        if value not in batch.ranges[name].values:
+            raise FlatstepError(f"{name}={batch.ranges[name]} leaves out {value}, the recording's typical size.")
+    return workload
 
 
 def _register_outputs(model: torch.nn.Module) -> None:
@@ -55,19 +70,30 @@ def _load(file: Path) -> Any:
     return torch.load(file, map_location=place, weights_only=False)
 
 
-def _draw(call: RecordedCall, recorded: Sequence[Batch], generator: torch.Generator) -> Batch:
-    """Rows from any of the recorded batches, where all tensors have the same rows, and noise on the floats."""
-    batch = recorded[int(torch.randint(len(recorded), (), generator=generator))]
-    lengths = {len(tensor) for tensor in batch.values() if tensor.dim()}
-    if len(lengths) == 1:
-        rows = torch.randperm(len(recorded) * (length := lengths.pop()), generator=generator)[:length]
-        mixed = {name: torch.cat([each[name] for each in recorded])[rows] for name, x in batch.items() if x.dim()}
+def _draw(
+    call: RecordedCall, recorded: Sequence[Batch], form: Form | None, generator: Generator, **sizes: int
+) -> Batch:
+    """Rows from any of the recorded batches, where all tensors have the same rows, and noise on the floats.
+
+    Without `sizes`, only the batches of the first one's size serve, so that none has to be stretched.
+    """
+    layouts = form.at(sizes) if form and sizes else {name: Layout.of(x) for name, x in recorded[0].items()}
+    if not sizes:
+        recorded = [each for each in recorded if all(x.shape == layouts[name].shape for name, x in each.items())]
+    source = recorded[int(torch.randint(len(recorded), (), generator=generator))]
+    batch = {name: like_in_variety(stretched(x, layouts[name].shape), x) for name, x in source.items()}
+    if len({len(tensor) for tensor in batch.values() if tensor.dim()}) == 1:
+        pools = {
+            name: torch.cat([stretched(each[name], (len(each[name]), *x.shape[1:])) for each in recorded])
+            for name, x in batch.items()
+            if x.dim()
+        }
+        pool, wanted = next((len(pools[name]), len(batch[name])) for name in pools)
+        rows = torch.randperm(max(pool, wanted), generator=generator)[:wanted] % pool
+        mixed = {name: each[rows] for name, each in pools.items()}
         batch = batch | mixed if uniform_integers(batch | mixed) == uniform_integers(batch) else batch
     devices = {name: "cpu" if " on cpu" in call.texts.get(name, "") else call.device_type for name in batch}
-    return {
-        name: laid_out(Layout.of(recorded[0][name]), _shaken(x, generator).to(devices[name]))
-        for name, x in batch.items()
-    }
+    return {name: laid_out(layouts[name], _shaken(x, generator).to(devices[name])) for name, x in batch.items()}
 
 
 def _shaken(tensor: Tensor, generator: torch.Generator) -> Tensor:

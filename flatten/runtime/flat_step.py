@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
+from functools import lru_cache, partial
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
@@ -14,10 +15,13 @@ from flatten.eager import batches, sharding
 from flatten.eager.workload import tied_parameters
 from flatten.errors import FlatstepError
 from flatten.ir.layout import Layout
+from flatten.ir.size import Point
 from flatten.runtime.watchlist import Watchlist
 from flatten.store.manifest import Manifest
+from flatten.store.sizes import point_text
 
 _REQUIRES_GRAD = attrgetter("requires_grad")
+_REMEMBERED_SIZES = 1024
 
 
 def import_rank_file(path: Path, code: bytes) -> ModuleType:
@@ -102,6 +106,13 @@ class _Unchanged:
         ]
 
 
+def _expected_batch(manifest: Manifest, *point: tuple[str, int]) -> tuple[dict[str, Layout], dict[str, Any] | None]:
+    """Its layouts at this size, and the same in the form that is quickest to compare."""
+    layouts = manifest.sizes.form.at(dict(point)) if manifest.sizes and point else manifest.batch
+    plain = {name: (getattr(torch, dtype), *rest, False) for name, (dtype, *rest) in layouts.items()}
+    return layouts, None if manifest.batch_constants else plain
+
+
 class FlatStep:
     """Reads the model's live parameters and buffers, and accumulates into `.grad`. The gate times this."""
 
@@ -110,8 +121,7 @@ class FlatStep:
     ) -> None:
         self._step, self.manifest, self.model, self.groups = step, manifest, model, dict(groups)
         self._loss_dtype = getattr(torch, manifest.loss_dtype)
-        layouts = {name: (getattr(torch, dtype), *rest, False) for name, (dtype, *rest) in manifest.batch.items()}
-        self._plain_batch = None if manifest.batch_constants else layouts
+        self._expected = lru_cache(_REMEMBERED_SIZES)(partial(_expected_batch, manifest))
         # Walking the modules on each call would take as long as a small model's layer.
         tensors = [*model.named_parameters(), *model.named_buffers()]
         self._slots = {name: _Slot(model, name) for name, _ in tensors}
@@ -196,15 +206,22 @@ class FlatStep:
         """The parameters and buffers themselves, as autograd knows them."""
         return {name: slot.table[slot.key] for name, slot in self._slots.items()}
 
+    def batch_at(self, point: Point) -> dict[str, Layout]:
+        return self._expected(*point.items())[0]
+
     def conform(self, batch: Any) -> dict[str, Tensor]:
         """The batch's tensors by name, laid out as they were traced."""
         leaves = batches.leaves(batch)
-        if self._plain_batch == {
+        sizes, point = self.manifest.sizes, None
+        if sizes and (point := sizes.form.sizes_in(leaves)) and not sizes.serves(point):
+            raise OtherBatch(f"The step was flattened for {sizes}, not {point_text(point)}.")
+        traced, plain = self._expected(*(point or {}).items())
+        if plain == {
             name: isinstance(x, Tensor) and (x.dtype, x.shape, x.stride(), x.requires_grad)
             for name, x in leaves.items()
         }:
             return leaves
-        traced, given = self.manifest.batch, batches.tensors(batch)
+        given = batches.tensors(batch)
         if given.keys() != traced.keys() or batches.constants(batch) != self.manifest.batch_constants:
             wanted = {name: str(layout) for name, layout in traced.items()} | self.manifest.batch_constants
             found = {name: str(Layout.of(tensor)) for name, tensor in given.items()} | batches.constants(batch)

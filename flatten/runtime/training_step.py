@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -26,7 +27,8 @@ from flatten.runtime.flat_step import FlatStep, OtherBatch, Unlike, add_gradient
 from flatten.runtime.guards import Guards
 from flatten.runtime.peers import Peers
 from flatten.runtime.rewind import Attempts, Snapshot, Unserved
-from flatten.runtime.schedule import Schedule
+from flatten.runtime.schedule import Schedule, current_settings
+from flatten.runtime.size_checks import SizeCase, SizeChecks
 from flatten.store.manifest import Manifest, changed_conditions
 
 _Flat = Callable[[], Results]
@@ -59,6 +61,10 @@ class TrainingStep:
         self._loss: Loss | None = None
         self._guards = Guards(model, manifest.assumed, lambda: self._loss)
         self._schedule = Schedule(check, check_every, self.device)
+        self._size_checks = None
+        if manifest.sizes and check:
+            self._size_checks = SizeChecks(manifest.sizes, Path(str(file.__file__)), model, self.device)
+        self._case: SizeCase | None = None
         self._has_passed = self._has_run_eagerly = False
         self._hidden_reads = HiddenReads()
         self._notices: dict[str, str] = {}
@@ -88,6 +94,7 @@ class TrainingStep:
         if is_due and not self._loss:
             self._loss = self._make_loss()
         flat = self._prepare(batch, loss_scale, is_due)
+        is_due |= bool(flat and self._case and self._case.is_new)
         is_unlike, is_due, lacks_room = self._peers.on_any(not flat, is_due, is_due and not self._schedule.has_room())
         try:
             if flat and is_unlike:
@@ -110,7 +117,7 @@ class TrainingStep:
             return None
         try:
             is_under_autocast = self._is_under_traced_autocast()
-            flat: _Flat = partial(self._flat.run, self._flat.weights(), self._flat.conform(batch), loss_scale)
+            weights, tensors = self._flat.weights(), self._flat.conform(batch)
         except Unlike as reason:
             is_of_batch = isinstance(reason, OtherBatch)
             if not (is_of_batch or self._has_passed or self._has_run_eagerly):  # the script is set up wrongly
@@ -122,6 +129,12 @@ class TrainingStep:
         if change and (change.is_of_code or self._has_passed or self._has_run_eagerly or not is_due):
             self._note_eager(change.path, change.text)
             return None
+        if self._size_checks and self.manifest.sizes and (point := self.manifest.sizes.form.sizes_in(tensors)):
+            self._case = self._size_checks.case(point, tensors, current_settings())
+            if problem := self._case.problem:
+                self._note_eager("size", problem)
+                return None
+        flat: _Flat = partial(self._flat.run, weights, tensors, loss_scale)
         return torch.autocast(self.device.type, enabled=False)(flat) if is_under_autocast else flat
 
     def _is_under_traced_autocast(self) -> bool:
@@ -135,6 +148,8 @@ class TrainingStep:
         )
 
     def _run(self, flat: _Flat, batch: Any, skips_check: bool) -> Tensor:
+        if skips_check and self._size_checks and self._peers.on_any(bool(self._case and self._case.is_new))[0]:
+            raise Unserved("The check at a new size does not fit in memory.")
         # Where an older manifest does not say what the step writes to, a snapshot takes a copy of the whole model.
         is_worth_it = self._written is not None or self._attempts.has_guards
         start = Snapshot(self.model, batch, self._written, self.device) if is_worth_it else None
@@ -158,8 +173,15 @@ class TrainingStep:
             return self._run(flat, batch, skips_check=True)
         wrong = list(differing([self._digests(eager, start)], [found]))
         loss = self._accumulated(*eager)
-        if self._peers.on_any(bool(wrong))[0]:
+        is_of_size = bool(wrong and self._case and self._case.takes_the_blame(some_of(wrong)))
+        differs, is_error = self._peers.on_any(bool(wrong), bool(wrong) and not is_of_size)
+        if is_error:
             raise FlatstepError(self._explain(wrong))
+        if differs:
+            self._note_eager("size", (self._case and self._case.problem) or "Another rank's size differs from eager.")
+            return loss
+        if self._case:
+            self._case.note_pass()
         self._schedule.settle()
         if self._written is None:
             self._written = [name for name, x in start.current().items() if not x.equal(start.saved[name])] + buffers

@@ -11,6 +11,7 @@ from flatten.config.settings import Settings
 from flatten.errors import FlatstepError
 from flatten.ir.layout import Layout
 from flatten.store.damage import how_to_restore, require_format
+from flatten.store.sizes import Sizes
 
 FORMAT = 1
 
@@ -87,6 +88,8 @@ class Manifest(BaseModel):
     assumed: Assumed | None = None
     halves: Halves | None = None
     """Of a recorded workload alone."""
+    sizes: Sizes | None = None
+    """Where some sizes change from call to call."""
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":

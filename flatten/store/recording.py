@@ -6,7 +6,9 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from flatten.errors import FlatstepError
+from flatten.ir.size import Point
 from flatten.store.damage import require_format
+from flatten.store.sizes import Form
 
 FORMAT = 1
 MODEL_FILE, CALLS_FILE, FACTS_FILE = "model.pt", "calls.pt", "recording.json"
@@ -22,6 +24,10 @@ class Recording(BaseModel):
     """Where the script found its own modules. A relative path starts at the recording's folder."""
     modules: list[str]
     """Those that define the model's classes."""
+    form: Form | None = None
+    """If the calls differed in size."""
+    seen: list[tuple[Point, int]] = []
+    """Those sizes, each with its number of calls."""
 
     @classmethod
     def read(cls, folder: Path) -> "Recording":

@@ -116,7 +116,7 @@ def _check_layer_settings(settings: Settings) -> None:
 
 
 def _check_recorded_settings(settings: Settings) -> None:
-    chosen = settings.model_dump(exclude_defaults=True, exclude={"model", "threads", "peak_tflops"})
+    chosen = settings.model_dump(exclude_defaults=True, exclude={"model", "sizes", "threads", "peak_tflops"})
     if settings.model.startswith(RECORDED) and chosen:
         raise FlatstepError(
             f"A recorded workload takes its {' and '.join(chosen)} from your script, so change it there."

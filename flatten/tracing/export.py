@@ -135,7 +135,7 @@ class Exporter:
         guard = f"{_literal(expected)}, {_literal(node.line)}".replace("{", "{{").replace("}", "}}")
         if what == "value":
             node.template, node.is_check = f"expect({node.template}, {guard})", True
-            node.is_branch = isinstance(expected, bool)
+            node.is_branch, node.outcome = isinstance(expected, bool), expected is True
             return
         self._bind_outputs(node, source, hint=name.strip("_").replace("scaled_dot_product_", ""))
         if what == "shape":

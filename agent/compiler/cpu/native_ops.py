@@ -10,7 +10,7 @@ from agent.compiler.cpu.numerics import C_TYPES
 from agent.compiler.cpu.rounded_probe import RoundedProbe
 from agent.compiler.cpu.routines import candidates
 from agent.compiler.cpu.stopwatch import seconds
-from agent.compiler.kernels import Kernels, signature
+from agent.compiler.kernels import Kernels, function_signature
 from agent.compiler.probing import Probe
 from agent.compiler.program import Function, Program, Statement
 
@@ -27,6 +27,7 @@ class _Form(NamedTuple):
     inputs: int
     results: int
     signature: str
+    sizes: tuple[str, ...]
 
 
 def native_code(program: Program, kernels: Kernels) -> dict[Statement, str]:
@@ -48,13 +49,15 @@ def native_code(program: Program, kernels: Kernels) -> dict[Statement, str]:
             if dtype == "bfloat16" and not RoundedProbe.can_tell([layouts[name] for name in results]):
                 continue
             blanks = {name: f"$x{n}" for n, name in enumerate([*inputs, *results])}
-            sides = ([layouts[name] for name in side] for side in (inputs, results))
+            signature = function_signature(function, inputs, results)
             bodies = [Template(body).substitute(blanks) for body in bodies]
-            form = _Form(tuple(bodies), dtype, len(inputs), len(results), signature(*sides))
+            form = _Form(tuple(bodies), dtype, len(inputs), len(results), signature, tuple(function.sizes.names))
             users.setdefault(form, {})[statement] = list(blanks)
             if form not in probes:
                 kind = RoundedProbe if dtype == "bfloat16" else Probe
-                probes[form] = kind.of([statement], inputs, results, layouts, program.namespace, Cpu.device)
+                probes[form] = kind.of(
+                    [statement], inputs, results, layouts, program.namespace, Cpu.device, function.sizes.probed
+                )
     for form, body in _choose(probes, kernels):
         for statement, names in users[form].items():
             found[statement] = Template(body).substitute({f"x{n}": f"${name}" for n, name in enumerate(names)})
@@ -70,16 +73,18 @@ def _kernel_calls(function: Function, kernels: Kernels) -> Iterator[tuple[Statem
         match statement.node:
             case ast.Assign(_, ast.Call(ast.Name(kernel), arguments, [])) if kernel in kernels.bound:
                 names = [*map(ast.unparse, arguments), *statement.writes]
-                if all(name in function.layouts for name in names):
-                    yield statement, f"{kernels.bound[kernel]}({', '.join(f'${name}' for name in names)});"
+                if all(name in function.layouts or name in function.sizes.names for name in names):
+                    passed = (f"${name}" if name in function.layouts else name for name in names)
+                    yield statement, f"{kernels.bound[kernel]}({', '.join(passed)});"
 
 
 def _choose(probes: dict[_Form, Probe], kernels: Kernels) -> Iterator[tuple[_Form, str]]:
     """The best body of each form that has one with ATen's bits, and not slower than ATen."""
     symbols, sources = {}, list[str]()
     for form in probes:
-        kind, count = C_TYPES[form.dtype], form.inputs + form.results
-        parameters = ", ".join(f"{'const ' if n < form.inputs else ''}{kind}* x{n}" for n in range(count))
+        pointers = [f"{C_TYPES[form.dtype]}* x{n}" for n in range(form.inputs + form.results)]
+        takes = [*(f"const {each}" for each in pointers[: form.inputs]), *(f"long {name}" for name in form.sizes)]
+        parameters = ", ".join([*takes, *pointers[form.inputs :]])
         for body in form.bodies:
             symbols[form, body] = f"trial_{len(sources)}"
             sources.append(f'extern "C" void {symbols[form, body]}({parameters}) {{ {body.replace("$", "")} }}')
@@ -87,6 +92,8 @@ def _choose(probes: dict[_Form, Probe], kernels: Kernels) -> Iterator[tuple[_For
     for form, probe in probes.items():
         assert library
         bodies = {library.kernel(symbols[form, body], form.signature): body for body in form.bodies}
+        if form.sizes:
+            library.set_patience(0)
         if matching := probe.matching(list(bodies)):
             aten_s, *times = seconds([probe.aten, *matching], next(probe.draws()))
             fastest_s = min(*times, aten_s + _ALLOWANCE_S)

@@ -15,6 +15,7 @@ from agent.compiler.ops import Op, Variable
 from agent.compiler.rearranging import rearrangement
 from agent.compiler.trees import Rule, Tree
 from flatten.ir.layout import Layout
+from flatten.ir.size import Size
 
 C_TYPES = {"float32": "float", "float64": "double", "bfloat16": "bf16"}
 
@@ -76,6 +77,8 @@ def _arithmetic(op: Op, result: Layout) -> Rule | None:
             return tree.element(arg.name, index)
         text = repr(float(arg)) if result.dtype == "float64" else f"{numpy.float32(arg)!s}f"
         text = f"({text})" if text.startswith("-") else text
+        if isinstance(arg, Size):
+            text = f"{'double' if result.dtype == 'float64' else 'float'}({arg!r})"
         # ATen keeps a factor or a divisor as a float, and makes a bf16 of any other number.
         return tree.apply(text if op.name in ("mul", "div") else _rounded(text, result.dtype))
 

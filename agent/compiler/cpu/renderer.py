@@ -24,6 +24,7 @@ def render(kernel: Kernel, threads: int) -> Rendered:
         f"{'const ' if name in inputs else ''}{C_TYPES[kernel.layouts[name].dtype]}* __restrict {pointer}"
         for name, pointer in pointers.items()
     ]
+    parameters[len(inputs) : len(inputs)] = [f"long {name}" for name in kernel.sizes]
     nests = []
     for output in kernel.outputs:
         sizes, (store,) = build_nest(kernel, [output])

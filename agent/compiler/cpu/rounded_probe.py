@@ -23,8 +23,8 @@ class RoundedProbe(Probe):
         """Whether its draws give enough results."""
         return max(layout.extent for layout in results) >= _FEWEST_RESULTS
 
-    def draws(self) -> Iterator[list[Tensor]]:
-        yield from super().draws()
+    def _tensors(self) -> Iterator[list[Tensor]]:
+        yield from super()._tensors()
         generator = torch.Generator().manual_seed(1)
 
         def plain(magnitude: float = 1.0) -> list[Tensor]:

@@ -1,0 +1,43 @@
+"""The sizes at which the gate checks a file that has named sizes."""
+
+import random
+
+from bench.side import Draw
+from flatten.control.launcher import new_seed
+from flatten.ir.size import Point
+from flatten.store.sizes import Sizes
+
+_UNSEEN = 4
+
+
+def proven_draws(sizes: Sizes | None) -> list[Draw]:
+    """The corners, in each variant. The baseline is known to equal eager on these."""
+    if not sizes:
+        return []
+    masks = dict.fromkeys((None, sizes.mask))
+    return [Draw(new_seed(), sizes=point, mask=mask) for point in sizes.corners for mask in masks]
+
+
+def unseen_draws(sizes: Sizes | None) -> list[Draw]:
+    """At new sizes, of which no prompt can have told. In the first half, each size is odd if it can be."""
+    if not sizes:
+        return []
+    chance = random.Random(new_seed())
+
+    def near(point: Point, is_odd: bool) -> Point:
+        below = {name: range(each.lowest, point[name] + 1, each.step) for name, each in sizes.ranges.items()}
+        odd = {name: [value for value in values if value % 2 and value > 1] for name, values in below.items()}
+        return {name: chance.choice((is_odd and odd[name]) or values) for name, values in below.items()}
+
+    # Below a size that is known to fit in memory.
+    highest = [point for point in sizes.corners if not any(_is_below(point, other) for other in sizes.corners)]
+    return [
+        Draw(
+            new_seed(), sizes=near(highest[n // 2 % len(highest)], n < _UNSEEN // 2), mask=sizes.mask if n % 2 else None
+        )
+        for n in range(_UNSEEN)
+    ]
+
+
+def _is_below(point: Point, other: Point) -> bool:
+    return point != other and all(point[name] <= other[name] for name in point)

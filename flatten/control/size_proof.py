@@ -1,0 +1,134 @@
+"""Hold files with named sizes to eager at many sizes: to find where their ranges end, and ahead of training."""
+
+import bisect
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+
+from flatten.config.model_names import RECORDED
+from flatten.config.ranges import Range
+from flatten.control.launcher import new_seed
+from flatten.control.session import Session
+from flatten.control.size_plans import Plan
+from flatten.errors import some_of
+from flatten.folding.sizes import Unsized
+from flatten.ir.results import differing
+from flatten.ir.size import Point
+from flatten.store.checked_sizes import Case, CheckedSizes, case_of
+from flatten.store.rank_files import RankFiles, rank_file_name
+from flatten.store.recording import Recording
+from flatten.store.sizes import Sizes, point_text
+from flatten.workers.team import Team, TeamFailure
+
+_JOB = "flatten.jobs.size_checker:SizeChecker"
+_AHEAD_S = 10.0
+_LIMIT_S = 900.0
+_MOST_FAILURES = 8
+
+
+class _Checker(ExitStack):
+    """Its workers are started anew after a size has failed, since the model may be in any state by then."""
+
+    def __init__(self, session: Session, files: RankFiles, is_baseline: bool) -> None:
+        super().__init__()
+        self._session, self._files, self._is_baseline = session, files, is_baseline
+        self._teams: list[Team] = []
+        self._known: dict[str, str | None] = {}
+
+    @property
+    def teams(self) -> list[Team]:
+        """One steps both ways, unless loading a file is the end of `fully_shard`."""
+        if not self._teams:
+            session, folder = self._session, self.enter_context(self._session.staged(self._files))
+            count = 1 if session.stored.target.world_size == 1 else 2
+            self._teams = [self.enter_context(session.start_rank(_JOB, self._is_baseline)) for _ in range(count)]
+            self._teams[-1].call("rank.load", _LIMIT_S, folder=str(folder), name=self._files.name)
+        return self._teams
+
+    def problem(self, point: Point, mask: tuple[str, bool] | None = None) -> str | None:
+        if (key := f"{point}{mask}") not in self._known:
+            draw = {"seed": new_seed(), "sizes": point, "mask": mask}
+            try:
+                expected = self.teams[0].call("sample_eagerly", _LIMIT_S, **draw)
+                wrong = differing(expected, self.teams[-1].call("sample", _LIMIT_S, **draw))
+                self._known[key] = f"the step differs from eager in {some_of(list(wrong))}" if wrong else None
+            except TeamFailure as failure:
+                self._known[key] = str(failure).strip().splitlines()[-1].rstrip(".")
+            if self._known[key]:
+                self.close()
+                self._teams = []
+        return self._known[key]
+
+
+def proven_sizes(session: Session, files: RankFiles, sizes: Sizes, plan: Plan) -> Sizes:
+    """With ranges that end where the model or the baseline stops working. Raises `Unsized`."""
+    with _Checker(session, files, is_baseline=True) as checker:
+        for mask in dict.fromkeys((None, sizes.mask)):
+            if problem := checker.problem(plan.typical, mask):
+                raise Unsized(f"At {point_text(plan.typical)}, {problem}.")
+        for name in plan.ranges:
+            plan = _narrowed(session, checker, plan, name, plan.typical, upwards=False)
+        for name in plan.ranges:
+            plan = _narrowed(session, checker, plan, name, plan.low, upwards=True)
+        masks = list(dict.fromkeys((None, sizes.mask)))
+        mix, corners = (
+            [point for point in each if not any(checker.problem(point, mask) for mask in masks)]
+            for each in (plan.mix, plan.corners)
+        )
+        if 2 * len(mix) < len(plan.mix):
+            point = next(point for point in plan.mix if point not in mix)
+            problem = next(filter(None, (checker.problem(point, mask) for mask in masks)))
+            raise Unsized(f"Most sizes do not work. At {point_text(point)}, {problem}.")
+    return sizes.model_copy(update={"ranges": plan.ranges, "mix": mix, "corners": corners})
+
+
+def _narrowed(session: Session, checker: _Checker, plan: Plan, name: str, others: Point, upwards: bool) -> Plan:
+    """The other sizes stay at `others`, while this one goes from its typical value to one end of its range."""
+    whole, typical = plan.ranges[name], plan.typical[name]
+    values = range(typical, whole.highest + 1, whole.step) if upwards else range(typical, whole.lowest - 1, -whole.step)
+    if not checker.problem(others | {name: values[-1]}):
+        return plan
+    count = max(bisect.bisect(values, False, key=lambda value: bool(checker.problem(others | {name: value}))), 1)
+    failed, end = others | {name: values[min(count, len(values) - 1)]}, values[count - 1]
+    session.say(
+        f"{name} {'ends' if upwards else 'starts'} at {end}. At {point_text(failed)}: {checker.problem(failed)}"
+    )
+    narrower = Range(whole.lowest, end, whole.step) if upwards else Range(end, whole.highest, whole.step)
+    return replace(plan, ranges=plan.ranges | {name: narrower})
+
+
+def check_sizes_ahead(session: Session) -> None:
+    """Spend a few seconds on the sizes that training is likeliest to meet, so that it need not check those."""
+    stored = session.stored
+    if not (sizes := session.manifest(stored.optimized).sizes):
+        return
+    with _Checker(session, session.read(stored.optimized), is_baseline=False) as checker:
+        surroundings = checker.teams[0].call("surroundings")
+        memories = [
+            CheckedSizes(stored.optimized / rank_file_name(stored.name, n), x) for n, x in enumerate(surroundings)
+        ]
+        start, outcomes = time.monotonic(), dict[Case, str | None]()
+        for point in _likeliest(session, sizes):
+            if time.monotonic() - start > _AHEAD_S or sum(map(bool, outcomes.values())) >= _MOST_FAILURES:
+                break
+            if (case := case_of(point, False)) not in outcomes and case not in memories[0].outcomes:
+                outcomes[case] = checker.problem(point)
+    for memory in memories:
+        memory.note({case: None for case, problem in outcomes.items() if not problem})
+    if outcomes:
+        failed = [case for case, problem in outcomes.items() if problem]
+        exceptions = f", and {len(failed)} did not pass, such as {failed[0]}" if failed else ""
+        session.say(f"Checked {len(outcomes)} sizes against eager ahead of training{exceptions}")
+
+
+def _likeliest(session: Session, sizes: Sizes) -> Iterator[Point]:
+    """Those that were seen, and then those that differ from the typical size in one value, the nearest first."""
+    stored, typical = session.stored, sizes.mix[0]
+    if (model := stored.settings.model).startswith(RECORDED):
+        seen = Recording.read(stored.root / model.removeprefix(RECORDED)).seen
+        yield from filter(sizes.serves, (point for point, _ in sorted(seen, key=lambda each: -each[1])))
+    yield from sizes.mix
+    steps = [(name, value) for name, each in sizes.ranges.items() for value in each.values]
+    for name, value in sorted(steps, key=lambda step: abs(step[1] / typical[step[0]] - 1)):
+        yield typical | {name: value}

@@ -1,0 +1,101 @@
+"""Trace a workload at several sizes, and on both sides of a branch on its mask, and make one trace of all that."""
+
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from flatten.control.size_plans import Plan
+from flatten.folding.sizes import Unsized, first_difference, with_named_sizes
+from flatten.folding.variants import tensors_that_decide, with_second
+from flatten.ir.fitting import Fitter
+from flatten.ir.layout import Layout
+from flatten.ir.size import Point
+from flatten.ir.trace import Basis, Trace
+from flatten.store.sizes import Form, Sizes, point_text
+from flatten.workers.team import Team, TeamFailure
+
+_SAMPLES = 3
+_SAMPLES_FOR_QUOTIENTS = 8  # it takes more to tell how each is rounded
+_AS_IN_THE_FIRST = ("outputs", "fixed_outputs", "saved_outputs", "uses")
+
+_Mask = tuple[str, bool] | None
+
+
+class Sample(NamedTuple):
+    """The step at one size."""
+
+    point: Point
+    traces: list[Trace]
+    """One for each rank."""
+    facts: dict[str, Any]
+
+
+class SizedTracing:
+    """On one basis. The tracer has just made the `typical` sample."""
+
+    def __init__(self, tracer: Team, basis: Basis, plan: Plan, typical: Sample) -> None:
+        self._tracer, self._basis, self._plan, self._typical = tracer, basis, plan, typical
+        self._masks: dict[str, bool] = tracer.call("masks")[0]
+        self._made: dict[tuple[str, _Mask], Sample] = {}
+
+    def result(self) -> tuple[list[Trace], Sizes]:
+        """Raises `Unsized`."""
+        points = self._plan.samples(_SAMPLES)
+        samples, fitter, traces = self._fitted(points)
+        if fitter.derived:
+            samples, fitter, traces = self._fitted(points + self._plan.samples(_SAMPLES_FOR_QUOTIENTS))
+        mask, second = self._second_variant(traces, samples, fitter)
+        batches = [{key: Layout.from_json(x) for key, x in each.facts["batch"].items()} for each in samples]
+        layouts = {key: fitter.layout([each[key] for each in batches], may_derive=True) for key in batches[0]}
+        known = {key: layout for key, layout in layouts.items() if layout}
+        if known.keys() != layouts.keys() or not (form := Form.of(known, fitter.names, fitter.derived)):
+            raise Unsized(f"The shapes of the batch do not follow simply from {' and '.join(self._plan.ranges)}.")
+        for trace in traces:
+            trace.sizes = {name: _reading(*place) for name, place in form.places.items()} | form.derived
+        joined = with_second(traces[0], second) if second else None
+        plan, points = self._plan, [each.point for each in samples]
+        sizes = Sizes(ranges=plan.ranges, mix=plan.mix, corners=plan.corners, samples=points, form=form)
+        return ([joined], sizes.model_copy(update={"mask": mask})) if joined else (traces, sizes)
+
+    def _fitted(self, points: list[Point]) -> tuple[list[Sample], Fitter, list[Trace]]:
+        first, *others = samples = [self._sample(point, None) for point in points]
+        for other in others:
+            if line := _first_difference(first, other):
+                raise Unsized(f"{line} runs other ops at {point_text(first.point)} than at {point_text(other.point)}.")
+        if min(self._typical.point.values()) > 1 and not _first_difference(first, self._typical):
+            samples.append(self._typical)
+        fitter = Fitter([each.point for each in samples])
+        by_rank = zip(*(each.traces for each in samples), strict=True)
+        return samples, fitter, [with_named_sizes(traces, fitter) for traces in by_rank]
+
+    def _second_variant(self, traces: list[Trace], samples: list[Sample], fitter: Fitter) -> tuple[_Mask, Trace | None]:
+        """Ranks that took different variants might wait for each other, so only a lone rank has one."""
+        key = next((key for key in tensors_that_decide(traces[0]) if key in self._masks), None)
+        if key is None or len(traces) > 1:
+            return None, None
+        mask = key, not self._masks[key]
+        with suppress(TeamFailure, Unsized):  # such calls then run eagerly
+            first, *others = found = [self._sample(each.point, mask) for each in samples]
+            is_alike = _promises(first.facts) == _promises(self._typical.facts)
+            is_alike &= all(each in traces[0].constants for each in first.traces[0].constants if each.is_stored)
+            if is_alike and not any(_first_difference(first, other) for other in others):
+                return mask, with_named_sizes([each.traces[0] for each in found], fitter)
+        return None, None
+
+    def _sample(self, point: Point, mask: _Mask) -> Sample:
+        if (key := (point_text(point), mask)) not in self._made:
+            traces = self._tracer.call("trace", basis=self._basis, sizes=point, mask=mask)
+            self._made[key] = Sample(point, list(map(Trace.model_validate, traces)), self._tracer.call("facts")[0])
+        return self._made[key]
+
+
+def _first_difference(ours: Sample, theirs: Sample) -> str | None:
+    return next(filter(None, map(first_difference, ours.traces, theirs.traces)), None)
+
+
+def _promises(facts: dict[str, Any]) -> list[Any]:
+    """What the manifest says of both variants."""
+    return [facts["written"], *(facts.get("halves", {}).get(key) for key in _AS_IN_THE_FIRST)]
+
+
+def _reading(key: str, dim: int, more: int) -> str:
+    return f'batch["{key}"].shape[{dim}]' + (f" {'-' if more > 0 else '+'} {abs(more)}" if more else "")
