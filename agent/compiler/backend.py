@@ -17,7 +17,7 @@ class Rendered(NamedTuple):
     head: str
     """What stands before its name."""
     body: str
-    launch: tuple[tuple[str, int], ...] = ()
+    launch: tuple[tuple[str, int | str], ...] = ()
     """The keywords that the library's `kernel` takes after the signature."""
 
     def definition(self, name: str) -> str:

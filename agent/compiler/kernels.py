@@ -83,7 +83,7 @@ class Kernels:
         """The Python name by which the file will call this kernel, after `finish`."""
         is_new = rendered not in self._symbols
         symbol = self._symbols[rendered] = self._symbols.get(rendered) or self.new_name(hint)
-        key = (symbol, layouts, *(f"{keyword}={value}" for keyword, value in rendered.launch))
+        key = (symbol, layouts, *(f"{word}={value!r}".replace("'", '"') for word, value in rendered.launch))
         self._new_names[key] = self._new_names.get(key) or (symbol if is_new else self.new_name(symbol))
         return self._new_names[key]
 

@@ -57,7 +57,24 @@ def release():
     captured.clear()
     captured["addresses"] = None'''
 
-_NEW_NAMES = ("captured", "capture", "release", "take_back_memory", "uncaptured_step")
+_FOR_THE_COMMONEST = '''\
+calls_by_size = {}
+
+
+def step(weights, batch, grad_loss, groups):
+    """Only the commonest size has a graph, so memory does not grow with the number of sizes."""
+    shapes = tuple(x.shape for x in batch.values())
+    calls_by_size[shapes] = calls_by_size.get(shapes, 0) + 1
+    if calls_by_size[shapes] > 2 * calls_by_size.get(captured.get("shapes"), 1):
+        release()
+        captured["shapes"] = shapes
+    has_graph = shapes == captured.get("shapes")
+    results = (graphed_step if has_graph else uncaptured_step)(weights, batch, grad_loss, groups)
+    if has_graph:
+        captured["shapes"] = shapes
+    return results'''
+
+_NEW_NAMES = ("calls_by_size", "graphed_step", "captured", "capture", "release", "take_back_memory", "uncaptured_step")
 _READS_VALUES = ("_local_scalar_dense", "item", "tolist", "nonzero", "masked_select", "equal")
 _NEEDS_THE_HOST = (*_READS_VALUES, "get_rng_state", "set_rng_state")
 
@@ -75,7 +92,14 @@ def rewrite(program: Program) -> str:
         raise NotApplicable(
             f"line {min(lines)} depends on values that the host must read, which a graph cannot wait for"
         )
-    program.replace(step, program.text_of(step).replace("def step(", "def uncaptured_step(", 1) + f"\n\n\n{_STEP}")
+    parts = [program.text_of(step).replace("def step(", "def uncaptured_step(", 1), _STEP]
+    if program.sizes.names and not program.namespace.keys().isdisjoint(("dist", "c10d")):
+        raise NotApplicable(
+            "ranks may meet different sizes, and would then capture their collectives at different times"
+        )
+    if program.sizes.names:
+        parts[1:] = _STEP.replace("def step(", "def graphed_step("), _FOR_THE_COMMONEST
+    program.replace(step, "\n\n\n".join(parts))
     return program.render()
 
 

@@ -17,6 +17,7 @@ from agent.compiler.probing import Call, Probe
 from agent.compiler.program import Function, Program, Statement
 from agent.compiler.trees import Kernel
 from flatten.ir.layout import Layout
+from flatten.ir.size import Point, Size
 
 aten = torch.ops.aten
 _OWN_VALUES = ("logits", "picked", "classes", "top", "log_sum")
@@ -27,7 +28,7 @@ def rewrite(program: Program) -> str:
     for handover in find_handovers(program):
         for use in list(_uses(handover)):
             halves = [(backend.render(each), _signature(each)) for each in (use.loss.forward(), use.loss.backward())]
-            probe = _LossProbe(use, backend.device)
+            probe = _LossProbe(use, backend.device, handover.store.function.sizes.probed)
             fused = probe.with_kernels(*kernels.trials(halves))
             if probe.matching([fused]) and backend.is_worthwhile(probe, fused):
                 _call_kernels(program, handover, use, kernels)
@@ -52,7 +53,7 @@ class _Use:
 
 def _signature(kernel: Kernel, **as_in_file: Layout) -> str:
     layouts = {**kernel.layouts, **as_in_file}
-    return signature(*([layouts[name] for name in side] for side in (kernel.inputs, kernel.outputs)))
+    return signature(*([layouts[name] for name in side] for side in (kernel.inputs, kernel.outputs)), kernel.sizes)
 
 
 def _onwards(function: Function, name: str, passing: Sequence[str]) -> list[tuple[Statement, Op | None]]:
@@ -84,6 +85,8 @@ def _uses(handover: Handover) -> Iterator[_Use]:
         layout = forward.layouts[output]
         if weight is not None or len(layout.shape) != 2 or min(layout.shape) < 2 or not isinstance(labels, Variable):
             continue
+        if isinstance(layout.shape[1], Size) or forward.sizes.names != backward.sizes.names:
+            continue
         if not (isinstance(reduction, int) and isinstance(ignore_index, int) and output in in_backward):
             continue
         logits = _before_widening(forward, op.source)
@@ -99,6 +102,7 @@ def _uses(handover: Handover) -> Iterator[_Use]:
                 layout.dtype,
                 forward.layouts[nll.source].dtype,
                 dtypes,
+                list(forward.sizes.names),
             )
             yield _Use(loss, reduction, logits, after[-1].writes[0], nll_forward, nll_backward, after[-1])
 
@@ -141,11 +145,12 @@ def _backward_of(function: Function, output: str, nll_input: str) -> list[Statem
 class _LossProbe(Probe):
     """Forward and backward together, from the logits, the labels and the loss's gradient."""
 
-    def __init__(self, use: _Use, device: torch.device) -> None:
+    def __init__(self, use: _Use, device: torch.device, points: list[Point]) -> None:
         loss, layouts = use.loss, use.loss.layouts()
         self._loss, self._reduction = loss, use.reduction
         seed = Layout(loss.loss_dtype, (), ()) if use.reduction else layouts["classes"]._replace(dtype=loss.loss_dtype)
-        super().__init__(self._in_aten, [loss.logits, loss.labels, seed], [layouts["classes"], layouts["grad"]], device)
+        inputs, results = [loss.logits, loss.labels, seed], [layouts["classes"], layouts["grad"]]
+        super().__init__(self._in_aten, inputs, results, device, points)
 
     def draw(self, layout: Layout, generator: torch.Generator, magnitude: float, special_share: float) -> Tensor:
         if layout.dtype != "int64":
@@ -155,15 +160,15 @@ class _LossProbe(Probe):
         return labels.as_strided(layout.shape, layout.strides)
 
     def with_kernels(self, forward: Call, backward: Call) -> Call:
-        def fused(logits: Tensor, labels: Tensor, seed: Tensor) -> list[Tensor]:
-            picked, classes, top, log_sum = forward(logits, labels)
+        def fused(logits: Tensor, labels: Tensor, seed: Tensor, *sizes: int) -> list[Tensor]:
+            picked, classes, top, log_sum = forward(logits, labels, *sizes)
             loss, count = aten.nll_loss_forward(picked, classes, None, self._reduction, IGNORED)
             grad = aten.nll_loss_backward(seed, picked, classes, None, self._reduction, IGNORED, count)
-            return [loss, backward(logits, labels, top, log_sum, grad)]
+            return [loss, backward(logits, labels, top, log_sum, grad, *sizes)]
 
         return fused
 
-    def _in_aten(self, logits: Tensor, labels: Tensor, seed: Tensor) -> list[Tensor]:
+    def _in_aten(self, logits: Tensor, labels: Tensor, seed: Tensor, *_sizes: int) -> list[Tensor]:
         inner, outer = (getattr(torch, name) for name in (self._loss.softmax_dtype, self._loss.loss_dtype))
         rest: tuple[Any, ...] = (labels, None, self._reduction, self._loss.ignore_index)
         output = aten._log_softmax(logits.to(inner), 1, False)
@@ -187,7 +192,7 @@ def _call_kernels(program: Program, handover: Handover, use: _Use, kernels: Kern
         function = kernels.bind(hint, Cuda().render(kernel), _signature(kernel, **as_in_file))
         inputs, outputs = (", ".join(names[name] for name in side) for side in (kernel.inputs, kernel.outputs))
         comment = ", ".join(str((layouts | as_in_file)[name]) for name in kernel.outputs)
-        return Statement(f"{outputs} = {function}({inputs})", comment)
+        return Statement(f"{outputs} = {function}({', '.join([inputs, *kernel.sizes])})", comment)
 
     def with_one_class(function: Function, statement: Statement, first: int, targets: str) -> str:
         """Changes the `nll_loss` call, and returns the labels that it had."""

@@ -17,7 +17,8 @@ from flatten.store.sizes import Form
 
 _NAMES = "TSUV"  # after B, which is for a first dimension
 _MOST_SHAPES = 512
-_SHORTEST, _LONG = 4, 512
+_LONG = 512
+_SHORTEST = {"cpu": 4, "cuda": 16}  # below these ATen sums in other orders, and kernels that hold there would be few
 
 Layouts = dict[str, Layout]
 Kept = tuple[RecordedCall, dict[str, Tensor]]
@@ -71,13 +72,13 @@ class KeptCalls:
         return [(point, count) for point, count in points if point and min(point.values()) > 0]
 
 
-def ranges_for(seen: Sequence[tuple[Point, int]]) -> dict[str, Range]:
+def ranges_for(seen: Sequence[tuple[Point, int]], device_type: str) -> dict[str, Range]:
     """With room to grow. Flattening ends them where the model does."""
     ranges = {}
     for name in seen[0][0] if seen else ():
         lowest, highest = (end(point[name] for point, _ in seen) for end in (min, max))
         room = min(16 * highest, max(4 * highest, _LONG))
-        ranges[name] = Range(1, 2 * highest) if name == "B" else Range(min(lowest, _SHORTEST), room)
+        ranges[name] = Range(1, 2 * highest) if name == "B" else Range(min(lowest, _SHORTEST[device_type]), room)
     return ranges
 
 

@@ -30,14 +30,12 @@ from flatten.eager.parts import Arguments, Opaque, Parts, Skeleton, call_with, l
 from flatten.eager.recorded import RecordedCall
 from flatten.errors import FlatstepError
 from flatten.ir.layout import Layout
-from flatten.ir.size import Point
 from flatten.ir.uses import SEED
 from flatten.runtime.assumptions import is_installed
 from flatten.store.recording import CALLS_FILE, FACTS_FILE, MODEL_FILE, Recording
 from flatten.store.stored import StoredWorkload, settings_files
 
 _ENOUGH_CALLS, _MOST_CALLS, _MOST_BYTES = 8, 32, 256 << 20
-_STEADY_SHARE = 0.75
 _PATIENCE = 3  # where there are files, a first few calls that they do not serve are no reason to record
 
 
@@ -159,7 +157,7 @@ class Recorder:
             self._recording.model_copy(update={"form": kept.form, "seen": kept.seen()}),
             stored.settings_file,
         )
-        ranges = ranges_for(recording.seen) if _is_worth_naming(recording.seen, self._device) else {}
+        ranges = ranges_for(recording.seen, self._device.type)
         if ranges != self._ranges:
             had_sizes = path.exists() and read_settings(path).sizes
             settings = stored.settings.model_copy(
@@ -186,12 +184,6 @@ class Recorder:
         except Exception as error:
             self.stop()
             self._ledger.warn(f"The model cannot be recorded, so it trains eagerly: {str(error).rstrip('.')}.")
-
-
-def _is_worth_naming(seen: list[tuple[Point, int]], device: torch.device) -> bool:
-    """On a GPU, named sizes cost fused kernels, which a few short batches do not make up for."""
-    counts = [count for _, count in seen]
-    return bool(seen) and (device.type == "cpu" or max(counts) < _STEADY_SHARE * sum(counts))
 
 
 def _outputs_of(value: object) -> Tensors:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from flatten.kit.library import cached, checked_call, count_tensors, with_header
+from flatten.kit.library import cached, checked_call, count_tensors, parse_arguments, with_header
 
 # These flags must change no result. Division and square roots are exact, and denormals are kept, by default.
 CUDA_FLAGS = "--std=c++17 --fmad=false --generate-line-info"
@@ -78,12 +78,13 @@ class CudaLibrary:
         self._check(self._driver.cuModuleLoadData(ctypes.byref(self._module), cubin.read_bytes()), "Loading kernels")
 
     def kernel(
-        self, name: str, signature: str, blocks: int, threads: int, shared_bytes: int = 0, reduces: bool = False
+        self, name: str, signature: str, blocks: int | str, threads: int, shared_bytes: int = 0, reduces: bool = False
     ) -> Callable[..., Any]:
         """Wrap `__global__ void name(input pointers..., output pointers...)`, as `Library.kernel` does.
 
         Each pointer is a multiple of 16, since an input that lies elsewhere is copied. But ATen's order of summing
-        depends on the address, so a kernel that `reduces` refuses such floats.
+        depends on the address, so a kernel that `reduces` refuses such floats. With named sizes, `blocks` may be a
+        formula, such as "(B * T + 3) // 4".
         """
         import torch
 
@@ -95,11 +96,14 @@ class CudaLibrary:
         values = (ctypes.c_void_p * count)()
         parameters = (ctypes.c_void_p * count)(*(ctypes.addressof(values) + 8 * n for n in range(count)))
         launch_kernel = self._driver.cuLaunchKernel
+        names = (x if isinstance(x, str) else f"_{n}" for n, x in enumerate(parse_arguments(signature.split("->")[0])))
+        blocks_for = eval(f"lambda {', '.join([*names, '*_outputs'])}: {blocks}")
 
         def launch(*pointers: int) -> None:
             values[:] = list(pointers)
             stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
-            if status := launch_kernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, parameters, None):
+            grid = blocks_for(*pointers)
+            if status := launch_kernel(function, grid, 1, 1, threads, 1, 1, shared_bytes, stream, parameters, None):
                 self._check(status, name)
 
         def aligned(x: Any) -> Any:

@@ -77,10 +77,10 @@ class Card:
 
     def rewrite(self, source, call, *names):
         """`call` runs a module and returns its results, which must keep their bytes through each rewrite."""
-        module, layouts, expected = self._run(source, call)
+        module, layouts, expected = self.run(source, call)
         for name in names:
             source = import_module(f"agent.rewrites.{name}").rewrite(Program(source, layouts, vars(module), "cuda"))
-            module, layouts, found = self._run(source, call)
+            module, layouts, found = self.run(source, call)
             assert found == expected, f"after {name}:\n{source}"
         return source
 
@@ -98,7 +98,7 @@ class Card:
     def digest(self, tensor):
         return Digester(0, self.device)(tensor)
 
-    def _run(self, source, call):
+    def run(self, source, call):
         module, results = self.load(source), []
         torch.manual_seed(0)
         with self.running():

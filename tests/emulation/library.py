@@ -8,7 +8,7 @@ import torch
 
 import flatten.kit
 from flatten.ir.layout import Layout
-from flatten.kit.library import cached, parse_layouts
+from flatten.kit.library import cached, parse_arguments, parse_layouts
 
 _THREADS = Path(__file__).with_name("threads.h").read_text()
 _FORMATS = (Path(flatten.kit.__file__).parent / "cuda/formats.h").read_text()
@@ -21,6 +21,12 @@ _COMPILE = (
 
 def _layouts(side):
     return [Layout(str(dtype).removeprefix("torch."), *rest) for dtype, *rest in parse_layouts(side)]
+
+
+def _nbytes(layout, point):
+    dtype, *numbers = layout
+    shape, strides = ([eval(str(n), dict(point)) for n in each] for each in numbers)
+    return Layout(str(dtype).removeprefix("torch."), shape, strides).nbytes
 
 
 def _build_for_host(source):
@@ -43,10 +49,12 @@ def on_the_host(kit):
             self._module = ctypes.c_void_p(self._driver._handle)
 
         def kernel(self, name, signature, **launch):
-            sizes = [layout.nbytes for side in signature.split("->") for layout in _layouts(side)]
+            arguments = [each for side in signature.split("->") for each in parse_arguments(side)]
             call = super().kernel(name, signature, **launch)
 
             def checked(*inputs):
+                point = {each: x for each, x in zip(arguments, inputs, strict=False) if isinstance(each, str)}
+                sizes = [0 if isinstance(each, str) else _nbytes(each, point) for each in arguments]
                 self._driver.set_tensor_sizes((ctypes.c_long * len(sizes))(*sizes), len(sizes))
                 return call(*inputs)
 

@@ -128,8 +128,8 @@ class Flattened:
         ):
             tracer = Tracer(**job, model=model, dry_run=parsed.world_size > 1)
             with ops_of_a_gpu():
-                trace = Trace.model_validate(tracer.trace(mode))
-        self.source = print_rank_files([trace], "m", target)[0]
+                self.trace = Trace.model_validate(tracer.trace(mode))
+        self.source = print_rank_files([self.trace], "m", target)[0]
         self._workload, self._loss_dtype = tracer.setup.workload, getattr(torch, tracer.facts()["loss_dtype"])
         self._batch = batches.tensors(self._workload.batch(torch.Generator().manual_seed(1)))
         self._groups, self._shards = tracer.setup.mesh.groups, parsed.fsdp

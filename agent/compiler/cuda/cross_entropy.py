@@ -27,6 +27,8 @@ class Loss(NamedTuple):
     loss_dtype: str
     grad_dtypes: Sequence[str]
     """What the logits' gradient is cast to afterwards, in order."""
+    sizes: Sequence[str] = ()
+    """The named sizes, which the number of rows may follow."""
 
     def layouts(self) -> dict[str, Layout]:
         count = self.logits.shape[0]
@@ -59,7 +61,7 @@ class Loss(NamedTuple):
             return tree.apply(formula, tree.element("labels", index))
 
         rules = {"picked": picked, "classes": classes, "top": top, "log_sum": log_sum}
-        return Kernel(["logits", "labels"], list(rules), rules, self.layouts())
+        return Kernel(["logits", "labels"], list(rules), rules, self.layouts(), sizes=self.sizes)
 
     def backward(self) -> Kernel:
         def grad(tree: Tree, index: Index) -> Expression:
@@ -76,7 +78,8 @@ class Loss(NamedTuple):
                 value = rounded(tree, value, dtype)
             return value
 
-        return Kernel(["logits", "labels", "top", "log_sum", "grad_picked"], ["grad"], {"grad": grad}, self.layouts())
+        inputs = ["logits", "labels", "top", "log_sum", "grad_picked"]
+        return Kernel(inputs, ["grad"], {"grad": grad}, self.layouts(), sizes=self.sizes)
 
     def _at_label(self, tree: Tree, index: Index, value: Expression, otherwise: str) -> Expression:
         label = tree.element("labels", index[:1])

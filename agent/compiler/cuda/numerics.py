@@ -15,6 +15,7 @@ from agent.compiler.ops import Constant, Op, Variable
 from agent.compiler.rearranging import rearrangement
 from agent.compiler.trees import Rule, Tree
 from flatten.ir.layout import Layout
+from flatten.ir.size import Size
 
 FLOATS = ("float32", "bfloat16", "float16")
 C_TYPES = {"float32": "float", "bfloat16": "bf16", "float16": "f16", "bool": "bool", "int64": "i64"}
@@ -72,6 +73,8 @@ def rounded(tree: Tree, value: Expression, dtype: str) -> Expression:
 
 
 def number(value: float | numpy.floating[Any]) -> str:
+    if isinstance(value, Size):
+        return f"float({value!r})"
     with numpy.errstate(over="ignore"):
         single = numpy.float32(value)
     text = f"{single!s}f".replace("inff", "INF")
@@ -117,6 +120,8 @@ def _formula(name: str, given: dict[str, Any], dtype: str) -> str | None:
         if not (isinstance(alpha, int | float) and isinstance(other, Variable) and name in ("add", "sub")):
             return None
         return f"fmaf({{other}}, {number(alpha if name == 'add' else -alpha)}, {{self}})"
+    if name == "div" and isinstance(other, Size):
+        return f"({{self}} * float(1.0 / ({other!r})))"
     if name == "div" and isinstance(other, int | float):  # the reciprocal is taken in double
         return f"({{self}} * {number(1 / other)})" if other and not math.isnan(other) else None
     if given.get("approximate") == "tanh":

@@ -10,12 +10,14 @@ from agent.compiler.cuda.printer import Lanes, Printer, block
 from agent.compiler.cuda.rows import Fold
 from agent.compiler.expressions import Position, Reduction, positions_of, walk
 from agent.compiler.trees import Kernel, Nest, Unfusable, build_nest
+from flatten.ir.size import Size
 
 _THREADS = 256
 _ROWS_IN_A_BLOCK = 4  # where a row has one warp
 _MOST_UNROLLED_TURNS = 8
 _LONG_ROW = 1024
 _MOST_POINTERS = 64
+_GROWTH = 64  # how much larger than at its example a tensor with named sizes may get
 
 
 def render(kernel: Kernel) -> Rendered:
@@ -42,12 +44,15 @@ class _Renderer:
         self._counters = {loop: f"i{n}" for n, loop in enumerate(self._loops)} | {self._last: "j"}
         self._printer = Printer(nest, self._pointers, self._counters)
         largest = max(math.prod(nest.sizes), *(kernel.layouts[name].extent for name in self._pointers))
+        largest = int(largest) * (_GROWTH if kernel.sizes else 1)
         self._integer = "int" if largest < 2**30 * 1.9 else "i64"  # with room for a last block that is not full
         self._elements = math.prod(nest.sizes)
 
     def rendered(self) -> Rendered:
         blocks, threads = self._by_rows() if self._reductions else self._pointwise()
-        parameters = ", ".join(map(self._parameter, self._pointers))
+        declared = list(map(self._parameter, self._pointers))
+        declared[len(self._kernel.inputs) : len(self._kernel.inputs)] = [f"i64 {name}" for name in self._kernel.sizes]
+        parameters = ", ".join(declared)
         launch = [("blocks", blocks), ("threads", threads), *([("reduces", True)] if self._reductions else [])]
         body = "".join(f"  {line}\n" for line in self._printer.lines)
         return Rendered(f"KERNEL({threads})", f"({parameters}) {{\n{body}}}", tuple(launch))
@@ -66,7 +71,7 @@ class _Renderer:
             loops[loop] = size
         return loops
 
-    def _pointwise(self) -> tuple[int, int]:
+    def _pointwise(self) -> tuple[int | str, int]:
         """A thread takes up to 16 bytes of each large tensor."""
         if any(self._kernel.layouts[store.tensor].extent != self._elements for store in self._stores):
             raise Unfusable
@@ -74,7 +79,8 @@ class _Renderer:
         width = 16 // max(layout.itemsize for layout in layouts if layout.extent >= self._elements)
         while self._length % width or not self._printer.can_take(width, Position()):
             width //= 2
-        if width == 1 and self._length >= _LONG_ROW and self._elements >= _LONG_ROW * self._length:
+        is_long = not isinstance(self._length, Size) and self._length >= _LONG_ROW
+        if width == 1 and is_long and self._elements >= _LONG_ROW * self._length:
             return self._rows(Order(_THREADS, 1, warps=0), Position())  # a loop keeps several loads in flight
         lines, lanes = self._printer.lines, Lanes(width)
         lines.append(f"const {self._integer} at = ({self._integer}(blockIdx.x) * {_THREADS} + threadIdx.x) * {width};")
@@ -82,9 +88,9 @@ class _Renderer:
         self._set_counters("at", self._loops)
         self._store_elements(lanes)
         lines += lanes.lines()
-        return -(-self._elements // (_THREADS * width)), _THREADS
+        return _pieces(self._elements, _THREADS * width), _THREADS
 
-    def _by_rows(self) -> tuple[int, int]:
+    def _by_rows(self) -> tuple[int | str, int]:
         first, order = next((node, fold.order) for node, fold in self._reductions.items())
         if any((fold.order, node.row_start) != (order, first.row_start) for node, fold in self._reductions.items()):
             raise Unfusable
@@ -93,7 +99,7 @@ class _Renderer:
             raise Unfusable
         return self._rows(order, phase)
 
-    def _rows(self, order: Order, phase: Position) -> tuple[int, int]:
+    def _rows(self, order: Order, phase: Position) -> tuple[int | str, int]:
         """A row has a warp or a block. Threads of ATen's that would find no element are left out."""
         lines, rows = self._printer.lines, self._elements // self._length
         self._order, self._phase = order, phase
@@ -118,7 +124,7 @@ class _Renderer:
                 lines.append(f"if (t == 0) {self._printer.store_once(store)}")
         if any(store.address.step(self._last) for store in self._stores):
             self._pass(self._store_elements)
-        return -(-rows // in_a_block), self._threads * in_a_block
+        return _pieces(rows, in_a_block), self._threads * in_a_block
 
     def _reduce(self, reductions: list[Reduction]) -> None:
         printer, order = self._printer, self._order
@@ -170,8 +176,19 @@ class _Renderer:
     def _set_counters(self, whole: str, loops: dict[int, int]) -> None:
         counters, inner, total = [], 1, math.prod(loops.values())
         for loop, size in reversed(loops.items()):
-            text = whole if inner == 1 else f"{whole} / {inner}"
+            text = whole if inner == 1 else f"{whole} / {_divisor(inner)}"
             inner *= size
-            counters.append(f"{self._counters[loop]} = {text if inner == total else f'{text} % {size}'}")
+            counters.append(f"{self._counters[loop]} = {text if inner == total else f'{text} % {_divisor(size)}'}")
         if counters:
             self._printer.lines.append(f"const {self._integer} {', '.join(reversed(counters))};")
+
+
+def _pieces(count: int, size: int) -> int | str:
+    """Of named sizes, it is a formula in Python."""
+    if isinstance(count, Size):
+        return repr(count) if size == 1 else f"{count + size - 1} // {size}"
+    return -(-count // size)
+
+
+def _divisor(number: int) -> str:
+    return f"({number!r})" if " " in repr(number) else repr(number)

@@ -13,6 +13,7 @@ from agent.compiler.expressions import Expression, Index
 from agent.compiler.ops import Op, Variable
 from agent.compiler.trees import Rule, Tree
 from flatten.ir.layout import Layout
+from flatten.ir.size import Size
 
 _LONGEST_NORM = 1 << 24  # it counts in float32
 
@@ -56,6 +57,8 @@ def rules_for(op: Op, results: list[Layout | None], layouts: Mapping[str, Layout
     dtypes = {layouts[name].dtype for key, name in tensors.items() if key not in ("mean", "rstd")}
     if dtypes != {results[0].dtype} or source.dtype not in FLOATS or not source.shape or source.shape[-1] < 2:
         return None
+    if isinstance(source.shape[-1], Size):
+        return None  # the order of summing changes with the row's length
     last = len(source.shape) - 1
     if given.get("dim") not in (-1, last, [-1], [last]) and given.get("normalized_shape") != [source.shape[-1]]:
         return None
@@ -71,6 +74,8 @@ def _sum(name: str, given: _Given, x: Layout) -> list[Rule] | None:
     if not (order and x.is_dense and x.strides[-1] == 1):
         return None
     factor = number(numpy.float32(rows) / numpy.float32(rows * x.shape[-1]))
+    if isinstance(rows, Size):
+        factor = f"({number(rows)} / {number(rows * x.shape[-1])})"
 
     def rule(tree: Tree, index: Index) -> Expression:
         total = Row(tree, index, x.shape, order).fold("Sum", lambda at: [tree.element(given["self"], at)])

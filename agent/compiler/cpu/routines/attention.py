@@ -23,7 +23,9 @@ def _attention_fields(given: dict[str, Any], out: Value, logsumexp: Value, *grad
         return None
     (batches, heads, queries, size), (_, kv_heads, keys, _) = q.shape, k.shape
     factor = numpy.float32(1 / math.sqrt(size) if scale is None else scale)
-    numbers = f"{batches}, {heads}, {kv_heads}, {queries}, {keys}, {size}, {factor!s}f, {given['is_causal']}".lower()
+    numbers = (
+        f"{batches}, {heads}, {kv_heads}, {queries}, {keys}, {size}, {factor!s}f, {str(given['is_causal']).lower()}"
+    )
     return f"{{{numbers}, {', '.join(map(_heads, filter(None, (q, k, v, out, logsumexp, mask))))}}}"
 
 
