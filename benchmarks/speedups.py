@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import padded_batches
 import scripts
 from racing import hf_model, measure, ratio, table_head
 
@@ -25,7 +26,7 @@ _CONFIGS = {
 }
 _SMOL = {"model": "hf:HuggingFaceTB/SmolLM2-135M-Instruct", "seq_len": 64, "batch_size": 1}
 _ROWS = [f"cpu:{each}" for each in ("llama3_tiny", "llama3_small", "llama3_small:2", *_CONFIGS, "smollm2")]
-_ROWS += ["cpu:train_gpt", "cpu_fsdp2:llama3_tiny", "cpu_tp2_fsdp4:llama3_tiny"]
+_ROWS += ["cpu:train_gpt", "cpu:trainer", "cpu_fsdp2:llama3_tiny", "cpu_tp2_fsdp4:llama3_tiny"]
 _HEADINGS = "Workload | Target | Eager, ms | Optimized, ms | Over eager | Over compile | MFU | Floor | "
 _HEADINGS += "Peak MiB, eager / optimized | Seconds to result / to compile"
 
@@ -40,6 +41,8 @@ def _flags(workload: str, root: Path) -> dict[str, Any]:
 def row(target: str, workload: str, threads: str = "1") -> str:
     if workload == "train_gpt":
         return scripts.row([])
+    if workload == "trainer":
+        return padded_batches.trainer_row()
     modes, steps = ["eager", "compile", "compile-blocks", "optimized"], 20 if workload == "smollm2" else 60
     with tempfile.TemporaryDirectory() as root:
         flags = _flags(workload, Path(root)) | {"threads": int(threads)}

@@ -1,7 +1,7 @@
 """The calls of one kind that a recording keeps, and which of their sizes change."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -97,12 +97,20 @@ def _form_of(batches: Sequence[Layouts]) -> Form | None:
     if not samples[0]:
         return None
     fitter = Fitter([dict(sorted(sample.items())) for sample in samples])
-    layouts = {key: fitter.layout([each[key] for each in batches], may_derive=True) for key in batches[0]}
-    known: Mapping[str, Layout] = {key: layout for key, layout in layouts.items() if layout}
-    return Form.of(known, fitter.names, fitter.derived) if known.keys() == layouts.keys() else None
+    layouts: Layouts = {}
+    for key in batches[0]:
+        found = [each[key] for each in batches]
+        is_sure = all(_follows(values, samples) for values in zip(*(each.shape for each in found), strict=True))
+        if is_sure and (layout := fitter.layout(found)):
+            layouts[key] = layout
+        elif not key.startswith(SEED):  # a worker can find an output's shape by calling the model
+            return None
+    return Form.of(layouts, fitter.names, {})
 
 
 def _follows(values: Sequence[int], samples: list[Point]) -> bool:
     """Any line goes through two samples, so with few of them only a product counts."""
+    if len(set(values)) == 1:
+        return True
     fitter = Fitter(samples)
     return (fitter.fit(values) if len(set(values)) > 3 else fitter.multiple(values)) is not None

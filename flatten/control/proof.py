@@ -34,9 +34,11 @@ def proven_files(session: Session) -> tuple[RankFiles, Manifest]:
         if not (tracings.plan and tracings.plan.seen):
             raise
         plan, reason = tracings.plan, refusal
-    with suppress(FlatstepError):
+    try:
         if plan.coarser():
             return _first_proven(session, Tracings(session, Plan.coarser))
+    except FlatstepError as refusal:
+        reason = refusal
     found = _first_proven(session, Tracings(session, lambda _: None))
     session.say(f"The files serve only {point_text(plan.typical)}, and other sizes will run eagerly. {reason}")
     return found

@@ -50,15 +50,15 @@ class Plan:
             ranges[name] = _widened(Range(lowest, highest, step))
         return replace(self, ranges=ranges)
 
-    def samples(self, count: int) -> list[Point]:
+    def samples(self, count: int, are_neighbours: bool = False) -> list[Point]:
         """A little below the typical size, with odd and even values of each size, and none that is 1."""
         chance, columns = random.Random(0), {}
         for name, each in self.ranges.items():
-            values, typical = [value for value in each.values if value > 1], self.typical[name]
+            typical = self.typical[name]
+            # A library may take another path where a length is aligned.
+            values = [x for x in each.values if x > 1 and (x % 8 or typical <= 16 or each.step > 1)]
             near = sorted(values, key=lambda value: (value > typical, abs(value - typical)))
-            near = near[: max(_FEWEST_VALUES, 2 * count, typical // 2 // each.step) if typical > 16 else count]
-            # A library may take another path where a size is aligned.
-            near = [value for value in near if value % 8] if typical > 16 and each.step == 1 else near
+            near = near[: count if are_neighbours else max(count, typical // 2 // each.step)]
             chance.shuffle(near)
             odd, even = ([value for value in near if value // each.step % 2 == rest] for rest in (1, 0))
             columns[name] = (list(dict.fromkeys([*odd[:1], *even[:1], *near])) * count)[:count]

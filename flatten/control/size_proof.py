@@ -54,7 +54,7 @@ class _Checker(ExitStack):
                 wrong = differing(expected, self.teams[-1].call("sample", _LIMIT_S, **draw))
                 self._known[key] = f"the step differs from eager in {some_of(list(wrong))}" if wrong else None
             except TeamFailure as failure:
-                self._known[key] = str(failure).strip().splitlines()[-1].rstrip(".")
+                self._known[key] = str(failure).strip().splitlines()[0].rstrip(".")
             if self._known[key]:
                 self.close()
                 self._teams = []

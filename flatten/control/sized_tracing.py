@@ -35,14 +35,16 @@ class SizedTracing:
     def __init__(self, tracer: Team, basis: Basis, plan: Plan, typical: Sample) -> None:
         self._tracer, self._basis, self._plan, self._typical = tracer, basis, plan, typical
         self._masks: dict[str, bool] = tracer.call("masks")[0]
-        self._made: dict[tuple[str, _Mask], Sample] = {}
+        self._made: dict[tuple[str, _Mask], Sample] = {(point_text(typical.point), None): typical}
 
     def result(self) -> tuple[list[Trace], Sizes]:
         """Raises `Unsized`."""
-        points = self._plan.samples(_SAMPLES)
-        samples, fitter, traces = self._fitted(points)
+        samples = self._alike_samples()
+        fitter, traces = _fitted(samples)
         if fitter.derived:
-            samples, fitter, traces = self._fitted(points + self._plan.samples(_SAMPLES_FOR_QUOTIENTS))
+            more = (self._sample(x, None) for x in self._plan.samples(_SAMPLES_FOR_QUOTIENTS, are_neighbours=True))
+            samples += [each for each in more if each not in samples and not _first_difference(samples[0], each)]
+            fitter, traces = _fitted(samples)
         mask, second = self._second_variant(traces, samples, fitter)
         batches = [{key: Layout.from_json(x) for key, x in each.facts["batch"].items()} for each in samples]
         layouts = {key: fitter.layout([each[key] for each in batches], may_derive=True) for key in batches[0]}
@@ -56,16 +58,23 @@ class SizedTracing:
         sizes = Sizes(ranges=plan.ranges, mix=plan.mix, corners=plan.corners, samples=points, form=form)
         return ([joined], sizes.model_copy(update={"mask": mask})) if joined else (traces, sizes)
 
-    def _fitted(self, points: list[Point]) -> tuple[list[Sample], Fitter, list[Trace]]:
-        first, *others = samples = [self._sample(point, None) for point in points]
-        for other in others:
-            if line := _first_difference(first, other):
-                raise Unsized(f"{line} runs other ops at {point_text(first.point)} than at {point_text(other.point)}.")
-        if min(self._typical.point.values()) > 1 and not _first_difference(first, self._typical):
-            samples.append(self._typical)
-        fitter = Fitter([each.point for each in samples])
-        by_rank = zip(*(each.traces for each in samples), strict=True)
-        return samples, fitter, [with_named_sizes(traces, fitter) for traces in by_rank]
+    def _alike_samples(self) -> list[Sample]:
+        """At a rare size the ops differ by chance, as when a view changes nothing. More samples make up for that."""
+        groups = [[self._typical]] if min(self._typical.point.values()) > 1 else []
+        for point in [*self._plan.samples(_SAMPLES), *self._plan.samples(2 * _SAMPLES)]:
+            sample = self._sample(point, None)
+            group = next((each for each in groups if not _first_difference(each[0], sample)), None)
+            if group is None:
+                groups.append(group := [])
+            group += [] if any(each.point == point for each in group) else [sample]
+            is_varied = all(len({each.point[name] for each in group}) >= _SAMPLES for name in point)
+            if is_varied and len(group) >= _SAMPLES + len(point) - 1:
+                return group
+        if len(groups) == 1:  # the ranges have no more to give
+            return groups[0]
+        first, other = groups[-2][0], groups[-1][0]
+        line = _first_difference(first, other)
+        raise Unsized(f"{line} runs other ops at {point_text(first.point)} than at {point_text(other.point)}.")
 
     def _second_variant(self, traces: list[Trace], samples: list[Sample], fitter: Fitter) -> tuple[_Mask, Trace | None]:
         """Ranks that took different variants might wait for each other, so only a lone rank has one."""
@@ -86,6 +95,11 @@ class SizedTracing:
             traces = self._tracer.call("trace", basis=self._basis, sizes=point, mask=mask)
             self._made[key] = Sample(point, list(map(Trace.model_validate, traces)), self._tracer.call("facts")[0])
         return self._made[key]
+
+
+def _fitted(samples: list[Sample]) -> tuple[Fitter, list[Trace]]:
+    fitter = Fitter([each.point for each in samples])
+    return fitter, [with_named_sizes(traces, fitter) for traces in zip(*(x.traces for x in samples), strict=True)]
 
 
 def _first_difference(ours: Sample, theirs: Sample) -> str | None:

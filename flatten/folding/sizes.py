@@ -21,19 +21,20 @@ def first_difference(ours: Trace, theirs: Trace) -> str | None:
             ours.constants[int(first.key)] != theirs.constants[int(second.key)]
         )
         if is_other_constant or _structure(first) != _structure(second):
-            return first.line or second.line or "The model"
+            return (first if first.op else second).line or "The model"
     return None if len(ours.nodes) == len(theirs.nodes) else "The model"
 
 
 def with_named_sizes(traces: Sequence[Trace], fitter: Fitter) -> Trace:
     """`traces` has one for each of the fitter's samples, and they differ only in their literals."""
-    trace = traces[0].model_copy(update={"nodes": [], "values": list(traces[0].values)})
-    for nodes in zip(*(each.nodes for each in traces), strict=True):
-        for number in (number for number in nodes[0].outputs if number is not None):
+    trace = traces[0].model_copy(update={"nodes": list(traces[0].nodes), "values": list(traces[0].values)})
+    # The outputs' gradients come last, so that each size is met right after the one that it was made from.
+    for at, node in sorted(enumerate(trace.nodes), key=lambda each: each[1].kind == "grad_output"):
+        for number in (number for number in node.outputs if number is not None):
             layout = _layout([each.values[number] for each in traces], fitter)
             trace.values[number] = trace.values[number].model_copy(update={"layout": layout})
-        literals = [_literal(texts, fitter, nodes[0]) for texts in zip(*(x.literals for x in nodes), strict=True)]
-        trace.nodes.append(nodes[0].model_copy(update={"literals": literals}))
+        texts = zip(*(each.nodes[at].literals for each in traces), strict=True)
+        trace.nodes[at] = node.model_copy(update={"literals": [_literal(each, fitter, node) for each in texts]})
     return trace
 
 

@@ -6,12 +6,14 @@ inline void blas(const Product& p) {
   using Int = const int&;
   static auto* sgemm = torch_symbol<void(const char*, const char*, Int, Int, Int, const float&, const float*, Int,
                                          const float*, Int, const float&, float*, Int)>("sgemm_");
-  auto form = [](Matrix x) { return x.column_stride == 1 ? "n" : "t"; };
-  auto lead = [](Matrix x) { return int(x.column_stride == 1 ? x.row_stride : x.column_stride); };
+  // Both strides of a single row may be 1, and the library then takes it only as a transposed column.
+  auto is_by_rows = [](Matrix x, long columns) { return x.column_stride == 1 && x.row_stride >= columns; };
+  const bool a_by_rows = is_by_rows(p.a, p.k), b_by_rows = is_by_rows(p.b, p.n);
+  auto lead = [](Matrix x, bool by_rows) { return int(by_rows ? x.row_stride : x.column_stride); };
   if (!sgemm) return multiply(p, {p.k});
   // Its matrices are column-major, so it is asked for the transposed product.
-  sgemm(form(p.b), form(p.a), p.n, p.m, p.k, p.scale, p.b.data, lead(p.b), p.a.data, lead(p.a), p.accumulate, p.c,
-        p.c_stride);
+  sgemm(b_by_rows ? "n" : "t", a_by_rows ? "n" : "t", p.n, p.m, p.k, p.scale, p.b.data, lead(p.b, b_by_rows), p.a.data,
+        lead(p.a, a_by_rows), p.accumulate, p.c, p.c_stride);
 }
 
 // Runs products of the same form as `p` on numbers of its own, to learn in which order the library adds.

@@ -11,7 +11,7 @@ import torch
 
 from flatten.config.model_names import HF, RECORDED
 from flatten.config.presets import LAYERS, PRESETS
-from flatten.config.ranges import parse_ranges
+from flatten.config.ranges import Range, parse_ranges
 from flatten.config.settings import Settings
 from flatten.config.target import Target
 from flatten.eager import batches
@@ -59,7 +59,8 @@ def _build(located_model: str, settings: Settings, target: Target) -> Workload:
     if located_model.startswith(RECORDED):
         return recorded_workload(Path(located_model.removeprefix(RECORDED)))
     if located_model in PRESETS:
-        workload = llama_workload(PRESETS[located_model].config, **sizes)
+        longest = parse_ranges(settings.sizes).get("T", Range(0, 0)).highest
+        workload = llama_workload(PRESETS[located_model].config, **sizes, longest=longest)
     elif located_model in LAYERS:
         assert settings.shape and settings.recipe
         workload = layer_workload(located_model, settings.shape, settings.recipe)

@@ -100,16 +100,21 @@ class Llama(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         x = self.tok_embeddings(tokens)
+        length = tokens.shape[1]
+        tables = (self.cos, self.sin) if length == len(self.cos) else (self.cos[:length], self.sin[:length])
         for layer in self.layers:
-            x = layer(x, self.cos, self.sin)
+            x = layer(x, *tables)
         logits: Tensor = self.output(self.norm(x))
         return logits
 
 
-def llama_workload(config: LlamaConfig, seq_len: int, batch_size: int) -> Workload:
-    """Next-token prediction. A batch is `(tokens, labels)`, both of shape (batch_size, seq_len)."""
+def llama_workload(config: LlamaConfig, seq_len: int, batch_size: int, longest: int = 0) -> Workload:
+    """Next-token prediction. A batch is `(tokens, labels)`, both of shape (batch_size, seq_len).
+
+    The model takes any length up to `seq_len` or `longest`.
+    """
     with torch.device("meta"):
-        model = Llama(config, seq_len)
+        model = Llama(config, max(seq_len, longest))
 
     def batch(generator: torch.Generator) -> tuple[Tensor, Tensor]:
         text = torch.randint(config.vocab_size, (batch_size, seq_len + 1), generator=generator)

@@ -2,13 +2,14 @@
 
 import pickle
 import sys
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Generator, Tensor
+from torch import Generator, Tensor, nn
+from torch.nn.utils.stateless import _reparametrize_module
 
 from flatten.config.ranges import Range
 from flatten.eager.parts import laid_out
@@ -16,6 +17,7 @@ from flatten.eager.recorded import Recorded, RecordedCall
 from flatten.eager.resizing import SizedBatches, like_in_variety, stretched, uniform_integers
 from flatten.errors import FlatstepError
 from flatten.ir.layout import Layout
+from flatten.ir.uses import SEED
 from flatten.models.own_imports import own_imports
 from flatten.store.recording import CALLS_FILE, MODEL_FILE, RECORD_AGAIN, Recording
 from flatten.store.sizes import Form
@@ -35,7 +37,7 @@ def recorded_workload(folder: Path) -> Recorded:
     except (OSError, ImportError, AttributeError, EOFError, RuntimeError, pickle.UnpicklingError) as error:
         raise FlatstepError(f"The recording in {folder} does not load: {error}. {RECORD_AGAIN}") from None
     _register_outputs(model)
-    batch: Any = partial(_draw, call, batches, recording.form)
+    batch: Any = partial(_draw, call, batches, cache(partial(_layouts_at, model, call, batches[0], recording.form)))
     if recording.form and (typical := recording.form.sizes_in(batches[0])):
         batch = SizedBatches({}, typical, batch, recording.seen)
     return Recorded(model, batch, call, conditions=recording.conditions)
@@ -56,7 +58,7 @@ def with_recorded_sizes(workload: Recorded, ranges: dict[str, Range]) -> Recorde
     return workload
 
 
-def _register_outputs(model: torch.nn.Module) -> None:
+def _register_outputs(model: nn.Module) -> None:
     """transformers notes in `__init__`, which unpickling skips, where a model's hidden states come from."""
     registry = getattr(sys.modules.get("transformers.modeling_utils"), "_CAN_RECORD_REGISTRY", {})
     for module in (module for module in model.modules() if hasattr(module, "_can_record_outputs")):
@@ -71,13 +73,17 @@ def _load(file: Path) -> Any:
 
 
 def _draw(
-    call: RecordedCall, recorded: Sequence[Batch], form: Form | None, generator: Generator, **sizes: int
+    call: RecordedCall,
+    recorded: Sequence[Batch],
+    layouts_at: Callable[..., dict[str, Layout]],
+    generator: Generator,
+    **sizes: int,
 ) -> Batch:
     """Rows from any of the recorded batches, where all tensors have the same rows, and noise on the floats.
 
     Without `sizes`, only the batches of the first one's size serve, so that none has to be stretched.
     """
-    layouts = form.at(sizes) if form and sizes else {name: Layout.of(x) for name, x in recorded[0].items()}
+    layouts = layouts_at(**sizes) if sizes else {name: Layout.of(x) for name, x in recorded[0].items()}
     if not sizes:
         recorded = [each for each in recorded if all(x.shape == layouts[name].shape for name, x in each.items())]
     source = recorded[int(torch.randint(len(recorded), (), generator=generator))]
@@ -92,8 +98,31 @@ def _draw(
         rows = torch.randperm(max(pool, wanted), generator=generator)[:wanted] % pool
         mixed = {name: each[rows] for name, each in pools.items()}
         batch = batch | mixed if uniform_integers(batch | mixed) == uniform_integers(batch) else batch
-    devices = {name: "cpu" if " on cpu" in call.texts.get(name, "") else call.device_type for name in batch}
-    return {name: laid_out(layouts[name], _shaken(x, generator).to(devices[name])) for name, x in batch.items()}
+    return {name: _placed(call, name, layouts[name], _shaken(x, generator)) for name, x in batch.items()}
+
+
+def _placed(call: RecordedCall, name: str, layout: Layout, tensor: Tensor) -> Tensor:
+    return laid_out(layout, tensor.to("cpu" if " on cpu" in call.texts.get(name, "") else call.device_type))
+
+
+def _layouts_at(model: nn.Module, call: RecordedCall, typical: Batch, form: Form, **sizes: int) -> dict[str, Layout]:
+    """Where the recording could not tell how an output's shape follows from the sizes, the model is asked."""
+    layouts = form.at(sizes)
+    if not (unknown := [name for name in typical if name not in layouts]):
+        return layouts
+    arguments = {name: _placed(call, name, x, stretched(typical[name], x.shape)) for name, x in layouts.items()}
+    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    cards = [torch.cuda.current_device()] if call.device_type == "cuda" else []
+    with torch.no_grad(), torch.random.fork_rng(cards), call.casting(), _reparametrize_module(model, buffers):
+        outputs = call.outputs(model, arguments)
+    for name in unknown:
+        order = sorted(range(typical[name].dim()), key=lambda dim: -typical[name].stride(dim))
+        shape = outputs[name.removeprefix(SEED)].shape
+        repeated = [size if stride else 1 for size, stride in zip(shape, typical[name].stride(), strict=True)]
+        layouts[name] = Layout.of(
+            torch.empty_permuted(repeated, order, dtype=typical[name].dtype, device="meta").expand(shape)
+        )
+    return layouts
 
 
 def _shaken(tensor: Tensor, generator: torch.Generator) -> Tensor:

@@ -177,3 +177,21 @@ def test_a_vision_model_in_channels_last_with_an_average_of_its_weights(three_co
         return model, optimizer.state_dict()["state"], average.eval()(images).logits
 
     assert three_commands(train).flat == 6
+
+
+@pytest.mark.slow
+def test_trainer_with_a_padding_collator_and_a_short_last_batch(three_commands, tmp_path):
+    def collate(rows):
+        ids = nn.utils.rnn.pad_sequence(rows, batch_first=True)
+        return {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": ids.masked_fill(ids == 0, -100)}
+
+    def train(prepare):
+        model = prepare(language_model())
+        rows = [torch.randint(1, 64, (length,)) for length in torch.randint(17, 257, (41,)).tolist()]
+        options = {"num_train_epochs": 2, "save_strategy": "no", "per_device_train_batch_size": 4}
+        arguments = transformers.TrainingArguments(tmp_path / "out", use_cpu=True, report_to=[], **options)
+        (trainer := transformers.Trainer(model, arguments, collate, rows)).train()
+        return model, trainer.optimizer.state_dict()["state"]
+
+    counts = three_commands(train, rewrite=True)
+    assert (counts.flat, counts.eager) == (22, 0)
