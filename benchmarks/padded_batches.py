@@ -21,7 +21,7 @@ from torch import Tensor, nn
 import flatstep
 
 _ROWS, _BATCH_SIZE = 321, 4  # so the last batch has one row
-_CONFIG = {"hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4, "vocab_size": 512}
+_CONFIG: dict[str, Any] = {"hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4, "vocab_size": 512}
 _CONFIG |= {"intermediate_size": 192, "num_key_value_heads": 2, "head_dim": 16}
 
 
@@ -71,7 +71,13 @@ def _train(models: Mapping[str, nn.Module], folder: str) -> dict[str, list[float
     generator, turns = torch.Generator().manual_seed(0), Turns(list(models))
     lengths = torch.randint(17, 257, (_ROWS,), generator=generator).tolist()
     rows = [torch.randint(512, (length,), generator=generator) for length in lengths]
-    options = {"use_cpu": True, "report_to": [], "save_strategy": "no", "disable_tqdm": True, "num_train_epochs": 2}
+    options: dict[str, Any] = {
+        "use_cpu": True,
+        "report_to": [],
+        "save_strategy": "no",
+        "disable_tqdm": True,
+        "num_train_epochs": 2,
+    }
     options |= {"per_device_train_batch_size": _BATCH_SIZE, "remove_unused_columns": False}
 
     def train(name: str) -> None:

@@ -165,7 +165,7 @@ class Program:
         sizes: NamedSizes | None = None,
     ):
         self.source, self.device_type, self.sizes = source, device_type, sizes or NamedSizes()
-        self.namespace = namespace | self.sizes.example if self.sizes.names else namespace
+        self.namespace: dict[str, Any] = namespace | self.sizes.example if self.sizes.names else namespace
         self.tree = ast.parse(source)
         self._lines = source.split("\n")
         tokens = tokenize.generate_tokens(io.StringIO(source).readline)

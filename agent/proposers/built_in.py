@@ -5,7 +5,7 @@ from typing import Any
 from agent.llm.edits import BadReply, apply_reply, require_readable
 from agent.proposal import Context, Proposal
 from agent.rewrites import RIDE_ALONG, NotApplicable, rewrites_for
-from agent.run_log import RunLog
+from agent.run_log import Attempt, RunLog
 from bench.gate import Gate
 from bench.result import Rejection
 from flatten.control.launcher import new_seed
@@ -25,18 +25,21 @@ class Rewrites:
 
     def __init__(self, session: Session) -> None:
         self._session = session
+        self.starts_with_all = False
+        """Whether to offer all of them as one candidate first. A large gain is the quickest to prove."""
 
     def propose(self, context: Context) -> Proposal | None:
         incumbent, log = context.incumbent, context.log
         tried = set(log.skipped)
-        for attempt in log.attempts:
+        takes_all = self.starts_with_all and not any(attempt.is_rewrite for attempt in log.attempts)
+        for attempt in (attempt for attempt in log.attempts if not _were_all_in_vain(attempt)):
             is_kept = attempt.verdict in ("faster", "inconclusive")
             parts = attempt.source.removeprefix(_PREFIX).split("+") if attempt.is_rewrite and is_kept else []
             tried |= {attempt.source, *(_PREFIX + part for part in parts)}
         # A correct rewrite that gained too little alone is carried into the next candidate.
         base, ideas = incumbent, []
         for attempt in log.since_promotion():
-            if attempt.is_rewrite and attempt.verdict == "inconclusive":
+            if attempt.is_rewrite and attempt.verdict == "inconclusive" and not _were_all_in_vain(attempt):
                 base, ideas = apply_reply(incumbent, log.read(attempt.number, "patch.diff")), [attempt.idea]
 
         names: list[str] = []
@@ -51,11 +54,18 @@ class Rewrites:
                 continue
             names.append(name)
             ideas.append(idea)
-            if name not in RIDE_ALONG or any(each.startswith(f"{_PREFIX}{name}+") for each in tried):
+            stands_alone = name not in RIDE_ALONG or any(each.startswith(f"{_PREFIX}{name}+") for each in tried)
+            if stands_alone and not takes_all:
                 break
         if not names:
             return _second_opinion(log)
         return Proposal(reply=incumbent.diff(base), source=_PREFIX + "+".join(names), idea="; ".join(ideas))
+
+
+def _were_all_in_vain(attempt: Attempt) -> bool:
+    """One of them may have spoilt it for the others, so each then gets a turn of its own."""
+    names = attempt.source.removeprefix(_PREFIX).split("+") if attempt.is_rewrite else []
+    return attempt.verdict != "faster" and sum(name not in RIDE_ALONG for name in names) > 1
 
 
 def _second_opinion(log: RunLog) -> Proposal | None:

@@ -53,7 +53,9 @@ class _Use:
 
 def _signature(kernel: Kernel, **as_in_file: Layout) -> str:
     layouts = {**kernel.layouts, **as_in_file}
-    return signature(*([layouts[name] for name in side] for side in (kernel.inputs, kernel.outputs)), kernel.sizes)
+    return signature(
+        [layouts[name] for name in kernel.inputs], [layouts[name] for name in kernel.outputs], kernel.sizes
+    )
 
 
 def _onwards(function: Function, name: str, passing: Sequence[str]) -> list[tuple[Statement, Op | None]]:

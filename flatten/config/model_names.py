@@ -14,7 +14,6 @@ from flatten.errors import FlatstepError, did_you_mean
 HF = "hf:"
 RECORDED = "recorded:"
 _HF_DEFAULTS = {"seq_len": 64, "batch_size": 1, "dtype": "float32"}
-_HF_FILES = ["config.json", "model*.safetensors", "model.safetensors.index.json"]
 
 
 def spell_model(model: str) -> str:
@@ -131,13 +130,36 @@ def _locate_hf(name: str, root: Path, with_weights: bool) -> Path:
         raise FlatstepError("hf: models need transformers. Install flatstep with its extra: '.[hf]'.")
     if (path := (root / Path(name).expanduser()).resolve()).exists():
         return path
-    from huggingface_hub import snapshot_download
+    # File by file, as transformers does, since some mirrors of the hub list no folders.
+    from huggingface_hub import hf_hub_download
 
     try:
-        folder = Path(snapshot_download(name, allow_patterns=_HF_FILES if with_weights else _HF_FILES[:1]))
+        folder = Path(hf_hub_download(name, "config.json")).parent
     except Exception as error:  # the hub client raises its own, httpx's and the system's errors
-        reason = str(error).strip().splitlines()[0]
-        raise FlatstepError(f"Unknown model {HF}{name}: no such folder, and the hub says: {reason}") from None
-    if with_weights and not any(folder.glob("*.safetensors")):
-        raise FlatstepError(f"{HF}{name} has no safetensors weights. Download it and name the folder.")
+        raise FlatstepError(
+            f"Unknown model {HF}{name}: no such folder, and the hub says: {_first_line(error)}"
+        ) from None
+    try:
+        if with_weights:
+            _download_weights(name)
+    except Exception as error:
+        raise FlatstepError(
+            f"{HF}{name} has no safetensors weights that can be had. Download it and name the folder. "
+            f"The hub says: {_first_line(error)}"
+        ) from None
     return folder
+
+
+def _download_weights(name: str) -> None:
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        hf_hub_download(name, "model.safetensors")
+    except errors.EntryNotFoundError:
+        index = json.loads(Path(hf_hub_download(name, "model.safetensors.index.json")).read_bytes())
+        for shard in sorted(set(index["weight_map"].values())):
+            hf_hub_download(name, shard)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

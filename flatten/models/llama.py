@@ -83,6 +83,9 @@ class Block(nn.Module):
 class Llama(nn.Module):
     """From tokens to logits."""
 
+    cos: Tensor
+    sin: Tensor
+
     def __init__(self, config: LlamaConfig, seq_len: int) -> None:
         super().__init__()
         self.tok_embeddings = nn.Embedding(config.vocab_size, config.dim)

@@ -37,9 +37,10 @@ def recorded_workload(folder: Path) -> Recorded:
     except (OSError, ImportError, AttributeError, EOFError, RuntimeError, pickle.UnpicklingError) as error:
         raise FlatstepError(f"The recording in {folder} does not load: {error}. {RECORD_AGAIN}") from None
     _register_outputs(model)
-    batch: Any = partial(_draw, call, batches, cache(partial(_layouts_at, model, call, batches[0], recording.form)))
-    if recording.form and (typical := recording.form.sizes_in(batches[0])):
-        batch = SizedBatches({}, typical, batch, recording.seen)
+    batch: Any = partial(_draw, call, batches, None)
+    if (form := recording.form) and (typical := form.sizes_in(batches[0])):
+        layouts_at = cache(partial(_layouts_at, model, call, batches[0], form))
+        batch = SizedBatches({}, typical, partial(_draw, call, batches, layouts_at), recording.seen)
     return Recorded(model, batch, call, conditions=recording.conditions)
 
 
@@ -75,7 +76,7 @@ def _load(file: Path) -> Any:
 def _draw(
     call: RecordedCall,
     recorded: Sequence[Batch],
-    layouts_at: Callable[..., dict[str, Layout]],
+    layouts_at: Callable[..., dict[str, Layout]] | None,
     generator: Generator,
     **sizes: int,
 ) -> Batch:
@@ -83,7 +84,7 @@ def _draw(
 
     Without `sizes`, only the batches of the first one's size serve, so that none has to be stretched.
     """
-    layouts = layouts_at(**sizes) if sizes else {name: Layout.of(x) for name, x in recorded[0].items()}
+    layouts = layouts_at(**sizes) if layouts_at and sizes else {name: Layout.of(x) for name, x in recorded[0].items()}
     if not sizes:
         recorded = [each for each in recorded if all(x.shape == layouts[name].shape for name, x in each.items())]
     source = recorded[int(torch.randint(len(recorded), (), generator=generator))]
@@ -116,7 +117,7 @@ def _layouts_at(model: nn.Module, call: RecordedCall, typical: Batch, form: Form
     with torch.no_grad(), torch.random.fork_rng(cards), call.casting(), _reparametrize_module(model, buffers):
         outputs = call.outputs(model, arguments)
     for name in unknown:
-        order = sorted(range(typical[name].dim()), key=lambda dim: -typical[name].stride(dim))
+        order = sorted(range(typical[name].dim()), key=lambda dim: -typical[name].stride()[dim])
         shape = outputs[name.removeprefix(SEED)].shape
         repeated = [size if stride else 1 for size, stride in zip(shape, typical[name].stride(), strict=True)]
         layouts[name] = Layout.of(

@@ -37,7 +37,7 @@ class Form(BaseModel):
                     places.setdefault(name, (key, dim, length - names[name]))
         if not all(name in places or name in derived for name in names):
             return None
-        formulas = {
+        formulas: Any = {
             key: (dtype, *([repr(n) if isinstance(n, Size) else n for n in each] for each in numbers))
             for key, (dtype, *numbers) in layouts.items()
         }

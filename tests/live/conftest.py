@@ -28,13 +28,13 @@ def llama_server(clean_environment, tmp_path_factory):
     """The address of a real server with a small model, which cannot write a patch."""
     program = shutil.which(os.environ.get("LLAMA_SERVER") or "llama-server")
     assert program, "Install llama.cpp, and put llama-server on PATH or name it in LLAMA_SERVER."
-    files = ["config.json", "tokenizer*.json", "model.safetensors"]
-    download = f"import huggingface_hub as hub; print(hub.snapshot_download({MODEL!r}, allow_patterns={files}))"
+    files = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
+    download = f"import huggingface_hub as hub\nfor file in {files}: print(hub.hf_hub_download({MODEL!r}, file))"
     source = subprocess.run(
         [sys.executable, "-c", download], env=_ENVIRONMENT, stdout=subprocess.PIPE, text=True, check=True
     )
     folder = tmp_path_factory.mktemp("llama")
-    convert(Path(source.stdout.splitlines()[-1]), folder / "model.gguf")
+    convert(Path(source.stdout.splitlines()[-1]).parent, folder / "model.gguf")
     port = free_port()
     flags = f"--host 127.0.0.1 --port {port} --offline --no-webui --ctx-size {CONTEXT_TOKENS} --parallel 1 --temp 0"
     command, address = [program, "--model", folder / "model.gguf", *flags.split()], f"http://127.0.0.1:{port}"
