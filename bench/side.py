@@ -1,6 +1,7 @@
 """The controller's handle on one side of a comparison: eager, or a folder of rank files."""
 
 import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
@@ -100,19 +101,29 @@ class Side(Closing):
 
     def call(self, draw: Draw, *, warming_up: bool = False) -> Call:
         """One step, timed and digested. Only the step itself is inside the timed span."""
+        return call_together([self], draw, warming_up=warming_up)[0]
+
+    def _phases(self, draw: Draw, warming_up: bool) -> Iterator[Call | None]:
+        """It pauses whenever the workers have been given something to do."""
         allowance = self.allowance
         # A first call may build kernels, and stresses make denormals, which some CPUs crawl through.
         is_slow = self.calls == 0 or draw.stress not in ("ordinary", "moved") or bool(warming_up and draw.sizes)
         self.unfinished = draw
-        self.team.call("prepare", allowance.setup_s, **draw._asdict())
+        self.team.send("prepare", **draw._asdict())
+        yield None
+        self.team.receive(allowance.setup_s)
         start = time.perf_counter()
-        times = self.team.call("timed_run", allowance.setup_s if is_slow else allowance.call_s, warming_up=warming_up)
+        self.team.send("timed_run", warming_up=warming_up)
+        yield None
+        times = self.team.receive(allowance.setup_s if is_slow else allowance.call_s)
         controller_seconds = time.perf_counter() - start
-        reports = self.team.call("check", allowance.setup_s)
+        self.team.send("check")
+        yield None
+        reports = self.team.receive(allowance.setup_s)
         self.draw, self.unfinished = draw, None
         self.calls += 1
         complaints = [f"On rank {rank}, {each['complaint']}." for rank, each in enumerate(reports) if each["complaint"]]
-        return Call(
+        yield Call(
             seconds=max(each["seconds"] for each in times),
             controller_seconds=controller_seconds,
             cpu_seconds=max(each["cpu_seconds"] for each in times),
@@ -130,3 +141,9 @@ class Side(Closing):
         free_bytes: int = min(self.team.call("release", self.allowance.setup_s))
         self.draw = None
         return free_bytes
+
+
+def call_together(sides: Sequence[Side], draw: Draw, *, warming_up: bool = False) -> list[Call]:
+    """The sides step at the same time, so with several of them the times mean nothing."""
+    *_, calls = zip(*(side._phases(draw, warming_up) for side in sides), strict=True)
+    return [call for call in calls if call]

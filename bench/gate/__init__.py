@@ -278,7 +278,8 @@ class Gate:
                 if reference:
                     ours.load(staged(reference))
                 theirs.load(staged(candidate))
-                yield Duel(ours, theirs, self.survey.take_turns, sizes.mix if sizes else ())
+                on_cpu = session.stored.target.device_type == "cpu"
+                yield Duel(ours, theirs, self.survey.take_turns, sizes.mix if sizes else (), on_cpu)
             except TeamFailure as failure:
                 # A model may refuse a draw. Against eager, only a branch shows that it is not the files' fault.
                 draw = ours.unfinished if failure.cause in ("branch", "code", "device") else None

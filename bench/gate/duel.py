@@ -9,7 +9,7 @@ from bench.decision import Pair, PromotionRule
 from bench.gate.mismatch import explain_mismatch
 from bench.gate.safety import INSPECTED, Sample
 from bench.result import Rejection, Verdict
-from bench.side import Call, Draw, Side
+from bench.side import Call, Draw, Side, call_together
 from flatten.config.stresses import has_reached
 from flatten.control.launcher import new_seed
 from flatten.errors import some_of
@@ -47,11 +47,14 @@ class Timing:
 class Duel:
     """Has two sides step on the same draws, and compares each call's results."""
 
-    def __init__(self, reference: Side, candidate: Side, take_turns: bool, mix: Sequence[Point] = ()) -> None:
+    def __init__(
+        self, reference: Side, candidate: Side, take_turns: bool, mix: Sequence[Point] = (), on_cpu: bool = False
+    ) -> None:
         """With `take_turns`, each side makes a block of calls and then frees its memory for the other.
 
         The timed calls take the sizes of the `mix` in turn.
         """
+        self._can_overlap = on_cpu and not take_turns  # for calls that are not timed
         self._mix: Sequence[Point | None] = mix or [None]
         self._reference, self._candidate, self._take_turns = reference, candidate, take_turns
         self.samples: list[Sample] = []
@@ -140,7 +143,11 @@ class Duel:
         if self._take_turns and not warming_up:
             draws = [Draw(new_seed()), *draws]  # the first call of a turn pays for allocating
         calls: dict[Side, list[Call]] = {}
-        for side in (self._reference, self._candidate)[:: -1 if candidate_first else 1]:
+        sides = (self._reference, self._candidate)
+        if warming_up and self._can_overlap:
+            together = [call_together(sides, draw, warming_up=True) for draw in draws]
+            calls = dict(zip(sides, map(list, zip(*together, strict=True)), strict=True))
+        for side in () if calls else sides[:: -1 if candidate_first else 1]:
             calls[side] = [side.call(draw, warming_up=warming_up) for draw in draws]
             if self._take_turns:
                 side.release()
