@@ -61,6 +61,10 @@ class Node(BaseModel):
     backward: bool = False
     line: str = ""
     """Of the model's code."""
+    span: int = 0
+    """Within a block: which line of the model, or call of a module without children, made it or its autograd node."""
+    module: str = ""
+    """The innermost module that ran that span, as a prefix within the block."""
 
 
 class Constant(BaseModel):

@@ -1,5 +1,6 @@
 """Turn an fx graph into a `Trace`: each node's expression as text that means the same in any process."""
 
+import bisect
 import math
 import operator
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,6 +15,8 @@ from flatten.ir.layout import Layout
 from flatten.ir.trace import Constant, Node, Trace, Value
 from flatten.tracing import rng
 
+PLACE = ("region", "backward", "line", "span", "module")
+"""The fields of a `Node` that the recorder puts into the `meta` of an fx node."""
 _NAMESPACES = {"aten": "aten", "_c10d_functional": "c10d"}
 _DEFAULT_KEYWORDS = {"pin_memory": False, "layout": torch.strided}
 _READS_GRAD_MODE = ("mkldnn_rnn_layer",)  # it keeps its workspace for backward only in grad mode
@@ -65,6 +68,7 @@ class Exporter:
                 self._arithmetic(node)
             elif node.target is not operator.getitem and getattr(node.target, "namespace", "") != "profiler":
                 self._call(node)
+        _renumber_spans(trace)
         return trace
 
     def _value(self, node: fx.Node, hint: str) -> int:
@@ -184,7 +188,20 @@ class Exporter:
 
 
 def _place(node: fx.Node) -> dict[str, Any]:
-    return {key: node.meta[key] for key in ("region", "backward", "line")}
+    return {key: node.meta[key] for key in PLACE}
+
+
+def _renumber_spans(trace: Trace) -> None:
+    """From 0 in each block. One whose forward ops were all dropped joins the span before it."""
+    modules: dict[int, dict[int, str]] = {region: {} for region, prefix in enumerate(trace.regions) if prefix}
+    for node in trace.nodes:
+        if node.region in modules and not node.backward:
+            modules[node.region][node.span] = node.module
+    kept = {region: sorted(spans) for region, spans in modules.items()}
+    for node in trace.nodes:
+        spans = kept.get(node.region, [])
+        node.span = max(bisect.bisect_right(spans, node.span) - 1, 0)
+        node.module = modules[node.region][spans[node.span]] if spans else ""
 
 
 def is_dynamic(example: Any) -> bool:

@@ -14,6 +14,7 @@ from torch.nn.modules.module import register_module_buffer_registration_hook
 from flatten.eager.source_lines import current_line
 from flatten.errors import FlatstepError
 from flatten.ir.layout import Layout
+from flatten.tracing.export import PLACE
 from flatten.tracing.recorder import Recorder
 
 
@@ -49,7 +50,7 @@ def turn_into_copies(graph: fx.Graph, buffers: Mapping[str, fx.Node]) -> None:
             first = min([*buffer.users, *(m for m in marks if m.meta["assigns"] == name)], key=positions.__getitem__)
             with graph.inserting_before(first):
                 old = graph.call_function(torch.ops.aten.clone.default, (buffer,))
-            old.meta = {key: first.meta[key] for key in ("region", "backward", "line")} | {"val": buffer.meta["val"]}
+            old.meta = {key: first.meta[key] for key in PLACE} | {"val": buffer.meta["val"]}
             positions[old] = positions[first]
             buffer.replace_all_uses_with(old, lambda user, old=old: user is not old)  # type: ignore[misc]
     for mark in marks:

@@ -18,13 +18,14 @@ from flatten.eager.source_lines import current_line
 from flatten.errors import FlatstepError
 from flatten.tracing.flop_counting import op_flops
 from flatten.tracing.scaffolding import is_on_meta
+from flatten.tracing.spans import Spans
 from flatten.tracing.without_ops import WithoutOps
 
 _ACCUMULATE_GRAD = 2**64 - 1  # the sequence number of every AccumulateGrad node
 
 
 class Recorder(TorchDispatchMode):
-    """Tags each new node's `meta` with `region`, `backward` and `line`, and with `expect` where it needs a guard.
+    """Tags each new node's `meta` with its place in the model, and with `expect` where it needs a guard.
 
     The forward pass is cut into regions at the borders of the blocks. Autograd numbers its nodes in
     the order it makes them, so the number of the running node says whose backward this is.
@@ -42,6 +43,7 @@ class Recorder(TorchDispatchMode):
         self._entered: set[str] = set()
         self._borders: list[int] = []
         self._region = 0
+        self._spans = Spans()
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -54,7 +56,7 @@ class Recorder(TorchDispatchMode):
                 enter = partial(self._enter_block, f"{name}.")
                 stack.enter_context(block.register_forward_pre_hook(enter, prepend=True))
                 stack.enter_context(block.register_forward_hook(lambda *_: self._begin_region(None)))
-            with WithoutOps(self.require_own_memory), self:
+            with self._spans.watching(), WithoutOps(self.require_own_memory), self:
                 yield
 
     def mark(self, tensor: torch.Tensor, **tags: Any) -> torch.Tensor:
@@ -91,6 +93,7 @@ class Recorder(TorchDispatchMode):
             self._borders.append(torch.autograd._get_sequence_nr())
             self._region = len(self.regions)
             self.regions.append(prefix)
+            self._spans.begin_region(self._blocks[prefix[:-1]] if prefix else None, self._borders[-1])
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(issubclass(kind, DTensor) for kind in types):
@@ -103,10 +106,14 @@ class Recorder(TorchDispatchMode):
         running = torch._C._current_autograd_node() if self.backward else None
         if running is not None and running._sequence_nr() != _ACCUMULATE_GRAD:
             self._region = bisect.bisect_right(self._borders, running._sequence_nr())
+            self._spans.follow_backward(running._sequence_nr())
+        line = current_line()
+        if not self.backward:
+            self._spans.follow_forward(line, torch.autograd._get_sequence_nr())
         for node in reversed(self._graph.nodes):
             if "region" in node.meta:
                 break
-            node.meta.update(region=self._region, backward=self.backward, line=current_line())
+            node.meta.update(region=self._region, backward=self.backward, line=line, **self._spans.tags())
             if node.target is func and not is_on_meta(node):
                 self._guard(node, args, result)
                 if not (self.backward and torch.is_grad_enabled()):  # recomputation does not count
