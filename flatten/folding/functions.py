@@ -78,6 +78,7 @@ def _region_name(trace: Trace, region: int) -> str:
 class _Printer:
     def __init__(self, trace: Trace, segment: Segment, forward: Call | None, parts: Mapping[Segment, Call]) -> None:
         self._trace, self._segment, self._parts = trace, segment, parts
+        self._is_in_layer = segment.prefix is not None
         self._restored = segment.forward.saves if segment.forward else []
         # A saved value keeps its name, so that a reader can follow it from forward to backward.
         self.names: dict[int, str] = {value: forward.names[value] for value in self._restored if forward}
@@ -122,12 +123,13 @@ class _Printer:
 
     def _call(self, part: Segment) -> Line:
         call, values = self._parts[part], self._trace.values
-        self._uses.update(call.context)
+        self._uses.update(name for name in call.context if name != "layer" or self._is_in_layer)
         inner = self._relative(part.prefix or "")
-        context = [f"layer + {_quote(inner)}" if name == "layer" and inner else name for name in call.context]
+        layer = self._key(part.prefix or "") if inner or not self._is_in_layer else "layer"
+        context = [layer if name == "layer" else name for name in call.context]
         reads = [self.names[value] for value in part.arguments]
         for value in part.results:
-            self.names[value] = self._namer.new(values[value].hint)
+            self.names[value] = self._namer.new("loss" if value == self._trace.loss else values[value].hint)
         writes = [self.names[value] for value in part.results]
         code = f"{', '.join(writes)}{' = ' if writes else ''}{call.function}({', '.join([*context, *reads])})"
         return Line(code, reads, writes, ", ".join(values[value].layout for value in part.results))
@@ -183,16 +185,16 @@ class _Printer:
         return name.removeprefix(self._segment.prefix or "")
 
     def _key(self, name: str) -> str:
-        if self._relative(name) == name:
+        if not (self._is_in_layer and name.startswith(self._segment.prefix or "")):
             return _quote(name)
         self._uses.add("layer")
         return f"layer + {_quote(self._relative(name))}"
 
     def _saved_key(self) -> str:
         self._uses.add("saved")
-        if self._segment.prefix:
+        if self._is_in_layer:
             self._uses.add("layer")
-            return f"layer + {_quote(self._segment.label)}" if self._segment.label else "layer"
+            return f"layer + {_quote(':' + self._segment.label)}" if self._segment.label else "layer"
         region = self._segment.region
         name = _region_name(self._trace, region)
         return _quote(name if region in (0, len(self._trace.regions) - 1) else f"{name}_{region}")

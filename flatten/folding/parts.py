@@ -36,7 +36,7 @@ class Span:
 
 
 class Block:
-    """One block's forward and backward, divided into spans."""
+    """The forward and backward of one block, or of what lies between two, divided into spans."""
 
     def __init__(self, trace: Trace, pair: Pair, repeatable: Mapping[int, Node]) -> None:
         self.trace, self.pair, self.repeatable = trace, pair, repeatable
@@ -100,9 +100,10 @@ class Block:
         return common_prefix(span.module for span in self.spans[cut.start : cut.stop])
 
     def _name(self, cut: Cut) -> str:
-        """The module's name if the part is all of a module."""
+        """The name of the module's class if the part is all of a module."""
         module, neighbours = self.module_of(cut), [*self.spans[: cut.start][-1:], *self.spans[cut.stop :][:1]]
-        return self._label(cut) if any(span.module.startswith(module) for span in neighbours) else _last_name(module)
+        is_all = not any(span.module.startswith(module) for span in neighbours)
+        return (is_all and self.trace.classes.get(self.prefix + module)) or self._label(cut)
 
     def _label(self, cut: Cut) -> str:
         """Such as `q_proj_to_softmax`: the first and the last of its inner modules and of its ops that are no views."""

@@ -14,9 +14,9 @@ from flatten.folding.segments import Segment, cut_segments, pairs_of, repeatable
 from flatten.ir.trace import Trace
 
 # Lengths are in characters other than digits, so that a change of the batch's size moves no cut.
-_SHORT = 44_000
+_SHORT, _SHORT_WITH_VARIANTS = 48_000, 72_000
 """Of all functions together."""
-_LEAST_GAIN, _LEAST_GAIN_IF_SHORT = 400, 4000
+_LEAST_GAIN = 400
 _LINE, _CALL, _DEFINITION = 75, 170, 200
 """Usual lengths, for a guess at a gain."""
 _TRIALS_A_ROUND, _MOST_TRIALS = 5, 200
@@ -32,9 +32,10 @@ def shared_segments(traces: Sequence[Trace]) -> list[list[Segment]]:
     for trace, its in zip(traces, segments, strict=True):
         name_numbers(trace, its)
     kinds = _kinds(traces, segments)
-    if len(kinds) < 2:
+    if sum(bool(blocks[0].prefix) for blocks in kinds) < 2 and len(traces) == 1:
         return segments
-    cuts = _Search([blocks[0] for blocks in kinds], _length(traces, segments)).run()
+    excess = _length(traces, segments) - (_SHORT if len(traces) == 1 else _SHORT_WITH_VARIANTS)
+    cuts = _Search(kinds).run(excess)
     replaced: dict[Segment | None, Segment | None] = {}
     for blocks in kinds:
         for block in blocks if cuts[blocks[0]] else ():
@@ -54,7 +55,7 @@ def _kinds(traces: Sequence[Trace], segments: list[list[Segment]]) -> list[list[
     for trace, its in zip(traces, segments, strict=True):
         repeatable = repeatable_nodes(trace)
         for pair in pairs_of(its):
-            if pair[0].prefix and not pair[0].backward:
+            if not pair[0].backward:
                 block = Block(trace, pair, repeatable)
                 spans = ((span.module, len(span.forward), len(span.backward)) for span in block.spans)
                 names = (functions.call(trace, segment).function for segment in pair if segment)
@@ -65,25 +66,26 @@ def _kinds(traces: Sequence[Trace], segments: list[list[Segment]]) -> list[list[
 class _Search:
     """Cuts out one repeated run after another: of those that promise most, the one that prints shortest."""
 
-    def __init__(self, blocks: list[Block], length: int) -> None:
-        """`length` is the file's with no cuts."""
-        self._functions, self._repeats = Functions(), Repeats(blocks)
-        self._cuts: _Cuts = {block: frozenset() for block in blocks}
+    def __init__(self, kinds: list[list[Block]]) -> None:
+        """The first block of a kind stands for all."""
+        self._kinds = {blocks[0]: blocks for blocks in kinds}
+        self._functions, self._repeats = Functions(), Repeats(list(self._kinds))
+        self._cuts: _Cuts = dict.fromkeys(self._kinds, frozenset())
         self._taken: list[list[Occurrence]] = []
-        self._outside_blocks = length - self._length(self._cuts)
         self._queue = sorted((-self._guess(group), number) for number, group in enumerate(self._repeats.groups))
 
-    def run(self) -> _Cuts:
+    def run(self, excess: int) -> _Cuts:
+        """Until the file has lost `excess`, a block is also cut at what it repeats itself, such as its norms."""
+        short = self._length(self._cuts) - excess
         for _ in range(_MOST_TRIALS // _TRIALS_A_ROUND):
             length = self._length(self._cuts)
-            least = _LEAST_GAIN if self._outside_blocks + length > _SHORT else _LEAST_GAIN_IF_SHORT
-            if not (promising := self._most_promising(least)):
+            if not (promising := self._most_promising(within_blocks=length > short)):
                 break
             gains = {number: length - self._length(self._with(places)) for number, places in promising.items()}
             best = max(gains, key=gains.__getitem__)
-            for number in (number for number, gain in gains.items() if gain >= least and number != best):
+            for number in (number for number, gain in gains.items() if gain >= _LEAST_GAIN and number != best):
                 heapq.heappush(self._queue, (-gains[number], number))
-            if gains[best] >= least:
+            if gains[best] >= _LEAST_GAIN:
                 self._cuts = self._with(promising[best])
                 self._taken.append(promising[best])
         self._undo_what_no_longer_pays()
@@ -97,12 +99,14 @@ class _Search:
             if self._length(cuts) - self._length(self._cuts) < _LEAST_GAIN:
                 self._cuts = cuts
 
-    def _most_promising(self, least: int) -> dict[int, list[Occurrence]]:
+    def _most_promising(self, within_blocks: bool) -> dict[int, list[Occurrence]]:
         """They leave the queue. Its guesses are from earlier rounds, and fall as cuts are made."""
         found: dict[int, list[Occurrence]] = {}
-        while self._queue and -self._queue[0][0] >= least and len(found) < _TRIALS_A_ROUND:
+        while self._queue and -self._queue[0][0] >= _LEAST_GAIN and len(found) < _TRIALS_A_ROUND:
             earlier, number = heapq.heappop(self._queue)
             group = self._repeats.groups[number]
+            if not within_blocks and len({each.block for each in group}) < len(group):
+                continue
             if (guess := self._guess(group)) < -earlier:
                 heapq.heappush(self._queue, (-guess, number))
             else:
@@ -139,9 +143,22 @@ class _Search:
     def _with(self, places: list[Occurrence]) -> _Cuts:
         cuts = dict(self._cuts)
         for block, cut, _ in places:
-            if _may_be_cut(block, cuts[block] | {cut}):
+            # A rewrite takes the sizes of a function's arguments as fixed.
+            arguments = (value for part in block.segments(cut, cuts[block]) if part for value in part.arguments)
+            if not any(block.trace.values[value].is_dynamic for value in arguments):
                 cuts[block] |= {cut}
-        return cuts
+        return cuts if self._has_distinct_keys(cuts) else self._cuts
+
+    def _has_distinct_keys(self, cuts: _Cuts) -> bool:
+        """In `saved`. They are not if a module is called twice, or runs the same ops twice."""
+        keys = [
+            (id(block.trace), block.prefix + first.module_of(cut), part.label)
+            for first, blocks in self._kinds.items()
+            for cut in cuts[first]
+            if (part := first.segments(cut, cuts[first])[0]).saves
+            for block in blocks
+        ]
+        return len(set(keys)) == len(keys)
 
     def _length(self, cuts: _Cuts) -> int:
         names = {
@@ -153,11 +170,3 @@ class _Search:
 def _all(block: Block, cuts: frozenset[Cut]) -> Iterator[Segment]:
     for cut in (block.whole, *sorted(cuts)):
         yield from filter(None, block.segments(cut, cuts))
-
-
-def _may_be_cut(block: Block, cuts: frozenset[Cut]) -> bool:
-    """Each part needs its own key in `saved`. And a rewrite takes the sizes of a function's arguments as fixed."""
-    parts = [segment for segment in _all(block, cuts) if segment.label]
-    keys = [(part.prefix, part.label) for part in parts if not part.backward]
-    is_dynamic = any(block.trace.values[value].is_dynamic for part in parts for value in part.arguments)
-    return len(set(keys)) == len(keys) and not is_dynamic

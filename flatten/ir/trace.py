@@ -62,9 +62,9 @@ class Node(BaseModel):
     line: str = ""
     """Of the model's code."""
     span: int = 0
-    """Within a block: which line of the model, or call of a module without children, made it or its autograd node."""
+    """The run of forward ops that holds it, or that made its autograd node. They count from 0 in each region."""
     module: str = ""
-    """The innermost module that ran that span, as a prefix within the block."""
+    """The innermost module that ran that span, as a prefix within the block, or else within the model."""
 
 
 class Constant(BaseModel):
@@ -120,6 +120,8 @@ class Trace(BaseModel):
     """The trace of a recorded workload has outputs in place of these two."""
     constants: list[Constant]
     packings: list[Packing] = []
+    classes: dict[str, str] = {}
+    """The name of each module's class, by its prefix."""
     sizes: dict[str, str] = {}
     """The named sizes, each with the expression that reads it from `batch`. Literals and layouts may use them."""
     second: "Variant | None" = None

@@ -17,6 +17,7 @@ from flatten.tracing import rng
 
 PLACE = ("region", "backward", "line", "span", "module")
 """The fields of a `Node` that the recorder puts into the `meta` of an fx node."""
+_UNPLACED = ("weight", "batch", "constant", "grad_output")
 _NAMESPACES = {"aten": "aten", "_c10d_functional": "c10d"}
 _DEFAULT_KEYWORDS = {"pin_memory": False, "layout": torch.strided}
 _READS_GRAD_MODE = ("mkldnn_rnn_layer",)  # it keeps its workspace for backward only in grad mode
@@ -42,9 +43,9 @@ class Exporter:
         self._numbers: dict[fx.Node, int] = {}
         self._trace = Trace(values=[], nodes=[], regions=[], constants=[])
 
-    def export(self, regions: list[str | None]) -> Trace:
+    def export(self, regions: list[str | None], classes: dict[str, str]) -> Trace:
         trace = self._trace
-        trace.regions = regions
+        trace.regions, trace.classes = regions, classes
         for node in self._module.graph.nodes:
             if node.op == "placeholder":
                 kind, key = next(self._placeholders)
@@ -192,14 +193,14 @@ def _place(node: fx.Node) -> dict[str, Any]:
 
 
 def _renumber_spans(trace: Trace) -> None:
-    """From 0 in each block. One whose forward ops were all dropped joins the span before it."""
-    modules: dict[int, dict[int, str]] = {region: {} for region, prefix in enumerate(trace.regions) if prefix}
+    """From 0 in each region. One whose forward ops were all dropped joins the span before it."""
+    modules: dict[int, dict[int, str]] = {region: {} for region in range(len(trace.regions))}
     for node in trace.nodes:
-        if node.region in modules and not node.backward:
+        if node.kind not in _UNPLACED and not node.backward:
             modules[node.region][node.span] = node.module
     kept = {region: sorted(spans) for region, spans in modules.items()}
     for node in trace.nodes:
-        spans = kept.get(node.region, [])
+        spans = kept[node.region]
         node.span = max(bisect.bisect_right(spans, node.span) - 1, 0)
         node.module = modules[node.region][spans[node.span]] if spans else ""
 

@@ -31,19 +31,22 @@ class Recorder(TorchDispatchMode):
     the order it makes them, so the number of the running node says whose backward this is.
     """
 
-    def __init__(self, blocks: dict[str, nn.Module], units: Sequence[nn.Module], inputs: dict[str, Tensor]) -> None:
+    def __init__(
+        self, model: nn.Module, blocks: dict[str, nn.Module], units: Sequence[nn.Module], inputs: dict[str, Tensor]
+    ) -> None:
         """`units` are the inner modules that `fully_shard` would wrap, and `inputs` the step's tensors by name."""
         super().__init__()
         self.written: set[str] = set()
         self._inputs = {tensor.untyped_storage(): name for name, tensor in inputs.items()}
         self.regions: list[str | None] = [None]
+        self.classes = {f"{name}.": type(module).__name__ for name, module in model.named_modules() if name}
         self.backward = False
         self.flops_by_dtype: Counter[torch.dtype] = Counter()
         self._blocks, self._units = blocks, units
         self._entered: set[str] = set()
         self._borders: list[int] = []
         self._region = 0
-        self._spans = Spans()
+        self._spans = Spans(model)
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -109,7 +112,9 @@ class Recorder(TorchDispatchMode):
             self._spans.follow_backward(running._sequence_nr())
         line = current_line()
         if not self.backward:
-            self._spans.follow_forward(line, torch.autograd._get_sequence_nr())
+            self._spans.follow_forward(
+                func.is_view or func is torch.ops.aten._unsafe_view.default, line, torch.autograd._get_sequence_nr()
+            )
         for node in reversed(self._graph.nodes):
             if "region" in node.meta:
                 break

@@ -1,4 +1,4 @@
-"""Divide each block's forward pass into spans: the places at which folding may cut it."""
+"""Divide the forward pass into spans: the places at which folding may cut it."""
 
 import bisect
 from collections.abc import Iterator
@@ -10,17 +10,18 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 
 class Spans:
-    """A span is what one line of the model runs, or all that a module without children runs."""
+    """A span is all that a module without children runs. Elsewhere it is one op, with its line's views before it."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: nn.Module) -> None:
         self._running: list[nn.Module] = []
-        self._names: dict[nn.Module, str] = {}
+        self._names = self._outside_blocks = _prefixes(model)
         self._keys = [("", "")]
         """Each span's module and line."""
         self._borders: list[int] = []
         """The sequence number of the first autograd node of each span but the first."""
         self._sequence_nr = 0
         self._current = 0
+        self._is_finished = False
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -35,18 +36,18 @@ class Spans:
             yield
 
     def begin_region(self, block: nn.Module | None, sequence_nr: int) -> None:
-        modules = () if block is None else block.named_modules()
-        self._names = {module: f"{name}." for name, module in modules if name}
+        self._names = self._outside_blocks if block is None else _prefixes(block)
         self._sequence_nr = sequence_nr
         self._begin(("", ""))
 
-    def follow_forward(self, line: str, sequence_nr: int) -> None:
+    def follow_forward(self, is_view: bool, line: str, sequence_nr: int) -> None:
         """An op has run, and autograd has made `sequence_nr` nodes so far."""
         module = next((each for each in reversed(self._running) if each in self._names), None)
-        key = ("", line) if module is None else (self._names[module], line if any(module.named_children()) else "")
-        if key != self._keys[-1]:
+        is_leaf = module is not None and not any(module.named_children())
+        key = ("" if module is None else self._names[module], "" if is_leaf else line)
+        if self._is_finished or key != self._keys[-1]:
             self._begin(key)
-        self._sequence_nr = sequence_nr
+        self._sequence_nr, self._is_finished = sequence_nr, not (is_leaf or is_view)
 
     def follow_backward(self, sequence_nr: int) -> None:
         """The autograd node with this number is running."""
@@ -59,3 +60,7 @@ class Spans:
         self._borders.append(self._sequence_nr)
         self._current = len(self._keys)
         self._keys.append(key)
+
+
+def _prefixes(outer: nn.Module) -> dict[nn.Module, str]:
+    return {module: f"{name}." for name, module in outer.named_modules() if name}
