@@ -1,4 +1,4 @@
-"""How architectures that no test covers fare, and how the file and the time grow with the layers.
+"""How further architectures fare, and how the file and the time grow with the layers.
 
 python benchmarks/architectures.py
 """
@@ -20,13 +20,16 @@ from flatten.workers.pool import Pool
 TEXT = {"hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 4, "intermediate_size": 48, "vocab_size": 99}
 DECODER = TEXT | {"num_key_value_heads": 2, "head_dim": 8, "pad_token_id": 0}
 BART = {"d_model": 32, "encoder_layers": 3, "decoder_layers": 3, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48}
+DEPTHS = ("num_hidden_layers", "num_layers", "encoder_layers", "depths")
 CONFIGS: list[tuple[str, dict[str, Any]]] = [
     ("gemma3_text", DECODER | {"sliding_window": 4}),
     ("mixtral", DECODER | {"num_local_experts": 4}),
     ("mamba", TEXT),
+    ("t5", {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 6, "num_heads": 4, "vocab_size": 99}),
     ("bart", BART | {"vocab_size": 99}),
     ("deberta-v2", TEXT | {"relative_attention": True, "pos_att_type": ["c2p", "p2c"]}),
     ("swin", {"image_size": 32, "embed_dim": 16, "depths": [2, 4], "num_heads": [2, 4], "window_size": 2}),
+    ("swin", {"image_size": 128, "embed_dim": 8, "depths": [2, 2, 6, 2], "num_heads": [1, 2, 4, 8], "window_size": 4}),
     ("convnext", {"image_size": 32, "num_stages": 2, "hidden_sizes": [8, 16], "depths": [3, 3]}),
     ("llama", DECODER),
     ("llama", DECODER | {"num_hidden_layers": 40}),
@@ -50,7 +53,5 @@ def outcome(pool: Pool, kind: str, config: dict[str, Any]) -> str:
 if __name__ == "__main__":
     with Pool(Target("cpu"), 1, PRELOADS + HF_PRELOADS) as pool:
         for kind, config in CONFIGS:
-            print(
-                f"{kind}, {config.get('num_hidden_layers', 'several')} layers: {outcome(pool, kind, config)}",
-                flush=True,
-            )
+            layers = next(config[key] for key in DEPTHS if key in config)
+            print(f"{kind}, {layers} layers: {outcome(pool, kind, config)}", flush=True)

@@ -16,7 +16,8 @@ from flatten.ir.trace import Trace
 # Lengths are in characters other than digits, so that a change of the batch's size moves no cut.
 _SHORT, _SHORT_WITH_VARIANTS = 48_000, 72_000
 """Of all functions together."""
-_LEAST_GAIN = 400
+_LEAST_GAIN, _GAIN_A_CUT = 400, 60
+"""What sharing a run must save: in all, and further for each place at which it is cut out."""
 _LINE, _CALL, _DEFINITION = 75, 170, 200
 """Usual lengths, for a guess at a gain."""
 _TRIALS_A_ROUND, _MOST_TRIALS = 5, 200
@@ -35,7 +36,7 @@ def shared_segments(traces: Sequence[Trace]) -> list[list[Segment]]:
     if sum(bool(blocks[0].prefix) for blocks in kinds) < 2 and len(traces) == 1:
         return segments
     excess = _length(traces, segments) - (_SHORT if len(traces) == 1 else _SHORT_WITH_VARIANTS)
-    cuts = _Search(kinds).run(excess)
+    cuts = _Search(kinds).run(excess, has_variants=len(traces) > 1)
     replaced: dict[Segment | None, Segment | None] = {}
     for blocks in kinds:
         for block in blocks if cuts[blocks[0]] else ():
@@ -74,11 +75,14 @@ class _Search:
         self._taken: list[list[Occurrence]] = []
         self._queue = sorted((-self._guess(group), number) for number, group in enumerate(self._repeats.groups))
 
-    def run(self, excess: int) -> _Cuts:
-        """Until the file has lost `excess`, a block is also cut at what it repeats itself, such as its norms."""
+    def run(self, excess: int, has_variants: bool) -> _Cuts:
+        """Until the file has lost `excess`. Variants go on after that, so that one edit reaches both, but they leave
+        what a block repeats within itself, such as its norms."""
         short = self._length(self._cuts) - excess
         for _ in range(_MOST_TRIALS // _TRIALS_A_ROUND):
             length = self._length(self._cuts)
+            if length <= short and not has_variants:
+                break
             if not (promising := self._most_promising(within_blocks=length > short)):
                 break
             gains = {number: length - self._length(self._with(places)) for number, places in promising.items()}
@@ -164,7 +168,7 @@ class _Search:
         names = {
             self._functions.call(block.trace, each).function for block in cuts for each in _all(block, cuts[block])
         }
-        return sum(map(self._functions.length, names))
+        return sum(map(self._functions.length, names)) + _GAIN_A_CUT * sum(map(len, cuts.values()))
 
 
 def _all(block: Block, cuts: frozenset[Cut]) -> Iterator[Segment]:

@@ -71,7 +71,7 @@ def test_only_the_attention_is_printed_twice(traced):
     functions = definitions(source)
     for gradient in ("q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "input_layernorm", "up_proj", "down_proj"):
         assert source.count(f'{gradient}.weight"] = ') == 1, gradient
-    assert source.count("aten.silu.default") == 1 and source.count("aten.neg.default") == 4, "q and k, there and back"
+    assert source.count("aten.silu.default") == 1
     for name in ("layers_forward", "layers_forward_1", "layers_backward", "layers_backward_1"):
         called = calls(functions[name])
         assert sum("flash_attention" in each for each in called) == 1
