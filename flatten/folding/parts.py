@@ -103,6 +103,7 @@ class Block:
         """The name of the module's class if the part is all of a module."""
         module, neighbours = self.module_of(cut), [*self.spans[: cut.start][-1:], *self.spans[cut.stop :][:1]]
         is_all = not any(span.module.startswith(module) for span in neighbours)
+        is_all &= not any(block.startswith(self.prefix + module) for block in filter(None, self.trace.regions))
         return (is_all and self.trace.classes.get(self.prefix + module)) or self._label(cut)
 
     def _label(self, cut: Cut) -> str:

@@ -20,7 +20,7 @@ _LEAST_GAIN, _GAIN_A_CUT = 400, 60
 """What sharing a run must save: in all, and further for each place at which it is cut out."""
 _LINE, _CALL, _DEFINITION = 75, 170, 200
 """Usual lengths, for a guess at a gain."""
-_TRIALS_A_ROUND, _MOST_TRIALS = 5, 200
+_TRIALS_A_ROUND, _MOST_ROUNDS = 5, 40
 
 _Cuts = Mapping[Block, frozenset[Cut]]
 
@@ -79,7 +79,7 @@ class _Search:
         """Until the file has lost `excess`. Variants go on after that, so that one edit reaches both, but they leave
         what a block repeats within itself, such as its norms."""
         short = self._length(self._cuts) - excess
-        for _ in range(_MOST_TRIALS // _TRIALS_A_ROUND):
+        for _ in range(_MOST_ROUNDS):
             length = self._length(self._cuts)
             if length <= short and not has_variants:
                 break

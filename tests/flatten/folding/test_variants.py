@@ -26,24 +26,24 @@ IS_FULL = Trace(
 )
 
 
-def batch_of(real_tokens):
-    tokens = torch.randint(51, (2, 8))
-    mask = torch.arange(8) < torch.tensor([[8], [real_tokens]])
+def batch_of(real_tokens, length=8):
+    tokens = torch.randint(51, (2, length))
+    mask = torch.arange(length) < torch.tensor([[length], [real_tokens]])
     return {"input_ids": tokens, "attention_mask": mask.long(), "labels": tokens}
 
 
 @pytest.fixture(scope="module")
 def traced(tmp_path_factory):
-    """The workload, and its trace with both variants."""
+    """The workload, its trace with both variants, and that of a longer padded batch."""
     model, traces = write_config(tmp_path_factory.mktemp("qwen3"), "qwen3"), []
     settings = Settings(model=model, seq_len=8, batch_size=2).model_dump()
     with alone_in_a_group(), mock.patch("flatten.jobs.setup.fix_conditions"):
         tracer = Tracer(target="cpu", settings=settings, model=model)
-        for real_tokens in (5, 8):
-            tracer.setup.workload.batch = lambda _, real_tokens=real_tokens: batch_of(real_tokens)
+        for sizes in ((5, 8), (8, 8), (5, 11)):
+            tracer.setup.workload.batch = lambda _, sizes=sizes: batch_of(*sizes)
             traces.append(Trace.model_validate(tracer.trace("real")))
     traces[0].second = Variant(condition=IS_FULL, when=True, trace=traces[1])
-    return tracer.setup.workload, traces[0]
+    return tracer.setup.workload, traces[0], traces[2]
 
 
 def definitions(source):
@@ -56,7 +56,7 @@ def calls(node):
 
 @pytest.mark.parametrize("real_tokens", [3, 8])
 def test_each_variant_has_eagers_bits(traced, real_tokens):
-    (workload, trace), batch, file = traced, batch_of(real_tokens), {}
+    (workload, trace, _), batch, file = traced, batch_of(real_tokens), {}
     exec(print_rank_files([trace], "m", "cpu")[0], file)
     params = dict(workload.model.named_parameters())
     loss, grads = file["step"](params | dict(workload.model.named_buffers()), batch, torch.ones(()), {})
@@ -77,6 +77,11 @@ def test_only_the_attention_is_printed_twice(traced):
         assert sum("flash_attention" in each for each in called) == 1
         parts = [functions[each] for each in called.elements() if each in functions]
         assert len(parts) == 2 and not any(calls(part).keys() & functions.keys() for part in parts)
+
+
+def test_traces_at_two_lengths_differ_only_in_their_literals(traced):
+    short, long = ([node.model_dump(exclude={"literals"}) for node in trace.nodes] for trace in traced[1:])
+    assert short == long and any(node["span"] and node["module"] for node in short)
 
 
 def test_every_function_takes_the_named_sizes(traced):
