@@ -282,7 +282,8 @@ class Gate:
                 yield Duel(ours, theirs, self.survey.take_turns, sizes.mix if sizes else (), on_cpu)
             except TeamFailure as failure:
                 # A model may refuse a draw. Against eager, only a branch shows that it is not the files' fault.
-                draw = ours.unfinished if failure.cause in ("branch", "code", "device") else None
+                is_ours = failure.team is ours.team
+                draw = ours.unfinished if is_ours and failure.cause in ("branch", "code", "device") else None
                 if not reference and failure.cause == "branch":
                     draw = theirs.unfinished
                 if draw and draw.stress not in ("ordinary", "moved"):
@@ -292,7 +293,7 @@ class Gate:
                 # Where the sides share a device, either may be the one to find it full.
                 if failure.cause == "memory" and reference:
                     raise Rejection("over_memory", str(failure)) from None
-                if failure.team is ours.team and session.pool.is_warm:
+                if is_ours and session.pool.is_warm:
                     raise FlatstepError(
                         f"The {'incumbent' if reference else 'eager model'} failed. {failure}"
                     ) from None

@@ -45,6 +45,7 @@ class Binding:
         self._setbacks = 0
         self.retired: str | None = None
         """Why the file is used no more."""
+        self.written = [name.partition(" ")[2] for name in step.manifest.written or ()]
         self._sources = list(map(source_of, self.halves.uses))
         cast = dict.fromkeys(owner_of(source) for source in self._sources if source.endswith(CAST))
         self._mixed = [name for name in cast if name in self._sources]
@@ -79,7 +80,7 @@ class Binding:
 
     def casts(self, tensors: Mapping[str, Tensor]) -> Tensors:
         """Of the weights that are used uncast too, it gives plain copies, since `sources` must make those in turn."""
-        casts = dict(cached_casts({name: tensors[name] for name in self._only_cast}))
+        casts = dict(cached_casts({name: tensors[name] for name in self._only_cast})) if self._only_cast else {}
         for name in self._mixed:
             casts[name + CAST] = tensors[name].detach().to(getattr(torch, str(self.halves.autocast)))
         return casts
@@ -87,7 +88,7 @@ class Binding:
     def sources(self, tensors: Mapping[str, Tensor], batch: Tensors) -> list[Tensor]:
         """For each use, the tensor that autograd should add its gradient to."""
         tensors = {**tensors, **{ARGUMENT + name: tensor for name, tensor in batch.items()}}
-        sources = [tensors[source] for source in self._sources]
+        sources = list(map(tensors.__getitem__, self._sources))
         # Autograd runs later nodes first. So a node for each use, made in eager's order, gives eager's sum.
         for at in self._mixed_uses:
             weight = tensors[name := owner_of(self._sources[at])]

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
+from operator import attrgetter, ne
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import _cur_sdpa_kernel_backends, sdpa_kernel
+from torch.nn.attention import SDPBackend, _cur_sdpa_kernel_backends, sdpa_kernel
 
 from flatten.attaching.binding import Binding, Tensors
 from flatten.attaching.ledger import Eager
@@ -20,6 +22,7 @@ from flatten.ir.size import Point
 from flatten.runtime.rewind import Snapshot
 from flatten.runtime.schedule import current_settings
 
+_VERSION = attrgetter("_version")
 _CHANGED_IN_PLACE = "one of the variables needed for gradient computation has been modified by an inplace operation"
 _TWICE = "Trying to backward through the graph a second time. Specify retain_graph=True the first time."
 
@@ -30,7 +33,8 @@ class FlatCall:
     def __init__(self, binding: Binding, weights: Tensors, batch: Tensors, point: Point | None) -> None:
         """`point` has the call's named sizes. Raises `Eager` if the file is known to differ there."""
         self._binding, self._weights, self._arguments = binding, weights, batch
-        self._settings, self._backends = current_settings(), _cur_sdpa_kernel_backends()
+        self._settings = current_settings()
+        self._backends = _backends_under(self._settings, torch._C._get_math_sdp_enabled())
         self._case = binding.size_checks.case(point, batch, self._settings) if binding.size_checks and point else None
         if self._case and (problem := self._case.problem):
             raise Eager(problem, kind="size")
@@ -57,10 +61,10 @@ class FlatCall:
             raise Eager(f"The flat call has stopped: {str(error).rstrip('.')}.", kind="values") from None
         # A view that is made inside a Function could not be written to.
         outputs = {name: outputs[name].detach() for name in binding.halves.outputs}
-        written = {name.partition(" ")[2] for name in binding.step.manifest.written or ()}
-        watched = {name: tensor for name, tensor in (tensors | self._batch).items() if name not in written}
-        watched |= {OUTPUT + name: outputs[name].detach() for name in binding.halves.saved_outputs}
-        self._versions = [(name, tensor, tensor._version) for name, tensor in watched.items()]
+        self._watched = tensors | self._batch | {OUTPUT + x: outputs[x].detach() for x in binding.halves.saved_outputs}
+        for name in binding.written:
+            self._watched.pop(name, None)
+        self._versions = list(map(_VERSION, self._watched.values()))
         tied = _Node.apply(self, outputs, *binding.sources(tensors | casts, self._arguments))
         assert binding.outputs
         return binding.outputs.filled(dict(zip(outputs, tied, strict=True)))
@@ -73,14 +77,16 @@ class FlatCall:
         """The gradient of each use."""
         halves = self._binding.halves
         seeds = {name: grad for name, grad in zip(halves.outputs, grads, strict=True) if grad is not None}
-        changed = [name for name, tensor, version in self._versions if tensor._version != version]
+        changed, versions = [], list(map(_VERSION, self._watched.values()))
+        if versions != self._versions:
+            changed = [name for name, *both in zip(self._watched, versions, self._versions, strict=True) if ne(*both)]
         if not seeds:
             uses: Tensors = {}
         elif reason := self._unlike_the_recording(seeds):
             uses = self._detour(seeds, reason, changed)
         else:
             uses = self._guarded_backward(seeds, changed)
-        return [uses.get(key) for key in halves.uses]
+        return list(map(uses.get, halves.uses))
 
     def _guarded_backward(self, seeds: Tensors, changed: list[str]) -> Tensors:
         """A file that has `expect` lines may find only now that it does not hold."""
@@ -141,12 +147,10 @@ class FlatCall:
             return "The backward pass has create_graph=True, so this one call's gradients may be rounded otherwise."
         if torch.is_autocast_enabled(kind):
             return "The backward pass runs under autocast."
-        if seeds.keys() != recorded.keys() or any(
-            str(Layout.of(x)) != str(recorded[name]) for name, x in seeds.items()
-        ):
+        layouts = {name: Layout.of(x) for name, x in seeds.items()}
+        if layouts != recorded and _texts(layouts) != _texts(recorded):
             found, was = (
-                ", ".join(f"`{name}` ({layout})" for name, layout in each.items())
-                for each in ({name: Layout.of(x) for name, x in seeds.items()}, recorded)
+                ", ".join(f"`{name}` ({layout})" for name, layout in each.items()) for each in (layouts, recorded)
             )
             return f"The script sends gradients into {found}, and sent them into {was} when it was recorded."
         return None
@@ -246,6 +250,17 @@ class _Node(torch.autograd.Function):
         if not _keeps_graph():
             ctx.call = None
         return None, None, *call.backward(grads)
+
+
+@cache
+def _backends_under(*_settings: object) -> list[SDPBackend]:
+    """Of attention. Asking takes long enough to show in a small step."""
+    return _cur_sdpa_kernel_backends()  # type: ignore[no-any-return]
+
+
+def _texts(layouts: Mapping[str, Layout]) -> dict[str, str]:
+    """These leave out the strides of dimensions of size 1."""
+    return {name: str(layout) for name, layout in layouts.items()}
 
 
 def _keeps_graph() -> bool:

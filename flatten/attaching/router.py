@@ -30,6 +30,7 @@ class Router:
         self._recorder = Recorder(model, self._shelf, ledger, must_record)
         self._root, self._name = root, name
         self._is_in_a_call = False
+        self._last_found: tuple[dict[str, nn.Parameter | None], str] = {}, ""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
@@ -58,8 +59,7 @@ class Router:
         return bool(blocks)
 
     def _route(self, arguments: Arguments) -> Any:
-        trained = (param for param in self.model.parameters() if param.requires_grad)
-        if not torch.is_grad_enabled() or (first := next(trained, None)) is None:
+        if not torch.is_grad_enabled() or (first := self._trained_parameter()) is None:
             self.ledger.evaluations += 1
             return self._eager(arguments)
         parts = None
@@ -81,6 +81,18 @@ class Router:
         if parts and not self.ledger.flat:
             return self._recorder.watch(arguments, parts, first.device)
         return self._eager(arguments)
+
+    def _trained_parameter(self) -> nn.Parameter | None:
+        """Under LoRA the search is long, so it starts where the last one has ended."""
+        table, key = self._last_found
+        if (param := table.get(key)) is not None and param.requires_grad:
+            return param
+        for module in self.model.modules():
+            for key, param in module._parameters.items():
+                if param is not None and param.requires_grad:
+                    self._last_found = module._parameters, key
+                    return param
+        return None
 
     def _flat(self, files: list[BoundFile], arguments: Arguments, parts: Parts) -> Any:
         reasons = []

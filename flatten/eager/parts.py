@@ -3,6 +3,7 @@
 import copy
 import enum
 from collections.abc import Mapping
+from functools import lru_cache
 from numbers import Number
 from typing import Any
 
@@ -52,7 +53,7 @@ class Parts:
         name = path[:-1] or self._lone_name
         if isinstance(value, Tensor):
             self.texts[name] = self._describe(value, name)
-        elif isinstance(value, (*PLAIN, torch.device, type)):
+        elif type(value) is not dict and isinstance(value, (*PLAIN, torch.device, type)):  # Number is slow to ask
             self.texts[name] = repr(value)
         else:
             if depth:
@@ -66,14 +67,23 @@ class Parts:
         if (first := self._names.setdefault(id(tensor), name)) != name:
             return f"the same tensor as {first}"
         self.tensors[name] = tensor
-        return f"{Layout.of(tensor).exactly()} on {tensor.device.type}{NEEDS_GRAD if tensor.requires_grad else ''}"
+        facts = tensor.dtype, tensor.shape, tensor.stride(), tensor.device, tensor.requires_grad
+        return _text_of(*facts) if type(tensor) is Tensor else _text_of.__wrapped__(*facts)
 
     def _require_stand_in(self, tensor: Tensor, name: str) -> None:
         if not isinstance(tensor, torch._subclasses.FakeTensor):
             raise Opaque(f"`{name}` is a {type(tensor).__name__} that is not a plain, dense tensor")
 
 
+@lru_cache(maxsize=4096)
+def _text_of(dtype: torch.dtype, shape: torch.Size, strides: Any, device: torch.device, requires_grad: bool) -> str:
+    layout = Layout(str(dtype).removeprefix("torch."), tuple(shape), strides)
+    return f"{layout.exactly()} on {device.type}{NEEDS_GRAD if requires_grad else ''}"
+
+
 def _members(value: Any, name: str, depth: int) -> Any:
+    if type(value) is dict and depth <= _DEEPEST:
+        return value.items()
     is_object = hasattr(value, "__dict__") and not (callable(value) or isinstance(value, torch.types.py_sym_types))
     if depth > _DEEPEST or not (is_object or isinstance(value, Mapping | tuple | list)):
         raise Opaque(f"`{name}` is a {type(value).__name__}, and not a tensor, a number, text or a container of those")

@@ -172,7 +172,7 @@ class _Printer:
     def _hint(self, node: Node, value: int, of_input: bool) -> str:
         hint = self._trace.values[value].hint
         if value == self._trace.loss:
-            return "loss"
+            return "loss" if self._trace.grad_loss is not None else "is_so"  # the other is a variant's condition
         if value in self._gradients:
             return f"grad_{self._relative(self._gradients[value])}"
         if node.kind == "weight":

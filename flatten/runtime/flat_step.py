@@ -88,6 +88,7 @@ class _Unchanged:
 
     def __init__(self, modules: list[nn.Module], slots: list[_Slot], weights: dict[str, Tensor]) -> None:
         self.weights, self._tensors = weights, [slot.table[slot.key] for slot in slots]
+        self.named = dict(zip(weights, self._tensors, strict=False))
         entries = [(slot.table, slot.key) for slot in slots]
         for module in modules:
             entries += [(vars(module), "training"), (vars(module), "_modules")]
@@ -203,7 +204,9 @@ class FlatStep:
         return weights
 
     def tensors(self) -> dict[str, Tensor]:
-        """The parameters and buffers themselves, as autograd knows them."""
+        """The parameters and buffers themselves, as autograd knows them. Call `weights` first."""
+        if self._unchanged:
+            return dict(self._unchanged.named)
         return {name: slot.table[slot.key] for name, slot in self._slots.items()}
 
     def batch_at(self, point: Point) -> dict[str, Layout]:

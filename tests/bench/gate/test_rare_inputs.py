@@ -64,6 +64,12 @@ def test_a_step_that_writes_past_its_loss(on_tokens):
     rejects(result, "crash", r"writes past the end of .* \(at byte 4 of 4\).\nAt \w+.py, line \d+: ctypes.memset")
 
 
+def test_a_step_that_raises_on_a_stress_is_not_taken_for_the_model_refusing_it(on_tokens):
+    stresses = list(on_tokens.gate.survey.stresses)
+    rejects(with_step(on_tokens, before_return("assert loss.isfinite()")), "crash", "AssertionError")
+    assert on_tokens.gate.survey.stresses == stresses
+
+
 def test_a_nan_is_drawn_again_until_it_reaches_the_loss(on_tokens, monkeypatch):
     """The embedding's corners are rows that no token reads. Here the stress's first draws all land on them."""
     survey = on_tokens.gate.survey
