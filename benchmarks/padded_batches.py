@@ -13,6 +13,7 @@ from contextlib import contextmanager, redirect_stdout
 from functools import partial
 from typing import Any
 
+import numpy
 import torch
 import transformers
 from scripts import race, ratio
@@ -117,6 +118,13 @@ def _require_equal(eager: nn.Module, ours: nn.Module) -> None:
         raise flatstep.FlatstepError("The weights differ from eager's.")
 
 
+def _ratio_of_sums(slow: list[float], fast: list[float]) -> str:
+    """With a 95% interval from resampling the steps."""
+    picks = numpy.random.default_rng(0).integers(len(slow), size=(2000, len(slow)))
+    low, high = numpy.percentile(numpy.take(slow, picks).sum(1) / numpy.take(fast, picks).sum(1), [2.5, 97.5])
+    return f"{sum(slow) / sum(fast):.2f}x ({low:.2f} to {high:.2f})"
+
+
 def trainer_row() -> str:
     """For the table of `speedups.py`. The times are means over the second epoch, and the ratios those of its sums."""
     with _from_nothing() as root:
@@ -132,7 +140,7 @@ def trainer_row() -> str:
         f"{flatstep.counts(models['ours'])}; the first epoch was {first['eager'] / first['ours']:.2f}x", file=sys.stderr
     )
     cells = ["`qwen3` under Trainer, padded", "`cpu`", *(f"{second[x] / steps * 1e3:.1f}" for x in ("eager", "ours"))]
-    cells += [f"{second[name] / second['ours']:.2f}x" for name in ("eager", "compile")]
+    cells += [_ratio_of_sums(times[name][steps:], times["ours"][steps:]) for name in ("eager", "compile")]
     return f"| {' | '.join(cells)} | - | - | - | {seconds:.0f} / {first['compile'] - second['compile']:.0f} |"
 
 
