@@ -63,6 +63,7 @@ def resumed_keywords(log: RunLog, changes: dict[str, Any]) -> dict[str, Any]:
     if not (root := next((each for each in roots if (each / "targets").is_dir()), None)):
         raise FlatstepError(f"{roots[0]} has no targets/. Name the folder that the run worked on with --root.")
     keywords: dict[str, Any] = {"root": root, "name": log.started.name, "rewrites": choices.rewrites}
+    keywords["carry"] = log.carrying is not None
     keywords |= choices.options.model_dump() | choices.llm_options.model_dump() | log.limits.model_dump()
     keywords |= {} if changes.get("nnodes") == 1 else choices.nodes.model_dump()
     if llm != choices.llm:  # they belong to the run's earlier model

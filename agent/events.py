@@ -70,13 +70,46 @@ class Skipped(_Event):
     reason: str
 
 
+class Inherited(BaseModel):
+    """A patch that was promoted on earlier files."""
+
+    origin: str
+    """The folder under `superseded/`, or another workload's name."""
+    key: tuple[str, int]
+    """Tells it from the origin's other patches."""
+    idea: str
+
+
+class Carrying(_Event):
+    """These patches are to be carried over. They are numbered from 1."""
+
+    event: Literal["carrying"] = "carrying"
+    generation: str
+    """Changes whenever the workload starts from a new baseline."""
+    patches: list[Inherited]
+
+
+class Carried(_Event):
+    """What came of one of them. It has a second line if it holds later, together with another."""
+
+    event: Literal["carried"] = "carried"
+    patch: int
+    idea: str
+    held: bool
+    reason: str
+    attempt: int | None = None
+    """The one that decided it. None if it gave no candidate."""
+    diff: str = ""
+    """Of one that did not hold, as it was written for the earlier files."""
+
+
 class Proposed(_Event):
     """The reply is in `attempts/<attempt>/reply.md`, and for an LLM the prompt is in `prompt.md`."""
 
     event: Literal["proposed"] = "proposed"
     attempt: int
     source: str
-    """`rewrite:NAME`, `near-misses`, or the LLM's name."""
+    """`rewrite:NAME`, `near-misses`, `carried:NUMBER`, or the LLM's name."""
     idea: str
     problem: str | None = None
     usage: Usage | None = None
@@ -133,7 +166,19 @@ class Measured(_Event):
 
 
 Event = Annotated[
-    Started | Resumed | Limited | Skipped | Wasted | Proposed | Judged | Promoted | Stopped | Profiled | Measured,
+    Started
+    | Resumed
+    | Limited
+    | Skipped
+    | Wasted
+    | Proposed
+    | Judged
+    | Promoted
+    | Stopped
+    | Profiled
+    | Measured
+    | Carrying
+    | Carried,
     Field(discriminator="event"),
 ]
 

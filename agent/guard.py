@@ -20,7 +20,7 @@ class Guard:
     _limits: Limits = field(default_factory=Limits)
 
     def counted(self, attempts: list[Attempt]) -> int:
-        return sum(attempt.is_built_in != self.has_llm for attempt in attempts)
+        return sum(attempt.is_built_in != self.has_llm and not attempt.is_carried for attempt in attempts)
 
     def check(self, limits: Limits, is_counted: bool) -> None:
         """Before a proposal. These limits hold until the next."""

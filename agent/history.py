@@ -3,11 +3,14 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
+from agent.events import Carried
 from agent.llm.edits import BadReply, apply_reply
 from agent.run_log import Attempt, RunLog
 from bench.result import Result
+from flatten.control.baseline import generation_of
 from flatten.errors import FlatstepError
 from flatten.store.rank_files import RankFiles
 from flatten.store.stored import StoredWorkload
@@ -22,6 +25,27 @@ class History:
         self._runs = list(runs_of(stored, own_folder))[::-1]
         self.earlier_attempts = [each for log in self._runs for each in log.attempts if not each.is_built_in]
         """The LLMs' attempts in earlier runs, the oldest first."""
+        self.generation = generation_of(stored)
+
+    def has_carried(self) -> bool:
+        """Whether a run has tried every inherited patch on this baseline, and chance decided none of them."""
+        for log in self._runs:
+            if log.carrying and log.carrying.generation == self.generation:
+                deciding = [log.attempts[each.attempt - 1] for each in log.carried.values() if each.attempt]
+                is_unsure = any(each.verdict == "timeout" or log.is_noisy_gain(each) for each in deciding)
+                if len(log.carried) == len(log.carrying.patches) and not is_unsure:
+                    return True
+        return False
+
+    def left_behind(self, log: RunLog) -> list[Carried]:
+        """The patches that did not hold on this baseline. After one run with an LLM, they lose their diffs."""
+        found: dict[tuple[str, int], Carried] = {}
+        for run in (*self._runs, log):
+            if run.carrying and run.carrying.generation == self.generation:
+                found |= {run.carrying.patches[number - 1].key: each for number, each in sorted(run.carried.items())}
+            if run is not log and not all(attempt.is_built_in for attempt in run.attempts):
+                found = {key: each.model_copy(update={"diff": ""}) for key, each in found.items()}
+        return [each for each in found.values() if not each.held]
 
     def repeated(self, log: RunLog, candidate: RankFiles) -> Result | None:
         """The rejection that this code has already had against today's incumbent, under today's rules."""
@@ -64,8 +88,16 @@ def before_and_after(log: RunLog, number: int) -> tuple[str, str]:
         raise BadReply(f"This run has no attempt {number} to build on.")
     if not (patch := log.patch(number)):
         raise BadReply(f"No edit of attempt {number} applied, so there is nothing to build on.")
+    promotions = sum(attempt.promoted for attempt in log.attempts[: number - 1])
+    files = next(islice(promoted_files(log), promotions, None))
+    return files.sources[0], apply_reply(files, patch).sources[0]
+
+
+def promoted_files(log: RunLog) -> Iterator[RankFiles]:
+    """Rank 0's file as the run found it, and after each promotion."""
     files = RankFiles.read(log.baseline, log.started.name, 1)
-    for attempt in log.attempts[: number - 1]:
+    yield files
+    for attempt in log.attempts:
         if attempt.promoted:
             files = replace(apply_reply(files, log.patch(attempt.number)), header=f"{attempt.header}\n{files.header}")
-    return files.sources[0], apply_reply(files, patch).sources[0]
+            yield files

@@ -22,6 +22,7 @@ from agent.patching import patch_in_worktree
 from agent.profiler import Profiler
 from agent.proposal import Context, Proposal, Proposer
 from agent.proposers.built_in import Rewrites, call_by_name
+from agent.proposers.carried import Carrier
 from agent.proposers.near_misses import NearMisses
 from agent.run_log import Attempt, RunLog
 from agent.usage import Usage
@@ -63,6 +64,7 @@ class Optimizer(Closing):
         base_url: str | None = None,
         proposer: Proposer | None = None,
         rewrites: bool = True,
+        carry: bool = True,
         root: str | Path = ".",
         name: str | None = None,
         seq_len: int | None = None,
@@ -90,21 +92,27 @@ class Optimizer(Closing):
             session = self._session = stack.enter_context(Session(stored, say, Gate.PRELOADS + Rewrites.PRELOADS))
             reason = f"{type(proposer).__name__} proposes" if proposer else chosen.reason
             say(redact_typed(f"Optimizing {stored}. LLM: {chosen.llm} ({reason})"))
-            self.gate = (Gate if _resumed else open_gate)(session, chosen.gate_options)
+            gate_options = chosen.gate_options
+            self.gate = Gate(session, gate_options) if _resumed else open_gate(session, gate_options, may_restart=True)
             self._incumbent = session.read(stored.optimized)
             say(describe_gate(self.gate))
             self._history = History(stored, _resumed.folder if _resumed else None)
+            self._carrier = Carrier(session, self._history, is_on=carry)
             self._open_log(_resumed, rewrites, on_event)
             stack.pop_all()
         options = chosen.completed_llm_options()
         earlier = self._history.earlier_attempts
-        self._prompter = Prompter(session, self.gate, earlier, chosen.templates, options, self._profiler.of)
+        self._prompter = Prompter(
+            session, self.gate, earlier, chosen.templates, options, self._profiler.of, self._history.left_behind
+        )
         self._guard = Guard(self.log, chosen.tariff, self._start, has_llm=bool(provider or proposer))
         if provider:
             retrier = Retrier(redact_typed(chosen.llm), provider, options.retries, say)
             proposer = LLM(retrier, self._prompter, options, self._guard.check_request)
-        self._proposers: list[Proposer] = [Rewrites(session)] if rewrites else []
-        self._proposers += [NearMisses(), proposer] if proposer else []
+        built_in: list[Proposer] = [Rewrites(session)] if rewrites else []
+        own: list[Proposer] = [NearMisses(), proposer] if proposer else []
+        self._counted = next(reversed(built_in + own), None)
+        self._proposers: list[Proposer] = [self._carrier.before_rewrites(), *built_in, self._carrier, *own]
 
     @classmethod
     def resume(cls, run: str | Path, **changes: Any) -> Self:
@@ -116,7 +124,7 @@ class Optimizer(Closing):
         return cls(log.started.target, _resumed=log, **keywords)
 
     def step(self) -> Attempt:
-        """Make one attempt: the next built-in rewrite, or when those are done, the LLM's next reply."""
+        """Make one attempt: the next built-in rewrite, then a patch that is carried over, then the LLM's next reply."""
         return self._attempt(self._chosen.limits)
 
     def run(self, budget: int | None = None, **limits: Any) -> list[Attempt]:
@@ -166,16 +174,24 @@ class Optimizer(Closing):
         log.append(Judged(attempt=proposed.attempt, result=result, digest=candidate.digest if candidate else None))
         if candidate and result.verdict == "faster":
             self._promote(candidate)
+        self._carrier.conclude(log)
         return log.attempts[-1]
 
     def _propose(self, limits: Limits) -> Proposed:
         log, incumbent, prompter = self.log, self._incumbent, self._prompter
         context = Context(incumbent, log, self._status, lambda: prompter.prompt(incumbent, log).text)
+        reached: Exhausted | None = None
         for proposer in self._proposers:
-            self._guard.check(limits, is_counted=proposer is self._proposers[-1])
+            try:
+                self._guard.check(limits, is_counted=proposer is self._counted)
+            except Exhausted as limit:  # a budget that the rewrites have spent does not stop the carrying
+                reached = limit
+                continue
             with log.room_for_reply():
                 if (proposal := proposer.propose(context)) is not None:
                     return self._log_proposal(proposal)
+        if reached:
+            raise reached
         if noisy := [attempt for attempt in log.since_promotion() if log.is_noisy_gain(attempt)]:
             raise Exhausted(
                 f"Nothing new is left to propose. Attempt {noisy[-1].number} measured {noisy[-1].speedup:.3f}x, but "
@@ -245,6 +261,7 @@ class Optimizer(Closing):
             choices |= {"target": str(stored.target), "name": stored.name, "settings": stored.settings}
             choices["digest"] = self._incumbent.digest
         self.log.append(Resumed(**choices) if resumed else Started(**choices))
+        self._carrier.plan(self.log)
         self.log.append(Measured(when="opening", result=self.gate.opening))
         self._profiler = Profiler(self.gate, self.log, self._status)
         self._profiler.of(self._incumbent)

@@ -13,6 +13,8 @@ from typing import Any
 from agent.events import (
     EVENT,
     FORMAT,
+    Carried,
+    Carrying,
     Choices,
     Event,
     Judged,
@@ -33,6 +35,7 @@ from flatten.store.json_lines import JsonLines
 from flatten.store.writing import write_files, writing
 
 NEAR_MISSES = "near-misses"
+CARRIED = "carried:"
 
 _UNLOGGED = "unlogged.json"
 _ROOM_BYTES = 2**19  # twice a reply of 64,000 tokens
@@ -44,7 +47,7 @@ class Attempt:
 
     number: int
     source: str
-    """`rewrite:NAME`, `near-misses`, or the LLM's name."""
+    """`rewrite:NAME`, `near-misses`, `carried:NUMBER`, or the LLM's name."""
     idea: str
     result: Result
     digest: str | None
@@ -83,13 +86,18 @@ class Attempt:
         return self.source.startswith("rewrite:")
 
     @property
+    def is_carried(self) -> bool:
+        """A patch that was promoted on earlier files, and has been ported to these."""
+        return self.source.startswith(CARRIED)
+
+    @property
     def is_near_miss(self) -> bool:
         """Byte-equal and seemingly faster, but not by enough to be sure."""
         return self.verdict == "inconclusive" and (self.speedup or 0) > 1
 
     @property
     def is_built_in(self) -> bool:
-        return self.is_rewrite or self.source == NEAR_MISSES
+        return self.is_rewrite or self.is_carried or self.source == NEAR_MISSES
 
 
 class RunLog:
@@ -110,6 +118,9 @@ class RunLog:
         self.usages: list[Usage] = []
         """Of every request, whatever came of it."""
         self.unjudged: Proposed | None = None
+        self.carrying: Carrying | None = None
+        self.carried: dict[int, Carried] = {}
+        """What has come of each patch so far, by its number."""
         self._file = folder / "events.jsonl"
         self._lines = JsonLines(self._file)
 
@@ -220,7 +231,17 @@ class RunLog:
             "promotions": sum(attempt.promoted for attempt in self.attempts),
             "usage": total(self.usages).model_dump(),
             "attempts": attempts,
+            "carried": self.carried_patches(),
         }
+
+    def carried_patches(self) -> list[dict[str, Any]]:
+        """Each patch that the run set out to carry over. `held` is None for one that it has not come to."""
+        rows = []
+        for number, patch in enumerate(self.carrying.patches if self.carrying else [], 1):
+            row = {"origin": patch.origin, "idea": patch.idea, "held": None, "reason": "", "attempt": None}
+            outcome = self.carried.get(number)
+            rows.append(row | (outcome.model_dump(include={"held", "reason", "attempt"}) if outcome else {}))
+        return rows
 
     def write(self, attempt: int, name: str, text: str) -> None:
         path = self._path(attempt, name)
@@ -264,6 +285,10 @@ class RunLog:
                 self.started = event
             case Skipped():
                 self.skipped.add(event.source)
+            case Carrying():
+                self.carrying = event
+            case Carried():
+                self.carried[event.patch] = event
             case Proposed():
                 self.unjudged = event
             case Judged():

@@ -1,11 +1,12 @@
 """The terminal: a line for each attempt, and on a live terminal what is going on just now."""
 
+from textwrap import shorten
 from typing import Self
 
 from rich.console import Console
 from rich.text import Text
 
-from agent.events import Event, Judged, Promoted, Proposed, Skipped, Stopped, Wasted
+from agent.events import Carrying, Event, Judged, Promoted, Proposed, Skipped, Stopped, Wasted
 from agent.run_log import RunLog
 from agent.usage import Usage, total
 from bench.mfu import mfu_text
@@ -14,6 +15,11 @@ from bench.result import BYTE_EQUAL, Result
 from flatten.control.command_line import Output
 
 _STYLES = {"faster": "bold green", "inconclusive": "yellow", "slower": "yellow"}
+_OUTCOMES = {True: ("held", "green"), False: ("did not hold", "red"), None: ("not tried", "yellow")}
+
+
+def _patches(count: int) -> str:
+    return f"{count} patch{'' if count == 1 else 'es'}"
 
 
 class Display(Output):
@@ -45,6 +51,9 @@ class Display(Output):
         match event:
             case Skipped():
                 self.say(Text(f"     skipped {event.source}: {event.reason}", "dim"))
+            case Carrying():
+                origins = " and ".join(dict.fromkeys(patch.origin for patch in event.patches))
+                self.say(f"Carrying over {_patches(len(event.patches))} from {origins}, with no LLM")
             case Proposed():
                 self._idea, self._usage = event.idea, event.usage
             case Judged():
@@ -59,8 +68,19 @@ class Display(Output):
                 self.say(Text(f"     promoted in commit {event.commit[:8]}", "green"))
 
     def totals(self, log: RunLog) -> None:
+        self._carried(log)
         promoted = f"{sum(attempt.promoted for attempt in log.attempts)} of {len(log.attempts)} attempts promoted."
         self.say(f"{promoted} In all, {total(log.usages)}." if log.usages else promoted)
+
+    def _carried(self, log: RunLog) -> None:
+        if not (rows := log.carried_patches()):
+            return
+        self.say(f"{sum(row['held'] is True for row in rows)} of {_patches(len(rows))} carried over:")
+        for number, row in enumerate(rows, 1):
+            word, style = _OUTCOMES[row["held"]]
+            self.say(Text.assemble("  ", Text(f"{word:<13}", style), f"patch {number}: {row['idea']}"))
+            if row["reason"]:
+                self.say(Text(f"{'':15}{shorten(row['reason'], 240, placeholder=' ...')}", "dim"))
 
     def attempt(self, number: int, result: Result, note: str) -> None:
         verdict = Text(f"{result.verdict:<12}", _STYLES.get(result.verdict, "red"))

@@ -62,6 +62,7 @@ def loop_command(
         bool, _llm_flag("Print the next prompt and its tokens. No LLM is called.", "--show-prompt")
     ] = False,
     no_rewrites: Annotated[bool, _loop_flag("Skip the built-in rewrites.", "--no-rewrites")] = False,
+    no_carry: Annotated[bool, _loop_flag("Do not offer the patches of earlier files.", "--no-carry")] = False,
     resume: Annotated[Path | None, _loop_flag("Go on with runs/ID.")] = None,
     replay: Annotated[Path | None, _loop_flag("Judge the patches of runs/ID again, with no LLM.")] = None,
     no_bench: NoBenchFlag = False,
@@ -85,6 +86,7 @@ def loop_command(
 
     keywords = asking | limits | gate | sandboxing | ({} if log else workload)
     keywords |= ({"root": root} if root else {}) | ({"rewrites": False} if no_rewrites else {})
+    keywords |= {"carry": False} if no_carry else {}
     if show_prompt:
         return _show_prompt(log.started.target if log else str(target), log, keywords, as_json)
     with Display(as_json) as display:
@@ -119,7 +121,7 @@ def _show_prompt(target: str, log: "RunLog | None", keywords: dict[str, Any], as
     from agent.commands.show_prompt import next_prompt
 
     keywords, aside = resumed_keywords(log, keywords) if log else keywords, flags.Output(as_json=True)
-    keywords.pop("rewrites", None)
+    keywords = {key: value for key, value in keywords.items() if key not in ("rewrites", "carry")}
     names = ("root", *flags.WORKLOAD, *flags.SANDBOX)
     workload: dict[str, Any] = {"root": "."} | {name: keywords.pop(name) for name in names if name in keywords}
     prompt = next_prompt(StoredWorkload.select(target, **workload), log, keywords, aside.say)

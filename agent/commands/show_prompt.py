@@ -19,5 +19,7 @@ def next_prompt(stored: StoredWorkload, log: RunLog | None, flags: dict[str, Any
     with Session(stored, say, Gate.PRELOADS) as session:
         gate, history = open_gate(session, chosen.gate_options), History(stored, log.folder if log else None)
         options = chosen.completed_llm_options()
-        prompter = Prompter(session, gate, history.earlier_attempts, chosen.templates, options, gate.profile)
+        prompter = Prompter(
+            session, gate, history.earlier_attempts, chosen.templates, options, gate.profile, history.left_behind
+        )
         return prompter.prompt(session.read(stored.optimized), log or RunLog(Path()))

@@ -4,9 +4,11 @@ import subprocess
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from agent.events import Carried
 from agent.llm.templates import Templates
 from agent.options import LLMOptions
 from agent.rewrites import rewrites_for
@@ -60,6 +62,8 @@ class Prompter:
     options: LLMOptions
     """With the model's `context_tokens`, if that is known."""
     profile_of: Callable[[RankFiles], str]
+    left_behind: Callable[[RunLog], list[Carried]] = lambda _: []
+    """The patches of earlier files that did not carry over."""
 
     def prompt(self, incumbent: RankFiles, log: RunLog) -> Prompt:
         context, output = self.options.context_tokens, self.options.max_output_tokens
@@ -94,6 +98,7 @@ class Prompter:
             "patches": {number: patch if len(patch) <= _PATCH_CHARACTERS else "" for number, patch in patches.items()},
             "near_misses": [each.number for each in attempts if each.is_near_miss],
             "earlier_attempts": earlier,
+            "left_behind": _within(self.left_behind(log)[: detail.lines], detail.patches * _PATCH_CHARACTERS // 3),
         }
 
     @cached_property
@@ -115,6 +120,13 @@ class Prompter:
             "file_name": rank_file_name(stored.name, 0),
             "hints": self.options.hint,
         }
+
+
+def _within(patches: list[Carried], characters: int) -> list[Carried]:
+    """Only the first keep their diffs, since the later ones tend to build on those."""
+    totals = accumulate(len(each.diff) for each in patches)
+    pairs = zip(patches, totals, strict=True)
+    return [each if total <= characters else each.model_copy(update={"diff": ""}) for each, total in pairs]
 
 
 def _compiler() -> str | None:

@@ -17,7 +17,7 @@ from bench.gate.survey import drop_stress, survey
 from bench.options import GateOptions
 from bench.result import Rejection, Result, Verdict, mebibytes
 from bench.side import SIDE_MODULE, Allowance, Draw, Side
-from flatten.control.baseline import ensure_baseline, flatten, has_own_work
+from flatten.control.baseline import ensure_baseline, flatten, has_own_work, restart_if_changed
 from flatten.control.launcher import new_seed
 from flatten.control.session import Session
 from flatten.errors import FlatstepError
@@ -32,7 +32,10 @@ class Stale(FlatstepError):
     """The stored files no longer do what eager does."""
 
     def __init__(self, finding: str, restart: str, is_mismatch: bool) -> None:
-        super().__init__(f"{finding}\nUndo that change, or move the old files to superseded/ and begin anew: {restart}")
+        super().__init__(
+            f"{finding}\nUndo that change, or move the old files to superseded/ and begin anew: {restart}\n"
+            "The next `flatstep loop` then carries their patches over."
+        )
         self.finding, self.is_mismatch = finding, is_mismatch
 
 
@@ -48,16 +51,20 @@ class _DeviceFault(Exception):
         self.draw = draw
 
 
-def open_gate(session: Session, options: GateOptions) -> "Gate":
-    """Flatten first if the files are missing, or if they are stale and no work would be lost."""
-    ensure_baseline(session)
+def open_gate(session: Session, options: GateOptions, *, may_restart: bool = False) -> "Gate":
+    """Flatten first if the files are missing, or if they are stale and no work would be lost.
+
+    With `may_restart`, optimized files that a change has outdated move to `superseded/`.
+    """
+    ensure_baseline(session, may_restart=may_restart)
     try:
         return Gate(session, options)
-    except Stale:
-        if has_own_work(session):
+    except Stale as stale:
+        if not has_own_work(session):
+            session.say("The files no longer do what eager does and hold no promotion, so they are flattened again")
+            flatten(session)
+        elif not (may_restart and restart_if_changed(session, stale.finding, stale.is_mismatch)):
             raise
-    session.say("The files no longer do what eager does and hold no promotion, so they are flattened again")
-    flatten(session)
     return Gate(session, options)
 
 

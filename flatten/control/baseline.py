@@ -1,6 +1,7 @@
 """Flatten a workload and commit its baseline, without ever losing optimized files."""
 
 import itertools
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,15 +13,23 @@ from flatten.kit import kit_files
 from flatten.store.damage import require_whole_rank_file
 from flatten.store.manifest import Manifest
 from flatten.store.rank_files import RankFiles, constants_name, manifest_name, rank_file_name, support_names
+from flatten.store.stored import StoredWorkload
 
 
-def ensure_baseline(session: Session) -> None:
-    """Flatten, unless the optimized files are there and were traced with these settings."""
+def ensure_baseline(session: Session, *, may_restart: bool = False) -> None:
+    """Flatten, unless the optimized files are there and were traced with these settings.
+
+    With `may_restart`, optimized files of other settings move to `superseded/`. Otherwise they are an error.
+    """
     stored = session.stored
     for path in (*stored.flattened.glob(f"{stored.name}_rank*.py"), *stored.optimized.glob(f"{stored.name}_rank*.py")):
         require_whole_rank_file(path)
-    if not _has_files(session, stored.optimized) or _changed_settings(session):
+    if not _has_files(session, stored.optimized):
         flatten(session)
+    elif changes := _changed_settings(session):
+        if may_restart:
+            session.say(f"The settings have changed ({'; '.join(changes)}), so {stored} is flattened again")
+        flatten(session, restart=may_restart)
     elif not session.repository.has_commits:  # the files were copied here, and a worktree needs a commit
         paths = [stored.settings_file, *_own_files(session, stored.flattened), *_own_files(session, stored.optimized)]
         session.repository.commit({path: path.read_bytes() for path in paths if path.exists()}, f"Add {stored}")
@@ -32,14 +41,54 @@ def flatten(session: Session, *, restart: bool = False) -> str:
     Optimized files are kept. With `restart` they move to `superseded/` and the baseline takes their place.
     """
     stored = session.stored
-    keep = has_own_work(session)
-    if keep and not restart and (changes := _changed_settings(session)):
+    if has_own_work(session) and not restart and (changes := _changed_settings(session)):
         raise FlatstepError(
             f"The optimized files of {stored} were made with other settings ({'; '.join(changes)}). "
-            "Give the new settings a --name of their own, or move the old files to superseded/ by passing the "
-            f"settings to: {stored.flatten_command('--restart')}"
+            "`flatstep loop` with the new settings carries their patches over. Or give those settings a --name of "
+            "their own, or move the old files to superseded/ by passing the settings to: "
+            f"{stored.flatten_command('--restart')}"
         )
-    files = _keep_measured_peak(session, *proven_files(session))
+    return _commit(session, _keep_measured_peak(session, *proven_files(session)), restart)
+
+
+def restart_if_changed(session: Session, finding: str, gives_other_bits: bool) -> bool:
+    """For optimized files that have failed against eager. Returns whether they were moved to `superseded/`.
+
+    They stay if the model and the conditions are as they were, and the fault may be an edit that is still under way
+    or something that this machine lacks, such as a compiler.
+    """
+    stored = session.stored
+    session.say(finding.partition("\n")[0])
+    files, manifest = proven_files(session)
+    earlier = session.manifest(stored.optimized)
+    facts = ("conditions", "params", "buffers", "batch", "frozen")
+    is_same = files.sources == session.read(stored.flattened).sources
+    is_same &= all(getattr(manifest, fact) == getattr(earlier, fact) for fact in facts)
+    if is_same and (not gives_other_bits or session.repository.has_changes(_own_files(session, stored.optimized))):
+        return False
+    _commit(session, _keep_measured_peak(session, files, manifest), restart=True)
+    return True
+
+
+def superseded(stored: StoredWorkload) -> list[Path]:
+    """The folders of the workload's earlier optimized files, the oldest first."""
+    pattern = re.compile(rf"{re.escape(stored.name)}_(\d+)")
+    found = ((pattern.fullmatch(folder.name), folder) for folder in stored.folder.glob("superseded/*/"))
+    return [folder for _, folder in sorted((int(match[1]), folder) for match, folder in found if match)]
+
+
+def generation_of(stored: StoredWorkload) -> str:
+    """Changes whenever the workload starts anew, even from a baseline that it has had before."""
+    return f"{len(superseded(stored))}-{RankFiles.read(stored.flattened, stored.name, 1).digest}"
+
+
+def _commit(session: Session, files: RankFiles, restart: bool) -> str:
+    stored, keep = session.stored, has_own_work(session)
+    earlier = _own_files(session, stored.flattened)
+    if keep and restart and earlier and session.repository.has_changes(earlier):
+        # Carrying patches over needs the baseline that they were written for.
+        paths = [*earlier, *_own_files(session, stored.optimized)]
+        session.repository.commit({path: path.read_bytes() for path in paths}, f"Add {stored}")
     text = settings_text(stored.settings, stored.settings_file)
     contents: dict[Path, bytes | None] = {stored.settings_file: text.encode()}
     replaced = [stored.flattened] if keep and not restart else [stored.flattened, stored.optimized]

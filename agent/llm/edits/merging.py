@@ -13,6 +13,14 @@ Recall = Callable[[int], tuple[str, str]]
 _BASE = re.compile(r"[\s>*`-]*base[*`]*:[\s*`]*((?:(?:attempts?|and|[\s,+#])*\d++)+)[\s*`.]*(\(.*\))?", re.I)
 
 
+class Conflict(BadReply):
+    """Both sides of a merge have changed the same line."""
+
+    def __init__(self, what: str, line: str) -> None:
+        super().__init__(f"{what} cannot be built on: the file has since changed where it did, at:\n{line}")
+        self.line = line
+
+
 class _Change(NamedTuple):
     start: int
     stop: int
@@ -46,7 +54,7 @@ def merge(lines: list[str], before: str, after: str, what: str) -> list[str]:
     for change in theirs:
         if any(change.start < other.stop and other.start < change.stop for other in ours):
             line = next(filter(str.strip, [*base[change.start : change.stop], *change.lines]), "")
-            raise BadReply(f"{what} cannot be built on: the file has since changed where it did, at:\n{line}")
+            raise Conflict(what, line)
     for start, stop, new in sorted([*ours, *theirs], key=lambda change: change[:2])[::-1]:
         base[start:stop] = new
     return base

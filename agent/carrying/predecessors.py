@@ -1,0 +1,220 @@
+"""Find the optimized files that a workload can inherit from, and the patches that made them."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+from agent.carrying.tokens import outline
+from agent.history import promoted_files, runs_of
+from agent.llm.edits import BadReply
+from agent.rewrites import REWRITES
+from flatten.config.model_names import RECORDED
+from flatten.control.baseline import superseded
+from flatten.control.session import Session
+from flatten.errors import FlatstepError
+from flatten.store.earlier_versions import committed_versions
+from flatten.store.manifest import Manifest
+from flatten.store.rank_files import (
+    RankFiles,
+    manifest_name,
+    rank_file_name,
+    read_source,
+    split_header,
+    support_names,
+)
+from flatten.store.stored import settings_files
+
+_UNJUDGED = "edits that were made outside the gate"
+_JOINED = re.compile(r"^with (\d+) earlier: ")
+_KEY_LENGTH = 60  # a header cuts a long idea short, and a joined one sooner
+_LEAST_LIKENESS = 0.5
+
+
+class _Version(NamedTuple):
+    header: str
+    source: str
+
+
+@dataclass(frozen=True)
+class Patch:
+    """One change to a predecessor's file that no built-in rewrite made."""
+
+    idea: str
+    key: tuple[str, int]
+    """What it is known by in the header of any file that it has been carried to."""
+    before: str
+    after: str
+    follows_rewrites: bool
+
+
+@dataclass(frozen=True)
+class Predecessor:
+    """Earlier optimized files. All code is rank 0's, and names today's kit."""
+
+    origin: str
+    """The folder under `superseded/`, or the other workload's name."""
+    manifest: Manifest
+    baseline: str
+    patches: list[Patch]
+
+
+def joined_idea(ideas: list[str]) -> str:
+    """For a candidate that holds several patches: the last one's idea, and how many come along."""
+    earlier = sum(map(_count, ideas)) - 1
+    return f"with {earlier} earlier: {_JOINED.sub('', ideas[-1])}" if earlier else ideas[-1]
+
+
+def keys_held(header: str, found: list[Predecessor]) -> set[tuple[str, int]]:
+    """The patches in a file with this header, and those that came along with them."""
+    ideas = [idea for idea in _ideas(header) if not _is_rewrite(idea)]
+    held = list(zip(_keys(ideas), map(_count, ideas), strict=True))
+    for key, count in held:
+        for old in found:
+            keys, left = [patch.key for patch in old.patches], count
+            for patch in reversed(old.patches[: keys.index(key) + 1] if key in keys else []):
+                if (left := left - _count(patch.idea)) >= 0 and (patch.key, _count(patch.idea)) not in held:
+                    held.append((patch.key, _count(patch.idea)))
+    return {key for key, _ in held}
+
+
+def keys_in(header: str) -> list[tuple[str, int]]:
+    """Of the promotions that were no rewrites."""
+    return _keys([idea for idea in _ideas(header) if not _is_rewrite(idea)])
+
+
+def predecessors(session: Session) -> list[Predecessor]:
+    """Those with patches, the most similar first: the workload's superseded files, and other workloads of its model."""
+    stored, baseline = session.stored, session.read(session.stored.flattened).sources[0]
+    places = [(stored.name, folder) for folder in reversed(superseded(stored))]
+    places += [(name, stored.optimized) for name in settings_files(stored.folder) if name != stored.name]
+    logged = cache(partial(_logged_versions, session))
+    found, others = list[Predecessor](), list[Predecessor]()
+    for name, folder in places:
+        if not (folder / rank_file_name(name, 0)).exists():
+            continue
+        try:
+            manifest = Manifest.read(folder / manifest_name(name))
+            models = {manifest.settings.model, stored.settings.model}
+            if name == stored.name or len(models) == 1 or all(model.startswith(RECORDED) for model in models):
+                each = _read(session, name, folder, manifest, baseline, partial(logged, name))
+                if name == stored.name:
+                    found.append(each)
+                elif len(models) == 1 or _likeness(each.baseline, baseline)[0] >= _LEAST_LIKENESS:
+                    others.append(each)
+        except FlatstepError as problem:
+            if name == stored.name:  # another workload's broken file is reported when that workload is used
+                session.say(f"Nothing is carried over from {folder}. {problem}")
+    # A workload that has gone its own way takes nothing more from the others.
+    inherited = {patch.key for each in (*found, *others) for patch in each.patches}
+    if inherited.issuperset(keys_in(session.read(stored.optimized).header)):
+        found += others
+    with_patches = [each for each in found if each.patches]
+    return sorted(with_patches, key=lambda each: (*_likeness(each.baseline, baseline), len(each.patches)), reverse=True)
+
+
+def _read(
+    session: Session, name: str, folder: Path, manifest: Manifest, today: str, logged: Callable[[], dict[str, _Version]]
+) -> Predecessor:
+    """git has a commit for each promotion, unless its history was squashed or cut short. The runs fill such gaps."""
+    stored, file = session.stored, rank_file_name(name, 0)
+    versions, baseline = [_Version(*read_source(folder / file))], None
+    for committed in committed_versions(session.repository.top, stored, name, folder):
+        version = _Version(*split_header(committed.optimized))
+        if not versions[0].header.endswith(version.header):
+            break
+        versions.insert(0, version)
+        baseline = committed.baseline or baseline
+        if committed.optimized == committed.baseline:
+            break
+    if baseline is None and folder == stored.optimized:
+        baseline = read_source(stored.flattened / file)[1]
+    filled = [versions.pop()]
+    while filled[0].header or versions:
+        header = filled[0].header
+        is_next = versions and versions[-1].header in (header, header.partition("\n")[2])
+        if not is_next and header in logged():
+            filled.insert(0, logged()[header])
+        elif versions:
+            filled.insert(0, versions.pop())
+        else:
+            break
+    if baseline is None:
+        baseline = filled[0].source if len(filled) > 1 and not filled[0].header else today
+
+    def renamed(source: str) -> str:
+        for old, new in zip(support_names(name), support_names(stored.name), strict=True):
+            source = source.replace(f'"{old}"', f'"{new}"').replace(f"'{old}'", f"'{new}'")
+        return source
+
+    chain = [_Version(header, renamed(source)) for header, source in (("", baseline), *filled)]
+    origin = name if folder == stored.optimized else f"superseded/{folder.name}"
+    return Predecessor(origin, manifest, chain[0].source, _patches(chain))
+
+
+def _logged_versions(session: Session, name: str) -> dict[str, _Version]:
+    """For the header that each promotion in `runs/` left, the file before that promotion."""
+    found = {}
+    for log in runs_of(replace(session.stored, name=name), None):
+        with suppress(FlatstepError, BadReply, OSError):
+            for before, after in pairwise(promoted_files(log)):
+                found[after.header] = _version(before)
+    return found
+
+
+def _version(files: RankFiles) -> _Version:
+    return _Version(files.header, files.sources[0])
+
+
+def _patches(versions: list[_Version]) -> list[Patch]:
+    patches, promoted, follows_rewrites = list[Patch](), list[str](), False
+    for before, after in pairwise(versions):
+        ideas = _ideas(after.header.removesuffix(before.header))
+        own = [idea for idea in ideas if not _is_rewrite(idea)]
+        promoted += own
+        if ideas and not own:
+            follows_rewrites = True
+        elif before.source != after.source:
+            idea = joined_idea(own) if own else _UNJUDGED
+            unjudged = [each.idea for each in patches if each.idea == _UNJUDGED]
+            key = _keys(promoted if own else [*unjudged, idea])[-1]
+            patches.append(Patch(idea, key, before.source, after.source, follows_rewrites))
+    return patches
+
+
+def _ideas(header: str) -> list[str]:
+    """The oldest first."""
+    return [line.partition("x: ")[2] for line in reversed(header.splitlines())]
+
+
+def _keys(ideas: list[str]) -> list[tuple[str, int]]:
+    stems = [_JOINED.sub("", idea)[:_KEY_LENGTH] for idea in ideas]
+    return [(stem, stems[:at].count(stem)) for at, stem in enumerate(stems)]
+
+
+def _count(idea: str) -> int:
+    """How many patches it stands for."""
+    return 1 + int(joined[1]) if (joined := _JOINED.match(idea)) else 1
+
+
+def _is_rewrite(idea: str) -> bool:
+    """A header does not say who proposed, but a rewrite's idea is always the same."""
+    *whole, last = idea.split("; ")
+    is_cut = bool(whole) and last.endswith("...")
+    return all(part in REWRITES.values() for part in whole) and (is_cut or last in REWRITES.values())
+
+
+def _likeness(old: str, new: str) -> tuple[float, ...]:
+    """The share of lines that two baselines have in common: apart from their numbers, and with them."""
+
+    def shares() -> Iterator[float]:
+        for spell in (outline, str):
+            ours, theirs = (Counter(map(spell, text.split("\n"))) for text in (old, new))
+            yield round(2 * (ours & theirs).total() / (ours + theirs).total(), 2)
+
+    return tuple(shares())

@@ -1,0 +1,185 @@
+"""Offer the patches that were promoted before the settings, the model or torch changed."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+from agent.carrying.candidates import Porter
+from agent.carrying.predecessors import Patch, Predecessor, joined_idea, keys_held, keys_in, predecessors
+from agent.events import Carried, Carrying, Inherited
+from agent.history import History
+from agent.proposal import Context, Proposal, Proposer
+from agent.run_log import CARRIED, Attempt, RunLog
+from bench.result import BYTE_EQUAL
+from flatten.control.session import Session
+from flatten.store.rank_files import RankFiles
+
+_TRIES = 5
+_TRIES_AT_ONCE = 2
+_AT_ONCE = "all"
+_ALREADY = "The file has it already."
+
+
+class _Item(NamedTuple):
+    number: int
+    old: Predecessor
+    patch: Patch
+
+
+class Carrier:
+    """Proposes each inherited patch in turn, in a few forms, until one of them is byte-equal.
+
+    An attempt's source lists the patches in it, as in `carried:2+3`. So the log says how far a run has come.
+    """
+
+    def __init__(self, session: Session, history: History, is_on: bool) -> None:
+        self._session, self._history, self._is_on = session, history, is_on
+        self._found: list[Predecessor] = []
+        self._items: list[_Item] = []
+
+    def plan(self, log: RunLog) -> None:
+        """Log what is to be carried over. A resumed run keeps to its list."""
+        if not self._is_on or (not log.carrying and self._history.has_carried()):
+            return
+        self._found = predecessors(self._session)
+        if not log.carrying and (patches := list(self._missing())):
+            log.append(Carrying(generation=self._history.generation, patches=patches))
+        known = {(old.origin, patch.key): (old, patch) for old in self._found for patch in old.patches}
+        for number, each in enumerate(log.carrying.patches if log.carrying else [], 1):
+            if (each.origin, each.key) in known:
+                self._items.append(_Item(number, *known[each.origin, each.key]))
+            elif number not in log.carried:
+                log.append(Carried(patch=number, idea=each.idea, held=False, reason=f"{each.origin} has it no more."))
+
+    def before_rewrites(self) -> Proposer:
+        """For the patches that were written for a file which no rewrite had touched."""
+        return _Early(self)
+
+    def propose(self, context: Context, is_early: bool = False) -> Proposal | None:
+        self.conclude(context.log)
+        for item in self._items:
+            if item.number in context.log.carried:
+                continue
+            if item.patch.key in keys_held(context.incumbent.header, self._found):
+                _settle(context.log, item, True, _ALREADY)
+                continue
+            if is_early and item.patch.follows_rewrites:
+                return None
+            context.status(f"Porting patch {item.number}: {item.patch.idea}")
+            if proposal := self._all_at_once(item, context, is_early) or self._one(item, context):
+                return proposal
+        return None
+
+    def conclude(self, log: RunLog) -> None:
+        """Log what the last attempt has decided, if it has."""
+        last = log.attempts[-1] if log.attempts else None
+        if not last or not last.is_carried or last.verdict not in BYTE_EQUAL:
+            return
+        parts = last.source.removeprefix(CARRIED).split("+")
+        items = [item for item in self._items if str(item.number) in parts]
+        if last.promoted:
+            together = f" for patches {', '.join(str(item.number) for item in items)} together" if items[1:] else ""
+            reason = f"{last.speedup:.3f}x{together}, in attempt {last.number}."
+            for item in items:
+                if not (item.number in log.carried and log.carried[item.number].held):
+                    _settle(log, item, True, reason, last)
+        elif items and _AT_ONCE not in parts and items[-1].number not in log.carried:
+            reason = f"It is byte-equal, but {last.verdict} at {last.speedup:.3f}x, in attempt {last.number}."
+            _settle(log, items[-1], False, reason, last)
+
+    def _missing(self) -> Iterator[Inherited]:
+        """Each patch once. Those up to one that the incumbent has were tried before it."""
+        present = keys_held(self._session.read(self._session.stored.optimized).header, self._found)
+        seen = set(present)
+        for old in self._found:
+            start = max((at for at, patch in enumerate(old.patches) if patch.key in present), default=0)
+            for patch in old.patches[start:]:
+                if patch.key not in seen:
+                    yield Inherited(origin=old.origin, key=patch.key, idea=patch.idea)
+            seen |= {patch.key for patch in old.patches}
+
+    def _all_at_once(self, item: _Item, context: Context, is_early: bool) -> Proposal | None:
+        """Where no shape has changed, everything is likely to hold, and one attempt can show that."""
+        items = [each for each in self._items if each.old is item.old]
+        if is_early and any(each.patch.follows_rewrites for each in items):
+            return None
+        if len(items) < 2 or item is not items[0] or _attempts(context.log, str(item.number)):
+            return None
+        tried = _attempts(context.log, _AT_ONCE, first=item.number)
+        porter = self._porter(item, context)
+        if not porter.numbers.keeps_shapes or any(each.verdict in BYTE_EQUAL for each in tried):
+            return None
+        *riders, last = (each.patch for each in items)
+        found = porter.candidates(last, riders, self._may_replace(item, context), with_riders=True)
+        for files, _ in islice(found, _TRIES_AT_ONCE):
+            if _is_new(files, tried, _TRIES_AT_ONCE):
+                return _proposal(context, files, items, f"+{_AT_ONCE}")
+        return None
+
+    def _one(self, item: _Item, context: Context) -> Proposal | None:
+        """The next form of this patch. When there is none, it is logged as not having held."""
+        log, patch = context.log, item.patch
+        lacking = [each for each in self._items[: self._items.index(item)] if each.old is item.old]
+        lacking = [each for each in lacking if not log.carried[each.number].held]
+        # One that was only too slow by itself may be what this one builds on.
+        riders = [each for each in lacking if _verdict(log, each) in BYTE_EQUAL]
+        may_replace = riders == lacking and self._may_replace(item, context)
+        tried, porter = _attempts(log, str(item.number)), self._porter(item, context)
+        found = porter.candidates(patch, [each.patch for each in riders], may_replace, with_riders=False)
+        for files, has_riders in islice(found, _TRIES):
+            if _is_new(files, tried, _TRIES):
+                return _proposal(context, files, [*riders, item] if has_riders else [item])
+        if porter.changes_nothing:
+            _settle(log, item, True, _ALREADY)
+        elif tried:
+            others = f", and {len(tried) - 1} more of its forms failed too" if tried[1:] else ""
+            reason = f"Attempt {tried[0].number} ended as {tried[0].verdict}{others}. {tried[0].feedback}"
+            _settle(log, item, False, reason, tried[0])
+        else:
+            wrong = [str(each.number) for each in lacking if each not in riders]
+            without = f" without patch {' or '.join(wrong)}" if wrong else ""
+            _settle(log, item, False, f"It does not fit the file{without}. {porter.problem}")
+        return None
+
+    def _porter(self, item: _Item, context: Context) -> Porter:
+        session, folder = self._session, self._session.stored.flattened
+        return Porter(item.old, session.read(folder).sources[0], session.manifest(folder), context.incumbent)
+
+    def _may_replace(self, item: _Item, context: Context) -> bool:
+        """Whether the incumbent has no patch that this predecessor's file lacks."""
+        return {patch.key for patch in item.old.patches}.issuperset(keys_in(context.incumbent.header))
+
+
+@dataclass
+class _Early:
+    carrier: Carrier
+
+    def propose(self, context: Context) -> Proposal | None:
+        return self.carrier.propose(context, is_early=True)
+
+
+def _attempts(log: RunLog, last: str, first: int | None = None) -> list[Attempt]:
+    """The carried attempts whose source ends in `last`, and starts with `first` if that is given."""
+    found = ((each, each.source.removeprefix(CARRIED).split("+")) for each in log.attempts if each.is_carried)
+    return [each for each, parts in found if parts[-1] == last and (first is None or parts[0] == str(first))]
+
+
+def _is_new(files: RankFiles, tried: list[Attempt], most: int) -> bool:
+    return len(tried) < most and all(each.digest != files.digest for each in tried)
+
+
+def _verdict(log: RunLog, item: _Item) -> str | None:
+    attempt = log.carried[item.number].attempt
+    return log.attempts[attempt - 1].verdict if attempt else None
+
+
+def _proposal(context: Context, files: RankFiles, items: list[_Item], mark: str = "") -> Proposal:
+    source = CARRIED + "+".join(str(item.number) for item in items) + mark
+    return Proposal(context.incumbent.diff(files), source, joined_idea([item.patch.idea for item in items]))
+
+
+def _settle(log: RunLog, item: _Item, held: bool, reason: str, attempt: Attempt | None = None) -> None:
+    before, after = (RankFiles(log.started.name, (source,), {}) for source in (item.patch.before, item.patch.after))
+    diff, number = "" if held else before.diff(after), attempt.number if attempt else None
+    log.append(Carried(patch=item.number, idea=item.patch.idea, held=held, reason=reason, attempt=number, diff=diff))
