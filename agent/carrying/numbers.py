@@ -20,12 +20,14 @@ class Reading(NamedTuple):
 
     least: float
     """From this size on, it changes if it has changed everywhere in the baseline."""
+    by_role: bool = False
+    """Whether it is taken for a stride in `4096 * i`, and elsewhere for the count of a tensor's elements."""
     is_bold: bool = False
-    """Whether it also changes if it has changed only in places. Buffers then get no spare room."""
+    """Whether it also changes if it has changed in a good part of its places. Buffers then get no spare room."""
 
 
 _LARGE = 16  # a smaller number is as likely to be a tile's size or an index
-READINGS = (Reading(3), Reading(_LARGE), Reading(3, is_bold=True), Reading(math.inf))
+READINGS = (Reading(3, by_role=True), Reading(_LARGE), Reading(math.inf), Reading(3, is_bold=True))
 
 _NEIGHBOURS = 8
 _CONVINCING = 1.5  # as a neighbouring number and the end of the list
@@ -77,8 +79,10 @@ class Renumbering:
     def __init__(self, old_baseline: str, new_baseline: str, manifests: tuple[Manifest, Manifest]) -> None:
         self._seen: dict[str, Counter[tuple[_Place, str]]] = defaultdict(Counter)
         self._became: dict[str, Counter[str]] = defaultdict(Counter)
-        self._sizes: set[str] = set()
-        """The numbers that are more than strides."""
+        self._literals: set[str] = set()
+        """The numbers that the baseline spells out as more than strides."""
+        self._strides: dict[str, Counter[str]] = defaultdict(Counter)
+        self._counts: dict[str, Counter[str]] = defaultdict(Counter)
         self._bytes: dict[str, Counter[str]] = defaultdict(Counter)
         self._dimensions = list(_changed_dimensions(*manifests))
         self._growth = Fraction(1)
@@ -88,8 +92,10 @@ class Renumbering:
             for token, place, value in _number_pairs(old, new):
                 self._seen[token.value][place, value] += 1
                 self._became[token.value][value] += 1
-                if not re.search(r"strides \[[\d, ]*$", old[: token.start]):
-                    self._sizes.add(token.value)
+                if re.search(r"strides \[[\d, ]*$", old[: token.start]):
+                    self._strides[token.value][value] += 1
+                else:
+                    self._literals.add(token.value)
 
     def learn_places(self, old: str, new: str) -> None:
         """From two later files. Those may be unlike, so a line counts only if the baselines bear out its numbers."""
@@ -109,7 +115,7 @@ class Renumbering:
         for (bits, before), (_, after) in zip(*shapes, strict=True) if len(shapes[0]) == len(shapes[1]) else ():
             was, now = (math.prod(map(int, re.findall(r"\d+", shape))) for shape in (before, after))
             self._became[str(was)][str(now)] += 1
-            self._sizes.add(str(was))
+            self._counts[str(was)][str(now)] += 1
             self._bytes[str(was * int(bits) // 8)][str(now * int(bits) // 8)] += 1
             self._growth = max(self._growth, Fraction(now, was or 1))
 
@@ -141,9 +147,19 @@ class Renumbering:
         if likeliest := self._by_neighbours(value, _Place.of(tokens, at)):
             return likeliest
         size = int(value) if value.isdigit() else math.inf
-        if len(became) == 1 and size >= reading.least and (value in self._sizes or value not in self._became):
+        is_only_a_stride = value in self._strides and value not in self._literals and value not in self._counts
+        if len(became) == 1 and size >= reading.least and not is_only_a_stride:
             return changed[0]
-        return changed[0] if reading.is_bold and size >= _LARGE else value
+        if reading.by_role and size >= _LARGE and value not in self._literals:
+            return self._by_role(tokens, at)
+        return changed[0] if reading.is_bold and size >= _LARGE and 4 * became[changed[0]] >= became.total() else value
+
+    def _by_role(self, tokens: tuple[Token, ...], at: int) -> str:
+        value = tokens[at].value
+        factors = tokens[at + 1 : at + 3], tokens[max(at - 2, 0) : at][::-1]
+        is_stride = any(len(pair) == 2 and pair[0].text == "*" and _is_variable(pair[1]) for pair in factors)
+        votes = (self._strides if is_stride else self._counts).get(value) or Counter([value])
+        return votes.most_common(1)[0][0]
 
     def _by_neighbours(self, value: str, place: _Place) -> str | None:
         votes = Counter[tuple[float, str]]()
@@ -161,6 +177,10 @@ class Renumbering:
         if not mask.text.isdigit() or (period := int(mask.text) + 1) < _LARGE or period & (period - 1):
             return None
         return next((now for _, was, now in self._dimensions if was == period), None)
+
+
+def _is_variable(token: Token) -> bool:
+    return token.text == "(" or (token.kind == "word" and token.text != "sizeof")
 
 
 def _line_pairs(old: str, new: str) -> Iterable[tuple[str, str]]:

@@ -1,14 +1,17 @@
 """Offer the patches that were promoted before the settings, the model or torch changed."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
-from agent.carrying.candidates import Porter
+from agent.carrying.candidates import Ground, Porter
+from agent.carrying.porting import port
 from agent.carrying.predecessors import Patch, Predecessor, joined_idea, keys_held, keys_in, predecessors
 from agent.events import Carried, Carrying, Inherited
-from agent.history import History
+from agent.history import History, before_and_after
+from agent.llm.edits import BadReply
 from agent.proposal import Context, Proposal, Proposer
 from agent.run_log import CARRIED, Attempt, RunLog
 from bench.result import BYTE_EQUAL
@@ -76,7 +79,7 @@ class Carrier:
         last = log.attempts[-1] if log.attempts else None
         if not last or not last.is_carried or last.verdict not in BYTE_EQUAL:
             return
-        parts = last.source.removeprefix(CARRIED).split("+")
+        parts = _parts(last)
         items = [item for item in self._items if str(item.number) in parts]
         if last.promoted:
             together = f" for patches {', '.join(str(item.number) for item in items)} together" if items[1:] else ""
@@ -110,8 +113,9 @@ class Carrier:
         porter = self._porter(item, context)
         if not porter.numbers.keeps_shapes or any(each.verdict in BYTE_EQUAL for each in tried):
             return None
-        *riders, last = (each.patch for each in items)
-        found = porter.candidates(last, riders, self._may_replace(item, context), with_riders=True)
+        numbers = tuple(each.number for each in items)
+        whole = numbers if self._may_replace(item, context) else None
+        found = porter.candidates([each.patch for each in items], [Ground(context.incumbent.sources[0])], whole)
         for files, _ in islice(found, _TRIES_AT_ONCE):
             if _is_new(files, tried, _TRIES_AT_ONCE):
                 return _proposal(context, files, items, f"+{_AT_ONCE}")
@@ -122,14 +126,13 @@ class Carrier:
         log, patch = context.log, item.patch
         lacking = [each for each in self._items[: self._items.index(item)] if each.old is item.old]
         lacking = [each for each in lacking if not log.carried[each.number].held]
-        # One that was only too slow by itself may be what this one builds on.
-        riders = [each for each in lacking if _verdict(log, each) in BYTE_EQUAL]
+        riders = [each for each in lacking if (attempt := _deciding(log, each)) and attempt.verdict in BYTE_EQUAL]
         may_replace = riders == lacking and self._may_replace(item, context)
+        whole = tuple(each.number for each in riders) if may_replace else None
         tried, porter = _attempts(log, str(item.number)), self._porter(item, context)
-        found = porter.candidates(patch, [each.patch for each in riders], may_replace, with_riders=False)
-        for files, has_riders in islice(found, _TRIES):
+        for files, along in islice(porter.candidates([patch], _grounds(context, riders), whole), _TRIES):
             if _is_new(files, tried, _TRIES):
-                return _proposal(context, files, [*riders, item] if has_riders else [item])
+                return _proposal(context, files, [*(each for each in riders if each.number in along), item])
         if porter.changes_nothing:
             _settle(log, item, True, _ALREADY)
         elif tried:
@@ -159,19 +162,38 @@ class _Early:
         return self.carrier.propose(context, is_early=True)
 
 
+def _grounds(context: Context, riders: list[_Item]) -> list[Ground]:
+    """A patch may build on one that was too slow by itself. And small gains add up, so those come along anyway."""
+    log, plain = context.log, Ground(context.incumbent.sources[0])
+    ridden, is_gain = plain, True
+    for rider in reversed(riders):
+        if rider.number not in ridden.riders and (attempt := _deciding(log, rider)):
+            with suppress(BadReply):
+                source = port(ridden.source, *before_and_after(log, attempt.number))
+                ridden = Ground(source, (*ridden.riders, *map(int, _parts(attempt))))
+                is_gain &= attempt.is_near_miss
+    if ridden is plain:
+        return [plain]
+    return [ridden, plain] if is_gain else [plain, ridden]
+
+
+def _parts(attempt: Attempt) -> list[str]:
+    return attempt.source.removeprefix(CARRIED).split("+")
+
+
 def _attempts(log: RunLog, last: str, first: int | None = None) -> list[Attempt]:
     """The carried attempts whose source ends in `last`, and starts with `first` if that is given."""
-    found = ((each, each.source.removeprefix(CARRIED).split("+")) for each in log.attempts if each.is_carried)
-    return [each for each, parts in found if parts[-1] == last and (first is None or parts[0] == str(first))]
+    ending = (each for each in log.attempts if each.is_carried and _parts(each)[-1] == last)
+    return [each for each in ending if first is None or _parts(each)[0] == str(first)]
 
 
 def _is_new(files: RankFiles, tried: list[Attempt], most: int) -> bool:
     return len(tried) < most and all(each.digest != files.digest for each in tried)
 
 
-def _verdict(log: RunLog, item: _Item) -> str | None:
-    attempt = log.carried[item.number].attempt
-    return log.attempts[attempt - 1].verdict if attempt else None
+def _deciding(log: RunLog, item: _Item) -> Attempt | None:
+    number = log.carried[item.number].attempt
+    return log.attempts[number - 1] if number else None
 
 
 def _proposal(context: Context, files: RankFiles, items: list[_Item], mark: str = "") -> Proposal:
