@@ -23,7 +23,7 @@ class Reading(NamedTuple):
     by_role: bool = False
     """Whether it is taken for a stride in `4096 * i`, and elsewhere for the count of a tensor's elements."""
     is_bold: bool = False
-    """Whether it also changes if it has changed in a good part of its places. Buffers then get no spare room."""
+    """Whether it also changes if it has changed only in places. Buffers then get no spare room."""
 
 
 _LARGE = 16  # a smaller number is as likely to be a tile's size or an index
@@ -31,6 +31,7 @@ READINGS = (Reading(3, by_role=True), Reading(_LARGE), Reading(math.inf), Readin
 
 _NEIGHBOURS = 8
 _CONVINCING = 1.5  # as a neighbouring number and the end of the list
+_CERTAIN = 3  # enough to overrule a name
 _BRACKETS = dict.fromkeys("([{<", "(") | dict.fromkeys(")]}>", ")")
 _SHAPE = re.compile(r"\b(?:b?f|i|u)(\d+)\[([\d, ]+)\]")
 _NAMED = re.compile(r"(\w+)(?: = | < | in (?:reversed\()?range\(|, 0, | )$")
@@ -81,6 +82,8 @@ class Renumbering:
         self._became: dict[str, Counter[str]] = defaultdict(Counter)
         self._literals: set[str] = set()
         """The numbers that the baseline spells out as more than strides."""
+        self._extents: set[str] = set()
+        """Those in the shape of a tensor."""
         self._strides: dict[str, Counter[str]] = defaultdict(Counter)
         self._counts: dict[str, Counter[str]] = defaultdict(Counter)
         self._bytes: dict[str, Counter[str]] = defaultdict(Counter)
@@ -96,6 +99,7 @@ class Renumbering:
                     self._strides[token.value][value] += 1
                 else:
                     self._literals.add(token.value)
+        self._changing = {value for value, became in self._became.items() if set(became) != {value}}
 
     def learn_places(self, old: str, new: str) -> None:
         """From two later files. Those may be unlike, so a line counts only if the baselines bear out its numbers."""
@@ -114,6 +118,7 @@ class Renumbering:
         self.keeps_shapes &= shapes[0] == shapes[1]
         for (bits, before), (_, after) in zip(*shapes, strict=True) if len(shapes[0]) == len(shapes[1]) else ():
             was, now = (math.prod(map(int, re.findall(r"\d+", shape))) for shape in (before, after))
+            self._extents.update(before.split(", "))
             self._became[str(was)][str(now)] += 1
             self._counts[str(was)][str(now)] += 1
             self._bytes[str(was * int(bits) // 8)][str(now * int(bits) // 8)] += 1
@@ -136,7 +141,8 @@ class Renumbering:
 
     def _new_value(self, tokens: tuple[Token, ...], at: int, head: str, reading: Reading) -> str:
         value = tokens[at].value
-        if named := _NAMED.search(head):
+        score, likeliest = self._by_neighbours(value, _Place.of(tokens, at)) if value in self._changing else (0, value)
+        if score < _CERTAIN and (named := _NAMED.search(head)):
             for names, was, now in self._dimensions:
                 if str(was) == value and names.fullmatch(named[1]):
                     return str(now)
@@ -144,15 +150,16 @@ class Renumbering:
         changed = [each for each, _ in became.most_common() if each != value]
         if not changed:
             return value
-        if likeliest := self._by_neighbours(value, _Place.of(tokens, at)):
+        if score >= _CONVINCING:
             return likeliest
         size = int(value) if value.isdigit() else math.inf
         is_only_a_stride = value in self._strides and value not in self._literals and value not in self._counts
-        if len(became) == 1 and size >= reading.least and not is_only_a_stride:
+        is_telling = size >= _LARGE or value in self._extents or reading.is_bold
+        if len(became) == 1 and size >= reading.least and is_telling and not is_only_a_stride:
             return changed[0]
         if reading.by_role and size >= _LARGE and value not in self._literals:
             return self._by_role(tokens, at)
-        return changed[0] if reading.is_bold and size >= _LARGE and 4 * became[changed[0]] >= became.total() else value
+        return changed[0] if reading.is_bold and size >= _LARGE else value
 
     def _by_role(self, tokens: tuple[Token, ...], at: int) -> str:
         value = tokens[at].value
@@ -161,12 +168,12 @@ class Renumbering:
         votes = (self._strides if is_stride else self._counts).get(value) or Counter([value])
         return votes.most_common(1)[0][0]
 
-    def _by_neighbours(self, value: str, place: _Place) -> str | None:
+    def _by_neighbours(self, value: str, place: _Place) -> tuple[float, str]:
+        """What it became in the place that is most like this one, and how alike the two are."""
         votes = Counter[tuple[float, str]]()
         for (seen, new), count in self._seen[value].items():
             votes[place.likeness(seen), new] += count
-        score, new = max(votes, key=lambda vote: (vote[0], votes[vote]), default=(0, ""))
-        return new if score >= _CONVINCING else None
+        return max(votes, key=lambda vote: (vote[0], votes[vote]), default=(0, value))
 
     def _room(self, size: int) -> int:
         """Every buffer grows as the tensor that grew most, and none shrinks. So none overflows or meets another."""
