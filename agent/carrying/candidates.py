@@ -57,9 +57,9 @@ class Porter:
         merged = [each for ground in grounds if (each := self._merged(patches, ground, READINGS[0]))]
         yield from merged
         fitting = [ground for ground in grounds if any(ground.riders == each.riders for each in merged)]
-        for reading in READINGS[1:]:
+        for reading in self.numbers.readings[1:]:
             yield from filter(None, [self._merged(patches, (fitting or grounds)[0], reading)])
-        for reading in READINGS:
+        for reading in self.numbers.readings:
             # The old file has the old rewrites' kernels in it, on which the patches may build.
             if whole is not None and (source := self._whole(patches[-1], reading)):
                 yield Ground(source, whole)

@@ -24,10 +24,13 @@ class Reading(NamedTuple):
     """Whether it is taken for a stride in `4096 * i`, and elsewhere for the count of a tensor's elements."""
     is_bold: bool = False
     """Whether it also changes if it has changed only in places. Buffers then get no spare room."""
+    is_literal: bool = False
+    """Whether no number changes at all."""
 
 
 _LARGE = 16  # a smaller number is as likely to be a tile's size or an index
 READINGS = (Reading(3, by_role=True), Reading(_LARGE), Reading(math.inf), Reading(3, is_bold=True))
+LITERAL = Reading(math.inf, is_literal=True)
 
 _NEIGHBOURS = 8
 _CONVINCING = 1.5  # as a neighbouring number and the end of the list
@@ -62,10 +65,13 @@ class _Place(NamedTuple):
     def likeness(self, seen: "_Place") -> float:
         score = 0.0
         for ours, theirs in zip(self, seen, strict=True):
-            for our, their in zip(ours, theirs, strict=False):
+            for distance, (our, their) in enumerate(zip(ours, theirs, strict=False)):
                 if our != their:
                     break
-                score += 0 if our == "," else 1 if our[0].isalnum() and our not in ("0", "1") else 0.5
+                if our[0].isalnum():
+                    score += 0.5 if our in ("0", "1") else 1
+                elif our != "," and not distance:
+                    score += 0.5
         # The first item of a shape says little about a number in the middle of a list.
         return score - 1 if seen.before[:1] == ("(",) and self.before[:1] == (",",) else score
 
@@ -110,7 +116,12 @@ class Renumbering:
                     self._seen[token.value][place, value] += 1
 
     def apply(self, source: str, reading: Reading) -> str:
-        return "\n".join(self._line(line, reading) for line in source.split("\n"))
+        return source if reading.is_literal else "\n".join(self._line(line, reading) for line in source.split("\n"))
+
+    @property
+    def readings(self) -> tuple[Reading, ...]:
+        """The likeliest first."""
+        return (READINGS[0], LITERAL, *READINGS[1:]) if self.keeps_shapes else READINGS
 
     def _learn_shapes(self, old: str, new: str) -> None:
         """A kernel loops over a tensor's elements, a number that the baseline need not spell out."""

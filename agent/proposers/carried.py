@@ -19,7 +19,7 @@ from flatten.control.session import Session
 from flatten.store.rank_files import RankFiles
 
 _TRIES = 5
-_TRIES_AT_ONCE = 2
+_TRIES_AT_ONCE = 3
 _AT_ONCE = "all"
 _ALREADY = "The file has it already."
 
@@ -140,8 +140,7 @@ class Carrier:
             reason = f"Attempt {tried[0].number} ended as {tried[0].verdict}{others}. {tried[0].feedback}"
             _settle(log, item, False, reason, tried[0])
         else:
-            wrong = [str(each.number) for each in lacking if each not in riders]
-            without = f" without patch {' or '.join(wrong)}" if wrong else ""
+            without = "" if riders == lacking else " without the earlier patches that did not hold"
             _settle(log, item, False, f"It does not fit the file{without}. {porter.problem}")
         return None
 

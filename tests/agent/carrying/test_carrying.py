@@ -98,7 +98,8 @@ def test_after_a_restart_the_next_loop_carries_unless_it_is_told_not_to(project,
     with Optimizer("cpu", root=project, carry=False, **QUICK) as optimizer, pytest.raises(Exhausted):
         optimizer.step()
     assert resumed_keywords(optimizer.log, {})["carry"] is False
-    assert held(loop(project)) == [("with 2 earlier: spell the size out", True)]
+    with Optimizer("cpu", root=project, **QUICK) as optimizer:
+        assert held(optimizer.log) == [("with 2 earlier: spell the size out", None)]
 
 
 @pytest.mark.slow

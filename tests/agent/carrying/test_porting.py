@@ -52,6 +52,7 @@ def renumbered(text, reading=READINGS[0], **new):
         ({"t": 32}, "int position = (row & 63), e = q + 127;", "int position = (row & 31), e = q + 127;"),
         ({"t": 48}, "int position = (row & 63);", "int position = (row % 48);"),
         ({"layers": 6}, "for i in range(4): y = x.view(4, 8)", "for i in range(6): y = x.view(4, 8)"),
+        ({"layers": 6}, "void exp32(f8 (&d)[4]) {", "void exp32(f8 (&d)[4]) {"),
         ({"eps": 0.5}, "y = rsqrt(x + 1e-05f);", "y = rsqrt(x + 0.5f);"),
         ({"b": "B", "t": "T"}, "y = x.view(128, 64) / 128", "y = x.view(B * T, 64) / (B * T)"),
         ({"b": "B", "t": "T"}, "y = x.view(2, 64, 2, 32)", "y = x.view(B, T, 2, 32)"),
