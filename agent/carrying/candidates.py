@@ -41,7 +41,7 @@ class Porter:
         """
         for ground in grounds:
             self.numbers.learn_places(patches[0].before, ground.source)
-        seen = set()
+        seen = set[str]()
         for source, riders in self._sources(patches, grounds, whole):
             files = self._with_own_constants(source)
             if files.digest == self._incumbent.digest:

@@ -71,16 +71,42 @@ def joined_idea(ideas: list[str]) -> str:
 
 
 def keys_held(header: str, found: list[Predecessor]) -> set[tuple[str, int]]:
-    """The patches in a file with this header, and those that came along with them."""
+    """The patches in a file with this header, and those that came along, where their count leaves no doubt."""
     ideas = [idea for idea in _ideas(header) if not _is_rewrite(idea)]
     held = list(zip(_keys(ideas), map(_count, ideas), strict=True))
     for key, count in held:
         for old in found:
-            keys, left = [patch.key for patch in old.patches], count
-            for patch in reversed(old.patches[: keys.index(key) + 1] if key in keys else []):
-                if (left := left - _count(patch.idea)) >= 0 and (patch.key, _count(patch.idea)) not in held:
-                    held.append((patch.key, _count(patch.idea)))
+            others = {each for each, _ in held} - {key}
+            parts = [(patch.key, _count(patch.idea)) for patch in _up_to(old, key) if patch.key not in others]
+            if sum(each for _, each in parts) == count:
+                held += [part for part in parts if part not in held]
     return {key for key, _ in held}
+
+
+def to_offer(
+    found: list[Predecessor], present: set[tuple[str, int]], baseline: str
+) -> Iterator[tuple[Predecessor, Patch]]:
+    """Each patch that is not `present`, once. Those before one that is present have been tried already."""
+    seen = set(present)
+    for old in found:
+        start = max((at for at, patch in enumerate(old.patches) if patch.key in present), default=0)
+        for patch in (each for each in old.patches[start:] if each.key not in seen):
+            # On another baseline, a part may hold where the whole does not.
+            for source, part in [(old, patch)] if old.baseline == baseline else _taken_apart(old, patch, found):
+                if part.key not in seen:
+                    seen.add(part.key)
+                    yield source, part
+
+
+def _taken_apart(old: Predecessor, patch: Patch, found: list[Predecessor]) -> Iterator[tuple[Predecessor, Patch]]:
+    """For patches that were promoted together: those of a predecessor that has them one by one, or else the whole."""
+    for other in found:
+        if (parts := _up_to(other, patch.key)) and _count(parts[-1].idea) < _count(patch.idea):
+            rest = [each for each in found if each is not old]
+            for part in parts:
+                yield from _taken_apart(other, part, rest)
+            return
+    yield old, patch
 
 
 def keys_in(header: str) -> list[tuple[str, int]]:
@@ -195,6 +221,11 @@ def _ideas(header: str) -> list[str]:
 def _keys(ideas: list[str]) -> list[tuple[str, int]]:
     stems = [_JOINED.sub("", idea)[:_KEY_LENGTH] for idea in ideas]
     return [(stem, stems[:at].count(stem)) for at, stem in enumerate(stems)]
+
+
+def _up_to(old: Predecessor, key: tuple[str, int]) -> list[Patch]:
+    keys = [patch.key for patch in old.patches]
+    return old.patches[: keys.index(key) + 1] if key in keys else []
 
 
 def _count(idea: str) -> int:

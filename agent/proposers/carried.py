@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from agent.carrying.candidates import Ground, Porter
 from agent.carrying.porting import port
-from agent.carrying.predecessors import Patch, Predecessor, joined_idea, keys_held, keys_in, predecessors
+from agent.carrying.predecessors import Patch, Predecessor, joined_idea, keys_held, keys_in, predecessors, to_offer
 from agent.events import Carried, Carrying, Inherited
 from agent.history import History, before_and_after
 from agent.llm.edits import BadReply
@@ -92,15 +92,13 @@ class Carrier:
             _settle(log, items[-1], False, reason, last)
 
     def _missing(self) -> Iterator[Inherited]:
-        """Each patch once. Those up to one that the incumbent has were tried before it."""
-        present = keys_held(self._session.read(self._session.stored.optimized).header, self._found)
-        seen = set(present)
-        for old in self._found:
-            start = max((at for at, patch in enumerate(old.patches) if patch.key in present), default=0)
-            for patch in old.patches[start:]:
-                if patch.key not in seen:
-                    yield Inherited(origin=old.origin, key=patch.key, idea=patch.idea)
-            seen |= {patch.key for patch in old.patches}
+        session = self._session
+        present = keys_held(session.read(session.stored.optimized).header, self._found)
+        baseline = session.read(session.stored.flattened).sources[0]
+        return (
+            Inherited(origin=old.origin, key=patch.key, idea=patch.idea)
+            for old, patch in to_offer(self._found, present, baseline)
+        )
 
     def _all_at_once(self, item: _Item, context: Context, is_early: bool) -> Proposal | None:
         """Where no shape has changed, everything is likely to hold, and one attempt can show that."""
