@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -36,10 +36,12 @@ from flatten.config.redaction import REDACTED, redact, redact_typed
 from flatten.config.settings import Settings
 from flatten.control.launcher import Say
 from flatten.control.session import Session
+from flatten.control.size_proof import check_sizes_ahead
 from flatten.errors import FlatstepError
 from flatten.store.rank_files import RankFiles
 from flatten.store.stored import StoredWorkload
 from flatten.workers.closing import Closing
+from flatten.workers.team import TeamFailure
 
 _logger = logging.getLogger("flatstep")
 
@@ -109,7 +111,8 @@ class Optimizer(Closing):
         if provider:
             retrier = Retrier(redact_typed(chosen.llm), provider, options.retries, say)
             proposer = LLM(retrier, self._prompter, options, self._guard.check_request)
-        built_in: list[Proposer] = [Rewrites(session)] if rewrites else []
+        self._rewrites = Rewrites(session)
+        built_in: list[Proposer] = [self._rewrites] if rewrites else []
         own: list[Proposer] = [NearMisses(), proposer] if proposer else []
         self._counted = next(reversed(built_in + own), None)
         self._proposers: list[Proposer] = [self._carrier.before_rewrites(), *built_in, self._carrier, *own]
@@ -134,11 +137,16 @@ class Optimizer(Closing):
         if budget is not None or chosen.budget is None:
             given = given.updated(budget=self.spent + (DEFAULT_BUDGET if budget is None else budget))
         self.log.append(Limited(limits=given))
+        self._rewrites.starts_with_all = True
         try:
             while True:
                 self._attempt(given)
         except Exhausted as reason:
             self.log.append(Stopped(reason=str(reason)))
+        if self.gate.manifest.sizes and given.max_time is None:
+            self._status("Checking sizes ahead of training")
+            with suppress(TeamFailure):  # training checks them then
+                check_sizes_ahead(self._session)
         return self.log.attempts[first:]
 
     def measure(self) -> Result:

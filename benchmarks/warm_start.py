@@ -39,6 +39,4 @@ if __name__ == "__main__":
             (seconds(root, 1, PYTHONPATH=str(without)), seconds(root, 1, FLATSTEP="strict")) for _ in range(_ROUNDS)
         ]
     eager_s, warm_s = map(median, zip(*rounds, strict=True))
-    print(
-        f"Without flatstep {eager_s:.1f} s. With it {warm_s:.1f} s, and {cold_s:.1f} s while the kernels are not yet built"
-    )
+    print(f"Without flatstep {eager_s:.1f} s. With it {warm_s:.1f} s, and {cold_s:.1f} s if it builds the kernels")
