@@ -59,7 +59,7 @@ class Probe:
 
     def matching(self, kernels: Sequence[Call]) -> list[Call]:
         """Those that give ATen's bits on every draw."""
-        for inputs in itertools.chain(self.draws(), self._draws_at_further_sizes()):
+        for inputs in itertools.chain(self.draws(), self.further_draws()):
             found = [_results(kernel, inputs) for kernel in kernels]  # first, since ATen may work in place
             expected = _results(self.aten, inputs)
             kernels = [each for each, ours in zip(kernels, found, strict=True) if all(map(torch.equal, expected, ours))]
@@ -71,7 +71,8 @@ class Probe:
         """The arguments of calls at the typical size."""
         return ([*tensors, *self._sizes] for tensors in self._tensors())
 
-    def _draws_at_further_sizes(self) -> Iterator[list[Any]]:
+    def further_draws(self) -> Iterator[list[Any]]:
+        """The same at the other sizes."""
         generator = torch.Generator(self._device).manual_seed(2)
         for layouts, sizes in self._further:
             largest = max(layout.extent for layout in layouts)

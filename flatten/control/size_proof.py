@@ -22,7 +22,7 @@ from flatten.store.sizes import Sizes, point_text
 from flatten.workers.team import Team, TeamFailure
 
 _JOB = "flatten.jobs.size_checker:SizeChecker"
-_AHEAD_S = 10.0
+_SECONDS_FOR_SEEN, _SECONDS_FOR_OTHERS = 30.0, 10.0
 _LIMIT_S = 900.0
 _MOST_FAILURES = 8
 
@@ -109,8 +109,8 @@ def check_sizes_ahead(session: Session) -> None:
             CheckedSizes(stored.optimized / rank_file_name(stored.name, n), x) for n, x in enumerate(surroundings)
         ]
         start, outcomes = time.monotonic(), dict[Case, str | None]()
-        for point in _likeliest(session, sizes):
-            if time.monotonic() - start > _AHEAD_S or sum(map(bool, outcomes.values())) >= _MOST_FAILURES:
+        for point, limit_s in _likeliest(session, sizes):
+            if time.monotonic() - start > limit_s or sum(map(bool, outcomes.values())) >= _MOST_FAILURES:
                 break
             if (case := case_of(point, False)) not in outcomes and case not in memories[0].outcomes:
                 outcomes[case] = checker.problem(point)
@@ -122,13 +122,17 @@ def check_sizes_ahead(session: Session) -> None:
         session.say(f"Checked {len(outcomes)} sizes against eager ahead of training{exceptions}")
 
 
-def _likeliest(session: Session, sizes: Sizes) -> Iterator[Point]:
-    """Those that were seen, and then those that differ from the typical size in one value, the nearest first."""
+def _likeliest(session: Session, sizes: Sizes) -> Iterator[tuple[Point, float]]:
+    """Those that were seen, and then those that differ from the typical size in one value, the nearest first.
+
+    Each comes with the time until which it is worth a check.
+    """
     stored, typical = session.stored, sizes.mix[0]
     if (model := stored.settings.model).startswith(RECORDED):
         seen = Recording.read(stored.root / model.removeprefix(RECORDED)).seen
-        yield from filter(sizes.serves, (point for point, _ in sorted(seen, key=lambda each: -each[1])))
-    yield from sizes.mix
+        ordered = sorted(seen, key=lambda each: -each[1])
+        yield from ((point, _SECONDS_FOR_SEEN) for point, _ in ordered if sizes.serves(point))
+    yield from ((point, _SECONDS_FOR_OTHERS) for point in sizes.mix)
     steps = [(name, value) for name, each in sizes.ranges.items() for value in each.values]
     for name, value in sorted(steps, key=lambda step: abs(step[1] / typical[step[0]] - 1)):
-        yield typical | {name: value}
+        yield typical | {name: value}, _SECONDS_FOR_OTHERS

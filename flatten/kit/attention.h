@@ -21,9 +21,18 @@ struct Attention {
   long query_block() const { return least(queries >= 768 ? 256 : queries >= 192 ? 64 : 32, queries); }
   long key_block() const { return least(512, keys); }
   long keys_seen_before(long query) const { return causal ? least(query, keys) : keys; }
-  // Of the `count` keys from `key` on, how many any query before `query` sees, in whole vectors.
-  long keys_used(long query, long key, long count) const {
-    return least(pieces(keys_seen_before(query) - key, LANES) * LANES, count);
+  // Of the `count` keys from `key` on, how many any of `rows` queries from `query` on sees, in whole vectors.
+  long keys_used(long batch, long head, long query, long rows, long key, long count) const {
+    const long seen = least(pieces(keys_seen_before(query + rows) - key, LANES) * LANES, count);
+    long used = mask.data ? least(LANES, seen) : seen;
+    for (long r = rows - 1; r >= 0 && used < seen; --r) {
+      const float* row = mask.at(batch, head, query + r) + key;
+      long j = (seen - 1) / LANES * LANES;
+      while (j >= used && !any_lane((load(row + j, seen - j) != splat(-INF)) & (lane_numbers() < int(seen - j))))
+        j -= LANES;
+      if (j >= used) used = least(j + LANES, seen);
+    }
+    return used;
   }
 
   // Folds the bits of a matrix of `size` columns into a vector.
@@ -44,10 +53,10 @@ struct Attention {
   __attribute__((noinline)) bool has_minus_zero(Matrix x, long rows) const {
     return any_lane(scan(x, rows, [](ivec low, ivec bits) { return bits < low ? bits : low; }) == int(0x80000000));
   }
-  // ATen multiplies the keys that causality hides by zeros. Among finite numbers, all that those terms can do is
-  // turn a -0 into 0. So a first pass leaves them out, and is repeated in full if a result is -0.
+  // ATen multiplies the keys that causality or a -inf in the mask hides by zeros. Among finite numbers, all that those
+  // terms can do is turn a -0 into 0. So a first pass leaves them out, and is repeated in full if a result is -0.
   bool may_trim(long batch, long head) const {
-    if (!causal || mask.data || queries <= query_block() || !(scale > 0 && scale < 1e6f)) return false;
+    if (!(causal || mask.data) || queries <= query_block() || !(scale > 0 && scale < 1e6f)) return false;
     auto is_tame_for_keys = [&](Heads x) { return is_tame(x.from(batch, head / (heads / kv_heads), 0), keys); };
     return is_tame(q.from(batch, head, 0), queries) && is_tame_for_keys(k) && is_tame_for_keys(v);
   }
@@ -148,9 +157,9 @@ inline void attend(const Attention& a, long batch, long head, long query, bool t
     const Matrix q = a.q.from(batch, head, query), k = a.k.from(batch, kv_head, key), v = a.v.from(batch, kv_head, key);
     const Trimmable scoring({rows, count, a.size, q, k.t(), scores, count}, trims);
     const Trimmable mixing({rows, a.size, count, {scores, count, 1}, v, mixed, a.size, key > 0}, trims);
-    const long used = are_known(scoring, mixing) ? a.keys_used(query + rows, key, count) : count;
+    const long used = are_known(scoring, mixing) ? a.keys_used(batch, head, query, rows, key, count) : count;
     scoring.run(rows, used, a.size);
-    if (trims && used % LANES == 0) {
+    if (trims && !a.mask.data && used % LANES == 0) {
       tame_softmax(scores, rows, count, used, query + 1 - key, a.scale, tops, sums, shrinks, next);
     } else {
       for (long r = 0; r < rows; ++r) {
@@ -227,6 +236,8 @@ inline void attend_backward(const Attention& a, const AttentionGrads& grad, long
   float *weights = scratch.at(), *slopes = weights + scores_size, *means = slopes + scores_size;
   const Matrix q = a.q.from(batch, head, query), grad_out = grad.out.from(batch, head, query);
   const NextHead<4> next(a, batch, head, query, {a.q, a.out, grad.q, grad.out}, {a.k, a.v, grad.k, grad.v});
+  // A hidden key's weight is exp(-inf - logsumexp), which must be 0.
+  for (long r = 0; a.mask.data && r < rows; ++r) trims &= *a.logsumexp.at(batch, head, query + r) > -INF;
   for (long r = 0; r < rows; ++r) means[r] = dot(grad_out.at(r, 0), a.out.at(batch, head, query + r), a.size);
   for (long key = 0; key < a.keys_seen_before(query + rows); key += a.key_block()) {
     const long count = least(a.key_block(), a.keys - key);
@@ -238,7 +249,8 @@ inline void attend_backward(const Attention& a, const AttentionGrads& grad, long
     const Trimmable to_v({count, a.size, rows, by_weights.t(), grad_out, grad_v, grad.v.stride, true}, trims);
     const Trimmable to_q({rows, a.size, count, by_slopes, k, grad_q, grad.q.stride, true, a.scale}, trims);
     const Trimmable to_k({count, a.size, rows, by_slopes.t(), q, grad_k, grad.k.stride, true, a.scale}, trims);
-    const long used = are_known(scoring, sloping, to_v, to_q, to_k) ? a.keys_used(query + rows, key, count) : count;
+    const bool is_known = are_known(scoring, sloping, to_v, to_q, to_k);
+    const long used = is_known ? a.keys_used(batch, head, query, rows, key, count) : count;
     scoring.run(rows, used, a.size);
     sloping.run(rows, used, a.size);
     for (long r = 0; r < rows; ++r) {

@@ -6,6 +6,7 @@ from string import Template
 from typing import NamedTuple
 
 from agent.compiler.cpu.backend import Cpu
+from agent.compiler.cpu.masked_probe import MaskedProbe
 from agent.compiler.cpu.numerics import C_TYPES
 from agent.compiler.cpu.rounded_probe import RoundedProbe
 from agent.compiler.cpu.routines import candidates
@@ -54,14 +55,24 @@ def native_code(program: Program, kernels: Kernels) -> dict[Statement, str]:
             form = _Form(tuple(bodies), dtype, len(inputs), len(results), signature, tuple(function.sizes.names))
             users.setdefault(form, {})[statement] = list(blanks)
             if form not in probes:
-                kind = RoundedProbe if dtype == "bfloat16" else Probe
-                probes[form] = kind.of(
-                    [statement], inputs, results, layouts, program.namespace, Cpu.device, function.sizes.probed
-                )
+                probes[form] = _probe(program, function, statement, inputs)
     for form, body in _choose(probes, kernels):
         for statement, names in users[form].items():
             found[statement] = Template(body).substitute({f"x{n}": f"${name}" for n, name in enumerate(names)})
     return found
+
+
+def _probe(program: Program, function: Function, statement: Statement, inputs: list[str]) -> Probe:
+    op, results = function.op(statement), statement.writes
+    mask = ((op and op.by_name()) or {}).get("attn_mask")
+    kind = RoundedProbe if function.layouts[results[0]].dtype == "bfloat16" else MaskedProbe if mask else Probe
+    probe = kind.of(
+        [statement], inputs, results, function.layouts, program.namespace, Cpu.device, function.sizes.probed
+    )
+    if mask and isinstance(probe, MaskedProbe):
+        # ATen turns a mask of booleans into one with -inf. Any other is a bias, which hides nothing.
+        probe.mask_place, probe.starts_hidden = inputs.index(mask.name), 'float("-inf")' in program.source
+    return probe
 
 
 def _binds_all_results(statement: Statement) -> bool:

@@ -44,6 +44,8 @@ def test_attention_passes_its_probes(rewrite, threads):
         (2, 2, 37, 53, 8, False),
         (2, 2, 70, 230, 8, True),
         (2, 1, 300, 100, 16, True),
+        (2, 1, 150, 150, 16, False),
+        (1, 1, 600, 600, 8, False),
         (1, 1, 33, 513, 8, False),
         (2, 1, 530, 530, 40, True),
     ]:

@@ -76,7 +76,7 @@ def test_a_size_is_checked_once_and_that_is_remembered(outcome, root):
 
 
 def test_sizes_that_were_checked_ahead_need_no_check(outcome, open_session, root, monkeypatch):
-    monkeypatch.setattr("flatten.control.size_proof._AHEAD_S", 1000)
+    monkeypatch.setattr("flatten.control.size_proof._SECONDS_FOR_OTHERS", 1000)
     with open_session("cpu", root) as session:
         check_sizes_ahead(session)
     outcome(training([(3, 12)] * 8 + [(2, 10), (3, 47), (5, 33)], calls := []), root)
