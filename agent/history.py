@@ -40,7 +40,7 @@ class History:
     def left_behind(self, log: RunLog) -> list[Carried]:
         """The patches that did not hold on this baseline. After one run with an LLM, they lose their diffs."""
         found: dict[tuple[str, int], Carried] = {}
-        for run in (*self._runs, log):
+        for run in (*sorted(self._runs, key=lambda run: run.started.time), log):
             if run.carrying and run.carrying.generation == self.generation:
                 found |= {run.carrying.patches[number - 1].key: each for number, each in sorted(run.carried.items())}
             if run is not log and not all(attempt.is_built_in for attempt in run.attempts):
