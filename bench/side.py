@@ -13,7 +13,7 @@ from flatten.errors import FlatstepError
 from flatten.ir.results import Digests
 from flatten.ir.size import Point
 from flatten.store.rank_files import rank_file_name
-from flatten.store.sizes import point_text
+from flatten.store.sizes import Mask, point_text
 from flatten.workers.closing import Closing
 
 SIDE_MODULE = "bench.worker.side"
@@ -28,7 +28,7 @@ class Draw(NamedTuple):
     aims: tuple[Aim, ...] = ()
     sizes: Point | None = None
     """None is the typical size."""
-    mask: tuple[str, bool] | None = None
+    mask: Mask | None = None
     """As the manifest's, for a call that takes the second variant."""
 
     def describe(self) -> str:

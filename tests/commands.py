@@ -23,6 +23,14 @@ def run(module, *arguments, cwd, **options):
     return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=600, **options)
 
 
+def python(*arguments, ranks, cwd):
+    torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", f"--master-port={free_port()}"]
+    command = [sys.executable, *(torchrun if ranks > 1 else []), *arguments]
+    process = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=600)
+    assert process.returncode == 0 and "run eagerly" not in process.stderr, process.stdout + process.stderr
+    return process.stdout
+
+
 def free_port():
     """The next one is free too. Both are below the range from which the system hands out ports."""
     while True:

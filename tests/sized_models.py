@@ -83,3 +83,34 @@ class Recurrent(nn.Linear):
         for step in range(1, x.shape[-1]):
             state = super().forward(state).tanh() + x[..., step]
         return state
+
+
+class Counting(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 2)
+
+    def forward(self, x):
+        return {"sum": super().forward(x).square().sum(), "count": len(x)}
+
+
+class TrueIsPadding(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 2)
+
+    def forward(self, x, padding):
+        return super().forward(x.masked_fill(padding[..., None], 0) if padding.any() else x * 2)
+
+
+class OddAt27(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(3, 3), nn.Linear(3, 3))
+
+    def forward(self, x):
+        return super().forward(x) * (2 if x.shape[1] == 27 else 1)
+
+
+def odd_at_27():
+    def batch(generator):
+        return torch.randn(2, 12, 3, generator=generator)
+
+    return flatstep.Workload(OddAt27(), batch, lambda model, x: model(x).square().mean(), sizes={"T": (4, 40)})

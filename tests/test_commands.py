@@ -39,7 +39,7 @@ from tests.commands import PROJECT, run, snapshot
         ("agent.loop --target cpu --prompts missing", "takes a folder"),
         ("agent.loop --target cpu --no-bench", "goes with --replay"),
         ("agent.loop --replay runs/none", "is not a run"),
-        ("agent.loop", "give --target"),
+        ("agent.loop --root empty", "give --target"),
         ("flatstep compare --target cpu --modes eager,complie", "Did you mean compile?"),
         ("flatstep sweep --target cpu --grid batch=1,2", "Unknown grid key"),
         ("flatten --target cpu_fsdp4 --nnodes 2", "go together"),

@@ -93,7 +93,7 @@ class Grouper:
             return None
         reads = [name for member in members for name in member.reads if name in self._layouts]
         inputs = [name for name in dict.fromkeys(map(self.base, reads)) if name not in rules]
-        kernel = Kernel(inputs, outputs, rules, self._layouts, self.views, list(self._function.sizes.names))
+        kernel = Kernel(inputs, outputs, rules, self._layouts, self.views, self._function.sizes.highest)
         try:
             rendered = self._backend.render(kernel)
         except (Unfusable, Inexact):

@@ -19,11 +19,13 @@ class NamedSizes:
         """Where the file is watched."""
         self.probed: list[Point] = [{}]
         """Where a kernel must have ATen's bits. The first is the typical size."""
+        self.highest: Point = {}
         if sizes:
             complete = sizes.form.completed
             self.samples = list(map(complete, sizes.samples))
             self._fitter = Fitter(self.samples, complete(_example(sizes)))
             self.names = self._fitter.names
+            self.highest = complete({name: each.highest for name, each in sizes.ranges.items()})
             points = {repr(point): point for point in (sizes.mix[0], *sizes.corners, *sizes.samples, *sizes.mix)}
             self.probed = list(map(complete, points.values()))
 

@@ -39,8 +39,8 @@ class Kernel:
     """For each value that it computes, its outputs included."""
     layouts: Mapping[str, Layout]
     views: Mapping[str, Address] = field(default_factory=dict)
-    sizes: Sequence[str] = ()
-    """The named sizes, which it takes after its inputs."""
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    """The named sizes, which it takes after its inputs, each with its highest value."""
 
 
 class Store(NamedTuple):

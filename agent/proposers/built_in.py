@@ -12,6 +12,7 @@ from flatten.control.launcher import new_seed
 from flatten.control.session import Session
 from flatten.ir.size import Point
 from flatten.store.rank_files import RankFiles, split_header
+from flatten.store.sizes import Mask
 from flatten.workers.team import Team, TeamFailure
 
 _PREFIX = "rewrite:"
@@ -108,7 +109,7 @@ def run_rewrite(session: Session, files: RankFiles, name: str, arguments: dict[s
     return outcome["text"]
 
 
-def _layouts_at(team: Team, point: Point | None = None, mask: tuple[str, bool] | None = None) -> dict[str, Any]:
+def _layouts_at(team: Team, point: Point | None = None, mask: Mask | None = None) -> dict[str, Any]:
     """One body serves all ranks, batches and variants, so a rewrite may rely only on what holds on all of them."""
     variants: list[dict[str, Any]] = []
     for each in dict.fromkeys((None, mask)):

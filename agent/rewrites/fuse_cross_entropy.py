@@ -104,7 +104,7 @@ def _uses(handover: Handover) -> Iterator[_Use]:
                 layout.dtype,
                 forward.layouts[nll.source].dtype,
                 dtypes,
-                list(forward.sizes.names),
+                forward.sizes.highest,
             )
             yield _Use(loss, reduction, logits, after[-1].writes[0], nll_forward, nll_backward, after[-1])
 

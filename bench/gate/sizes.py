@@ -5,7 +5,7 @@ import random
 from bench.side import Draw
 from flatten.control.launcher import new_seed
 from flatten.ir.size import Point
-from flatten.store.sizes import Sizes
+from flatten.store.sizes import Sizes, volume
 
 _UNSEEN = 4
 
@@ -31,11 +31,10 @@ def unseen_draws(sizes: Sizes | None) -> list[Draw]:
 
     # Below a size that is known to fit in memory.
     highest = [point for point in sizes.corners if not any(_is_below(point, other) for other in sizes.corners)]
+    bounds = [max(highest, key=volume)] * 2 + chance.choices(highest, k=_UNSEEN - 2)
     return [
-        Draw(
-            new_seed(), sizes=near(highest[n // 2 % len(highest)], n < _UNSEEN // 2), mask=sizes.mask if n % 2 else None
-        )
-        for n in range(_UNSEEN)
+        Draw(new_seed(), sizes=near(bound, number < _UNSEEN // 2), mask=sizes.mask if number % 2 else None)
+        for number, bound in enumerate(bounds)
     ]
 
 

@@ -66,7 +66,7 @@ class SideJob:
         """The span ends when every rank's device is idle, so no work can be left for later."""
         self._meter.reset()
         self.setup.mesh.synchronize()
-        with self._conduct.counting_collectives() if warming_up else nullcontext():
+        with self._warming_up() if warming_up else nullcontext():
             cpu_start, start = process_time(), perf_counter()
             self.rank.run()
             self._complaint = self._conduct.left_running()
@@ -163,6 +163,16 @@ class SideJob:
             with self._line_by_line():
                 found.add_lines(self.rank.file)
         return found
+
+    @contextmanager
+    def _warming_up(self) -> Iterator[None]:
+        """With named sizes the kit starts on its own matmul only later. The checks of the warm-up must meet it."""
+        libraries = [x for x in vars(self.rank.module or object).values() if hasattr(type(x), "set_patience")]
+        counts = [library.set_patience(0) for library in libraries]
+        with self._conduct.counting_collectives():
+            yield
+        for library, count in reversed(list(zip(libraries, counts, strict=True))):
+            library.set_patience(count)
 
     @contextmanager
     def _line_by_line(self) -> Iterator[None]:

@@ -56,6 +56,8 @@ class Binding:
         """From now on the model is held to what it is now, and its outputs to the form of these."""
         self.outputs, self.output_texts = Skeleton(outputs, parts.tensors), parts.texts_without_sizes
         self.guards.accept()
+        if self.size_checks:
+            self.size_checks.expect_outputs(self.output_texts)
 
     def grad_outputs(self, point: Point | None) -> dict[str, Layout]:
         if not point:

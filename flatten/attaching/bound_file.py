@@ -11,6 +11,7 @@ from flatten.attaching import conditions
 from flatten.attaching.binding import Binding
 from flatten.attaching.flat_call import FlatCall
 from flatten.attaching.ledger import Eager, Ledger
+from flatten.config.ranges import parse_ranges
 from flatten.eager.parts import Arguments, Parts, Skeleton
 from flatten.errors import FlatstepError
 from flatten.ir.size import Point
@@ -42,7 +43,10 @@ class BoundFile:
     def difference(self, parts: Parts, autocast: str | None) -> str:
         sizes, recorded, found = self._manifest.sizes, self._call_at(self._point(parts)), parts.texts
         if sizes and (point := sizes.form.sizes_in(parts.tensors)) and not sizes.serves(point):
-            return f"The call has {point_text(point)}, and {self.name} serves {sizes}. {_RECORD_SIZES}"
+            asked = parse_ranges(self._manifest.settings.sizes)
+            was_tried = all(point[name] in each.values for name, each in asked.items())
+            advice = "Flattening found that such sizes do not work." if was_tried else _RECORD_SIZES
+            return f"The call has {point_text(point)}, and {self.name} serves {sizes}. {advice}"
         for name in (name for name in recorded | found if recorded.get(name) != found.get(name)):
             now, was = (each.get(name, "missing") for each in (found, recorded))
             is_of_size = name in parts.tensors and name in self._manifest.batch

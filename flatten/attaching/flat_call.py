@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, _cur_sdpa_kernel_backends, sdpa_kerne
 from flatten.attaching.binding import Binding, Tensors
 from flatten.attaching.ledger import Eager
 from flatten.attaching.rerun import Rerun
+from flatten.config.room import says_out_of_memory
 from flatten.eager.digest import Digester, rng_states
 from flatten.eager.parts import Parts
 from flatten.errors import FlatstepError, some_of
@@ -126,17 +127,27 @@ class FlatCall:
     def _checked(self, uses: Tensors, seeds: Tensors, before: Snapshot) -> Tensors:
         """Eager's gradients, whether or not these are equal to them."""
         found, after = self._digests(uses, gradient_of("")) | self._state(), self._snapshot()
-        with self._rerun(before) as (rerun, outputs):
-            if self._digests(outputs, OUTPUT) != self._output_digests:  # a weight has been written through `.data`
-                after.rewind()
-                return self._left_unchecked(uses)
-            uses.clear()
-            uses = rerun.backward(outputs, seeds)
+        try:
+            with self._rerun(before) as (rerun, outputs):
+                if self._digests(outputs, OUTPUT) != self._output_digests:  # a weight has been written through `.data`
+                    after.rewind()
+                    return self._left_unchecked(uses)
+                uses.clear()
+                uses = rerun.backward(outputs, seeds)
+        except Exception as error:
+            if not (uses and says_out_of_memory(repr(error))):  # without the flat gradients, it was eager's own need
+                raise
+            after.rewind()
+            self._binding.schedule.settle(self._settings)
+            self._binding.ledger.warn("A check of the backward pass does not fit in memory, so it is skipped.")
+            if self._case:
+                self._case.note_no_room()
+            return uses
         try:
             self._require_equal(self._digests(uses, gradient_of("")) | self._state(), found)
             self._binding.schedule.settle(self._settings)
             if self._case:
-                self._case.note_pass()
+                self._case.note_pass(uses.values())
         except Eager as reason:
             self._count_as_eager(reason)
         return uses
@@ -214,6 +225,8 @@ class FlatCall:
     def _difference(self, wrong: str) -> Eager:
         if self._case and self._case.takes_the_blame(wrong):
             return Eager(str(self._case.problem), kind="size")
+        if self._case:
+            self._case.distrust_all()
         return Eager(self._binding.retire_for(wrong))
 
     def _count_as_eager(self, reason: Eager) -> None:

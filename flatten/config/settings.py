@@ -2,11 +2,12 @@
 
 import codecs
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import tomlkit
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator, model_serializer
 from tomlkit.exceptions import TOMLKitError
 
 from flatten.config.conflicts import require_no_conflict
@@ -87,10 +88,17 @@ class Settings(BaseModel):
             raise ValueError("give four sizes, as MxKxNxG")
         return sizes
 
+    @model_serializer(mode="wrap")
+    def _without_unset_sizes(self, dump: Callable[["Settings"], dict[str, Any]]) -> dict[str, Any]:
+        """So what was stored with fixed sizes is written back just as it was."""
+        return {key: value for key, value in dump(self).items() if key != "sizes" or value}
+
     def differences(self, other: "Settings") -> list[str]:
         """What would make a trace under `other` another trace, as `key: ours -> theirs`."""
         ours, theirs = (settings.model_dump(exclude={"peak_tflops"}) for settings in (self, other))
-        return [f"{key}: {ours[key]} -> {theirs[key]}" for key in ours if ours[key] != theirs[key]]
+        return [
+            f"{key}: {ours.get(key)} -> {theirs.get(key)}" for key in ours | theirs if ours.get(key) != theirs.get(key)
+        ]
 
 
 def validate_settings(values: dict[str, Any], origin: str) -> Settings:
@@ -126,7 +134,7 @@ def settings_text(settings: Settings, path: Path) -> str:
         return tomlkit.dumps({"format": FORMAT, **values})
     document, stored = parse_toml(path), read_settings(path).model_dump()
     typed = _keys(document, path)
-    document.update({typed.get(key, key): value for key, value in values.items() if value != stored[key]})
+    document.update({typed.get(key, key): value for key, value in values.items() if value != stored.get(key)})
     return document.as_string()
 
 

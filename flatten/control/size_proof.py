@@ -18,7 +18,7 @@ from flatten.ir.size import Point
 from flatten.store.checked_sizes import Case, CheckedSizes, case_of
 from flatten.store.rank_files import RankFiles, rank_file_name
 from flatten.store.recording import Recording
-from flatten.store.sizes import Sizes, point_text
+from flatten.store.sizes import Mask, Sizes, point_text
 from flatten.workers.team import Team, TeamFailure
 
 _JOB = "flatten.jobs.size_checker:SizeChecker"
@@ -30,8 +30,10 @@ _MOST_FAILURES = 8
 class _Checker(ExitStack):
     """Its workers are started anew after a size has failed, since the model may be in any state by then."""
 
-    def __init__(self, session: Session, files: RankFiles, is_baseline: bool) -> None:
+    def __init__(self, session: Session, files: RankFiles, is_baseline: bool, mask: Mask | None = None) -> None:
+        """With `mask`, a size must pass in both variants."""
         super().__init__()
+        self._masks = dict.fromkeys((None, mask))
         self._session, self._files, self._is_baseline = session, files, is_baseline
         self._teams: list[Team] = []
         self._known: dict[str, str | None] = {}
@@ -46,7 +48,10 @@ class _Checker(ExitStack):
             self._teams[-1].call("rank.load", _LIMIT_S, folder=str(folder), name=self._files.name)
         return self._teams
 
-    def problem(self, point: Point, mask: tuple[str, bool] | None = None) -> str | None:
+    def problem(self, point: Point) -> str | None:
+        return next(filter(None, (self._problem(point, mask) for mask in self._masks)), None)
+
+    def _problem(self, point: Point, mask: Mask | None) -> str | None:
         if (key := f"{point}{mask}") not in self._known:
             draw = {"seed": new_seed(), "sizes": point, "mask": mask}
             try:
@@ -63,23 +68,19 @@ class _Checker(ExitStack):
 
 def proven_sizes(session: Session, files: RankFiles, sizes: Sizes, plan: Plan) -> Sizes:
     """With ranges that end where the model or the baseline stops working. Raises `Unsized`."""
-    with _Checker(session, files, is_baseline=True) as checker:
-        for mask in dict.fromkeys((None, sizes.mask)):
-            if problem := checker.problem(plan.typical, mask):
-                raise Unsized(f"At {point_text(plan.typical)}, {problem}.")
+    with _Checker(session, files, is_baseline=True, mask=sizes.mask) as checker:
+        if problem := checker.problem(plan.typical):
+            raise Unsized(f"At {point_text(plan.typical)}, {problem}.")
         for name in plan.ranges:
             plan = _narrowed(session, checker, plan, name, plan.typical, upwards=False)
         for name in plan.ranges:
             plan = _narrowed(session, checker, plan, name, plan.low, upwards=True)
-        masks = list(dict.fromkeys((None, sizes.mask)))
-        mix, corners = (
-            [point for point in each if not any(checker.problem(point, mask) for mask in masks)]
-            for each in (plan.mix, plan.corners)
-        )
-        if 2 * len(mix) < len(plan.mix):
-            point = next(point for point in plan.mix if point not in mix)
-            problem = next(filter(None, (checker.problem(point, mask) for mask in masks)))
-            raise Unsized(f"Most sizes do not work. At {point_text(point)}, {problem}.")
+        failed = {point_text(x): problem for x in (*plan.mix, *plan.corners) if (problem := checker.problem(x))}
+    mix, corners = ([x for x in each if point_text(x) not in failed] for each in (plan.mix, plan.corners))
+    for point, problem in failed.items():
+        if 2 * len(mix) < len(plan.mix) or not corners:
+            raise Unsized(f"Most sizes do not work. At {point}: {problem}.")
+        session.say(f"Candidates are not checked at {point}, and training will find that it stays eager: {problem}")
     return sizes.model_copy(update={"ranges": plan.ranges, "mix": mix, "corners": corners})
 
 

@@ -10,14 +10,12 @@ from flatten.ir.fitting import Fitter
 from flatten.ir.layout import Layout
 from flatten.ir.size import Point
 from flatten.ir.trace import Basis, Trace
-from flatten.store.sizes import Form, Sizes, point_text
+from flatten.store.sizes import Form, Mask, Sizes, point_text
 from flatten.workers.team import Team, TeamFailure
 
 _SAMPLES = 3
 _SAMPLES_FOR_QUOTIENTS = 8  # it takes more to tell how each is rounded
 _AS_IN_THE_FIRST = ("outputs", "fixed_outputs", "saved_outputs", "uses")
-
-_Mask = tuple[str, bool] | None
 
 
 class Sample(NamedTuple):
@@ -35,11 +33,16 @@ class SizedTracing:
     def __init__(self, tracer: Team, basis: Basis, plan: Plan, typical: Sample) -> None:
         self._tracer, self._basis, self._plan, self._typical = tracer, basis, plan, typical
         self._masks: dict[str, bool] = tracer.call("masks")[0]
-        self._made: dict[tuple[str, _Mask], Sample] = {(point_text(typical.point), None): typical}
+        self._made: dict[tuple[str, Mask | None], Sample] = {(point_text(typical.point), None): typical}
 
     def result(self) -> tuple[list[Trace], Sizes]:
         """Raises `Unsized`."""
         samples = self._alike_samples()
+        texts = self._typical.facts.get("output_texts", {})
+        for name in (name for each in samples for name in texts if each.facts["output_texts"].get(name) != texts[name]):
+            raise Unsized(
+                f"The model's output `{name}` is no tensor, and changes with the sizes. Return it as a tensor."
+            )
         fitter, traces = _fitted(samples)
         if fitter.derived:
             more = (self._sample(x, None) for x in self._plan.samples(_SAMPLES_FOR_QUOTIENTS, are_neighbours=True))
@@ -76,21 +79,25 @@ class SizedTracing:
         line = _first_difference(first, other)
         raise Unsized(f"{line} runs other ops at {point_text(first.point)} than at {point_text(other.point)}.")
 
-    def _second_variant(self, traces: list[Trace], samples: list[Sample], fitter: Fitter) -> tuple[_Mask, Trace | None]:
+    def _second_variant(
+        self, traces: list[Trace], samples: list[Sample], fitter: Fitter
+    ) -> tuple[Mask | None, Trace | None]:
         """Ranks that took different variants might wait for each other, so only a lone rank has one."""
         key = next((key for key in tensors_that_decide(traces[0]) if key in self._masks), None)
         if key is None or len(traces) > 1:
             return None, None
-        mask = key, not self._masks[key]
-        with suppress(TeamFailure, Unsized):  # such calls then run eagerly
-            first, *others = found = [self._sample(each.point, mask) for each in samples]
-            is_alike = _promises(first.facts) == _promises(self._typical.facts)
-            is_alike &= all(each in traces[0].constants for each in first.traces[0].constants if each.is_stored)
-            if is_alike and not any(_first_difference(first, other) for other in others):
-                return mask, with_named_sizes([each.traces[0] for each in found], fitter)
+        for mask in [(key, None)] if self._masks[key] else [(key, 1), (key, 0)]:
+            with suppress(TeamFailure, Unsized):  # such calls then run eagerly
+                if not _first_difference(samples[0], self._sample(samples[0].point, mask)):
+                    continue
+                first, *others = found = [self._sample(each.point, mask) for each in samples]
+                is_alike = _promises(first.facts) == _promises(self._typical.facts)
+                is_alike &= all(each in traces[0].constants for each in first.traces[0].constants if each.is_stored)
+                if is_alike and not any(_first_difference(first, other) for other in others):
+                    return mask, with_named_sizes([each.traces[0] for each in found], fitter)
         return None, None
 
-    def _sample(self, point: Point, mask: _Mask) -> Sample:
+    def _sample(self, point: Point, mask: Mask | None) -> Sample:
         if (key := (point_text(point), mask)) not in self._made:
             traces = self._tracer.call("trace", basis=self._basis, sizes=point, mask=mask)
             self._made[key] = Sample(point, list(map(Trace.model_validate, traces)), self._tracer.call("facts")[0])
@@ -108,7 +115,11 @@ def _first_difference(ours: Sample, theirs: Sample) -> str | None:
 
 def _promises(facts: dict[str, Any]) -> list[Any]:
     """What the manifest says of both variants."""
-    return [facts["written"], *(facts.get("halves", {}).get(key) for key in _AS_IN_THE_FIRST)]
+    return [
+        facts["written"],
+        facts.get("output_texts"),
+        *(facts.get("halves", {}).get(key) for key in _AS_IN_THE_FIRST),
+    ]
 
 
 def _reading(key: str, dim: int, more: int) -> str:

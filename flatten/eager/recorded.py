@@ -32,6 +32,8 @@ class RecordedCall:
     autocast: str | None
     grad_outputs: dict[str, Layout]
     output_names: list[str] = field(default_factory=list)
+    output_texts: dict[str, str] | None = None
+    """Of the last eager call. A flat call gives the same numbers and text at every size."""
     found: dict[str, Tensor] = field(default_factory=dict)
     """What the last step gave besides a loss and the parameters' gradients."""
 
@@ -56,7 +58,9 @@ class RecordedCall:
         return casting(self.device_type, self.autocast)
 
     def outputs(self, model: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return Parts(call_with(model, self.arguments.filled(tensors))).tensors
+        parts = Parts(call_with(model, self.arguments.filled(tensors)))
+        self.output_texts = parts.texts_without_sizes
+        return parts.tensors
 
 
 @dataclass

@@ -102,10 +102,10 @@ def like_in_variety(tensor: Tensor, model: Tensor) -> Tensor:
     return tensor
 
 
-def set_uniform(mask: Tensor, uniform: bool) -> None:
-    """Take its padding away, or give it some."""
-    if uniform:
-        mask.fill_(1)
+def set_mask(mask: Tensor, value: int | None) -> None:
+    """Take its padding away, or with None give it some."""
+    if value is not None:
+        mask.fill_(value)
     elif is_uniform(mask):
         mask[(-1,) * mask.dim()] = not mask.any()
 

@@ -30,7 +30,7 @@ class HalvesTracer(Tracer):
         return traced
 
     def facts(self) -> dict[str, Any]:
-        return super().facts() | {"halves": self._halves.model_dump()}
+        return super().facts() | {"halves": self._halves.model_dump(), "output_texts": self._output_texts}
 
     def _observe(self, batch: dict[str, Tensor]) -> Halves:
         call, model = self._call, self._workload.model
@@ -39,6 +39,7 @@ class HalvesTracer(Tracer):
         with call.casting():
             outputs = call.outputs(model, batch | arguments)
             casts = dict(cached_casts({name: x for name, x in trainable.items() if is_cached_by_autocast(x)}))
+        self._output_texts = call.output_texts
         if list(outputs) != call.output_names:
             raise FlatstepError(
                 f"The model returned {some_of(call.output_names, 8)} in your script, and here it returns "

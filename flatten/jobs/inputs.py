@@ -12,10 +12,11 @@ from flatten.config.stresses import LOSS_SCALES, SCALES, Aim
 from flatten.eager import batches, sharding
 from flatten.eager.mesh import Mesh
 from flatten.eager.recorded import Recorded
-from flatten.eager.resizing import set_uniform
+from flatten.eager.resizing import set_mask
 from flatten.eager.workload import Workload
 from flatten.ir.size import Point
 from flatten.jobs import rare_values
+from flatten.store.sizes import Mask
 
 _NOISE = 0.05  # of a tensor's root mean square
 _RMS_OF_ZEROS = 0.02  # so that biases and adapters that start at zero move too
@@ -98,13 +99,8 @@ class Inputs:
         torch.addcmul(self._base[name], rows, columns, value=self._amplitudes[name], out=weight)
 
 
-def draw_batch(
-    workload: Workload, mesh: Mesh, seed: int, sizes: Point | None = None, mask: tuple[str, bool] | None = None
-) -> Any:
-    """This data-parallel rank's batch, on the device. Also seeds the generators that dropout uses.
-
-    `mask` names one of its tensors, and says whether that is to have one value throughout.
-    """
+def draw_batch(workload: Workload, mesh: Mesh, seed: int, sizes: Point | None = None, mask: Mask | None = None) -> Any:
+    """This data-parallel rank's batch, on the device. Also seeds the generators that dropout uses."""
     seed += 2 * mesh.data_rank
     random.seed(seed)  # a batch function may well use these two
     numpy.random.seed(seed % 2**32)
@@ -116,5 +112,5 @@ def draw_batch(
     if not isinstance(workload, Recorded):  # its batch is new and on the device, and a copy would lose odd strides
         batch = batches.map_tensors(lambda tensor: tensor.to(mesh.device, copy=True), batch)
     if mask:
-        set_uniform(batches.tensors(batch)[mask[0]], mask[1])
+        set_mask(batches.tensors(batch)[mask[0]], mask[1])
     return batch

@@ -205,7 +205,10 @@ class Library:
             self.set_patience(_PATIENCE)
         return checked_call(name, signature, "cpu", function)
 
-    def set_patience(self, calls: int) -> None:
-        """How often `matmul` leaves a form of product to BLAS before it tries itself on it. Most sizes are rare."""
-        if hasattr(self.cdll, "kit_patience"):
-            ctypes.c_long.in_dll(self.cdll, "kit_patience").value = calls
+    def set_patience(self, calls: int) -> int:
+        """How often `matmul` leaves a form of product to BLAS before it tries itself on it. Returns the old count."""
+        patience = (
+            ctypes.c_long.in_dll(self.cdll, "kit_patience") if hasattr(self.cdll, "kit_patience") else ctypes.c_long()
+        )
+        before, patience.value = patience.value, calls
+        return before

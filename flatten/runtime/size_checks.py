@@ -1,10 +1,12 @@
 """Which sizes a loaded file has been checked at. Each needs a check, since ATen's order of summing may change."""
 
+import inspect
+import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from hashlib import sha256
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from torch import Tensor, nn
 from flatten.eager.conditions import current_conditions
 from flatten.eager.resizing import is_uniform
 from flatten.ir.size import Point
+from flatten.runtime.assumptions import is_installed
 from flatten.store.checked_sizes import Case, CheckedSizes, case_of
 from flatten.store.sizes import Sizes
 
@@ -26,13 +29,20 @@ class SizeChecks:
         self._sizes, self._file, self._model, self._device = sizes, file, model, device
         self._memories: dict[tuple[Any, ...], CheckedSizes] = {}
         self._has_passed, self._failures = False, 0
+        self._output_texts: dict[str, str] | None = None
+
+    def expect_outputs(self, texts: dict[str, str]) -> None:
+        """From now on, an earlier check counts only if the model returned these numbers and this text there too."""
+        self._output_texts = texts
+        self._memories.clear()
 
     def case(self, point: Point, batch: Mapping[str, Tensor], settings: tuple[Any, ...]) -> "SizeCase":
         """`settings` are torch's, as the schedule of checks knows them."""
         if settings not in self._memories:
-            self._memories[settings] = CheckedSizes(self._file, surroundings_of(self._model, self._device))
+            surroundings = surroundings_of(self._model, self._device, self._output_texts)
+            self._memories[settings] = CheckedSizes(self._file, surroundings)
         mask = self._sizes.mask
-        is_second = bool(mask and is_uniform(batch[mask[0]]) == mask[1])
+        is_second = bool(mask and is_uniform(batch[mask[0]]) == (mask[1] is not None))
         return SizeCase(self, self._memories[settings], case_of(point, is_second))
 
 
@@ -46,30 +56,42 @@ class SizeCase:
     @property
     def problem(self) -> str | None:
         """Why such calls run eagerly."""
-        wrong = self._memory.outcomes.get(self._case)
-        return wrong and f"At {self._case}, a check found that the file differs from eager in {wrong}."
+        problem = self._memory.outcomes.get(self._case)
+        return problem and f"At {self._case}, {problem}."
 
-    def note_pass(self) -> None:
+    def note_pass(self, grads: Iterable[Tensor]) -> None:
+        """Gradients that overflow, or that are all zero, would match whatever the file does."""
         self._checks._has_passed = True
-        if self.is_new:
+        if self.is_new and 0 < sum(float(torch.linalg.vector_norm(x, math.inf)) for x in grads if x.numel()) < math.inf:
             self._memory.note({self._case: None})
 
-    def takes_the_blame(self, wrong: str) -> bool:
-        """Whether a difference may be due to the size. If so, this size stays eager, and the others go on."""
+    def note_no_room(self) -> None:
+        if self.is_new:
+            self._memory.outcomes[self._case] = "the check against eager does not fit in memory"
+
+    def takes_the_blame(self, wrong: str, is_certain: bool = True) -> bool:
+        """Whether a difference may be due to the size. If so, this size stays eager, and the others go on.
+
+        Without `is_certain`, it may have come from another rank.
+        """
         checks = self._checks
         checks._failures += 1
         if not self.is_new or (checks._failures >= _MOST_FAILURES and not checks._has_passed):
             return False
-        self._memory.outcomes[self._case] = wrong
-        if checks._has_passed:  # until then the cause may be the script, which will be put right
-            self._memory.note({self._case: wrong})
+        outcome = self._memory.outcomes[self._case] = f"a check found that the file differs from eager in {wrong}"
+        if checks._has_passed and is_certain:  # until then the cause may be the script, which will be put right
+            self._memory.note({self._case: outcome})
         return True
 
+    def distrust_all(self) -> None:
+        """After a difference that no new size explains."""
+        self._memory.forget()
 
-def surroundings_of(model: nn.Module, device: torch.device) -> str:
+
+def surroundings_of(model: nn.Module, device: torch.device, output_texts: dict[str, str] | None) -> str:
     """What an earlier check must share with this process to count: the conditions, and the model's code."""
     # The workers always have that setting, a GPU needs it anyway, and on a CPU the first call is checked without it.
-    key = sha256(repr(current_conditions(device) | {"deterministic": True}).encode())
+    key = sha256(repr((current_conditions(device) | {"deterministic": True}, output_texts)).encode())
     classes = {cls for module in model.modules() for cls in type(module).__mro__}
     for text in sorted({text for cls in classes for text in _code_of(cls)}):
         key.update(text.encode())
@@ -77,11 +99,14 @@ def surroundings_of(model: nn.Module, device: torch.device) -> str:
 
 
 def _code_of(cls: type) -> list[str]:
-    """A library is known by its version, and the user's own class by the bytecode of its methods."""
-    library = sys.modules.get(cls.__module__.partition(".")[0])
-    if version := getattr(library, "__version__", None):
-        return [f"{getattr(library, '__name__', '')} {version}"]
-    return [_text_of(each.__code__) for each in vars(cls).values() if hasattr(each, "__code__")]
+    """An installed library is known by its version, and the user's own class by the bytecode of its methods."""
+    library: Any = sys.modules.get(cls.__module__.partition(".")[0])
+    if hasattr(library, "__version__") and is_installed(getattr(library, "__file__", None) or ""):
+        return [f"{library.__name__} {library.__version__}"]
+    members = (each.fget if isinstance(each, property) else each for each in vars(cls).values())
+    methods: list[Any] = [each for each in members if isinstance(each, FunctionType | staticmethod | classmethod)]
+    functions = map(inspect.unwrap, methods)
+    return [_text_of(each.__code__) for each in functions if isinstance(each, FunctionType)]
 
 
 def _text_of(code: CodeType) -> str:

@@ -21,7 +21,7 @@ from flatten.eager.mesh import Mesh
 from flatten.eager.step import Loss, Results, as_flattened, eager_results
 from flatten.eager.torch_versions import fsdp_parameter_groups
 from flatten.errors import FlatstepError, some_of
-from flatten.ir.results import differing
+from flatten.ir.results import LOSS, differing
 from flatten.runtime import wrappers
 from flatten.runtime.flat_step import FlatStep, OtherBatch, Unlike, add_gradient
 from flatten.runtime.guards import Guards
@@ -62,9 +62,10 @@ class TrainingStep:
         self._guards = Guards(model, manifest.assumed, lambda: self._loss)
         self._schedule = Schedule(check, check_every, self.device)
         self._size_checks = None
-        if manifest.sizes and check:
+        if manifest.sizes:
             self._size_checks = SizeChecks(manifest.sizes, Path(str(file.__file__)), model, self.device)
         self._case: SizeCase | None = None
+        self._checks_sizes = check
         self._has_passed = self._has_run_eagerly = False
         self._hidden_reads = HiddenReads()
         self._notices: dict[str, str] = {}
@@ -94,7 +95,7 @@ class TrainingStep:
         if is_due and not self._loss:
             self._loss = self._make_loss()
         flat = self._prepare(batch, loss_scale, is_due)
-        is_due |= bool(flat and self._case and self._case.is_new)
+        is_due |= bool(flat and self._checks_sizes and self._case and self._case.is_new)
         is_unlike, is_due, lacks_room = self._peers.on_any(not flat, is_due, is_due and not self._schedule.has_room())
         try:
             if flat and is_unlike:
@@ -173,15 +174,18 @@ class TrainingStep:
             return self._run(flat, batch, skips_check=True)
         wrong = list(differing([self._digests(eager, start)], [found]))
         loss = self._accumulated(*eager)
-        is_of_size = bool(wrong and self._case and self._case.takes_the_blame(some_of(wrong)))
-        differs, is_error = self._peers.on_any(bool(wrong), bool(wrong) and not is_of_size)
-        if is_error:
+        is_certain = LOSS in wrong or not self._peers.are_several
+        is_of_size = bool(wrong and self._case and self._case.takes_the_blame(some_of(wrong), is_certain))
+        differs, is_explained = self._peers.on_any(bool(wrong), is_of_size)
+        if differs and not is_explained:
+            if self._case:
+                self._case.distrust_all()
             raise FlatstepError(self._explain(wrong))
         if differs:
             self._note_eager("size", (self._case and self._case.problem) or "Another rank's size differs from eager.")
             return loss
         if self._case:
-            self._case.note_pass()
+            self._case.note_pass(eager[1].values())
         self._schedule.settle()
         if self._written is None:
             self._written = [name for name, x in start.current().items() if not x.equal(start.saved[name])] + buffers

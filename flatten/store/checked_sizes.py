@@ -31,8 +31,8 @@ class CheckedSizes:
         """What differed in each case, or None."""
         with suppress(OSError):
             for line in self._path.read_bytes().splitlines():
-                with suppress(ValueError, TypeError):  # a kill has cut it short
-                    self.outcomes |= json.loads(line)
+                with suppress(ValueError, AttributeError):  # a kill has cut it short
+                    self.outcomes |= {case: self.outcomes.get(case) or x for case, x in json.loads(line).items()}
 
     def note(self, outcomes: dict[Case, str | None]) -> None:
         self.outcomes |= outcomes
@@ -40,3 +40,8 @@ class CheckedSizes:
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with self._path.open("a") as file:
                 file.write(f"\n{json.dumps(outcomes)}")
+
+    def forget(self) -> None:
+        self.outcomes.clear()
+        with suppress(OSError):
+            self._path.unlink()

@@ -17,6 +17,9 @@ _MIX = 7
 
 _Formula = int | str
 
+Mask = tuple[str, int | None]
+"""A tensor of the batch that has only zeros and ones, and the one value that it is to have, or None for both."""
+
 
 class Form(BaseModel):
     """How the layouts of a batch follow from the named sizes."""
@@ -82,8 +85,8 @@ class Sizes(BaseModel):
     samples: list[Point]
     """Where the step was traced. They are unlike enough for a formula to be found from them."""
     form: Form
-    mask: tuple[str, bool] | None = None
-    """If there is a second variant: the tensor that decides, and whether it then has one value throughout."""
+    mask: Mask | None = None
+    """What makes a call take the second variant, if there is one."""
 
     def serves(self, point: Point | None) -> bool:
         return point is not None and all(point[name] in each.values for name, each in self.ranges.items())

@@ -4,7 +4,7 @@ Eager's backward sums a row that holds one value and zeros, so no order of summi
 stays with ATen's `nll_loss`, which gets the picked log-probabilities as a problem with one class.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from agent.compiler.cuda import orders, rows
@@ -27,7 +27,7 @@ class Loss(NamedTuple):
     loss_dtype: str
     grad_dtypes: Sequence[str]
     """What the logits' gradient is cast to afterwards, in order."""
-    sizes: Sequence[str] = ()
+    sizes: Mapping[str, int]
     """The named sizes, which the number of rows may follow."""
 
     def layouts(self) -> dict[str, Layout]:

@@ -10,14 +10,13 @@ from agent.compiler.cuda.printer import Lanes, Printer, block
 from agent.compiler.cuda.rows import Fold
 from agent.compiler.expressions import Position, Reduction, positions_of, walk
 from agent.compiler.trees import Kernel, Nest, Unfusable, build_nest
-from flatten.ir.size import Size
+from flatten.ir.size import Size, value_at
 
 _THREADS = 256
 _ROWS_IN_A_BLOCK = 4  # where a row has one warp
 _MOST_UNROLLED_TURNS = 8
 _LONG_ROW = 1024
 _MOST_POINTERS = 64
-_GROWTH = 64  # how much larger than at its example a tensor with named sizes may get
 
 
 def render(kernel: Kernel) -> Rendered:
@@ -43,8 +42,8 @@ class _Renderer:
         self._length = self._loops[self._last]
         self._counters = {loop: f"i{n}" for n, loop in enumerate(self._loops)} | {self._last: "j"}
         self._printer = Printer(nest, self._pointers, self._counters)
-        largest = max(math.prod(nest.sizes), *(kernel.layouts[name].extent for name in self._pointers))
-        largest = int(largest) * (_GROWTH if kernel.sizes else 1)
+        counts = math.prod(nest.sizes), *(kernel.layouts[name].extent for name in self._pointers)
+        largest = max(value_at(count, kernel.sizes) for count in counts)
         self._integer = "int" if largest < 2**30 * 1.9 else "i64"  # with room for a last block that is not full
         self._elements = math.prod(nest.sizes)
 

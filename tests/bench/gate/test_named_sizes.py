@@ -15,6 +15,7 @@ from bench.result import BYTE_EQUAL
 from flatten.control.baseline import flatten
 from tests import sized_models
 from tests.candidates import wrapped
+from tests.commands import python
 
 MODELS = Path(sized_models.__file__)
 
@@ -138,3 +139,10 @@ def test_several_ranks(open_session, tmp_path, target):
     with open_session(target, tmp_path, sizes="B=1..4,T=8..64:2") as session:
         gate = open_gate(session, GateOptions(promote_runs=1))
     assert str(gate.manifest.sizes) == "B=1..4,T=8..64:2" and gate.opening.verdict in BYTE_EQUAL
+
+
+@pytest.mark.slow
+def test_a_size_that_differs_on_one_rank_ends_no_training(open_session, tmp_path):
+    with open_session("cpu_fsdp2", tmp_path, model=f"{MODELS}:odd_at_27") as session:
+        flatten(session)
+    assert python(Path(__file__).with_name("ranks_at_other_sizes.py"), ranks=2, cwd=tmp_path).count("passed") == 2

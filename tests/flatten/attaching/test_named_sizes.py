@@ -1,14 +1,26 @@
 """One recorded file serves a script whose batches change in size."""
 
+import math
 import shutil
 
 import pytest
 import torch
 
 import flatstep
+from flatten.attaching.flat_call import FlatCall
 from flatten.control.size_proof import check_sizes_ahead
 from flatten.store.manifest import Manifest
-from tests.sized_models import POSITIONS, Masked, Patches, Recurrent, Strided, masked_batch, masked_loss
+from tests.sized_models import (
+    POSITIONS,
+    Counting,
+    Masked,
+    Patches,
+    Recurrent,
+    Strided,
+    TrueIsPadding,
+    masked_batch,
+    masked_loss,
+)
 
 RECORDED = [(3, 12), (3, 17), (3, 9), (3, 14), (3, 12), (3, 20), (3, 11), (3, 16), (3, 13), (2, 10)]
 
@@ -56,7 +68,7 @@ def rank_file(root):
 
 def test_the_recording_finds_the_sizes_and_flattening_where_they_end(made):
     sizes = Manifest.read(rank_file(made).with_name("masked_manifest.json")).sizes
-    assert str(sizes) == f"B=1..6,T=4..{POSITIONS}" and sizes.mask == ("1", True)
+    assert str(sizes) == f"B=1..6,T=4..{POSITIONS}" and sizes.mask == ("1", 1)
     assert {tuple(point.values()) for point in sizes.mix} <= set(RECORDED)
     source = rank_file(made).read_text()
     assert "long B, long T" in source and "for i in range(2)" in source
@@ -152,3 +164,63 @@ def test_a_model_whose_ops_change_with_the_size_is_served_at_its_commonest(outco
 def test_a_range_for_a_size_that_did_not_change_is_refused(optimize, root):
     with pytest.raises(flatstep.FlatstepError, match="S is not a size of this recording, in which only B and T"):
         optimize(root, sizes="S=1..9", name="other")
+
+
+def test_a_number_among_the_outputs_never_goes_stale(outcome, optimize, tmp_path):
+    def train(prepare):
+        model = prepare(Counting())
+        for rows in [8] * 5 + [3, 8]:
+            outputs = model(torch.randn(rows, 3))
+            (outputs["sum"] / outputs["count"]).backward()
+        return (model,)
+
+    outcome(train, tmp_path)
+    optimize(tmp_path, say=(said := []).append)
+    assert "`count` is no tensor, and changes with the sizes" in said[-1]
+    with pytest.warns(UserWarning, match="The argument `0` is"):
+        found, counts = outcome(train, tmp_path)
+    assert found == outcome(train)[0] and (counts.flat, counts.eager) == (6, 1)
+
+
+def test_a_mask_in_which_true_is_padding(three_commands):
+    def train(prepare):
+        model = prepare(TrueIsPadding())
+        for length, padded in [(5, 2), (9, 1), (7, 3), (6, 2), (8, 0), (5, 0)]:
+            model(torch.randn(2, length, 3), (torch.arange(length) < padded).repeat(2, 1)).square().sum().backward()
+        return (model,)
+
+    assert three_commands(train).flat == 6
+
+
+def test_a_check_on_gradients_that_overflow_does_not_count(root):
+    model, calls = flatstep.attach(Masked(), root=root), []
+    for length, scale in [(5, 1)] * 8 + [(7, math.inf), (7, 0), (7, 1), (7, 1)]:
+        with torch.profiler.profile() as profile:
+            (masked_loss(model, masked_batch(2, length)) * scale).backward()
+        calls.append(any(event.name == "aten::linear" for event in profile.events()))
+    assert calls[8:] == [True, True, True, False]
+
+
+def test_a_difference_at_a_size_that_had_passed_makes_all_sizes_new(outcome, root, monkeypatch):
+    sizes = [(2, 5)] * 2 + [(2, 9), (2, 7), (2, 7)]
+    outcome(training(sizes), root)
+    silu = torch.nn.functional.silu
+    monkeypatch.setattr("torch.nn.functional.silu", lambda x: silu(x) * (1 + (x.shape[1] == 7)))
+    monkeypatch.setattr("flatten.runtime.guards.Guards.change", lambda _: None)  # as for code that no guard sees
+    with pytest.warns(UserWarning, match="A check found that the file differs"):
+        outcome(training(sizes), root)
+    with pytest.warns(UserWarning, match="At B=2, T=7"):
+        assert outcome(training(sizes), root)[0] == outcome(training(sizes))[0]
+
+
+def test_a_check_that_does_not_fit_in_memory_leaves_its_size_eager(outcome, root, monkeypatch):
+    def rerun(self, *args, original=FlatCall._rerun):
+        if self._arguments["0"].shape[1] == 9:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return original(self, *args)
+
+    monkeypatch.setattr(FlatCall, "_rerun", rerun)
+    sizes = [(2, 5), (2, 5), (2, 9), (2, 9), (2, 5)]
+    with pytest.warns(UserWarning, match="does not fit in memory"):
+        found, counts = outcome(training(sizes), root)
+    assert found == outcome(training(sizes))[0] and (counts.flat, counts.eager) == (4, 1)

@@ -1,5 +1,3 @@
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -8,17 +6,9 @@ import torch
 from flatten import FlatstepError, load_step, load_workload
 from flatten.control.baseline import flatten
 from tests import hf_models
-from tests.commands import PROJECT, free_port, workload
+from tests.commands import PROJECT, python, workload
 
 EXAMPLE = PROJECT / "examples/train_on_text.py"
-
-
-def python(*arguments, ranks, cwd):
-    torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", f"--master-port={free_port()}"]
-    command = [sys.executable, *(torchrun if ranks > 1 else []), *arguments]
-    process = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=600)
-    assert process.returncode == 0 and "run eagerly" not in process.stderr, process.stdout + process.stderr
-    return process.stdout
 
 
 @pytest.mark.slow
