@@ -146,7 +146,7 @@ class Optimizer(Closing):
         if self.gate.manifest.sizes and given.max_time is None:
             self._status("Checking sizes ahead of training")
             with suppress(TeamFailure):  # training checks them then
-                check_sizes_ahead(self._session)
+                check_sizes_ahead(self._session, self._has_only_own_code())
         return self.log.attempts[first:]
 
     def measure(self) -> Result:
@@ -167,6 +167,11 @@ class Optimizer(Closing):
 
     def close(self) -> None:
         self._session.close()
+
+    def _has_only_own_code(self) -> bool:
+        """Whether flattening and the built-in rewrites have written all of the incumbent."""
+        is_from_baseline = self.log.started.digest == self._session.read(self._session.stored.flattened).digest
+        return is_from_baseline and all(attempt.is_rewrite for attempt in self.log.attempts if attempt.promoted)
 
     def _attempt(self, limits: Limits) -> Attempt:
         if self._session.is_closed:

@@ -30,11 +30,11 @@ _MOST_FAILURES = 8
 class _Checker(ExitStack):
     """Its workers are started anew after a size has failed, since the model may be in any state by then."""
 
-    def __init__(self, session: Session, files: RankFiles, is_baseline: bool, mask: Mask | None = None) -> None:
+    def __init__(self, session: Session, files: RankFiles, is_trusted: bool, mask: Mask | None = None) -> None:
         """With `mask`, a size must pass in both variants."""
         super().__init__()
         self._masks = dict.fromkeys((None, mask))
-        self._session, self._files, self._is_baseline = session, files, is_baseline
+        self._session, self._files, self._is_trusted = session, files, is_trusted
         self._teams: list[Team] = []
         self._known: dict[str, str | None] = {}
 
@@ -44,7 +44,7 @@ class _Checker(ExitStack):
         if not self._teams:
             session, folder = self._session, self.enter_context(self._session.staged(self._files))
             count = 1 if session.stored.target.world_size == 1 else 2
-            self._teams = [self.enter_context(session.start_rank(_JOB, self._is_baseline)) for _ in range(count)]
+            self._teams = [self.enter_context(session.start_rank(_JOB, self._is_trusted)) for _ in range(count)]
             self._teams[-1].call("rank.load", _LIMIT_S, folder=str(folder), name=self._files.name)
         return self._teams
 
@@ -68,7 +68,7 @@ class _Checker(ExitStack):
 
 def proven_sizes(session: Session, files: RankFiles, sizes: Sizes, plan: Plan) -> Sizes:
     """With ranges that end where the model or the baseline stops working. Raises `Unsized`."""
-    with _Checker(session, files, is_baseline=True, mask=sizes.mask) as checker:
+    with _Checker(session, files, is_trusted=True, mask=sizes.mask) as checker:
         if problem := checker.problem(plan.typical):
             raise Unsized(f"At {point_text(plan.typical)}, {problem}.")
         for name in plan.ranges:
@@ -99,12 +99,15 @@ def _narrowed(session: Session, checker: _Checker, plan: Plan, name: str, others
     return replace(plan, ranges=plan.ranges | {name: narrower})
 
 
-def check_sizes_ahead(session: Session) -> None:
-    """Spend a few seconds on the sizes that training is likeliest to meet, so that it need not check those."""
+def check_sizes_ahead(session: Session, is_trusted: bool = False) -> None:
+    """Spend a few seconds on the sizes that training is likeliest to meet, so that it need not check those.
+
+    Files that are trusted run outside the sandbox, so training finds their kernels built.
+    """
     stored = session.stored
     if not (sizes := session.manifest(stored.optimized).sizes):
         return
-    with _Checker(session, session.read(stored.optimized), is_baseline=False) as checker:
+    with _Checker(session, session.read(stored.optimized), is_trusted) as checker:
         surroundings = checker.teams[0].call("surroundings")
         memories = [
             CheckedSizes(stored.optimized / rank_file_name(stored.name, n), x) for n, x in enumerate(surroundings)

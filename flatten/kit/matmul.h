@@ -26,18 +26,28 @@ class OrderTrial {
   float *a, *b, *start, *theirs, *ours;
   unsigned state = 1;
 
-  void draw(float* x, long size, float magnitude) {
-    for (long i = 0; i < size; ++i) x[i] = int(state = state * 1664525 + 1013904223) * 0x1p-31f * magnitude;
+  static float number(unsigned seed) {
+    seed = (seed ^ seed >> 16) * 0x7feb352d, seed = (seed ^ seed >> 15) * 0x846ca68b;
+    return int(seed ^ seed >> 16) * 0x1p-31f;
+  }
+  void draw(float* x, long size, float magnitude, long stride = 1) {
+    const unsigned first = state;
+    if (stride == 1) FOR(i, 0, size) x[i] = number(first + i) * magnitude;
+    else FOR(i, 0, size) x[i * stride] = number(first + i) * magnitude;
+    state += size;
   }
   bool agrees(Order order) {
     __builtin_memcpy(p.c = ours, start, 4 * c_size);
     multiply(p, order);
     return !__builtin_memcmp(ours, theirs, 4 * c_size);
   }
-  // Where a is small its inner rows are zero, since some CPUs crawl through denormals.
+  // Where a is small only the first and the last row are, and the others are zero. Some CPUs crawl through denormals.
   void ask_library(float of_a, float of_b) {
-    draw(a, a_size, of_a), draw(b, b_size, of_b), draw(start, c_size, of_a * of_b);
-    for (long row = 1; of_a < 1 && row < p.m - 1; ++row) FOR(term, 0, p.k) *(float*)p.a.at(row, term) = 0;
+    draw(a, a_size, of_a < 1 ? 0 : of_a), draw(b, b_size, of_b), draw(start, c_size, of_a < 1 ? 0 : of_a * of_b);
+    for (int end = 0; end < 2 && of_a < 1; ++end) {
+      draw((float*)p.a.at(end * (p.m - 1), 0), p.k, of_a, p.a.column_stride);
+      draw(start + end * (p.m - 1) * p.c_stride, p.n, of_a * of_b);
+    }
     if (of_a * of_b == 0) {  // make each term of those rows -0
       FOR(i, 0, a_size) a[i] = __builtin_fabsf(a[i]);
       FOR(i, 0, b_size) b[i] = -__builtin_fabsf(b[i]);
