@@ -1,8 +1,8 @@
 """How often the gate is wrong, how long it takes, and whether a long run leaks. All on `llama3_tiny`.
 
-    python benchmarks/gate_trials.py [speed] [gain] [leaks] [identical] [identical-busy]
+    python benchmarks/gate_trials.py [speed] [sandbox] [gain] [leaks] [identical] [identical-busy]
 
-Run it with nothing else running. All five take one to two hours on 2 cores.
+Run it with nothing else running. All six take one to two hours on 2 cores.
 """
 
 import subprocess
