@@ -1,7 +1,9 @@
 """Find the environment variables, files and globals of libraries that an eager step reads."""
 
+import linecache
 import os
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
@@ -25,7 +27,9 @@ def find_surroundings(run: Callable[[], object]) -> Surroundings:
         return get_variable(environment, name)
 
     def note_file(event: str, arguments: tuple[Any, ...]) -> None:
-        if is_running and event == "open" and not isinstance(arguments[0], int) and not arguments[2] & os.O_ACCMODE:
+        if not is_running or event != "open" or isinstance(arguments[0], int):
+            return
+        if not arguments[2] & os.O_ACCMODE and not _is_quoting_source():
             files.add(Path(os.fsdecode(arguments[0])).absolute())
 
     def note_call(frame: FrameType, _event: str, _argument: Any) -> None:
@@ -45,6 +49,11 @@ def find_surroundings(run: Callable[[], object]) -> Surroundings:
         files=sorted(os.path.relpath(file) if file.is_relative_to(Path.cwd()) else str(file) for file in data),
         library_globals=sorted({name for code, own in globals_of.items() for name in _library_globals(code, own)}),
     )
+
+
+def _is_quoting_source() -> bool:
+    """Warnings and stack traces, such as DTensor's, read source files only to show their lines."""
+    return any(frame.f_globals is vars(linecache) for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def _library_globals(code: CodeType, own: dict[str, Any]) -> Iterator[str]:

@@ -175,8 +175,9 @@ def test_rewrites_that_gain_too_little_are_carried_and_then_exhausted(tmp_path):
     assert len(optimizer.run(budget=1)) == 1, "with no LLM, the budget caps the rewrites"
     optimizer.run(budget=8)
     attempts = optimizer.log.attempts
-    assert [each.verdict for each in attempts] == ["inconclusive"] * 2
-    assert attempts[-1].idea.startswith("clean up the graph; call ATen directly; fuse pointwise chains; run matmuls")
+    assert [each.verdict for each in attempts] == ["inconclusive"] * 3, "all at once, and then in two turns"
+    assert attempts[1].idea == "clean up the graph; call ATen directly"
+    assert attempts[2].idea.startswith("clean up the graph; call ATen directly; fuse pointwise chains; run matmuls")
     with pytest.raises(Exhausted):
         optimizer.step()
     with pytest.raises(FlatstepError, match="locked by process"):
