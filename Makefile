@@ -6,7 +6,7 @@ OLDEST := $(VENV)-oldest
 # A GPU machine often has its own torch and no network, so the two targets for it install nothing.
 ON_GPU := PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
 
-.PHONY: install demo test test-slow test-oldest test-gpu test-live lint bench bench-gpu bench-gate
+.PHONY: install demo test test-slow test-exhaustive test-oldest test-gpu test-live lint bench bench-gpu bench-gate
 
 install: $(INSTALLED)
 
@@ -24,14 +24,17 @@ demo: $(INSTALLED)
 	&& echo && echo "The result is $$scratch/targets/cpu/optimized_models/llama3_tiny_rank0.py"
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore tests/live -m "not slow"
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore tests/live -m "not slow and not exhaustive"
 
 test-slow: $(INSTALLED)
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m slow
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m "slow and not exhaustive"
+
+test-exhaustive: $(INSTALLED)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m exhaustive
 
 # The oldest torch and transformers that pyproject.toml allows, on the tests that meet their differences.
 test-oldest: $(OLDEST)/.installed
-	$(OLDEST)/bin/python -m pytest --numprocesses 2 --dist loadfile -m "not slow" \
+	$(OLDEST)/bin/python -m pytest --numprocesses 2 --dist loadfile -m "not slow and not exhaustive" \
 		tests/flatten/tracing/test_flattening.py tests/flatten/models/test_hugging_face.py tests/flatten/tracing/test_parallelism.py \
 		tests/bench/recipes/test_recipes.py tests/agent/rewrites/test_rewrites.py tests/cuda/test_graph.py tests/cuda/test_fusion.py \
 		tests/flatten/attaching/test_calls.py tests/flatten/attaching/test_libraries.py

@@ -75,7 +75,7 @@ def test_each_presets_kernels_compile_for_sm_90(tmp_path, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["llama3_1b", "qwen3_0.6b"])
+@pytest.mark.parametrize("name", ["llama3_1b", pytest.param("qwen3_0.6b", marks=pytest.mark.exhaustive)])
 def test_the_tensors_of_a_step_take_a_quarter_less_than_eagers(tmp_path, name):
     flattened = Flattened(name)
     with FakeCard(tmp_path).in_use() as card:
@@ -94,7 +94,7 @@ def test_the_8b_under_tp_and_fsdp_is_fused_between_its_collectives(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("row", ["llama3_8b_4_layers", "gpt2", "smollm2"])
+@pytest.mark.parametrize("row", ["llama3_8b_4_layers", "gpt2", pytest.param("smollm2", marks=pytest.mark.exhaustive)])
 def test_the_other_rows_of_the_benchmark_fuse_and_can_be_captured(tmp_path, monkeypatch, row):
     monkeypatch.syspath_prepend(PROJECT / "benchmarks")
     flattened = Flattened(**import_module("gpu_speedups").flags_of(row, tmp_path))

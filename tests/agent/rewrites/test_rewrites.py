@@ -129,8 +129,8 @@ def test_a_rewrite_for_another_device_says_so(name, device, reason):
     [
         ("cpu", {"model": workload("stateful")}),
         ("cpu", {"model": workload("autocast")}),
-        ("cpu", {"seq_len": 8, "dtype": "bf16", "ac": "full"}),
-        pytest.param("cpu_tp2_fsdp2", {"seq_len": 8}, marks=pytest.mark.slow),
+        pytest.param("cpu", {"seq_len": 8, "dtype": "bf16", "ac": "full"}, marks=pytest.mark.slow),
+        pytest.param("cpu_tp2_fsdp2", {"seq_len": 8}, marks=pytest.mark.exhaustive),
     ],
 )
 def test_real_files_stay_byte_equal_to_eager_and_folded(open_session, tmp_path, target, flags):

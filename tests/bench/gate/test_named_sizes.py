@@ -134,7 +134,7 @@ def test_a_size_that_the_batch_lacks_is_refused(open_session, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["cpu_fsdp2", "cpu_tp2"])
+@pytest.mark.parametrize("target", ["cpu_fsdp2", pytest.param("cpu_tp2", marks=pytest.mark.exhaustive)])
 def test_several_ranks(open_session, tmp_path, target):
     with open_session(target, tmp_path, sizes="B=1..4,T=8..64:2") as session:
         gate = open_gate(session, GateOptions(promote_runs=1))

@@ -10,7 +10,9 @@ from tests.commands import run
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("model", "layers"), [("llama3_8b", 32), ("qwen3_8b", 36)])
+@pytest.mark.parametrize(
+    ("model", "layers"), [("llama3_8b", 32), pytest.param("qwen3_8b", 36, marks=pytest.mark.exhaustive)]
+)
 def test_a_dry_run_of_an_8b_model_is_small_unverified_and_not_promotable(tmp_path, model, layers):
     flags = ["--target", "cpu_tp2_fsdp4", "--model", model]
     result = run("flatten", *flags, "--dry-run", "--json", cwd=tmp_path)

@@ -65,7 +65,7 @@ def test_parts_keep_the_bits_under_checkpointing_and_on_several_ranks(flattened,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["cpu", "cpu_fsdp2"])
+@pytest.mark.parametrize("target", ["cpu", pytest.param("cpu_fsdp2", marks=pytest.mark.exhaustive)])
 def test_the_rewrites_reach_into_the_parts_and_keep_the_bits(open_session, tmp_path, target):
     with open_session(target, tmp_path, model=f"{MODELS}:net") as session:
         gate = open_gate(session, GateOptions(promote_runs=1, min_speedup=50))

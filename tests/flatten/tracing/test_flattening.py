@@ -34,7 +34,9 @@ def test_what_models_ordinarily_do_keeps_its_bits(flattened, name):
     assert "def step(" in flattened("cpu", workload(name)).sources[0]
 
 
-@pytest.mark.parametrize("flags", [{"dtype": "bf16"}, {"threads": 2}, {"batch_size": 3}])
+@pytest.mark.parametrize(
+    "flags", [{"dtype": "bf16"}, pytest.param({"threads": 2}, marks=pytest.mark.slow), {"batch_size": 3}]
+)
 def test_settings_reach_the_trace(flattened, flags):
     files = flattened("cpu", workload("stack"), **flags)
     manifest = json.loads(files.support[f"{files.name}_manifest.json"])

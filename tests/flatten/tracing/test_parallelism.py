@@ -10,7 +10,14 @@ from tests.commands import workload
 INSPECTOR = "tests.jobs:Inspector"
 
 
-@pytest.mark.parametrize("target", ["cpu_fsdp3", pytest.param("cpu_fsdp4", marks=pytest.mark.slow), "cpu_fsdp2_dp2"])
+@pytest.mark.parametrize(
+    "target",
+    [
+        "cpu_fsdp3",
+        pytest.param("cpu_fsdp4", marks=pytest.mark.exhaustive),
+        pytest.param("cpu_fsdp2_dp2", marks=pytest.mark.slow),
+    ],
+)
 def test_fsdp_packs_as_fully_shard_does_where_the_packing_shows(flattened, target):
     source = flattened(target, workload("odd_sizes")).sources[0]
     assert source.count("unshard(layer, ") == 2, "each layer is gathered in forward, and again in backward"
@@ -30,7 +37,7 @@ def test_embeddings_beside_the_layers_are_no_blocks(flattened):
 
 @pytest.mark.parametrize(
     ("target", "model"),
-    [("cpu_fsdp3", "llama3_tiny"), pytest.param("cpu_fsdp2_ep2", "moe_tiny", marks=pytest.mark.slow)],
+    [("cpu_fsdp3", "llama3_tiny"), pytest.param("cpu_fsdp2_ep2", "moe_tiny", marks=pytest.mark.exhaustive)],
 )
 def test_fsdp_with_mixed_precision_and_checkpointing(flattened, target, model):
     source = flattened(target, model, seq_len=8, dtype="bf16", mixed_precision=True, ac="full").sources[0]
@@ -70,7 +77,7 @@ def test_the_ops_by_which_dtensor_learns_shapes_and_placements_stay_out_of_the_f
     [
         "cpu_ep2",
         pytest.param("cpu_fsdp4_ep2", marks=pytest.mark.slow),
-        pytest.param("cpu_dp4_ep2", marks=pytest.mark.slow),
+        pytest.param("cpu_dp4_ep2", marks=pytest.mark.exhaustive),
     ],
 )
 def test_ep_sends_rows_in_numbers_that_depend_on_the_data(flattened, target):
