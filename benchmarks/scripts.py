@@ -52,9 +52,9 @@ def row(flags: list[str]) -> str:
         with flatstep.Optimizer("cpu", root=root, llm="none") as optimizer:
             optimizer.run()
         seconds, start = time.monotonic() - start, time.monotonic()
-        (compiled := train_gpt.Training(options, torch.compile)).step()
+        (compiled := train_gpt.Training(options, lambda model, _: torch.compile(model))).step()
         compile_s, checksums = time.monotonic() - start, set()
-        for training in (eager := train_gpt.Training(options, lambda model: model), ours := attached()):
+        for training in (eager := train_gpt.Training(options, lambda model, _: model), ours := attached()):
             torch.manual_seed(0)
             for _ in range(10):
                 training.step()

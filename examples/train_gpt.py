@@ -29,16 +29,16 @@ TEXT = torch.tensor(list("\n".join(topics.values()).encode())) % 65
 
 
 class Training:
-    """The model with its optimizer and its data. `prepare` is applied to the new model."""
+    """The model with its optimizer and its data. `prepare` gets both, and returns what to call."""
 
-    def __init__(self, options: argparse.Namespace, prepare: Callable[[GPT], Any]) -> None:
+    def __init__(self, options: argparse.Namespace, prepare: Callable[[GPT, torch.optim.Optimizer], Any]) -> None:
         self.options, rank = options, dist.get_rank() if dist.is_initialized() else 0
         torch.manual_seed(rank)
         self.model = GPT(layers=options.layers, width=options.width, dropout=options.dropout, bias=options.bias)
-        self.wrapped = prepare(self.model.to(options.device))
+        self.optimizer = torch.optim.AdamW(self.model.to(options.device).parameters(), lr=1e-3, betas=(0.9, 0.99))
+        self.wrapped = prepare(self.model, self.optimizer)
         if dist.is_initialized():
             self.wrapped = DistributedDataParallel(self.wrapped, bucket_cap_mb=options.bucket_mb)
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-3, betas=(0.9, 0.99))
         self.scaler = torch.GradScaler(options.device, enabled=options.dtype == "float16")
         self.data = torch.Generator().manual_seed(rank)
 
@@ -107,7 +107,8 @@ def main() -> None:
             loss, seconds = training.evaluate(), time.perf_counter() - start
             print(f"step {number}: loss {loss:.4f}, {seconds:.1f} s\n" * is_first, end="")
     if is_first:
-        print(f"{flatstep.counts(training.model)}\nchecksum {training.checksum()}")
+        print(f"model: {flatstep.counts(training.model)}\noptimizer: {flatstep.counts(training.optimizer)}")
+        print(f"checksum {training.checksum()}")
     if is_first and options.save:
         torch.save(training.state(), options.save)
     if dist.is_initialized():

@@ -19,7 +19,7 @@ from flatten.store.rank_files import RankFiles
 from flatten.workers.closing import Closing
 from flatten.workers.team import TeamFailure
 
-INSPECTED = ("ordinary", "ignored", "repeated", "low-row", "idle")
+INSPECTED = ("ordinary", "ignored", "repeated", "low-row", "idle", "update-odd")
 """The stresses that lead a kernel to other addresses."""
 
 _POISONS = 2

@@ -10,7 +10,17 @@ import psutil
 from bench import mfu
 from bench.gate.sizes import proven_draws
 from bench.side import Allowance, Draw, Side
-from flatten.config.stresses import LEAST_LOSS, NOT_FINITE, SCALES, STRESSES, Aim, describe, has_reached, is_aimed
+from flatten.config.stresses import (
+    LEAST_LOSS,
+    NOT_FINITE,
+    SCALES,
+    STRESSES,
+    UPDATE_STRESSES,
+    Aim,
+    describe,
+    has_reached,
+    is_aimed,
+)
 from flatten.control.launcher import new_seed
 from flatten.control.session import Session
 from flatten.store.manifest import Manifest
@@ -56,7 +66,7 @@ def survey(session: Session, manifest: Manifest, max_memory: int | None) -> Surv
         peak = peak or mfu.Peak(session.measured_peak_tflops(side.team, manifest.compute_dtype), "measured")
         side.load(folder)
         calls = [side.call(draw) for draw in (*proven_draws(manifest.sizes), Draw(new_seed()), Draw(new_seed()))]
-        aims = baseline.accepted_stresses()
+        aims = baseline.accepted_stresses() | dict.fromkeys(UPDATE_STRESSES if manifest.update else (), ())
         free_bytes = baseline.side.release()
 
     on_cpu, ranks = stored.target.device_type == "cpu", stored.machines.ranks_each(stored.target)

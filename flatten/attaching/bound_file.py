@@ -5,6 +5,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from flatten.attaching import conditions
@@ -31,7 +32,7 @@ class BoundFile:
     def __init__(self, name: str, path: Path, manifest: Manifest, model: nn.Module, ledger: Ledger) -> None:
         assert manifest.halves
         self.name, self._path, self._manifest, self._halves = name, path, manifest, manifest.halves
-        self._model, self._ledger = model, ledger
+        self._model, self._ledger, self.update = model, ledger, manifest.update
         self._binding: Binding | None = None
         self._calls: dict[tuple[int, ...], dict[str, str]] = {}
         self._tries, self._unfit, self._is_tried = 0, "", False
@@ -80,6 +81,16 @@ class BoundFile:
             return False
         return True
 
+    def loaded(self, device: torch.device) -> ModuleType:
+        """Raises `Eager`."""
+        conditions.require_hardware(self._manifest, device)
+        if not self._path.exists():
+            raise Eager(f"There is no {self._path}. {how_to_restore(self._path)}")
+        try:
+            return _loaded(self._path, self._path.read_bytes())
+        except Exception as reason:  # loading runs the file's own code, and a compiler
+            raise Eager(str(reason)) from None
+
     def __call__(self, arguments: Arguments, parts: Parts) -> Any:
         """The model's outputs. Raises `Eager`, with all as it was before, if the file does not hold for this call."""
         binding = self._binding = self._binding or self._bind(arguments, parts)
@@ -123,13 +134,8 @@ class BoundFile:
         if self._tries.bit_count() == 1:
             try:
                 step = self._weights_of_model()
-                conditions.require_hardware(self._manifest, step.device)
-                if not self._path.exists():
-                    raise FlatstepError(f"There is no {self._path}. {how_to_restore(self._path)}")
-                return Binding(
-                    _loaded(self._path, self._path.read_bytes()), step, Skeleton(arguments, parts.tensors), self._ledger
-                )
-            except Exception as reason:  # loading runs the file's own code, and a compiler
+                return Binding(self.loaded(step.device), step, Skeleton(arguments, parts.tensors), self._ledger)
+            except Exception as reason:
                 self._unfit = str(reason)
         raise Eager(self._unfit)
 

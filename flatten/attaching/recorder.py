@@ -34,6 +34,7 @@ from flatten.ir.uses import SEED
 from flatten.runtime.assumptions import is_installed
 from flatten.store.recording import CALLS_FILE, FACTS_FILE, MODEL_FILE, Recording
 from flatten.store.stored import StoredWorkload, settings_files
+from flatten.store.update import Update
 
 _ENOUGH_CALLS, _MOST_CALLS, _MOST_BYTES = 8, 32, 256 << 20
 _PATIENCE = 3  # where there are files, a first few calls that they do not serve are no reason to record
@@ -57,6 +58,19 @@ class Recorder:
         self._is_done = False
         self._stored: StoredWorkload | None = None
         self._saved_modes: list[bool] | None = None
+        self._optimizer: object = None
+
+    @property
+    def is_recording(self) -> bool:
+        return self._recording is not None and not self._is_done
+
+    def note_update(self, optimizer: object, update: Update) -> None:
+        """Of several optimizers, the first is kept."""
+        assert self._recording
+        self._optimizer = self._optimizer or optimizer
+        if optimizer is self._optimizer and update != self._recording.update:
+            self._recording.update = update
+            self._softly(self._write_facts)(self._stored, self._kinds[self._commonest])
 
     def watch(self, arguments: Arguments, parts: Parts, device: torch.device) -> Any:
         """Make the call eagerly."""

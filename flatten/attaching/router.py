@@ -12,7 +12,7 @@ from flatten.attaching.bound_file import BoundFile
 from flatten.attaching.forwarding import install, plain_forward
 from flatten.attaching.ledger import Eager, Ledger
 from flatten.attaching.recorder import Recorder
-from flatten.attaching.shelf import Shelf
+from flatten.attaching.shelf import Shelf, files_for
 from flatten.attaching.snapshot import is_fsdp_unit
 from flatten.eager.casting import is_cached_by_autocast
 from flatten.eager.parts import Arguments, Opaque, Parts, call_with
@@ -27,7 +27,7 @@ class Router:
     def __init__(self, model: nn.Module, root: Path, name: str | None, ledger: Ledger, must_record: bool) -> None:
         self.model, self.ledger, self._must_record = model, ledger, must_record
         self._shelf = Shelf(model, root, name, ledger)
-        self._recorder = Recorder(model, self._shelf, ledger, must_record)
+        self.recorder = Recorder(model, self._shelf, ledger, must_record)
         self._root, self._name = root, name
         self._is_in_a_call = False
         self._last_found: tuple[dict[str, nn.Parameter | None], str] = {}, ""
@@ -47,6 +47,12 @@ class Router:
         finally:
             self._is_in_a_call = False
 
+    def files_on(self, device: torch.device) -> list[BoundFile]:
+        """Raises `Eager` if there is none to use."""
+        if self._must_record:
+            raise Eager("FLATSTEP is record.", is_news=False)
+        return self._shelf.some_files(device)
+
     @cached_property
     def _has_sharded_blocks(self) -> bool:
         """`fully_shard` gathers a block's weights only around its call, so each such block gets a router of its own."""
@@ -55,7 +61,7 @@ class Router:
         for block in blocks:
             install(block, router := Router(block, self._root, self._name, self.ledger, self._must_record))
             if block not in recording:  # like blocks share one file
-                router._recorder.stop()
+                router.recorder.stop()
         return bool(blocks)
 
     def _route(self, arguments: Arguments) -> Any:
@@ -66,9 +72,7 @@ class Router:
         try:
             conditions.require_plain_autograd()
             parts = _parts_of(arguments)
-            if self._must_record:
-                raise Eager("FLATSTEP is record.", is_news=False)
-            files = self._shelf.files_for(parts, first.device)
+            files = files_for(self.files_on(first.device), parts, first.device)
             if not conditions.is_ordering_buckets():
                 return self._flat(files, arguments, parts)
             self.ledger.count_eager(Eager(_BUCKETS, is_news=False), is_planned=True)
@@ -79,7 +83,7 @@ class Router:
             else:
                 self.ledger.evaluations += 1
         if parts and not self.ledger.flat:
-            return self._recorder.watch(arguments, parts, first.device)
+            return self.recorder.watch(arguments, parts, first.device)
         return self._eager(arguments)
 
     def _trained_parameter(self) -> nn.Parameter | None:

@@ -36,15 +36,12 @@ class Shelf:
         self._problems: list[str] = []
         self.files_on = cache(self._read)
 
-    def files_for(self, parts: Parts, device: torch.device) -> list[BoundFile]:
-        """Those that were recorded with such arguments, the newest first."""
+    def some_files(self, device: torch.device) -> list[BoundFile]:
+        """The newest first. Raises `Eager` if there is none."""
         if not (files := self.files_on(device)):
             absent = "There is no optimized file for this model yet."
             raise Eager(next(iter(self._problems), absent), is_news=bool(self._problems))
-        autocast = current_autocast(device.type)
-        if fitting := [file for file in files if file.takes(parts, autocast)]:
-            return fitting
-        raise Eager(files[0].difference(parts, autocast), kind="arguments")
+        return files
 
     def place_for(self, parts: Parts, autocast: str | None, device: torch.device, may_replace: bool) -> StoredWorkload:
         """Where to record such calls. Only with `may_replace` is it a workload that has files."""
@@ -76,6 +73,14 @@ class Shelf:
             except FlatstepError as problem:
                 self._problems.append(str(problem))
         return files
+
+
+def files_for(files: list[BoundFile], parts: Parts, device: torch.device) -> list[BoundFile]:
+    """Those that were recorded with such arguments. Raises `Eager` if there is none."""
+    autocast = current_autocast(device.type)
+    if fitting := [file for file in files if file.takes(parts, autocast)]:
+        return fitting
+    raise Eager(files[0].difference(parts, autocast), kind="arguments")
 
 
 def _is_free(stored: StoredWorkload) -> bool:

@@ -37,6 +37,17 @@ STRESSES = {
     "nan-batch": "There was a NaN in {aims} for this call.",
 }
 
+# These are only for a workload with an optimizer, and change what that gets.
+UPDATE_STRESSES = {
+    "update-bare": "The optimizer's gradients were not unscaled or clipped for this call, and held an inf and a NaN.",
+    "update-tiny": "The optimizer's gradients were so small that their squares are denormal, and a third were 0 or -0.",
+    "update-vast": "The optimizer's gradients were so large that their squares overflow, and lr and beta2 were 0.",
+    "update-inf": "One of the optimizer's gradients held an infinity for this call.",
+    "update-nan": "One of the optimizer's gradients held a NaN for this call.",
+    "update-odd": "The optimizer had betas below 0.5, an eps of 0, dampening, a count of steps for each parameter, "
+    "and tensors that start at no round address.",
+}
+
 NOT_FINITE = ("nonfinite", "early-nan", "infinite", "infinite-batch", "nan-batch")
 
 LEAST_LOSS = dict.fromkeys(NOT_FINITE, math.inf) | {"vast-head": 1e25}
@@ -63,4 +74,4 @@ def has_reached(stress: str, losses: Iterable[float]) -> bool:
 
 
 def describe(stress: str, aims: tuple[Aim, ...]) -> str:
-    return STRESSES.get(stress, "").format(aims=", ".join(map(str, aims[:6])))
+    return (STRESSES | UPDATE_STRESSES).get(stress, "").format(aims=", ".join(map(str, aims[:6])))

@@ -61,7 +61,7 @@ def restart_if_changed(session: Session, finding: str, gives_other_bits: bool) -
     session.say(finding.partition("\n")[0])
     files, manifest = proven_files(session)
     earlier = session.manifest(stored.optimized)
-    facts = ("conditions", "params", "buffers", "batch", "frozen")
+    facts = ("conditions", "params", "buffers", "batch", "frozen", "update")
     is_same = files.sources == session.read(stored.flattened).sources
     is_same &= all(getattr(manifest, fact) == getattr(earlier, fact) for fact in facts)
     if is_same and (not gives_other_bits or session.repository.has_changes(_own_files(session, stored.optimized))):

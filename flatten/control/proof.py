@@ -78,7 +78,7 @@ class _Proof:
         if traced.constants:
             support[constants_name(name)] = traced.constants
         try:
-            files = RankFiles(name, print_rank_files(traces, name, str(stored.target)), support)
+            files = RankFiles(name, print_rank_files(traces, name, str(stored.target), manifest.update), support)
             with self._session.staged(files) as folder, self._session.start_rank(_SAMPLER) as flat:
                 flat.call("rank.load", folder=str(folder), name=name)
                 found = [flat.call("sample", **draw) for draw in self._draws]

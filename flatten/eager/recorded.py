@@ -16,6 +16,7 @@ from flatten.eager.workload import Workload
 from flatten.ir.layout import Layout
 from flatten.ir.results import OUTPUT, gradient_of
 from flatten.ir.uses import ARGUMENT, SEED
+from flatten.store.update import Update
 
 
 @dataclass
@@ -70,6 +71,8 @@ class Recorded(Workload):
     loss: RecordedCall
     conditions: dict[str, Any] = field(default_factory=dict)
     """Those of the script."""
+    update: Update | None = None
+    """What its optimizer does, if that was attached."""
 
 
 class _Seeded(torch.autograd.Function):

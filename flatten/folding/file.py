@@ -8,8 +8,10 @@ from flatten.folding.fsdp import print_fsdp
 from flatten.folding.functions import Functions
 from flatten.folding.ranks import merge_ranks
 from flatten.folding.sharing import shared_segments
+from flatten.folding.update import print_entries
 from flatten.ir.trace import Trace
 from flatten.store.rank_files import CONSTANTS_BEGIN, CONSTANTS_END, FORMAT, constants_name, manifest_name
+from flatten.store.update import Update
 
 _DOCSTRING = '''\
 """One rank's forward and backward of {name} on {target}, as ATen ops.
@@ -28,7 +30,7 @@ def expect(found, traced, where):
         raise RuntimeError(f"{where} reads a value that was {traced} when it was traced and is {found} now")'''
 
 
-def print_rank_files(traces: Sequence[Trace], name: str, target: str) -> tuple[str, ...]:
+def print_rank_files(traces: Sequence[Trace], name: str, target: str, update: Update | None = None) -> tuple[str, ...]:
     trace, rank_constants = merge_ranks(traces)
     has_stored, has_halves = any(constant.is_stored for constant in trace.constants), trace.loss is None
     variants = [trace, trace.second.trace] if trace.second else [trace]
@@ -52,7 +54,7 @@ def print_rank_files(traces: Sequence[Trace], name: str, target: str) -> tuple[s
     body = ["\n".join(definitions), *print_fsdp(trace.packings)]
     if any(node.is_check for node in trace.nodes):
         body.append(_EXPECT)
-    body += [*functions.texts(), *entries]
+    body += [*functions.texts(), *entries, *print_entries(update)]
 
     note = "\nA size of ? depends on the data." if any(value.is_dynamic for value in trace.values) else ""
     if trace.sizes:

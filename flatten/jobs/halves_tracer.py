@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from flatten.eager.casting import is_cached_by_autocast
-from flatten.eager.recorded import RecordedCall
+from flatten.eager.recorded import Recorded, RecordedCall
 from flatten.eager.uses import backward_by_use, cached_casts, find_uses
 from flatten.errors import FlatstepError, some_of
 from flatten.ir.layout import Layout
@@ -30,7 +30,13 @@ class HalvesTracer(Tracer):
         return traced
 
     def facts(self) -> dict[str, Any]:
-        return super().facts() | {"halves": self._halves.model_dump(), "output_texts": self._output_texts}
+        assert isinstance(self._workload, Recorded)
+        update = self._workload.update and self._workload.update.model_dump()
+        return super().facts() | {
+            "halves": self._halves.model_dump(),
+            "output_texts": self._output_texts,
+            "update": update,
+        }
 
     def _observe(self, batch: dict[str, Tensor]) -> Halves:
         call, model = self._call, self._workload.model

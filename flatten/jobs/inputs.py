@@ -16,6 +16,7 @@ from flatten.eager.resizing import set_mask
 from flatten.eager.workload import Workload
 from flatten.ir.size import Point
 from flatten.jobs import rare_values
+from flatten.jobs.drawn_update import DrawnUpdate
 from flatten.store.sizes import Mask
 
 _NOISE = 0.05  # of a tensor's root mean square
@@ -39,11 +40,13 @@ class Inputs:
             if name in self._params and base.is_floating_point()
         }
         self._generator = torch.Generator(mesh.device)
+        update = workload.update if isinstance(workload, Recorded) else None
+        self.optimizer = DrawnUpdate(update, mesh.device) if update else None
 
     @property
     def own_bytes(self) -> int:
         """The memory that is held here and that training would not need."""
-        return sum(base.nbytes for base in self._base.values())
+        return sum(base.nbytes for base in self._base.values()) + (self.optimizer.own_bytes if self.optimizer else 0)
 
     def draw(
         self, seed: int, stress: str = "ordinary", keep_buffers: bool = False, aims: Sequence[Aim] = (), **form: Any
@@ -52,6 +55,8 @@ class Inputs:
 
         `form` is for `draw_batch`.
         """
+        if self.optimizer:
+            self.optimizer.draw(seed, stress)
         chance = random.Random(seed)
         spoilt = chance.choice(list(self._amplitudes)) if stress in ("nonfinite", "infinite") else None
         whole_columns, sign = chance.random() < 0.5, chance.choice([1, -1])

@@ -15,6 +15,7 @@ from flatten.eager.digest import Digester, rng_states
 from flatten.eager.materialize import materialize
 from flatten.eager.recorded import Recorded
 from flatten.eager.step import eager_step
+from flatten.errors import FlatstepError
 from flatten.ir.layout import Layout
 from flatten.jobs.halves import WatchedHalves
 from flatten.jobs.inputs import Inputs
@@ -38,6 +39,7 @@ class Rank:
         give_weights(setup)
         workload, self._mesh, self.model = setup.workload, setup.mesh, setup.workload.model
         self.inputs = Inputs(workload, self._mesh)
+        self.optimizer = self.inputs.optimizer
         self.digest = Digester(key, self._mesh.device)
         self.step: Callable[..., torch.Tensor] = lambda *inputs: eager_step(self.model, workload.loss, *inputs)
         self.loss = torch.zeros(())
@@ -57,6 +59,10 @@ class Rank:
         code = self.file.read_bytes()
         self.module = import_rank_file(self.file, code)
         manifest = Manifest.read(Path(folder, manifest_name(name)))
+        if manifest.update != (self.optimizer and self.optimizer.update):
+            raise FlatstepError("The recording has another optimizer than these files were made for.")
+        if self.optimizer:
+            self.optimizer.load(self.module)
         self.halves = WatchedHalves(self.module, manifest.halves, self._found) if manifest.halves else None
         self.step = FlatStep(self.halves or self.module.step, manifest, self.model, self._mesh.groups)
         return sha256(code).hexdigest()
@@ -69,6 +75,11 @@ class Rank:
         self.batch, self.loss_scale = self.inputs.draw(seed, stress, keep_buffers, aims, **form)
 
     def run(self) -> None:
+        self.run_model()
+        if self.optimizer:
+            self.optimizer.run()
+
+    def run_model(self) -> None:
         self.loss = self.step(self.batch, self.loss_scale)
 
     def outputs(self) -> dict[str, torch.Tensor]:
@@ -80,7 +91,8 @@ class Rank:
         return results.inputs(self._params, self.model, self.batch)
 
     def results(self) -> dict[str, torch.Tensor]:
-        return self.outputs() | self.state() | rng_states(self._mesh.device)
+        updated = self.optimizer.results() if self.optimizer else {}
+        return self.outputs() | self.state() | updated | rng_states(self._mesh.device)
 
     def digests(self) -> dict[str, str]:
         """The layout and checksum of each result."""

@@ -35,7 +35,7 @@ class Sampler:
         return self.rank.digests()
 
     def assumptions(self) -> dict[str, Any]:
-        return find_assumptions(self.setup.workload, self.sample, self.rank.run).model_dump()
+        return find_assumptions(self.setup.workload, self.sample, self.rank.run_model).model_dump()
 
     def has_drawn_in_python(self) -> bool:
         return self._has_drawn

@@ -41,7 +41,7 @@ def recorded_workload(folder: Path) -> Recorded:
     if (form := recording.form) and (typical := form.sizes_in(batches[0])):
         layouts_at = cache(partial(_layouts_at, model, call, batches[0], form))
         batch = SizedBatches({}, typical, partial(_draw, call, batches, layouts_at), recording.seen)
-    return Recorded(model, batch, call, conditions=recording.conditions)
+    return Recorded(model, batch, call, conditions=recording.conditions, update=recording.update)
 
 
 def with_recorded_sizes(workload: Recorded, ranges: dict[str, Range]) -> Recorded:

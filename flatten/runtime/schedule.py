@@ -14,9 +14,9 @@ from flatten.config.room import free_host_bytes
 class Schedule:
     """Calls 1, 2, 4, 8 and so on, every `every`th call, and the first call under other settings of torch."""
 
-    def __init__(self, is_on: bool, every: int | None, device: torch.device) -> None:
+    def __init__(self, is_on: bool, every: int | None, device: torch.device, needed_bytes: int = 0) -> None:
         self._is_on, self._every, self._device = is_on, every, device
-        self._calls, self._is_owed, self._needed_bytes = 0, False, 0
+        self._calls, self._is_owed, self._needed_bytes = 0, False, needed_bytes
         self._checked: set[tuple[Any, ...]] = set()
 
     def count_call(self) -> bool:

@@ -12,6 +12,7 @@ from flatten.errors import FlatstepError
 from flatten.ir.layout import Layout
 from flatten.store.damage import how_to_restore, require_format
 from flatten.store.sizes import Sizes
+from flatten.store.update import Update
 
 FORMAT = 1
 
@@ -90,6 +91,8 @@ class Manifest(BaseModel):
     """Of a recorded workload alone."""
     sizes: Sizes | None = None
     """Where some sizes change from call to call."""
+    update: Update | None = None
+    """Where an optimizer was recorded with the model."""
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":

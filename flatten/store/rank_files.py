@@ -54,6 +54,10 @@ def kit_beside(rank_file: str) -> str:
     return kit_name(rank_file.rpartition("_rank")[0])
 
 
+def manifest_beside(rank_file: Path) -> Path:
+    return rank_file.with_name(manifest_name(rank_file.name.rpartition("_rank")[0]))
+
+
 def read_source(path: Path) -> tuple[str, str]:
     """A rank file's MFU header and the code below it."""
     try:

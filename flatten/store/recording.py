@@ -9,6 +9,7 @@ from flatten.errors import FlatstepError
 from flatten.ir.size import Point
 from flatten.store.damage import require_format
 from flatten.store.sizes import Form
+from flatten.store.update import Update
 
 FORMAT = 1
 MODEL_FILE, CALLS_FILE, FACTS_FILE = "model.pt", "calls.pt", "recording.json"
@@ -28,6 +29,8 @@ class Recording(BaseModel):
     """If the calls differed in size."""
     seen: list[tuple[Point, int]] = []
     """Those sizes, each with its number of calls."""
+    update: Update | None = None
+    """If the script has attached an optimizer."""
 
     @classmethod
     def read(cls, folder: Path) -> "Recording":

@@ -84,7 +84,8 @@ class Inspector:
         """One step on the prepared inputs, whose CUDA launches are then repeated under compute-sanitizer."""
         with tempfile.TemporaryDirectory() as folder:
             with self._uncaptured(), self._launches.saving(Path(folder)):
-                self._rank.run()
+                # An optimizer's kernel gets addresses in a table, which the sanitizer's process could not use.
+                self._rank.run_model()
             return self._launches.sanitize()
 
     def _enclose_inputs(self) -> None:
@@ -92,6 +93,7 @@ class Inspector:
         inputs = {f"parameter {name}": sharding.local(x) for name, x in model.named_parameters()}
         inputs |= {f"buffer {name}": sharding.local(x) for name, x in model.named_buffers()}
         inputs |= {f"batch {name}": x for name, x in batches.tensors(self._rank.batch).items()}
+        inputs |= self._rank.optimizer.tensors() if self._rank.optimizer else {}
         by_memory = defaultdict(list)
         for name, tensor in inputs.items():
             if tensor.layout == torch.strided and tensor.device == self._device and tensor.numel():
