@@ -13,6 +13,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+import optimizer_step
+import torch
 from racing import hf_model, measure, ratio, table_head
 
 from bench.compare import text
@@ -40,6 +42,7 @@ WORKLOADS: dict[str, dict[str, Any]] = {
     "gpt2": {"model": {"model_type": "gpt2"}, "seq_len": 1024, "batch_size": 8, "autocast": True},
     "smollm2": {"model": _SMOLLM2, "seq_len": 512, "batch_size": 1, "dtype": "bfloat16"},
 }
+_ROWS = (*WORKLOADS, "optimizer")
 _BOUND_BY_LAUNCHES = ("smollm2",)  # there torch.compile runs with reduce-overhead
 _HEADINGS = "Workload | Optimized, ms | MFU | Over deterministic eager | Over deterministic compile | "
 _HEADINGS += "Over default eager | Over default compile | Peak GiB, eager / optimized | Seconds to result / to compile"
@@ -74,21 +77,27 @@ def row(target: str, name: str, out: Path) -> str:
     return f"| {' | '.join(cells)} |"
 
 
+def _optimizer_table() -> str:
+    """It comes last, since this process then holds the card."""
+    cells = optimizer_step.row("llama3_1b", torch.device("cuda", 0))
+    return f"\n{table_head(optimizer_step.HEADINGS)}\n{cells}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("rows", nargs="*", help=f"any of {', '.join(WORKLOADS)}")
+    parser.add_argument("rows", nargs="*", help=f"any of {', '.join(_ROWS)}")
     parser.add_argument("--minutes", type=float, default=8)
     parser.add_argument("--out", type=Path, default=Path("profiles/bench-gpu"))
     flags = parser.parse_args()
-    if unknown := set(flags.rows) - WORKLOADS.keys():
-        parser.error(f"there is no row {min(unknown)}; the rows are {', '.join(WORKLOADS)}")
-    target, pending = first_label(), flags.rows or list(WORKLOADS)
+    if unknown := set(flags.rows) - set(_ROWS):
+        parser.error(f"there is no row {min(unknown)}; the rows are {', '.join(_ROWS)}")
+    target, pending = first_label(), [name for name in _ROWS if name in (flags.rows or _ROWS)]
     deadline, longest_s, failures = time.monotonic() + 60 * flags.minutes, 0.0, list[str]()
     print(f"On {target}. Profiles and files go into {flags.out}.\n\n{table_head(_HEADINGS)}", flush=True)
     while pending and (start := time.monotonic()) + longest_s < deadline:
         name = pending.pop(0)
         try:
-            print(row(target, name, flags.out / name), flush=True)
+            print(_optimizer_table() if name == "optimizer" else row(target, name, flags.out / name), flush=True)
         except FlatstepError as error:  # the other rows are still worth the card's time
             failures.append(f"{name} failed. {error}")
         longest_s = max(longest_s, time.monotonic() - start)

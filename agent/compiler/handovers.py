@@ -53,7 +53,8 @@ class Handover:
     def set_pairs(self, pairs: Sequence[tuple[str, str]]) -> None:
         forward, backward = self.store.function, self.pop.function
         for ours, theirs in set(pairs) - set(self.pairs):
-            backward.layouts[theirs] = forward.layouts[ours]
+            if ours in forward.layouts:
+                backward.layouts[theirs] = forward.layouts[ours]
             backward.released.add(theirs)
         forward.released.update(set(self.store.names) - {ours for ours, _ in pairs})
         self.store.names[:], self.pop.names[:] = ([pair[side] for pair in pairs] for side in (0, 1))

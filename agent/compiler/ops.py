@@ -64,6 +64,10 @@ class Op:
         return returns and not (self.writes or is_random or "empty" in self.name)
 
     @property
+    def is_view(self) -> bool:
+        return self.name in RELAYOUTS or all(each.is_view for each in _overloads(self.name))
+
+    @property
     def may_alias(self) -> bool:
         """Whether the result may share memory with an argument. A composite op may return its argument."""
         return any(word in self.name for word in _HIDDEN_ALIASES) or any(
