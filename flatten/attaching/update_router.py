@@ -28,7 +28,8 @@ class UpdateRouter:
     def __init__(self, optimizer: Optimizer, router: Router, ledger: Ledger) -> None:
         self.ledger, self._router, self._reference = ledger, router, weakref.ref(optimizer)
         self._flat: CheckedUpdate | None = None
-        self._steps, self._clips, self._unscales = 0, False, False
+        self._steps = self._recorded_steps = 0
+        self._clips = self._unscales = False
         self._unbound = Eager(""), False
         """Why there is no file, and whether that is as planned."""
 
@@ -66,7 +67,7 @@ class UpdateRouter:
 
     @property
     def _is_recording(self) -> bool:
-        return self._steps <= _RECORDED_STEPS and self._router.recorder.is_recording
+        return self._recorded_steps < _RECORDED_STEPS and self._router.recorder.is_recording
 
     def _flat_step(self, flat: CheckedUpdate) -> Container[int]:
         try:
@@ -86,6 +87,7 @@ class UpdateRouter:
         return describe(self._optimizer, {id(param): name for name, param in params.items()})
 
     def _record(self) -> None:
+        self._recorded_steps += 1
         with suppress(Unserved):
             update = self._describe()
             update.clips, update.unscales = self._clips and len(update.dtypes) == 1, self._unscales

@@ -53,14 +53,16 @@ class FlatUpdate:
         order = [places.get(id(grad), -1) for grad in grads]
         if sorted(order) != list(range(len(self._params))):
             return None
-        if (holding := common_holding(grads)) and holding.factor is None:
-            return self._total(holding.norms, order, eagerly)
-        release(self._params)
-        grads[:] = [self._params[place].grad for place in order]  # type: ignore[misc]
-        if (norms := self._norms()) is None:
-            return None
+        holding = common_holding(grads)
+        norms = holding.norms if holding and holding.factor is None else None
+        if norms is None:
+            self._release(grads, order)
+            if (norms := self._norms()) is None:
+                return None
         total = self._total(norms, order, eagerly)
-        hold(self._params, norms, grads)
+        if not common_holding(grads):
+            self._release(grads, order)  # a check may have looked at some
+            hold(self._params, norms, grads)
         return total
 
     def step(self) -> Container[int]:
@@ -86,6 +88,10 @@ class FlatUpdate:
         optimizer = self._reference()
         assert optimizer is not None
         return optimizer
+
+    def _release(self, listed: list[Any], order: list[int]) -> None:
+        release(self._params)
+        listed[:] = [self._params[place].grad for place in order]
 
     def _unscale(
         self, grads: list[Tensor], inverse_scale: Tensor, _eagerly: Callable[[], Tensor]
