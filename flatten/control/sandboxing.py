@@ -5,14 +5,15 @@ import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
+from flatten.config.machines import Machines
 from flatten.config.model_names import HF, RECORDED
 from flatten.config.presets import DEFAULTS
 from flatten.config.redaction import redact
-from flatten.control.launcher import Launcher, new_seed
+from flatten.control.launcher import Launcher, Say, new_seed
 from flatten.errors import FlatstepError, some_of
 from flatten.ir.results import differing
 from flatten.store.recording import Recording
-from flatten.workers.pool import NoSandbox, Sandbox
+from flatten.workers.pool import NoSandbox, Pool, Sandbox
 from flatten.workers.team import WORKLOAD, TeamFailure
 
 _TRIAL = "flatten.jobs.sandbox.trial:Trial"
@@ -45,10 +46,27 @@ def choose_sandbox(
     # Under `on` nothing could be done about a difference, and a replayed workload then never runs outside.
     if not (problem := _problem(launcher, sandbox, may_run_outside=machines.sandbox == "auto")):
         return sandbox
+    _go_without(machines, problem, launcher.say)
+    return None
+
+
+def sandbox_without_workload(pool: Pool, machines: Machines, say: Say) -> Sandbox | None:
+    """For a pool on one machine whose jobs only compile. What they build is not kept."""
+    if machines.sandbox == "off":
+        return None
+    sandbox = Sandbox([[]], list(map(str, machines.sandbox_read)), digests_for=lambda _: [])
+    try:
+        pool.require_sandbox(sandbox)
+    except (NoSandbox, TeamFailure) as failure:
+        _go_without(machines, str(failure), say)
+        return None
+    return sandbox
+
+
+def _go_without(machines: Machines, problem: str, say: Say) -> None:
     if machines.sandbox == "on":
         raise _refusal(problem)
-    launcher.say(f"Warning: there is no sandbox, so candidates run with all your rights. {redact(problem)}")
-    return None
+    say(f"Warning: there is no sandbox, so candidates run with all your rights. {redact(problem)}")
 
 
 def _problem(launcher: Launcher, sandbox: Sandbox, may_run_outside: bool) -> str | None:

@@ -8,7 +8,7 @@ import tempfile
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -81,11 +81,12 @@ class Pool(Closing):
         # A zygote speaks only when asked, so one that is readable now has died.
         return bool(self._zygotes) and not select.select(self._zygotes, [], [], 0)[0]
 
-    def fork(self, blocking_launches: bool = False, sandbox: Sandbox | None = None) -> Team:
+    def fork(self, blocking_launches: bool = False, sandbox: Sandbox | None = None, on_device: bool = True) -> Team:
         """A fresh process on every rank, in a process group of their own.
 
         With `blocking_launches` each CUDA kernel is waited for, so that a fault is raised by the line that caused it.
         A team in a `sandbox` must be told to `seal` it once its job has started.
+        A team that is not `on_device` claims no GPU, and its sandbox has none.
         """
         if not self.is_warm:
             self.torchrun.end(_release(self._zygotes))
@@ -93,7 +94,8 @@ class Pool(Closing):
             self.torchrun.launch(self._launch, self._cluster.interface)
             self._zygotes.extend(self._accept(None))
         number = next(self._team_numbers)
-        holders = self._open_boxes(number, sandbox) if sandbox else None
+        target = self.target if on_device else replace(self.target, hardware="cpu", one_card=False)
+        holders = self._open_boxes(number, sandbox, target.device_type == "cuda") if sandbox else None
         self._tell_zygotes(do="fork", team=number, holders=holders)
         store = self.scratch / f"store-{number}"
         channels = self._accept(number)
@@ -102,7 +104,7 @@ class Pool(Closing):
         if len(channels) < self.target.world_size:
             team.close()
             raise TeamFailure(team, "timeout", f"A forked rank did not report within {_JOIN_TIMEOUT_S:.0f} s.")
-        meeting = {"store": str(store), "endpoint": self._launch.endpoint, "target": str(self.target)}
+        meeting = {"store": str(store), "endpoint": self._launch.endpoint, "target": str(target)}
         team.call("join", _JOIN_TIMEOUT_S, scratch=str(self.scratch), blocking_launches=blocking_launches, **meeting)
         return team
 
@@ -144,9 +146,9 @@ class Pool(Closing):
             with contextlib.suppress(OSError):
                 zygote.send(order)
 
-    def _open_boxes(self, team: int, sandbox: Sandbox) -> list[int]:
+    def _open_boxes(self, team: int, sandbox: Sandbox, on_gpu: bool) -> list[int]:
         """Each machine's first zygote makes one. Returns the processes that hold them, by machine."""
-        kind = {"on_gpu": self.target.device_type == "cuda", "is_spread": self.is_spread}
+        kind = {"on_gpu": on_gpu, "is_spread": self.is_spread}
         self._tell_zygotes(do="open_box", team=team, needed=sandbox.needed, granted=sandbox.granted, **kind)
         answers = [answer_about(team, zygote) for zygote in self._zygotes[:: self._launch.ranks]]
         for answer in answers:

@@ -77,16 +77,20 @@ class Team(Closing):
         """When the team ends, what it has built in its sandbox is kept for later teams that run the same code."""
         self._tell_zygotes("keep_cache", digest=digest)
 
+    def use_cache_of(self, folder: Path) -> None:
+        """In a sandbox: start from what was built for the rank files in `folder`, and keep for them what is added."""
+        if self._digests_for and (digests := self._digests_for(folder)):
+            self.keep_cache_as(digests[0])
+            self.call("fill_cache", _COPY_TIMEOUT_S, digests=digests)
+
     def call(self, method: str, timeout_s: float | None = None, /, **arguments: Any) -> list[Any]:
         """Run a method of the job, or of a part of it as in `rank.load`, on every rank. Gives the results by rank."""
         self.send(method, **arguments)
         return self.receive(timeout_s)
 
     def send(self, method: str, /, **arguments: Any) -> None:
-        if method == "rank.load" and self._digests_for:  # only now is it known whose build cache the sandbox needs
-            digests = self._digests_for(Path(arguments["folder"]))
-            self.keep_cache_as(digests[0])
-            self.call("fill_cache", _COPY_TIMEOUT_S, digests=digests)
+        if method == "rank.load":  # only now is it known whose build cache the sandbox needs
+            self.use_cache_of(Path(arguments["folder"]))
         for channel in self._channels:
             with contextlib.suppress(OSError):  # a dead rank is reported by `receive`
                 channel.send({"method": method, "arguments": arguments})
