@@ -5,14 +5,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from agent.events import Choices
 from agent.limits import Limits
 from agent.llm import providers
+from agent.llm.providers.exchange import Provider
 from agent.llm.templates import Templates
 from agent.options import LLMOptions
 from agent.run_log import RunLog
-from agent.usage import Tariff
+from agent.usage import Tariff, Usage
 from bench.options import GateOptions
 from flatten.config.machines import Machines
+from flatten.config.redaction import REDACTED, redact_typed
 from flatten.errors import FlatstepError, did_you_mean
 
 
@@ -46,6 +49,18 @@ class Chosen:
     def tariff(self) -> Tariff:
         return Tariff(self.llm, self.llm_options.price)
 
+    def connect(self) -> Provider:
+        """Says now if a cap on the cost lacks a price."""
+        provider = providers.connect(self.llm, self.base_url)
+        if self.limits.max_cost is not None:
+            self.tariff.required_cost(Usage())
+        return provider
+
+    def logged(self) -> dict[str, Any]:
+        """Its fields of `Choices`."""
+        names = {"llm": redact_typed(self.llm), "base_url": self.base_url and redact_typed(self.base_url)}
+        return names | {"options": self.gate_options, "llm_options": self.llm_options, "limits": self.limits}
+
     def completed_llm_options(self) -> LLMOptions:
         """With the defaults that depend on the model and the server."""
         options, provider = self.llm_options, self.llm.partition(":")[0]
@@ -58,17 +73,43 @@ class Chosen:
 
 def resumed_keywords(log: RunLog, changes: dict[str, Any]) -> dict[str, Any]:
     """The keywords of `Optimizer` that go on with a run: its own, but for the `changes` that are not None."""
-    choices, llm = log.choices, changes.get("llm") or log.choices.llm
+    choices = log.choices
     roots = [Path(changes["root"]).expanduser()] if changes.get("root") else [*log.folder.parents[1:2], Path()]
     if not (root := next((each for each in roots if (each / "targets").is_dir()), None)):
         raise FlatstepError(f"{roots[0]} has no targets/. Name the folder that the run worked on with --root.")
     keywords: dict[str, Any] = {"root": root, "name": log.started.name, "rewrites": choices.rewrites}
     keywords["carry"] = log.carrying is not None
-    keywords |= choices.options.model_dump() | choices.llm_options.model_dump() | log.limits.model_dump()
     keywords |= {} if changes.get("nnodes") == 1 else choices.nodes.model_dump()
+    return keywords | _changed(log, choices, changes)
+
+
+def asking_keywords(log: RunLog, changes: dict[str, Any]) -> dict[str, Any]:
+    """The same for `flatstep ask`. Its LLM is the last that the run had, since a visit to the card has none."""
+    with_llm = (each for each in reversed(log.events) if isinstance(each, Choices) and each.llm != providers.NONE)
+    choices = next(with_llm, log.choices)
+    keywords = _changed(log, choices, changes)
+    if choices.llm == providers.NONE and not changes.get("llm"):  # then the key that is set chooses
+        del keywords["llm"]
+    return require_no_redaction(keywords)
+
+
+def require_no_redaction(keywords: dict[str, Any]) -> dict[str, Any]:
+    if REDACTED in f"{keywords.get('llm')} {keywords.get('base_url')}":
+        raise FlatstepError("The run's --llm or --base-url held a secret, which is not stored. Give both again.")
+    return keywords
+
+
+def _changed(log: RunLog, choices: Choices, changes: dict[str, Any]) -> dict[str, Any]:
+    """The run's gate options and limits, the LLM of `choices`, and the `changes` on top."""
+    llm = changes.get("llm") or choices.llm
+    keywords = log.choices.options.model_dump() | choices.llm_options.model_dump() | log.limits.model_dump()
     if llm != choices.llm:  # they belong to the run's earlier model
         del keywords["price"], keywords["context_tokens"]
-    if not changes.get("proposer"):
+    if changes.get("llm") == providers.NONE and keywords["prompts"] and not keywords["prompts"].is_dir():
+        del keywords["prompts"]  # it is on the machine that did the asking
+    if changes.get("proposer"):
+        keywords.pop("replies", None)
+    else:
         keywords["llm"] = llm
         if llm.partition(":")[0].lower() == choices.llm.partition(":")[0]:
             keywords["base_url"] = choices.base_url  # another model of the same provider is on the same server

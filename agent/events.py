@@ -103,6 +103,19 @@ class Carried(_Event):
     """Of one that did not hold, as it was written for the earlier files."""
 
 
+class Received(_Event):
+    """A reply that was asked for ahead of its turn. It waits in `waiting/<reply>/` until it is `Proposed`."""
+
+    event: Literal["received"] = "received"
+    reply: int
+    promotions: int
+    """How many the run had made, which says what file the reply was written for."""
+    source: str
+    idea: str
+    problem: str | None = None
+    usage: Usage | None = None
+
+
 class Proposed(_Event):
     """The reply is in `attempts/<attempt>/reply.md`, and for an LLM the prompt is in `prompt.md`."""
 
@@ -113,6 +126,8 @@ class Proposed(_Event):
     idea: str
     problem: str | None = None
     usage: Usage | None = None
+    reply: int | None = Field(default=None, exclude_if=lambda number: number is None)
+    """For a reply that has waited: the number in its `Received` line, which has the same usage."""
 
 
 class Wasted(_Event):
@@ -157,6 +172,16 @@ class Profiled(_Event):
     text: str
 
 
+class Surveyed(_Event):
+    """What a prompt needs of the run's machine besides the conditions, so that another machine can write one."""
+
+    event: Literal["surveyed"] = "surveyed"
+    peak_tflops: float
+    memory_budget_bytes: int
+    caches: list[str]
+    compiler: str | None
+
+
 class Measured(_Event):
     """The incumbent against eager."""
 
@@ -171,11 +196,13 @@ Event = Annotated[
     | Limited
     | Skipped
     | Wasted
+    | Received
     | Proposed
     | Judged
     | Promoted
     | Stopped
     | Profiled
+    | Surveyed
     | Measured
     | Carrying
     | Carried,

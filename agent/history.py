@@ -21,11 +21,12 @@ _RUNS_READ = 50
 class History:
     """A workload's earlier runs."""
 
-    def __init__(self, stored: StoredWorkload, own_folder: Path | None) -> None:
+    def __init__(self, stored: StoredWorkload, own_folder: Path | None, generation: str | None = None) -> None:
+        """`generation` stands in for that of the workload's files, where those are not at hand."""
         self._runs = list(runs_of(stored, own_folder))[::-1]
         self.earlier_attempts = [each for log in self._runs for each in log.attempts if not each.is_built_in]
         """The LLMs' attempts in earlier runs, the oldest first."""
-        self.generation = generation_of(stored)
+        self.generation = generation_of(stored) if generation is None else generation
 
     def has_carried(self) -> bool:
         """Whether a run has tried every inherited patch on this baseline, and chance decided none of them."""

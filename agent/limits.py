@@ -50,10 +50,17 @@ class Limits(Options):
         if self.patience is not None and since_promotion >= self.patience:
             raise Exhausted(f"--patience {self.patience}: the last {since_promotion} attempts gave no promotion.")
 
-    def check_cost(self, paid: list[float], at_least: float = 0) -> None:
-        """The next request is taken to cost as much as the dearest so far."""
+    def attempts_left(self, spent: int, since_promotion: int, most: int) -> int:
+        counts = ((self.budget, spent), (self.patience, since_promotion))
+        return min([most, *(limit - count for limit, count in counts if limit is not None)])
+
+    def allows_cost(self, paid: list[float], at_least: float, requests: int) -> bool:
+        """Each request is taken to cost as much as the dearest so far."""
+        return self.max_cost is None or sum(paid) + requests * max([*paid, at_least]) <= self.max_cost
+
+    def check_cost(self, paid: list[float], at_least: float = 0, requests: int = 1) -> None:
         total, expected = sum(paid), max([*paid, at_least])
-        if self.max_cost is not None and total + expected > self.max_cost:
+        if not self.allows_cost(paid, at_least, requests):
             raise Exhausted(
                 f"--max-cost {self.max_cost:g}: ${total:.2f} is spent, and the next reply would take about "
                 f"${expected:.2f}."

@@ -4,35 +4,50 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from agent.choosing import Chosen, resumed_keywords
-from agent.events import Event, Judged, Limited, Measured, Promoted, Proposed, Resumed, Started, Stopped
+from agent.applying import candidate_of, rejection_of
+from agent.choosing import Chosen, require_no_redaction, resumed_keywords
+from agent.events import (
+    Event,
+    Judged,
+    Limited,
+    Measured,
+    Promoted,
+    Proposed,
+    Resumed,
+    Started,
+    Stopped,
+    Surveyed,
+)
 from agent.guard import Guard
-from agent.history import History, before_and_after
+from agent.history import History
+from agent.inbox import Inbox
 from agent.limits import DEFAULT_BUDGET, Exhausted, Limits
 from agent.llm import providers
-from agent.llm.edits import BadReply, idea_of, require_readable
+from agent.llm.edits import BadReply
+from agent.llm.facts import facts_of, survey_machine
 from agent.llm.prompt import Prompter
 from agent.llm.proposer import LLM
 from agent.llm.providers.retrying import Retrier
-from agent.patching import patch_in_worktree
+from agent.patching import patch_in_worktree, through_worktree
+from agent.precheck.checker import Precheck
 from agent.profiler import Profiler
-from agent.proposal import Context, Proposal, Proposer
+from agent.proposal import Context, Proposer
 from agent.proposers.built_in import Rewrites, call_by_name
 from agent.proposers.carried import Carrier
+from agent.proposers.lineup import Lineup, Source
 from agent.proposers.near_misses import NearMisses
+from agent.run_lock import lock_run
 from agent.run_log import Attempt, RunLog
-from agent.usage import Usage
 from bench.decision import is_unproven_gain
 from bench.gate import Gate, open_gate
-from bench.promotion import one_line, promote
+from bench.promotion import promote
 from bench.result import Rejection, Result
 from bench.summary import describe_gate
 from flatten.config.machines import Machines
-from flatten.config.redaction import REDACTED, redact, redact_typed
+from flatten.config.redaction import redact_typed
 from flatten.config.settings import Settings
 from flatten.control.launcher import Say
 from flatten.control.session import Session
@@ -77,7 +92,7 @@ class Optimizer(Closing):
         say: Say = _logger.info,
         status: Say = _logger.debug,
         on_event: Callable[[Event], None] = lambda _: None,
-        _resumed: RunLog | None = None,
+        _resumed: Path | None = None,
         **flags: Any,
     ) -> None:
         self._start, self._status = time.monotonic(), status
@@ -87,10 +102,12 @@ class Optimizer(Closing):
         if proposer and (llm not in (None, providers.NONE) or not callable(getattr(proposer, "propose", None))):
             raise FlatstepError("A proposer is an object with a method propose(context), and takes the place of llm.")
         chosen = self._chosen = Chosen.from_flags(providers.NONE if proposer else llm, base_url, flags, needs_key=True)
-        provider = None if chosen.llm == providers.NONE else providers.connect(chosen.llm, base_url)
-        if provider and chosen.limits.max_cost is not None:
-            chosen.tariff.required_cost(Usage())
+        if proposer and chosen.llm_options.replies > 1:
+            raise FlatstepError("replies is for an LLM. A proposer of your own is asked for one reply at a time.")
+        provider = None if chosen.llm == providers.NONE else chosen.connect()
         with ExitStack() as stack:
+            if _resumed:
+                stack.callback(lock_run(_resumed).release)
             session = self._session = stack.enter_context(Session(stored, say, Gate.PRELOADS + Rewrites.PRELOADS))
             reason = f"{type(proposer).__name__} proposes" if proposer else chosen.reason
             say(redact_typed(f"Optimizing {stored}. LLM: {chosen.llm} ({reason})"))
@@ -98,36 +115,40 @@ class Optimizer(Closing):
             self.gate = Gate(session, gate_options) if _resumed else open_gate(session, gate_options, may_restart=True)
             self._incumbent = session.read(stored.optimized)
             say(describe_gate(self.gate))
-            self._history = History(stored, _resumed.folder if _resumed else None)
+            self._history = History(stored, _resumed)
             self._carrier = Carrier(session, self._history, is_on=carry)
-            self._open_log(_resumed, rewrites, on_event)
-            stack.pop_all()
-        options = chosen.completed_llm_options()
-        earlier = self._history.earlier_attempts
+            self.log = RunLog.open(_resumed) if _resumed else RunLog.create(stored.root / "runs")
+            if not _resumed:
+                stack.callback(lock_run(self.log.folder).release)
+            self.log.on_event, machine = on_event, survey_machine(self.gate)
+            self._open_log(bool(_resumed), rewrites, machine)
+            self._resources = stack.pop_all()
+        options, history, gate = chosen.completed_llm_options(), self._history, self.gate
+        facts = facts_of(stored, gate.manifest, gate.survey.conditions, gate.rule, machine)
         self._prompter = Prompter(
-            session, self.gate, earlier, chosen.templates, options, self._profiler.of, self._history.left_behind
+            facts, say, history.earlier_attempts, chosen.templates, options, self._profiler.of, history.left_behind
         )
         self._guard = Guard(self.log, chosen.tariff, self._start, has_llm=bool(provider or proposer))
+        asked: Source | None = proposer
         if provider:
-            retrier = Retrier(redact_typed(chosen.llm), provider, options.retries, say)
-            proposer = LLM(retrier, self._prompter, options, self._guard.check_request)
+            asked = LLM(Retrier(redact_typed(chosen.llm), provider, options.retries, say), self._prompter, self._guard)
+        # A CPU has no card to spare, and there the gate compiles beside other work.
+        workers = (lambda: (session.pool, session.sandbox)) if stored.target.device_type == "cuda" else None
+        self._precheck = Precheck(stored.target, self.log.choices, bool(gate.manifest.halves), workers, say)
         self._rewrites = Rewrites(session)
-        built_in: list[Proposer] = [self._rewrites] if rewrites else []
-        own: list[Proposer] = [NearMisses(), proposer] if proposer else []
-        self._counted = next(reversed(built_in + own), None)
-        self._proposers: list[Proposer] = [self._carrier.before_rewrites(), *built_in, self._carrier, *own]
+        inbox, own = Inbox(self.log), [asked] if asked else []
+        sources: list[Source] = [NearMisses(), inbox] if asked or self.log.waiting else []
+        sources += [self._carrier.before_rewrites(), *([self._rewrites] if rewrites else []), self._carrier, *own]
+        self._lineup = Lineup(sources, [inbox, asked] if asked else [self._rewrites], self._guard)
 
     @classmethod
     def resume(cls, run: str | Path, **changes: Any) -> Self:
         """Go on with the run in `runs/ID`, with its own choices but for the keywords given here."""
         log = RunLog.open(Path(run))
-        keywords = resumed_keywords(log, changes)
-        if REDACTED in f"{keywords.get('llm')} {keywords.get('base_url')}":
-            raise FlatstepError("The run's --llm or --base-url held a secret, which is not stored. Give both again.")
-        return cls(log.started.target, _resumed=log, **keywords)
+        return cls(log.started.target, _resumed=log.folder, **require_no_redaction(resumed_keywords(log, changes)))
 
     def step(self) -> Attempt:
-        """Make one attempt: the next built-in rewrite, then a patch that is carried over, then the LLM's next reply."""
+        """Make one attempt: a reply that waits, the next rewrite, a patch that is carried over, or a new reply."""
         return self._attempt(self._chosen.limits)
 
     def run(self, budget: int | None = None, **limits: Any) -> list[Attempt]:
@@ -166,7 +187,7 @@ class Optimizer(Closing):
         return self._guard.counted(self.log.attempts)
 
     def close(self) -> None:
-        self._session.close()
+        self._resources.close()
 
     def _has_only_own_code(self) -> bool:
         """Whether flattening and the built-in rewrites have written all of the incumbent."""
@@ -181,7 +202,7 @@ class Optimizer(Closing):
         try:
             candidate = self._apply(proposed)
             self._status(f"Judging attempt {proposed.attempt}: {proposed.idea}")
-            result = self._history.repeated(log, candidate) or self.gate.judge(self._incumbent, candidate)
+            result = self._history.repeated(log, candidate) or self._judge(candidate)
         except Rejection as rejection:
             result = rejection.result()
         log.append(Judged(attempt=proposed.attempt, result=result, digest=candidate.digest if candidate else None))
@@ -193,59 +214,25 @@ class Optimizer(Closing):
     def _propose(self, limits: Limits) -> Proposed:
         log, incumbent, prompter = self.log, self._incumbent, self._prompter
         context = Context(incumbent, log, self._status, lambda: prompter.prompt(incumbent, log).text)
-        reached: Exhausted | None = None
-        for proposer in self._proposers:
-            try:
-                self._guard.check(limits, is_counted=proposer is self._counted)
-            except Exhausted as limit:  # a budget that the rewrites have spent does not stop the carrying
-                reached = limit
-                continue
-            with log.room_for_reply():
-                if (proposal := proposer.propose(context)) is not None:
-                    return self._log_proposal(proposal)
-        if reached:
-            raise reached
-        if noisy := [attempt for attempt in log.since_promotion() if log.is_noisy_gain(attempt)]:
-            raise Exhausted(
-                f"Nothing new is left to propose. Attempt {noisy[-1].number} measured {noisy[-1].speedup:.3f}x, but "
-                "that gain is not proven in this much noise. A new run measures it again, best on a quieter machine."
-            )
-        raise Exhausted("Nothing is left to propose.")
-
-    def _log_proposal(self, proposal: Proposal | str) -> Proposed:
-        log = self.log
-        proposal = proposal if isinstance(proposal, Proposal) else Proposal(proposal)
-        has_secret = redact(proposal.reply) != proposal.reply
-        proposed = Proposed(
-            attempt=log.next_number,
-            source=proposal.source,
-            idea=one_line(proposal.idea or idea_of(proposal.reply)),
-            problem="The reply holds a secret, or a URL with a password." if has_secret else proposal.problem,
-            usage=proposal.usage,
-        )
-        log.append_proposal(proposed, proposal.reply)
-        return proposed
+        return self._lineup.next(context, limits)
 
     def _apply(self, proposed: Proposed) -> RankFiles:
         log, number, incumbent = self.log, proposed.attempt, self._incumbent
-        if proposed.problem:
-            raise Rejection("bad_reply", proposed.problem)
         try:
-            candidate, patch = patch_in_worktree(
-                self._session,
-                incumbent,
-                log.read(number, "reply.md"),
-                run_rewrite=partial(call_by_name, self._session, self.gate, incumbent),
-                recall=partial(before_and_after, log),
-            )
-            require_readable(candidate.sources[0])
+            edited = candidate_of(log, incumbent, proposed, log.read(number, "reply.md"), self._call_rewrite)
         except BadReply as problem:
-            if problem.rest:
-                log.write(number, "partial.diff", incumbent.diff(problem.rest))
-            advice = f'\n"BASE: {number}" brings back the edits that did apply.' if problem.rest else ""
-            raise Rejection(problem.verdict, f"{problem}{advice}") from None
+            raise rejection_of(problem, log, number, incumbent) from None
+        candidate, patch = through_worktree(self._session, incumbent, edited)
         log.write(number, "patch.diff", patch)
         return candidate
+
+    def _call_rewrite(self, base: RankFiles, edited: RankFiles, name: str, arguments: dict[str, Any]) -> str:
+        self._precheck.check_before_rewrite(base, edited, name)
+        return call_by_name(self._session, self.gate, base, edited, name, arguments)
+
+    def _judge(self, candidate: RankFiles) -> Result:
+        self._precheck.check(self._incumbent, candidate)
+        return self.gate.judge(self._incumbent, candidate)
 
     def _promote(self, candidate: RankFiles) -> None:
         attempt = self.log.attempts[-1]
@@ -258,13 +245,9 @@ class Optimizer(Closing):
         header = self._incumbent.header.partition("\n")[0]
         self.log.append(Promoted(attempt=self.log.attempts[-1].number, commit=commit, header=header))
 
-    def _open_log(self, resumed: RunLog | None, rewrites: bool, on_event: Callable[[Event], None]) -> None:
-        session, stored, chosen = self._session, self._session.stored, self._chosen
-        self.log = resumed or RunLog.create(stored.root / "runs")
-        self.log.on_event = on_event
-        choices: dict[str, Any] = {"llm": redact_typed(chosen.llm), "rewrites": rewrites}
-        choices["base_url"] = chosen.base_url and redact_typed(chosen.base_url)
-        choices |= {"options": chosen.gate_options, "llm_options": chosen.llm_options, "limits": chosen.limits}
+    def _open_log(self, resumed: bool, rewrites: bool, machine: Surveyed) -> None:
+        session, stored = self._session, self._session.stored
+        choices: dict[str, Any] = self._chosen.logged() | {"rewrites": rewrites}
         choices |= {"nodes": stored.machines, "conditions": self.gate.survey.conditions}
         if resumed:
             self._catch_up()
@@ -274,6 +257,8 @@ class Optimizer(Closing):
             choices |= {"target": str(stored.target), "name": stored.name, "settings": stored.settings}
             choices["digest"] = self._incumbent.digest
         self.log.append(Resumed(**choices) if resumed else Started(**choices))
+        self.log.append(machine)
+        Inbox(self.log).recover()
         self._carrier.plan(self.log)
         self.log.append(Measured(when="opening", result=self.gate.opening))
         self._profiler = Profiler(self.gate, self.log, self._status)

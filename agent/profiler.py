@@ -19,9 +19,8 @@ class Profiler:
     status: Callable[[str], None]
 
     def of(self, files: RankFiles) -> str:
-        for event in reversed(self.log.events):
-            if isinstance(event, Profiled) and event.digest == files.digest:
-                return event.text
+        if (logged := self.log.profile_of(files)) is not None:
+            return logged
         self.status("Profiling the incumbent")
         try:
             text = self.gate.profile(files)

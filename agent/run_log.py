@@ -3,8 +3,8 @@
 import itertools
 import json
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -19,26 +19,26 @@ from agent.events import (
     Event,
     Judged,
     Limited,
+    Profiled,
     Promoted,
     Proposed,
+    Received,
     Skipped,
     Started,
     Stopped,
     Wasted,
 )
 from agent.limits import Limits
+from agent.reply_folder import ReplyFolder
 from agent.usage import Usage, total
 from bench.result import Result, Verdict
 from flatten.config.redaction import redact
 from flatten.errors import FlatstepError
 from flatten.store.json_lines import JsonLines
-from flatten.store.writing import write_files, writing
+from flatten.store.rank_files import RankFiles
 
 NEAR_MISSES = "near-misses"
 CARRIED = "carried:"
-
-_UNLOGGED = "unlogged.json"
-_ROOM_BYTES = 2**19  # twice a reply of 64,000 tokens
 
 
 @dataclass
@@ -118,6 +118,9 @@ class RunLog:
         self.usages: list[Usage] = []
         """Of every request, whatever came of it."""
         self.unjudged: Proposed | None = None
+        self.received: dict[int, Received] = {}
+        """The replies that were asked for ahead of their turn, by their numbers."""
+        self._taken: set[int] = set()
         self.carrying: Carrying | None = None
         self.carried: dict[int, Carried] = {}
         """What has come of each patch so far, by its number."""
@@ -159,44 +162,20 @@ class RunLog:
         self._absorb(event)
         self.on_event(event)
 
-    @contextmanager
-    def room_for_reply(self) -> Iterator[None]:
+    def room_for_reply(self) -> AbstractContextManager[None]:
         """Takes the disk space for `append_proposal` before the reply is paid for."""
-        room = self._path(self.next_number, _UNLOGGED).with_suffix(".partial")
-        try:
-            write_files({room: bytes(_ROOM_BYTES)})
-            yield
-        finally:
-            with suppress(OSError):
-                room.unlink(missing_ok=True)
-                room.parent.rmdir()  # only if nothing was asked or proposed
+        return self._folder(self.next_number).room()
 
     def append_proposal(self, proposed: Proposed, reply: str) -> None:
-        """The reply has been paid for, so the first thing on disk is enough to go on from."""
-        kept = {"event": proposed.model_dump(mode="json"), "reply": redact(reply)}
-        try:
-            self.write(proposed.attempt, _UNLOGGED, json.dumps(kept))
-        except FlatstepError as error:
-            raise FlatstepError(
-                f"{error} The reply could not be kept, so it follows here. To have it judged without asking again, "
-                f"save it as FILE and resume with --llm 'command:cat FILE'.\n\n{redact(reply)}"
-            ) from None
-        self._log_kept(proposed, reply)
-
-    def _log_kept(self, proposed: Proposed, reply: str) -> None:
-        kept = self._path(proposed.attempt, _UNLOGGED)
-        try:
-            self.write(proposed.attempt, "reply.md", reply)
+        self._folder(proposed.attempt).keep(proposed, reply)
+        with self._folder(proposed.attempt).unpacked():
             self.append(proposed)
-        except FlatstepError as error:
-            raise FlatstepError(f"{error} The reply is kept in {kept}, and a resume does not ask again.") from None
-        kept.unlink()
 
     def awaiting_verdict(self) -> Proposed | None:
         """The proposal that an earlier process left unjudged, even if it never reached the log."""
-        if not self.unjudged and self._path(self.next_number, _UNLOGGED).exists():
-            kept = json.loads(self.read(self.next_number, _UNLOGGED))
-            self._log_kept(Proposed(**kept["event"]), kept["reply"])
+        if not self.unjudged and (folder := self._folder(self.next_number)).has_unlogged:
+            with folder.unpacked() as proposed:
+                self.append(proposed)
         return self.unjudged
 
     def skip(self, source: str, reason: str) -> None:
@@ -205,6 +184,19 @@ class RunLog:
     @property
     def next_number(self) -> int:
         return len(self.attempts) + 1
+
+    @property
+    def waiting(self) -> list[Received]:
+        """The replies that are no attempts yet, as they arrived."""
+        return [each for number, each in self.received.items() if number not in self._taken]
+
+    @property
+    def promotions(self) -> int:
+        return sum(attempt.promoted for attempt in self.attempts)
+
+    def profile_of(self, files: RankFiles) -> str | None:
+        profiles = (each for each in reversed(self.events) if isinstance(each, Profiled))
+        return next((each.text for each in profiles if each.digest == files.digest), None)
 
     def is_noisy_gain(self, attempt: Attempt) -> bool:
         """Whether it gained enough for this run on the whole, so that only noise has kept it from a promotion."""
@@ -228,9 +220,10 @@ class RunLog:
         return {
             "run": str(self.folder),
             "stopped": next((each.reason for each in reversed(self.events) if isinstance(each, Stopped)), None),
-            "promotions": sum(attempt.promoted for attempt in self.attempts),
+            "promotions": self.promotions,
             "usage": total(self.usages).model_dump(),
             "attempts": attempts,
+            "waiting": [each.model_dump(include={"source", "idea", "usage"}) for each in self.waiting],
             "carried": self.carried_patches(),
         }
 
@@ -244,33 +237,18 @@ class RunLog:
         return rows
 
     def write(self, attempt: int, name: str, text: str) -> None:
-        path = self._path(attempt, name)
-        partial = path.with_suffix(".partial")
-        with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                # Emptying the file first would give away the room that `room_for_reply` has taken.
-                with partial.open("r+b" if partial.exists() else "wb") as file:
-                    file.write(redact(text).encode(errors="replace"))
-                    file.truncate()
-                    os.fsync(file.fileno())
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
+        self._folder(attempt).write(name, text)
 
     def patch(self, attempt: int) -> str:
         """The attempt's diff. Of a bad reply, that of the edits that did apply, which may be empty."""
         name = "patch.diff" if self.attempts[attempt - 1].digest else "partial.diff"
-        return self.read(attempt, name) if name == "patch.diff" or self._path(attempt, name).exists() else ""
+        return self.read(attempt, name) if name == "patch.diff" or self._folder(attempt).has(name) else ""
 
     def read(self, attempt: int, name: str) -> str:
-        try:
-            return self._path(attempt, name).read_bytes().decode(errors="replace")
-        except OSError as error:
-            raise FlatstepError(f"Cannot read {self._path(attempt, name)}: {error.strerror}.") from None
+        return self._folder(attempt).read(name)
 
-    def _path(self, attempt: int, name: str) -> Path:
-        return self.folder / "attempts" / f"{attempt:03d}" / name
+    def _folder(self, attempt: int) -> ReplyFolder:
+        return ReplyFolder(self.folder / "attempts" / f"{attempt:03d}")
 
     def _absorb(self, event: Event) -> None:
         self.events.append(event)
@@ -278,7 +256,9 @@ class RunLog:
             self.choices = event
         if isinstance(event, Choices | Limited):
             self.limits = event.limits
-        if isinstance(event, Proposed | Wasted) and event.usage:
+        if isinstance(event, Proposed) and event.reply is not None:
+            self._taken.add(self.received[event.reply].reply)
+        elif isinstance(event, Proposed | Received | Wasted) and event.usage:
             self.usages.append(event.usage)
         match event:
             case Started():
@@ -289,6 +269,8 @@ class RunLog:
                 self.carrying = event
             case Carried():
                 self.carried[event.patch] = event
+            case Received():
+                self.received[event.reply] = event
             case Proposed():
                 self.unjudged = event
             case Judged():

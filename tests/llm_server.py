@@ -2,11 +2,12 @@
 
 import contextlib
 import json
+import re
 import threading
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 @dataclass
@@ -22,6 +23,22 @@ class Partial:
     text: str
     ending: str
     """`cut_off`, `refused`, `broken` for a stream that just ends, `endless`, or the type of an error in the stream."""
+
+
+class Together:
+    """The answers to requests that go out at once, each for the request of its number.
+
+    None is given until all the requests have come. An answer may be a function, which is then called for it.
+    """
+
+    def __init__(self, *answers):
+        self.answers, self._all_here = answers, threading.Barrier(len(answers))
+
+    def answer(self, request):
+        self._all_here.wait(120)
+        number = re.search(r"This is request (\d+) of", prompt_of(request))
+        answer = self.answers[int(number[1]) - 1]
+        return answer() if callable(answer) else answer
 
 
 _AS = {"garbled": "broken", "garbled at the end": None}
@@ -81,12 +98,16 @@ def _responses(text, ending):
 @contextmanager
 def scripted_server(*script):
     """Yields the server's address and the list of the requests' bodies. Each entry answers one request."""
-    replies, requests = list(script), []
+    replies = [
+        each for entry in script for each in [entry] * (len(entry.answers) if isinstance(entry, Together) else 1)
+    ]
+    requests = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
-            requests.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            requests.append(request := json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
             reply = replies.pop(0) if replies else Status(400, message="the script has ended")
+            reply = reply.answer(request) if isinstance(reply, Together) else reply
             if isinstance(reply, Status):
                 error = {"type": "error", "error": {"type": reply.kind, "message": reply.message}}
                 return self.answer(reply.code, "application/json", json.dumps(error), reply.should_retry)
@@ -121,7 +142,7 @@ def scripted_server(*script):
         def log_message(self, *_):
             pass
 
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}", requests

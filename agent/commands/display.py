@@ -6,7 +6,7 @@ from typing import Self
 from rich.console import Console
 from rich.text import Text
 
-from agent.events import Carrying, Event, Judged, Promoted, Proposed, Skipped, Stopped, Wasted
+from agent.events import Carrying, Event, Judged, Promoted, Proposed, Received, Skipped, Stopped, Wasted
 from agent.run_log import RunLog
 from agent.usage import Usage, total
 from bench.mfu import mfu_text
@@ -54,6 +54,8 @@ class Display(Output):
             case Carrying():
                 origins = " and ".join(dict.fromkeys(patch.origin for patch in event.patches))
                 self.say(f"Carrying over {_patches(len(event.patches))} from {origins}, with no LLM")
+            case Received():
+                self.say(Text(f"     received: {event.idea}", "dim"))
             case Proposed():
                 self._idea, self._usage = event.idea, event.usage
             case Judged():
@@ -71,6 +73,14 @@ class Display(Output):
         self._carried(log)
         promoted = f"{sum(attempt.promoted for attempt in log.attempts)} of {len(log.attempts)} attempts promoted."
         self.say(f"{promoted} In all, {total(log.usages)}." if log.usages else promoted)
+        if waiting := log.waiting:
+            self.say(
+                "1 reply waits for its verdict:"
+                if len(waiting) == 1
+                else f"{len(waiting)} replies wait for their verdicts:"
+            )
+        for each in waiting:
+            self.say(f"  {each.idea}")
 
     def _carried(self, log: RunLog) -> None:
         if not (rows := log.carried_patches()):

@@ -26,11 +26,12 @@ def _llm_flag(text: str, *names: str) -> Any:
     return typer.Option(*names, help=text, rich_help_panel="LLM", show_default=False)
 
 
-_LLM = {
+LLM = {
     "llm": Annotated[
         str | None, _llm_flag("anthropic:MODEL, openai:MODEL, command:CMD or none. Default: by the key that is set.")
     ],
     "base_url": Annotated[str | None, _llm_flag("Another server for the provider. It needs no key.")],
+    "replies": Annotated[int | None, _llm_flag("How many to ask for at once. Each is an attempt. Default: 1.")],
     "effort": Annotated[str | None, _llm_flag("Reasoning, from none to max. Default: high; on other servers, theirs.")],
     "max_output_tokens": Annotated[int | None, _llm_flag("For a reply with its reasoning. Default: 64000.")],
     "context_tokens": Annotated[int | None, _llm_flag("The model's context, to which the prompt is cut.")],
@@ -40,7 +41,7 @@ _LLM = {
     "hint": Annotated[list[str] | None, _llm_flag("Your own words, added to the prompt. May be repeated.")],
     "prompts": Annotated[Path | None, _llm_flag("A folder whose files replace those of prompts/.")],
 }
-_LIMITS = {
+LIMITS = {
     "budget": Annotated[int | None, _loop_flag("The LLM's attempts; with none, the rewrites'. Default: 10.")],
     "max_cost": Annotated[float | None, _loop_flag("Dollars for the whole run.")],
     "max_time": Annotated[str | None, _loop_flag("Start no attempt after this long: seconds, 90m or 8h.")],
@@ -48,7 +49,7 @@ _LIMITS = {
 }
 
 
-@flags.grouped(workload=flags.WORKLOAD, gate=GATE, asking=_LLM, limits=_LIMITS, sandboxing=flags.SANDBOX)
+@flags.grouped(workload=flags.WORKLOAD, gate=GATE, asking=LLM, limits=LIMITS, sandboxing=flags.SANDBOX)
 def loop_command(
     *,
     target: flags.OptionalTargetFlag = None,

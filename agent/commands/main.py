@@ -1,5 +1,6 @@
 """The `flatstep` command."""
 
+from agent.commands.ask import ask_command
 from agent.commands.loop import loop_command
 from agent.commands.replay import replay_command
 from agent.commands.report.command import report_command, status_command
@@ -14,6 +15,7 @@ from flatten.control.command_line import run
 def main() -> None:
     commands = {
         "loop": loop_command,
+        "ask": ask_command,
         "flatten": flatten_command,
         "bench": bench_command,
         "replay": replay_command,

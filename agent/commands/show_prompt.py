@@ -5,6 +5,7 @@ from typing import Any
 
 from agent.choosing import Chosen
 from agent.history import History
+from agent.llm.facts import facts_of, survey_machine
 from agent.llm.prompt import Prompt, Prompter
 from agent.run_log import RunLog
 from bench.gate import Gate, open_gate
@@ -19,7 +20,8 @@ def next_prompt(stored: StoredWorkload, log: RunLog | None, flags: dict[str, Any
     with Session(stored, say, Gate.PRELOADS) as session:
         gate, history = open_gate(session, chosen.gate_options), History(stored, log.folder if log else None)
         options = chosen.completed_llm_options()
+        facts = facts_of(stored, gate.manifest, gate.survey.conditions, gate.rule, survey_machine(gate))
         prompter = Prompter(
-            session, gate, history.earlier_attempts, chosen.templates, options, gate.profile, history.left_behind
+            facts, say, history.earlier_attempts, chosen.templates, options, gate.profile, history.left_behind
         )
-        return prompter.prompt(session.read(stored.optimized), log or RunLog(Path()))
+        return prompter.prompts(session.read(stored.optimized), log or RunLog(Path()), options.replies)[0]

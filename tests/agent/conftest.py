@@ -1,4 +1,5 @@
 import shutil
+import signal
 from functools import partial
 from importlib import import_module
 
@@ -36,6 +37,14 @@ def warm(open_session, template, monkeypatch):
     """Lets each `Optimizer` on `cpu` use the workers that are already up."""
     with open_session("cpu", template) as session:
         monkeypatch.setattr("agent.optimizer.Session", partial(Session, pool=session.pool))
+
+
+@pytest.fixture
+def interruptible():
+    """Lets a test press Ctrl-C, which a background job inherits as ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture

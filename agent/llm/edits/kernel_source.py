@@ -62,6 +62,16 @@ def merge_kernels(lines: list[str], code: str, file_name: str, what: str) -> lis
     return f"{text[: found.start(1)]}\n{source.strip()}\n{text[found.end(1) :]}".split("\n")
 
 
+def common_ground(before: str, first: str, second: str, file_name: str, device_type: str) -> str:
+    """`before`, for merging two edits of it. If both gave it its first kernels, it gets the library that both added.
+
+    Otherwise the merged file would have two libraries of one name, and one would hide the other's kernels.
+    """
+    if INCLUDE in before or INCLUDE not in first or INCLUDE not in second:
+        return before
+    return _with_library(before, file_name, LIBRARY_CLASSES[device_type]).replace(f"{INCLUDE}\n\n\n", f"{INCLUDE}\n")
+
+
 def _with_library(text: str, file_name: str, library_class: str) -> str:
     if INCLUDE in text:
         return text

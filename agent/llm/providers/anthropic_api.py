@@ -45,10 +45,11 @@ class Anthropic:
     def ask(self, request: Request, reply: Reply) -> None:
         wishes = [self.caching, self.no_thinking] if request.effort == "none" else [self.caching]
         while True:
+            sent = [(wish, wish.fields) for wish in wishes]
             try:
                 return self._stream(request, reply)
             except anthropic.APIStatusError as error:
-                if not any(wish.gives_way(error, reply) for wish in wishes):
+                if not any(wish.gives_way(fields, error, reply) for wish, fields in sent):
                     raise
 
     def _stream(self, request: Request, reply: Reply) -> None:
@@ -62,13 +63,14 @@ class Anthropic:
             effort = "low" if request.effort == "minimal" else request.effort
             options |= {"thinking": {"type": "adaptive"}, "output_config": {"effort": effort}}
         counts: dict[str, Any] = {}
-        with self.client.messages.create(
+        stream = self.client.messages.create(
             model=self.model,
             messages=[{"role": "user", "content": blocks}],
             stream=True,
             timeout=deadline.timeout(request.timeout_s),
             **options,
-        ) as stream:
+        )
+        with stream, request.cancellation.hanging_up(stream.response):
             reply.headers = stream.response.headers
             for event in stream:
                 reply.has_begun = True

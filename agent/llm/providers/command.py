@@ -27,6 +27,7 @@ class Command:
     def ask(self, request: Request, reply: Reply) -> None:
         pipe = subprocess.PIPE
         # With no terminal, a prompt for a password fails at once and does not wait for ever.
+        # The signal of the parent's death comes when this thread ends, so the thread stays until the shell has ended.
         with subprocess.Popen(
             ["/bin/sh", "-c", _WATCHED, "sh", self.command],
             stdin=pipe,
@@ -36,10 +37,10 @@ class Command:
             preexec_fn=partial(die_with_parent, signal.SIGTERM),
         ) as shell:
             try:
-                outputs = shell.communicate(request.text.encode(), request.timeout_s)
+                with request.cancellation.calling(partial(_kill_group, shell.pid)):
+                    outputs = shell.communicate(request.text.encode(), request.timeout_s)
             except BaseException as error:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(shell.pid, signal.SIGKILL)
+                _kill_group(shell.pid)
                 if isinstance(error, subprocess.TimeoutExpired):
                     limit = f"--llm-timeout, {request.timeout_s:g} s"
                     raise FlatstepError(redact_typed(f"The command {self.command!r} took more than {limit}.")) from None
@@ -50,6 +51,11 @@ class Command:
                 redact_typed(f"The command {self.command!r} exited with {shell.returncode}. {errors[-500:]}")
             )
         reply.pieces, reply.is_whole = [text], True
+
+
+def _kill_group(leader: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(leader, signal.SIGKILL)
 
 
 def connect(command: str, base_url: str | None) -> Command:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from agent.llm.providers.cancelling import Cancellation
 from agent.usage import Usage
 from flatten.store.rank_files import estimate_tokens
 
@@ -19,6 +20,7 @@ class Request:
     max_output_tokens: int
     effort: str | None
     timeout_s: float
+    cancellation: Cancellation = field(default_factory=Cancellation)
 
     @property
     def text(self) -> str:

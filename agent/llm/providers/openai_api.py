@@ -38,26 +38,28 @@ class OpenAI:
         if not self.use_responses:
             return self._chat(request, reply, options)
         while True:
+            sent = self.caching.fields
             try:
-                return self._respond(request, reply, options | self.caching.fields)
+                return self._respond(request, reply, options | sent)
             except openai.APIStatusError as error:
-                if not self.caching.gives_way(error, reply):
+                if not self.caching.gives_way(sent, error, reply):
                     raise
 
     def _respond(self, request: Request, reply: Reply, options: dict[str, Any]) -> None:
         options |= {"reasoning": {"effort": request.effort}} if request.effort else {}
         blocks: list[Any] = [{"type": "input_text", "text": part} for part in request.parts if part.strip()]
-        if self.caching.fields:
+        if "prompt_cache_options" in options:
             for block in blocks[:-1]:
                 block["prompt_cache_breakpoint"] = {"mode": "explicit"}
-        with self.client.responses.create(
+        stream = self.client.responses.create(
             input=[{"role": "user", "content": blocks}],
             prompt_cache_key=sha256(request.parts[0].encode()).hexdigest()[:32],  # leads to the server that has it
             max_output_tokens=request.max_output_tokens,
             store=False,
             stream=True,
             **options,
-        ) as stream:
+        )
+        with stream, request.cancellation.hanging_up(stream.response):
             reply.headers = stream.response.headers
             for event in stream:
                 reply.has_begun = True
@@ -85,13 +87,14 @@ class OpenAI:
 
     def _chat(self, request: Request, reply: Reply, options: dict[str, Any]) -> None:
         options |= {"reasoning_effort": request.effort} if request.effort else {}
-        with self.client.chat.completions.create(
+        stream = self.client.chat.completions.create(
             messages=[{"role": "user", "content": request.text}],
             max_completion_tokens=request.max_output_tokens,
             stream=True,
             stream_options={"include_usage": True},
             **options,
-        ) as stream:
+        )
+        with stream, request.cancellation.hanging_up(stream.response):
             reply.headers, refusal = stream.response.headers, ""
             for chunk in stream:
                 reply.has_begun = True

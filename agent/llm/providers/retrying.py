@@ -43,6 +43,7 @@ class Retrier:
 
         def once() -> Reply:
             nonlocal reply
+            request.cancellation.check()
             check_limits()
             reply, start = Reply(), time.monotonic()
             try:
@@ -62,8 +63,12 @@ class Retrier:
                     self.say(f"{self.name} {note}")
             return reply
 
+        def is_worth_another_try(error: BaseException) -> bool:
+            return isinstance(error, failures) and _can_pass(error, reply) and not request.cancellation.is_set
+
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(lambda error: isinstance(error, failures) and _can_pass(error, reply)),
+            retry=tenacity.retry_if_exception(is_worth_another_try),
+            sleep=request.cancellation.sleep,
             stop=tenacity.stop_after_attempt(1 + self.retries),
             wait=_wait,
             before_sleep=self._announce,

@@ -1,7 +1,8 @@
 """Settings that only some models and servers take. A request that is rejected costs nothing, so each is tried."""
 
 import re
-from dataclasses import dataclass
+import threading
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from agent.llm.providers.exchange import Reply
@@ -22,16 +23,22 @@ class Wish:
     topic: str
     """A pattern that a rejection matches if it is about this."""
     ways: list[Way]
+    _lock: threading.Lock = field(default_factory=threading.Lock)
 
     @property
     def fields(self) -> dict[str, Any]:
         return self.ways[0].fields
 
-    def gives_way(self, error: Any, reply: Reply) -> bool:
-        """Whether the server has rejected this way, and another has taken its place."""
-        if error.status_code not in (400, 422) or len(self.ways) == 1 or not re.search(self.topic, str(error), re.I):
+    def gives_way(self, sent: dict[str, Any], error: Any, reply: Reply) -> bool:
+        """Whether the server has rejected the fields that were `sent`, and others have taken their place."""
+        if error.status_code not in (400, 422) or not re.search(self.topic, str(error), re.I):
             return False
-        del self.ways[0]
-        if note := self.ways[0].note:
-            reply.notes.append(note)
+        with self._lock:
+            if sent is not self.fields:  # a request that ran beside this one has met the same rejection
+                return True
+            if len(self.ways) == 1:
+                return False
+            del self.ways[0]
+            if note := self.ways[0].note:
+                reply.notes.append(note)
         return True

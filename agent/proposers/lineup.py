@@ -1,0 +1,61 @@
+"""Whose turn it is to propose."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from agent.events import Proposed, Received
+from agent.guard import Guard
+from agent.inbox import Inbox
+from agent.limits import Exhausted, Limits
+from agent.llm.describing import logged_fields
+from agent.proposal import Context, Proposal
+from agent.run_log import RunLog
+
+
+class Source(Protocol):
+    """A proposer that may also offer a reply from the run's inbox."""
+
+    def propose(self, context: Context) -> Proposal | Received | str | None: ...
+
+
+@dataclass
+class Lineup:
+    """Asks its sources in order, and logs the first proposal as the run's next attempt."""
+
+    sources: Sequence[Source]
+    counted: Sequence[Source]
+    """Those of them that the budget and the patience hold for."""
+    guard: Guard
+
+    def next(self, context: Context, limits: Limits) -> Proposed:
+        """Raises `Exhausted`."""
+        log = context.log
+        reached: Exhausted | None = None
+        for source in self.sources:
+            is_counted = any(source is each for each in self.counted)
+            try:
+                self.guard.check(limits, is_counted, is_paid_for=isinstance(source, Inbox))
+            except Exhausted as limit:  # a budget that the rewrites have spent does not stop the carrying
+                reached = limit
+                continue
+            with log.room_for_reply():
+                if (proposal := source.propose(context)) is not None:
+                    return _logged(log, proposal)
+        if reached:
+            raise reached
+        if noisy := [attempt for attempt in log.since_promotion() if log.is_noisy_gain(attempt)]:
+            raise Exhausted(
+                f"Nothing new is left to propose. Attempt {noisy[-1].number} measured {noisy[-1].speedup:.3f}x, but "
+                "that gain is not proven in this much noise. A new run measures it again, best on a quieter machine."
+            )
+        raise Exhausted("Nothing is left to propose.")
+
+
+def _logged(log: RunLog, proposal: Proposal | Received | str) -> Proposed:
+    if isinstance(proposal, Received):
+        return Inbox(log).take(proposal)
+    proposal = proposal if isinstance(proposal, Proposal) else Proposal(proposal)
+    proposed = Proposed(attempt=log.next_number, **logged_fields(proposal))
+    log.append_proposal(proposed, proposal.reply)
+    return proposed
