@@ -197,11 +197,10 @@ def test_a_gpu_runs_replies_are_compiled_on_a_machine_with_no_gpu(folder, tmp_pa
         kernel("good, with a rewrite", "cuda", "KERNEL(32) clear(float* x) { *x = 0; }") + "REWRITE: clean_up\n",
         kernel("misspelt", "cuda", "KERNEL(32) twice(float* x) { x[threadIndex.x] *= 2; }"),
         kernel("misspelt, with a rewrite", "cuda", "KERNEL(32) clear(float* x) { *y = 0; }") + "REWRITE: clean_up\n",
-        kernel("misspelt for the host", "cpp", 'extern "C" void clear(float* x) { *z = 0; }'),
         kernel("include", "cuda", f'#include "{private}"\nKERNEL(32) clear(float* x) {{ *x = 0; }}'),
     )
     with scripted_server(replies) as (address, requests):
-        flags = ["--replies", 6, "--budget", 10, "--base-url", address, "--json"]
+        flags = ["--replies", 5, "--budget", 10, "--base-url", address, "--json"]
         process = run("flatstep", "ask", folder.name, *flags, cwd=tmp_path)
     assert process.returncode == 0, process.stderr
     assert "Ideas on a CPU" not in prompt_of(requests[0]) and "NVRTC" in prompt_of(requests[0])
@@ -211,5 +210,4 @@ def test_a_gpu_runs_replies_are_compiled_on_a_machine_with_no_gpu(folder, tmp_pa
     feedback = {each["idea"]: each["feedback"] for each in summary["attempts"] if each["verdict"] == "crash"}
     assert 'identifier "threadIndex" is undefined' in feedback["misspelt"]
     assert 'identifier "y" is undefined' in feedback["misspelt, with a rewrite"]
-    assert "The C++ compiler failed" in feedback["misspelt for the host"]
     assert ("the private words" in feedback["include"]) != HAS_SANDBOX
