@@ -15,6 +15,7 @@ from bench.gate.duel import Duel, Timing, Unexplained
 from bench.gate.safety import Inspection, Sample, Unsafe, changes_memory_handling
 from bench.gate.sizes import proven_draws, unseen_draws
 from bench.gate.survey import drop_stress, survey
+from bench.gate.waits import Unchecked, require_waits
 from bench.options import GateOptions
 from bench.result import Rejection, Result, Verdict, mebibytes
 from bench.side import SIDE_MODULE, Allowance, Draw, Side
@@ -139,6 +140,7 @@ class Gate:
             _check_statically(candidate)
             if self.manifest.halves and static_check.changes_step(candidate.sources[0], incumbent.sources[0]):
                 raise Rejection("refused", "Training calls `forward` and `backward`, so `step` must stay as it is.")
+            self._require_waits(incumbent, candidate)
             if is_suspect and self.survey.has_spare_room:
                 inspection.load_ahead()
             while verdict is None:
@@ -192,6 +194,14 @@ class Gate:
             side.load(folder)
             side.call(Draw(new_seed()))
             return side.profile((self.opening.step_time_ms or 1) / 1e3).text
+
+    def _require_waits(self, incumbent: RankFiles, candidate: RankFiles) -> None:
+        """Before any other call, in which a race would show or not by luck."""
+        try:
+            require_waits(self._session, candidate, self._allowance, self.manifest.sizes)
+        except Unchecked:
+            self.check(incumbent, candidate)  # if it also fails when it is not watched, that gives better feedback
+            raise
 
     def _second_opinion(self, incumbent: RankFiles, candidate: RankFiles) -> Result:
         """Clocks that disagree rule out a promotion. A busy machine does that now and then; a patched clock, always."""

@@ -18,7 +18,7 @@ from flatten.ir.uses import ARGUMENT
 from flatten.store.manifest import changed_conditions
 
 _COLLECTIVE = re.compile("gather|reduce|broadcast|scatter|to_?all|send|recv")
-_WAITS = ("wait", "get_future", "block_current_stream")
+WAITS = ("wait", "get_future", "block_current_stream")
 
 
 class Conduct:
@@ -69,7 +69,7 @@ class Conduct:
 
         collectives = [name for name in vars(c10d.ProcessGroup) if _COLLECTIVE.search(name)]
         with ExitStack() as stack:
-            for owner, names, watcher in ((c10d.ProcessGroup, collectives, starts), (c10d.Work, _WAITS, ends)):
+            for owner, names, watcher in ((c10d.ProcessGroup, collectives, starts), (c10d.Work, WAITS, ends)):
                 for name in names:
                     stack.callback(setattr, owner, name, vars(owner)[name])
                     setattr(owner, name, _method(partial(watcher, getattr(owner, name))))

@@ -20,6 +20,7 @@ from bench.worker.profiling.gpu import GpuProfile
 from bench.worker.profiling.gpu_trace import chrome_trace
 from bench.worker.safety.inspector import Inspector
 from bench.worker.values import Place, watching
+from bench.worker.waits.checker import WaitChecker
 from flatten.config.stresses import Aim
 from flatten.config.target import Target
 from flatten.eager import batches, sharding
@@ -43,6 +44,7 @@ class SideJob:
         self.rank = Rank(self.setup, key)
         self._conduct = Conduct(self.setup.mesh.device, self.setup.settings.threads)
         self.inspector = Inspector(self.rank, self.setup.mesh.device, self._line_by_line)
+        self.waits = WaitChecker(self.rank, self.setup.mesh.device)
         self._complaint: str | None = None
         self._kept: dict[str, tuple[torch.Tensor, str]] = {}
 
@@ -133,6 +135,8 @@ class SideJob:
         def see(place: Place, name: str, tensor: torch.Tensor) -> None:
             if type(tensor) is torch.Tensor and tensor.layout == torch.strided:
                 torch.ops._c10d_functional.wait_tensor(tensor)  # or a collective may still be writing it
+                if tensor.is_cuda:
+                    torch.cuda.synchronize()  # or another stream
                 values.append((place, name, f"{tensor.dtype}{tensor.shape}", self.rank.digest(tensor)))
 
         fill_empty_tensors(True)  # or the two sides would differ in every tensor that is not yet written

@@ -1,0 +1,1 @@
+"""Find a missing wait from the order of a step's calls alone, however its streams and collectives are timed."""
