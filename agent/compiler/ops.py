@@ -65,7 +65,7 @@ class Op:
 
     @property
     def is_view(self) -> bool:
-        return self.name in RELAYOUTS or all(each.is_view for each in _overloads(self.name))
+        return self.name in RELAYOUTS or any(each.is_view for each in _overloads(self.name))
 
     @property
     def may_alias(self) -> bool:

@@ -20,17 +20,20 @@ REWRITES = {
     "fuse_kernels": "fuse chains and norms",
     "direct_calls": "call ATen directly",
     "fuse_pointwise": "fuse pointwise chains",
+    "delay_waits": "compute beside the collectives of tp and ep",
     "native_driver": "run matmuls and attention from C++",
     "cuda_graph": "replay a CUDA graph",
+    "overlap_weight_gradients": "compute weight gradients on a side stream",
 }
 
 # A small gain takes the gate long to prove, so each of these goes with the next unless the two are rejected.
-RIDE_ALONG = ("clean_up", "recompute", "fuse_cross_entropy", "fuse_kernels", "fuse_pointwise")
+RIDE_ALONG = ("clean_up", "recompute", "fuse_cross_entropy", "fuse_kernels", "fuse_pointwise", "delay_waits")
 
 _FOR_DATA_PARALLELISM = ("bucket_gathers", "bucket_reductions", "overlap_collectives")
 _FOR_ONE_DEVICE = {
     **dict.fromkeys(("fuse_pointwise", "native_driver"), "cpu"),
     **dict.fromkeys(("recompute", "fuse_cross_entropy", "fuse_kernels", "cuda_graph"), "cuda"),
+    "overlap_weight_gradients": "cuda",
 }
 
 
@@ -41,4 +44,5 @@ def rewrites_for(target: Target) -> dict[str, str]:
         for name, idea in REWRITES.items()
         if _FOR_ONE_DEVICE.get(name, target.device_type) == target.device_type
         and (target.data_ranks > 1 or name not in _FOR_DATA_PARALLELISM)
+        and (target.tp > 1 or target.ep > 1 or name != "delay_waits")
     }

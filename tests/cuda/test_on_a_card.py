@@ -18,6 +18,7 @@ from tests.bench.judging import Judge, rejects
 from tests.candidates import slowed, wrapped
 from tests.commands import PROJECT, run, workload
 from tests.hf_models import write_config
+from tests.missing_waits import without_each_wait
 from tests.rewriting import all_rewrites
 
 pytestmark = pytest.mark.gpu
@@ -71,7 +72,7 @@ def test_all_rewrites_keep_eagers_bytes_and_the_result_has_a_profile(open_sessio
         files, applied = all_rewrites(session, session.read(session.stored.optimized), tmp_path / "run")
         assert gate.measure(files).verdict in BYTE_EQUAL
         profile = gate.profile(files)
-    assert {"fuse_cross_entropy", "fuse_kernels"} <= set(applied)
+    assert {"fuse_cross_entropy", "fuse_kernels", "overlap_weight_gradients"} <= set(applied)
     assert ("cuda_graph" in applied) == (kind != "bert")  # BERT reads its mask on the host
     for pattern in ("the floor", "idle", r"line \d+: fused_.*GB/s", r"line \d+: .*mm\(.*TFLOPS"):
         assert re.search(pattern, profile), profile
@@ -85,6 +86,17 @@ def test_ranks_on_one_card_equal_eager_through_nccl(open_session, label, tmp_pat
         assert "This is a test" in gate.opening.feedback
         files, _ = all_rewrites(session, session.read(session.stored.optimized), tmp_path / "run")
         assert gate.measure(files).verdict in BYTE_EQUAL
+
+
+@pytest.mark.parametrize("degrees", ["", "_tp2_onecard", "_fsdp2_onecard"])
+def test_the_gate_passes_the_rewritten_file_and_misses_none_of_its_waits(open_session, label, tmp_path, degrees):
+    with open_session(label + degrees, tmp_path, seq_len=16, dtype="bfloat16") as session:
+        judge = Judge(session)
+        files, applied = all_rewrites(session, judge.files, tmp_path / "run")
+        assert "overlap_weight_gradients" in applied
+        assert judge.source_of(files.sources[0]).verdict in BYTE_EQUAL
+        for _, mutant in without_each_wait(files.sources[0]):
+            rejects(judge.source_of(mutant), "mismatch", r"(wait is missing|did not wait).*line \d+.*line \d+")
 
 
 def test_a_kernels_fault_is_put_down_to_its_line(open_session, label, tmp_path):

@@ -2,7 +2,6 @@
 
 from contextlib import ExitStack, contextmanager, nullcontext
 from importlib import import_module
-from types import SimpleNamespace
 from unittest import mock
 from weakref import WeakKeyDictionary
 
@@ -16,13 +15,19 @@ from agent.compiler.cuda.backend import Cuda
 from agent.compiler.probing import Probe
 from agent.compiler.program import Program
 from agent.rewrites.job import observe_layouts
+from bench.worker.waits.watch import WaitWatch
 from flatten.eager.digest import Digester
 from flatten.ir.layout import Layout
 from flatten.kit import kit_files
 from flatten.runtime.flat_step import import_rank_file
 from tests.emulation.graphs import Capture, Graph
 from tests.emulation.reference import AtenOfAGpu
+from tests.emulation.streams import Deferring, emulated_streams
 from tests.emulation.tracing import Fakes
+
+
+def _rewrite(name, source, layouts, module):
+    return import_module(f"agent.rewrites.{name}").rewrite(Program(source, layouts, vars(module), "cuda"))
 
 
 class Card:
@@ -55,7 +60,7 @@ class Card:
             if self.stand_in:
                 stack.enter_context(mock.patch("agent.compiler.probing._ENOUGH_RESULTS", 64))  # threads are slow here
                 stack.enter_context(mock.patch.object(Cuda, "device", self.device))
-                stack.enter_context(mock.patch("torch.cuda.current_stream", lambda: SimpleNamespace(cuda_stream=0)))
+                stack.enter_context(emulated_streams())
                 stack.enter_context(mock.patch.multiple("torch.cuda", CUDAGraph=Graph, graph=Capture))
             yield self
 
@@ -72,6 +77,10 @@ class Card:
     def mode(self):
         return nullcontext()
 
+    def with_late_streams(self):
+        """In the emulation, side streams within this have the worst timing that their waits allow."""
+        return nullcontext()
+
     def load(self, source):
         return import_rank_file(self._file, source.encode())
 
@@ -79,10 +88,22 @@ class Card:
         """`call` runs a module and returns its results, which must keep their bytes through each rewrite."""
         module, layouts, expected = self.run(source, call)
         for name in names:
-            source = import_module(f"agent.rewrites.{name}").rewrite(Program(source, layouts, vars(module), "cuda"))
+            source = _rewrite(name, source, layouts, module)
             module, layouts, found = self.run(source, call)
             assert found == expected, f"after {name}:\n{source}"
         return source
+
+    def rewritten(self, source, call, name):
+        """With no check of the result."""
+        module, layouts, _ = self.run(source, call)
+        return _rewrite(name, source, layouts, module)
+
+    def check_waits(self, source, call):
+        """As the gate does. `call` is given the file's `step`. Raises `MissingWait`."""
+        self._file.write_text(source)
+        step = WaitWatch(self._file, self.device, on_gpu=True).watched(self.load(source).step)
+        with self.running(), self.with_late_streams():
+            call(step)
 
     def fuse(self, source, inputs, before=()):
         """Of a file with one function, `f`. No kernel may be refused."""
@@ -101,7 +122,7 @@ class Card:
     def run(self, source, call):
         module, results = self.load(source), []
         torch.manual_seed(0)
-        with self.running():
+        with self.running(), self.with_late_streams() if "cuda.Stream" in source else nullcontext():
             layouts = observe_layouts(self._file, self.device, lambda: results.append(call(module)))
         return module, layouts, pytree.tree_map_only(torch.Tensor, lambda x: (Layout.of(x), self.digest(x)), results)
 
@@ -111,6 +132,9 @@ class EmulatedCard(Card):
 
     def mode(self):
         return AtenOfAGpu()
+
+    def with_late_streams(self):
+        return Deferring()
 
 
 class FakeCard(Card):

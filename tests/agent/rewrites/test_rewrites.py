@@ -138,7 +138,8 @@ def test_real_files_stay_byte_equal_to_eager_and_folded(open_session, tmp_path, 
         gate = open_gate(session, GateOptions(promote_runs=1, min_speedup=50))
         baseline = session.read(session.stored.optimized)
         files, applied = all_rewrites(session, baseline, tmp_path / "run")
-        assert applied == (["bucket_gathers", "bucket_reductions"] if "fsdp" in target else []) + list(GRAPH_REWRITES)
+        in_parallel = ["bucket_gathers", "bucket_reductions", *GRAPH_REWRITES[:-1], "delay_waits", GRAPH_REWRITES[-1]]
+        assert applied == (in_parallel if "fsdp" in target else list(GRAPH_REWRITES))
         assert gate.measure(files).verdict in BYTE_EQUAL
         profile = gate.profile(files)
     for part in ("the floor", "exposed communication", "dispatch overhead", "C++ kernels", "Functions", "  line "):
