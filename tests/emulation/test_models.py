@@ -16,7 +16,8 @@ from tests.emulation.cards import EmulatedCard, FakeCard
 from tests.emulation.tracing import Flattened, alone_in_a_group
 from tests.hf_models import write_config
 
-REWRITES = [name for name in rewrites_for(Target("h100-sm90")) if name != "cuda_graph"]
+SIDE_STREAM = "overlap_weight_gradients"
+REWRITES = [name for name in rewrites_for(Target("h100-sm90")) if name not in ("cuda_graph", SIDE_STREAM)]
 FUSED_AWAY = r"\.(_log_softmax|silu|neg|cat|slice_backward|rsqrt|pow|tanh|native_layer_norm|_fused_rms_norm)[.(]"
 
 
@@ -48,7 +49,8 @@ def test_a_small_model_keeps_its_bytes_and_can_be_captured(tmp_path, kind, flags
     model = kind if kind in PRESETS else write_config(tmp_path / "config", kind, **changes)
     flattened = Flattened(model, seq_len=8, batch_size=2, **flags)
     with EmulatedCard(tmp_path).in_use() as card:
-        source = card.rewrite(flattened.source, flattened.on_values(), *REWRITES)
+        source = card.rewrite(flattened.source, flattened.on_values(), *REWRITES, SIDE_STREAM)
+    assert "= start_on_side_stream(" in source
     assert not card.refused and not re.findall(FUSED_AWAY, python_of(source))
     assert "CUDAGraph" in cuda_graph.rewrite(Program(source, {}, {}, "cuda"))
 
@@ -87,7 +89,9 @@ def test_the_tensors_of_a_step_take_a_quarter_less_than_eagers(tmp_path, name):
 def test_the_8b_under_tp_and_fsdp_is_fused_between_its_collectives(tmp_path):
     with alone_in_a_group(), shallow_presets(), FakeCard(tmp_path).in_use() as card:
         flattened = Flattened("llama3_8b", target="h100-sm90_tp2_fsdp4")
-        source = card.rewrite(flattened.source, flattened.on_fakes(), "overlap_collectives", *REWRITES)
+        names = ["overlap_collectives", *REWRITES, "delay_waits", SIDE_STREAM]
+        source = card.rewrite(flattened.source, flattened.on_fakes(), *names)
+    assert "= start_on_side_stream(" in source
     assert not re.findall(FUSED_AWAY, python_of(source[source.index("\ndef before_layers_forward") :]))
     assert card.peak_bytes[-1] < card.peak_bytes[0]
     assert "CUDAGraph" in cuda_graph.rewrite(Program(source, {}, {}, "cuda"))

@@ -15,7 +15,7 @@ from flatten.folding.sizes import with_named_sizes
 from flatten.ir.fitting import Fitter
 from flatten.store.sizes import Form, Sizes
 from tests.emulation.cards import EmulatedCard
-from tests.emulation.test_models import FUSED_AWAY, REWRITES
+from tests.emulation.test_models import FUSED_AWAY, REWRITES, SIDE_STREAM
 from tests.emulation.tracing import Flattened
 from tests.hf_models import write_config
 
@@ -36,14 +36,14 @@ def test_a_model_is_fused_once_and_keeps_its_bytes_at_a_size_that_no_probe_saw(t
     with EmulatedCard(tmp_path).in_use() as card:
         runs = [card.run(source, call) for call in calls]
         expected = [results for *_, results in runs]
-        for name in REWRITES:
+        for name in (*REWRITES, SIDE_STREAM):
             layouts = SIZES.layouts([seen for _, seen, _ in runs[:-1]])
             program = Program(source, layouts, vars(runs[0][0]), "cuda", SIZES)
             source = import_module(f"agent.rewrites.{name}").rewrite(program)
             runs = [card.run(source, call) for call in calls]
             assert [results for *_, results in runs] == expected, name
     assert not card.refused and not re.findall(FUSED_AWAY, source[source.index("def layers_forward") :])
-    assert 'blocks="(' in source and "i64 B, i64 T" in source
+    assert 'blocks="(' in source and "i64 B, i64 T" in source and "= start_on_side_stream(" in source
 
 
 def test_only_the_commonest_size_has_a_graph(tmp_path):

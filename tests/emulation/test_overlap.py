@@ -57,7 +57,7 @@ def test_a_llama_keeps_its_bytes_and_needs_each_of_its_waits(tmp_path):
         assert require_each_wait(card, source, call) == 8
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_under_tp_and_fsdp_each_wait_for_a_stream_or_a_collective_is_needed(tmp_path):
     """The other ranks are missing, so the values mean nothing."""
     with alone_in_a_group(), EmulatedCard(tmp_path).in_use() as card:
