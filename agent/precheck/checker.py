@@ -12,7 +12,7 @@ from bench.gate import static_check
 from bench.result import Rejection
 from flatten.config.target import Target
 from flatten.control.launcher import Say
-from flatten.store.rank_files import RankFiles, kit_name, rank_file_name
+from flatten.store.rank_files import RankFiles, kit_name
 from flatten.workers.pool import Pool, Sandbox
 from flatten.workers.team import Team, TeamFailure
 
@@ -35,11 +35,7 @@ class Precheck:
 
     def check(self, incumbent: RankFiles, candidate: RankFiles) -> None:
         """Raises `Rejection`, with the verdict that the gate would give."""
-        for rank, source in enumerate(candidate.sources):
-            if reason := static_check.refusal(candidate.header + source, rank_file_name(candidate.name, rank)):
-                raise Rejection("refused", reason)
-        if self.has_halves and static_check.changes_step(candidate.sources[0], incumbent.sources[0]):
-            raise Rejection("refused", "Training calls `forward` and `backward`, so `step` must stay as it is.")
+        static_check.require_acceptable(incumbent, candidate, self.has_halves)
         if not self.workers or kit_name(candidate.name) not in candidate.support:
             return
         proven = kernel_sources(incumbent.text)

@@ -4,7 +4,7 @@ from typing import Any
 
 from agent.llm.edits import BadReply, apply_reply, require_readable
 from agent.proposal import Context, Proposal
-from agent.rewrites import RIDE_ALONG, NotApplicable, rewrites_for
+from agent.rewrites import JUDGED_ALONE, RIDE_ALONG, NotApplicable, rewrites_for
 from agent.run_log import Attempt, RunLog
 from bench.gate import Gate
 from bench.result import Rejection
@@ -32,7 +32,7 @@ class Rewrites:
     def propose(self, context: Context) -> Proposal | None:
         incumbent, log = context.incumbent, context.log
         tried = set(log.skipped)
-        takes_all = self.starts_with_all and not any(attempt.is_rewrite for attempt in log.attempts)
+        takes_all = self.starts_with_all and all(map(_was_alone, (x for x in log.attempts if x.is_rewrite)))
         for attempt in (attempt for attempt in log.attempts if not _were_all_in_vain(attempt)):
             is_kept = attempt.verdict in ("faster", "inconclusive")
             parts = attempt.source.removeprefix(_PREFIX).split("+") if attempt.is_rewrite and is_kept else []
@@ -44,9 +44,13 @@ class Rewrites:
                 base, ideas = apply_reply(incumbent, log.read(attempt.number, "patch.diff")), [attempt.idea]
 
         names: list[str] = []
-        for name, idea in rewrites_for(self._session.stored.target).items():
+        stored = self._session.stored
+        has_update = bool(self._session.manifest(stored.optimized).update)
+        for name, idea in rewrites_for(stored.target, has_update, bool(log.choices.options.max_memory)).items():
             if _PREFIX + name in tried:
                 continue
+            if names and name in JUDGED_ALONE:
+                break
             context.status(f"Rewriting: {idea}")
             try:
                 base = base.carry_over(split_header(run_rewrite(self._session, base, name, {}))[1])
@@ -56,11 +60,15 @@ class Rewrites:
             names.append(name)
             ideas.append(idea)
             stands_alone = name not in RIDE_ALONG or any(each.startswith(f"{_PREFIX}{name}+") for each in tried)
-            if stands_alone and not takes_all:
+            if name in JUDGED_ALONE or (stands_alone and not takes_all):
                 break
         if not names:
             return _second_opinion(log)
         return Proposal(reply=incumbent.diff(base), source=_PREFIX + "+".join(names), idea="; ".join(ideas))
+
+
+def _was_alone(attempt: Attempt) -> bool:
+    return attempt.source.removeprefix(_PREFIX) in JUDGED_ALONE
 
 
 def _were_all_in_vain(attempt: Attempt) -> bool:
@@ -71,7 +79,8 @@ def _were_all_in_vain(attempt: Attempt) -> bool:
 
 def _second_opinion(log: RunLog) -> Proposal | None:
     """The last rewrite has no next one to be carried into. If noise has hidden its gain, it is judged again."""
-    last = log.attempts[-1] if log.attempts else None
+    # One that was judged alone and failed has taken the one before it down too.
+    last = next((x for x in reversed(log.since_promotion()) if log.is_noisy_gain(x) or not _was_alone(x)), None)
     if not last or not last.is_rewrite or not log.is_noisy_gain(last):
         return None
     if sum(attempt.source == last.source for attempt in log.attempts) > 1:

@@ -7,13 +7,15 @@ its result is a candidate like any other.
 from agent.compiler import NotApplicable
 from flatten.config.target import Target
 
-__all__ = ["REWRITES", "RIDE_ALONG", "NotApplicable", "rewrites_for"]
+__all__ = ["JUDGED_ALONE", "REWRITES", "RIDE_ALONG", "NotApplicable", "rewrites_for"]
 
 # In the order in which they are tried: the module, and the idea for the header line.
 REWRITES = {
+    "keep_activations": "keep activations in place of checkpointing",
     "bucket_gathers": "bucket gathers",
     "bucket_reductions": "bucket reductions",
     "overlap_collectives": "prefetch gathers and overlap reductions",
+    "fuse_update": "fuse clipping and the optimizer's update",
     "clean_up": "clean up the graph",
     "recompute": "recompute cheap values",
     "fuse_cross_entropy": "fuse cross-entropy",
@@ -27,7 +29,17 @@ REWRITES = {
 }
 
 # A small gain takes the gate long to prove, so each of these goes with the next unless the two are rejected.
-RIDE_ALONG = ("clean_up", "recompute", "fuse_cross_entropy", "fuse_kernels", "fuse_pointwise", "delay_waits")
+RIDE_ALONG = (
+    "fuse_update",
+    "clean_up",
+    "recompute",
+    "fuse_cross_entropy",
+    "fuse_kernels",
+    "fuse_pointwise",
+    "delay_waits",
+)
+# These may cost more time or memory than they are worth, which the others' gain must not hide or pay for.
+JUDGED_ALONE = ("keep_activations", "overlap_weight_gradients")
 
 _FOR_DATA_PARALLELISM = ("bucket_gathers", "bucket_reductions", "overlap_collectives")
 _FOR_ONE_DEVICE = {
@@ -37,12 +49,14 @@ _FOR_ONE_DEVICE = {
 }
 
 
-def rewrites_for(target: Target) -> dict[str, str]:
-    """Without those that are plainly for other targets."""
+def rewrites_for(target: Target, has_update: bool = False, has_memory_budget: bool = False) -> dict[str, str]:
+    """Without those that are plainly for other workloads. Only a user who names a budget has memory to spend."""
     return {
         name: idea
         for name, idea in REWRITES.items()
         if _FOR_ONE_DEVICE.get(name, target.device_type) == target.device_type
         and (target.data_ranks > 1 or name not in _FOR_DATA_PARALLELISM)
         and (target.tp > 1 or target.ep > 1 or name != "delay_waits")
+        and (has_update or name != "fuse_update")
+        and (has_memory_budget or name != "keep_activations")
     }

@@ -24,7 +24,7 @@ from flatten.control.launcher import new_seed
 from flatten.control.session import Session
 from flatten.errors import FlatstepError
 from flatten.store.manifest import changed_conditions
-from flatten.store.rank_files import RankFiles, manifest_name, rank_file_name
+from flatten.store.rank_files import RankFiles, manifest_name
 from flatten.workers.team import TeamFailure
 
 _CLOCK_TOLERANCE_S = 2e-4
@@ -73,12 +73,6 @@ def open_gate(session: Session, options: GateOptions, *, may_restart: bool = Fal
         elif not (may_restart and restart_if_changed(session, stale.finding, stale.is_mismatch)):
             raise
     return Gate(session, options)
-
-
-def _check_statically(candidate: RankFiles) -> None:
-    for rank, source in enumerate(candidate.sources):
-        if reason := static_check.refusal(candidate.header + source, rank_file_name(candidate.name, rank)):
-            raise Rejection("refused", reason)
 
 
 def _overstates_gain(timing: Timing) -> bool:
@@ -137,9 +131,7 @@ class Gate:
         verdict: Verdict | None = None
         is_suspect = changes_memory_handling(incumbent, candidate)
         try:
-            _check_statically(candidate)
-            if self.manifest.halves and static_check.changes_step(candidate.sources[0], incumbent.sources[0]):
-                raise Rejection("refused", "Training calls `forward` and `backward`, so `step` must stay as it is.")
+            static_check.require_acceptable(incumbent, candidate, bool(self.manifest.halves))
             self._require_waits(incumbent, candidate)
             if is_suspect and self.survey.has_spare_room:
                 inspection.load_ahead()
@@ -165,7 +157,7 @@ class Gate:
 
     def check(self, incumbent: RankFiles, candidate: RankFiles) -> None:
         """A few untimed calls, which prove too little for a promotion. Raises `Rejection`."""
-        _check_statically(candidate)
+        static_check.require_acceptable(incumbent, candidate, bool(self.manifest.halves))
         with self._duel(incumbent, candidate, self._allowance) as duel:
             duel.warm_up(())
 

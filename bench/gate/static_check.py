@@ -6,8 +6,9 @@ ctypes, compilers and Triton stay open: that is how the fastest candidates are w
 import ast
 from collections.abc import Iterator
 
+from bench.result import Rejection
 from flatten.config.redaction import redact
-from flatten.store.rank_files import UNVERIFIED
+from flatten.store.rank_files import UNVERIFIED, RankFiles, rank_file_name
 
 _MODULES = {
     **dict.fromkeys(("flatstep", "flatten", "bench", "agent"), "a rank file must run without flatstep"),
@@ -35,6 +36,15 @@ _NAMES = {
     **dict.fromkeys(_SETTINGS, "it changes a setting of the whole process"),
 }
 _CTYPES_DECLARATIONS = ("argtypes", "restype", "errcheck")
+
+
+def require_acceptable(incumbent: RankFiles, candidate: RankFiles, has_halves: bool) -> None:
+    """Raises `Rejection`."""
+    for rank, source in enumerate(candidate.sources):
+        if reason := refusal(candidate.header + source, rank_file_name(candidate.name, rank)):
+            raise Rejection("refused", reason)
+    if has_halves and changes_step(candidate.sources[0], incumbent.sources[0]):
+        raise Rejection("refused", "Training calls `forward` and `backward`, so `step` must stay as it is.")
 
 
 def refusal(source: str, file_name: str) -> str | None:

@@ -107,6 +107,8 @@ class SideJob:
     def release(self) -> int:
         """Free all but the weights, and return how much of the device is free."""
         self.rank.model.zero_grad()
+        if self.rank.optimizer:
+            self.rank.optimizer.release()
         if release := getattr(self.rank.module, "release", None):  # a CUDA graph keeps a whole step's memory
             release()
         self._meter.release()

@@ -73,6 +73,8 @@ class DrawnUpdate:
         self._is_bare = stress == "update-bare"
 
     def run(self) -> None:
+        if self._noise is None:  # a profile may follow a release
+            self.draw(0)
         optimizer, self._found = self.optimizer, {}
         unscales, clips = (each and not self._is_bare for each in (self.update.unscales, self.update.clips))
         scaler = torch.GradScaler(self._device.type, self._loss_scale, enabled=unscales)

@@ -15,7 +15,7 @@ def noisy(result, speedup=1.08):
 
 def test_the_last_rewrite_is_judged_again_and_its_gain_is_then_called_unproven(root, warm, monkeypatch):
     judged = []
-    monkeypatch.setattr("agent.proposers.built_in.rewrites_for", lambda _: {"direct_calls": "call ATen directly"})
+    monkeypatch.setattr("agent.proposers.built_in.rewrites_for", lambda *_: {"direct_calls": "call ATen directly"})
     monkeypatch.setattr(Gate, "judge", lambda gate, _, files: judged.append(files.digest) or noisy(gate.opening))
     with Optimizer("cpu", root=root, llm="none") as optimizer:
         assert len(optimizer.run()) == 2

@@ -54,12 +54,13 @@ def test_the_three_commands_of_attach(tmp_path):
         command = [sys.executable, PROJECT / "examples/train_gpt.py", *flags]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
-        return done.stdout.splitlines()[-2:]
+        return done.stdout.splitlines()[-3:]
 
-    _, expected = train()
+    *_, expected = train()
     loop = run("agent.loop", "--llm", "none", "--promote-runs", 1, cwd=tmp_path)
     assert loop.returncode == 0, loop.stderr
-    assert train() == ["Counts(flat=20, eager=0, reasons={}, evaluations=2)", expected]
+    model, optimizer, checksum = train()
+    assert "flat=20, eager=0" in model and "flat=19, eager=1" in optimizer and checksum == expected
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import ctypes
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -17,6 +18,19 @@ _COMPILE = (
     "-fsanitize=kernel-address,alignment --param=asan-instrumentation-with-call-threshold=0 "
     "-fno-gnu-unique -Wl,-Bsymbolic -x c++ -"  # so that each library has its own shared memory
 )
+
+addressed = {}
+"""The end of each tensor whose address has been taken since the last launch, by that address."""
+
+
+def noting_addresses():
+    """Within this, a kernel may also reach the tensors whose addresses the file has put into a table."""
+
+    def data_ptr(tensor, original=torch.Tensor.data_ptr):
+        addressed[begin] = (begin := original(tensor)) + Layout.of(tensor).nbytes
+        return begin
+
+    return mock.patch.object(torch.Tensor, "data_ptr", data_ptr)
 
 
 def _layouts(side):
@@ -56,6 +70,9 @@ def on_the_host(kit):
                 point = {each: x for each, x in zip(arguments, inputs, strict=False) if isinstance(each, str)}
                 sizes = [0 if isinstance(each, str) else _nbytes(each, point) for each in arguments]
                 self._driver.set_tensor_sizes((ctypes.c_long * len(sizes))(*sizes), len(sizes))
+                spans = (ctypes.c_void_p * (2 * len(addressed)))(*(x for span in addressed.items() for x in span))
+                self._driver.set_spans(spans, len(addressed))
+                addressed.clear()
                 return call(*inputs)
 
             return checked

@@ -53,6 +53,19 @@ class _Formulas:
     def div(self, x, y):
         return x / y if isinstance(y, torch.Tensor) else x * (1 / torch.tensor(y, dtype=torch.float64)).float()
 
+    def true_div(self, x, y):
+        return x / _single(y)
+
+    def lerp(self, x, end, weight):
+        weight = _single(weight)
+        return fma(weight, end - x, x) if abs(weight) < 0.5 else fma(x - end, 1 - weight, end)
+
+    def addcmul(self, x, a, b, value=1):
+        return fma(a, b, x) if _single(value) == 1 else fma(_single(value), a * b, x)
+
+    def addcdiv(self, x, a, b, value=1):
+        return fma(_single(value), a / b, x)
+
     def pow(self, x, exponent):
         special = {1: x, 2: x * x, 3: self.r(x * x) * x, 0.5: sqrt(x), -0.5: rsqrt(x), -1: x.reciprocal()}
         return special[exponent] if exponent in special else x**exponent
@@ -174,6 +187,8 @@ class AtenOfAGpu(TorchDispatchMode):
         name, kwargs = func._opname, kwargs or {}
         if name in _ONLY_ON_CUDA:
             return _ONLY_ON_CUDA[name](*args, **kwargs)
+        if name.startswith("_foreach_") and name.removeprefix("_foreach_").rstrip("_") in vars(_Formulas):
+            return _for_each(name.removeprefix("_foreach_"), args, kwargs)
         formula = vars(_Formulas).get(name.removesuffix("_"))
         if not (formula and any(isinstance(x, torch.Tensor) and x.is_floating_point() for x in args)):
             return func(*args, **kwargs)
@@ -184,6 +199,15 @@ class AtenOfAGpu(TorchDispatchMode):
         result = func(args[0].clone(), *args[1:], **kwargs) if name.endswith("_") else func(*args, **kwargs)
         value = _compute(name.removesuffix("_"), result.dtype, args, kwargs)
         return (args[0] if name.endswith("_") else result).copy_(value)
+
+
+def _for_each(name, args, kwargs):
+    """Unlike the op for one tensor, this really divides by a number."""
+    formula, results = name.rstrip("_").replace("div", "true_div") if name.startswith("div") else name.rstrip("_"), []
+    for n, first in enumerate(args[0]):
+        value = _compute(formula, first.dtype, [x[n] if isinstance(x, list) else x for x in args], kwargs)
+        results.append((first if name.endswith("_") else torch.empty_like(first)).copy_(value))
+    return None if name.endswith("_") else results
 
 
 def _compute(name, dtype, args, kwargs, statistics=False):

@@ -32,6 +32,8 @@ static void (*kernel)(...);
 static char* pointers[MOST_POINTERS];
 static long sizes[MOST_POINTERS], count, progress;
 static const char* fault;
+static char* const* spans;  // the begins and ends of tensors whose addresses a kernel finds in a table
+static long span_count;
 
 }  // namespace host
 
@@ -91,6 +93,8 @@ UNCHECKED static void check(const char* address, long bytes) {
   if (address >= &__ehdr_start && address < &_end) return;  // stacks, constants and shared memory
   for (int n = 0; n < count; ++n)
     if (address >= pointers[n] && address + bytes <= pointers[n] + sizes[n]) return;
+  for (int n = 0; n < span_count; ++n)
+    if (address >= spans[2 * n] && address + bytes <= spans[2 * n + 1]) return;
   fail("an access outside the kernel's tensors");
 }
 
@@ -131,6 +135,8 @@ UNCHECKED void set_tensor_sizes(const long* sizes, int count) {
   for (int n = 0; n < count; ++n) host::sizes[n] = sizes[n];
   host::count = count;
 }
+
+UNCHECKED void set_spans(char* const* spans, long count) { host::spans = spans, host::span_count = count; }
 
 UNCHECKED int cuModuleGetFunction(void** function, void* module, const char* name) {
   host::fault = (*function = dlsym(module, name)) ? nullptr : "no kernel of that name";

@@ -26,7 +26,9 @@ class WaitChecker:
         assert rank.module and isinstance(step, FlatStep)
         torch.compiler.set_stance("force_eager")  # or dynamo would trace the watch
         watch = WaitWatch(rank.file, self._device, on_gpu=self._device.type == "cuda")
-        for name in ("forward", "backward") if rank.halves else ():
+        entries = ["forward", "backward"] if rank.halves else []
+        entries += [name for name in ("measure", "update") if rank.optimizer and hasattr(rank.module, name)]
+        for name in entries:
             setattr(rank.module, name, watch.watched(getattr(rank.module, name)))
         rank.step = FlatStep(watch.watched(rank.halves or rank.module.step), step.manifest, step.model, step.groups)
 
