@@ -134,9 +134,10 @@ class FlatUpdate:
             if flags_of(group) != recorded.flags or is_foreach(group, self._device) != update.foreach:
                 raise Unserved("An option of the optimizer is on that was off when it was recorded, or the reverse.")
             lists: dict[str, list[Any]] = {"params": params, "grads": [param.grad for param in params]}
+            states = [optimizer.state[param] for param in params]
             try:
-                lists |= {key: [optimizer.state[x][key] for x in params] for key in update.state_keys(recorded)}
-                counts = {"step": [optimizer.state[x]["step"] for x in params]} if update.counts_steps else {}
+                lists |= {key: [state[key] for state in states] for key in update.state_keys(recorded)}
+                counts = {"step": [state["step"] for state in states]} if update.counts_steps else {}
             except KeyError:
                 raise NoStateYet("The optimizer makes its state in its first step.") from None
             self._require_fit(lists, counts.get("step", ()))

@@ -39,8 +39,8 @@ using Lanes = vec;
 inline vec spread(float s) { return splat(s); }
 inline vec muladd(vec a, vec b, vec c) { return fma(a, b, c); }
 template <class T> inline vec rounded_to(vec x) {
-  const uvec bits = (uvec)x;
-  return sizeof(T) == 4 ? x : x == x ? (vec)((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000) : x;
+  const uvec bits = (uvec)x;  // a NaN that comes of bf16 values has no low bits, so it stays one
+  return sizeof(T) == 4 ? x : (vec)((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
 }""",
     "cuda": """\
 using Lanes = float;

@@ -8,12 +8,18 @@ CHUNK = 8192
 THREADS = 256
 
 _ROOTS_ON_A_CPU = """\
-// ATen takes them from MKL where it has that, and MKL's are not always the nearest float.
-inline void take_roots(float* values, int count) {
+// ATen takes those of floats from MKL where it has that, and MKL's are not always the nearest float.
+template <class T> inline void take_roots(float* values, int count) {
   static auto* of_mkl = torch_symbol<void(int, const float*, float*, long long)>("vmsSqrt");
+  static auto* set_own_threads = torch_symbol<int(int)>("MKL_Set_Num_Threads_Local");
   const long long accurately_with_denormals_and_no_errors = 0x2 | 0x140000 | 0x100;
-  if (of_mkl) of_mkl(count, values, values, accurately_with_denormals_and_no_errors);
-  else FOR(i, 0, count) values[i] = __builtin_sqrtf(values[i]);
+  if (sizeof(T) == 4 && of_mkl && set_own_threads) {
+    const int threads = set_own_threads(1);  // or each call would start a parallel region
+    of_mkl(count, values, values, accurately_with_denormals_and_no_errors);
+    set_own_threads(threads);
+  } else {
+    FOR(i, 0, count) values[i] = __builtin_sqrtf(values[i]);
+  }
 }
 
 """
@@ -135,6 +141,6 @@ def update_kernel(update: Update, device_type: str, name: str) -> str:
     has_roots, words = update.algorithm != "SGD", {"name": name, "chunk": CHUNK, "threads": THREADS}
     if device_type == "cuda":
         return _ON_A_GPU.format(**words, calls="\n".join(f"  {x}" for x in calls), root="sqrtf" if has_roots else "")
-    roots = "\n    take_roots((float*)passed, vectors * LANES);" if has_roots else ""
+    roots = "\n    take_roots<T>((float*)passed, vectors * LANES);" if has_roots else ""
     kernel = _ON_A_CPU.format(**words, calls="\n".join(f"      {x}" for x in calls), roots=roots)
     return _ROOTS_ON_A_CPU + kernel if has_roots else kernel
