@@ -14,7 +14,7 @@ from statistics import median
 import flatstep
 
 _SCRIPT = Path(__file__).parents[1] / "examples" / "train_gpt.py"
-_STAND_IN = "def attach(model): return model\ndef counts(model): pass\n"
+_STAND_IN = "def attach(model, optimizer): return model\ndef counts(model): pass\n"
 _ROUNDS = 5
 
 
