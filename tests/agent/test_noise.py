@@ -23,6 +23,24 @@ def test_the_last_rewrite_is_judged_again_and_its_gain_is_then_called_unproven(r
     assert "Attempt 2 measured 1.080x, but that gain is not proven" in optimizer.log.summary()["stopped"]
 
 
+def test_a_rewrite_that_may_lose_is_not_hidden_among_the_others(root, warm, monkeypatch):
+    names = ["clean_up", "direct_calls", "overlap_weight_gradients", "cuda_graph"]
+    monkeypatch.setattr("agent.proposers.built_in.rewrites_for", lambda *_: {name: name for name in names})
+    monkeypatch.setattr("agent.proposers.built_in.run_rewrite", lambda _, old, name, __: f"{old.text}{name} = 1\n")
+
+    def judge(gate, _, files):
+        loses = "overlap_weight_gradients" in files.text
+        return gate.opening.model_copy(update={"verdict": "slower" if loses else "faster"})
+
+    monkeypatch.setattr(Gate, "judge", judge)
+    with Optimizer("cpu", root=root, llm="none") as optimizer:
+        assert [(each.source, each.promoted) for each in optimizer.run()] == [
+            ("rewrite:clean_up+direct_calls", True),
+            ("rewrite:overlap_weight_gradients", False),
+            ("rewrite:cuda_graph", True),
+        ]
+
+
 @pytest.mark.slow
 def test_a_noisy_verdict_stands_for_one_run_and_a_noisy_result_is_measured_for_longer(root, warm, monkeypatch):
     flags = {"root": root, "rewrites": False, "promote_runs": 1}
