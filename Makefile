@@ -37,7 +37,7 @@ test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/python -m pytest --numprocesses 2 --dist loadfile -m "not slow and not exhaustive" \
 		tests/flatten/tracing/test_flattening.py tests/flatten/models/test_hugging_face.py tests/flatten/tracing/test_parallelism.py \
 		tests/bench/recipes/test_recipes.py tests/agent/rewrites/test_rewrites.py tests/cuda/test_graph.py tests/cuda/test_fusion.py \
-		tests/flatten/attaching/test_calls.py tests/flatten/attaching/test_libraries.py
+		tests/flatten/attaching/test_calls.py tests/flatten/attaching/test_optimizer.py tests/flatten/attaching/test_libraries.py
 
 $(OLDEST)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(OLDEST)

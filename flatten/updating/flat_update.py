@@ -134,10 +134,10 @@ class FlatUpdate:
             if flags_of(group) != recorded.flags or is_foreach(group, self._device) != update.foreach:
                 raise Unserved("An option of the optimizer is on that was off when it was recorded, or the reverse.")
             lists: dict[str, list[Any]] = {"params": params, "grads": [param.grad for param in params]}
-            states = [optimizer.state[param] for param in params]
+            states = [optimizer.state.get(param, {}) for param in params]
             try:
                 lists |= {key: [state[key] for state in states] for key in update.state_keys(recorded)}
-                counts = {"step": [state["step"] for state in states]} if update.counts_steps else {}
+                counts = {"step": [_count_in(state) for state in states]} if update.counts_steps else {}
             except KeyError:
                 raise NoStateYet("The optimizer makes its state in its first step.") from None
             self._require_fit(lists, counts.get("step", ()))
@@ -151,8 +151,15 @@ class FlatUpdate:
         for key, tensors in lists.items():
             if not all(fit(tensor) for fit, tensor in zip(fits, tensors, strict=True)):
                 raise Unserved(f"One of the optimizer's `{key}` has another dtype, layout or device than was recorded.")
-        if not all(type(count) is Tensor and count.is_cpu for count in counts):
-            raise Unserved("The optimizer's count of steps is not a tensor on the host.")
+        if not all(type(count) is Tensor for count in counts):
+            raise Unserved("The optimizer's count of steps is not a tensor.")
+
+
+def _count_in(state: dict[str, Any]) -> Any:
+    """torch keeps it on the host, unless the state was loaded with `map_location="cuda"`."""
+    if type(count := state["step"]) is Tensor and not count.is_cpu:
+        count = state["step"] = count.cpu()
+    return count
 
 
 def _fitting(layout: Layout, device: torch.device) -> Callable[[Any], bool]:

@@ -4,6 +4,7 @@ Clipping multiplies every gradient, and the update then reads it again. To save 
 A script that looks at a gradient in between gets it multiplied first, so it sees what it would without flatstep.
 """
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from flatten.errors import FlatstepError
+
 _OWN_USES = 2  # of a storage: the held gradient, and the Python object that is asked
+_UNUSED_KEY = "CustomRNGKeyId"  # torch has no kernels for it, and it ranks below a subclass's own dispatch
 
 
 @dataclass
@@ -36,8 +40,9 @@ class Held(Tensor):
     @staticmethod
     def __new__(cls: Any, param: nn.Parameter, plain: Tensor, holding: Holding) -> "Held":
         held: Held = Tensor._make_wrapper_subclass(
-            cls, plain.shape, plain.stride(), dtype=plain.dtype, device=plain.device
+            cls, plain.shape, plain.stride(), dtype=plain.dtype, device=plain.device, _extra_dispatch_keys=_guard()[0]
         )
+        torch._C._set_throw_on_mutable_data_ptr(held)
         held.plain, held.holding, held._owner = plain, holding, weakref.ref(param)
         return held
 
@@ -56,16 +61,34 @@ class Held(Tensor):
         return plain
 
     @classmethod
+    @torch._disable_dynamo
     def __torch_function__(cls, func: Callable[..., Any], _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = tree_map_only(Held, Held.released, (args, kwargs or {}))
         with torch._C.DisableTorchFunctionSubclass():  # for one in a container that was not looked into
             return func(*args, **kwargs)
 
     @classmethod
+    @torch._disable_dynamo
     def __torch_dispatch__(cls, func: Callable[..., Any], _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """From C++, as when a backward pass adds to it. That may be using `.grad`, which therefore stays."""
         args, kwargs = tree_map_only(Held, Held.settled, (args, kwargs or {}))
         return func(*args, **kwargs)
+
+
+@functools.cache
+def _guard() -> tuple[torch._C.DispatchKeySet, list[torch.library.Library]]:
+    """`x.data = param.grad` asks no subclass, and gives x a null pointer. x gets this key too, so its ops raise."""
+
+    def refuse(*_args: Any, **_kwargs: Any) -> None:
+        raise FlatstepError(
+            "This tensor's `.data` was set to a gradient before the optimizer's step, when flatstep keeps a stand-in "
+            "in `.grad`. Set it to `param.grad.detach()`, which is the gradient itself."
+        )
+
+    others, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    others.fallback(refuse, _UNUSED_KEY)
+    aten.impl("copy_", refuse, _UNUSED_KEY)  # its one kernel is for all keys
+    return torch._C.DispatchKeySet(torch._C._dispatch_key_parse(_UNUSED_KEY)), [others, aten]
 
 
 def hold(params: Sequence[nn.Parameter], norms: Tensor, listed: list[Any]) -> None:
@@ -73,6 +96,8 @@ def hold(params: Sequence[nn.Parameter], norms: Tensor, listed: list[Any]) -> No
 
     `listed` is the caller's list of the gradients, whose references would count as such a way. It is kept up to date.
     """
+    if torch.is_inference_mode_enabled():  # a later backward pass could not add to a stand-in that is made there
+        return
     holding, owners = Holding(norms), {id(param.grad): param for param in params}
     listed_owners = [owners[id(grad)] for grad in listed]
     originals = [_cover(param, holding) for param in params]

@@ -35,17 +35,22 @@ class Handler(Protocol):
         """Returns the ids of the parameters that it has updated. torch goes on with the others."""
 
 
-_handlers: "weakref.WeakKeyDictionary[Optimizer, Handler]" = weakref.WeakKeyDictionary()
+_handlers: "weakref.WeakKeyDictionary[Optimizer, weakref.ref[Handler]]" = weakref.WeakKeyDictionary()
+"""The optimizer owns its handler, which may lead back to it through the model."""
 
 
 def handler_of(optimizer: Optimizer) -> Handler | None:
-    return _handlers.get(optimizer)
+    return reference() if (reference := _handlers.get(optimizer)) else None
+
+
+def all_handlers() -> list[Handler]:
+    return [handler for reference in list(_handlers.values()) if (handler := reference())]
 
 
 def intercept(optimizer: Optimizer, handler: Handler) -> None:
-    """The handler must not keep the optimizer alive. A copy or a pickle of the optimizer is an ordinary one."""
+    """A copy or a pickle of the optimizer is an ordinary one."""
     _intercept_functions()
-    _handlers[optimizer] = handler
+    _handlers[optimizer] = weakref.ref(handler)
     reference: Any = weakref.ref(optimizer)
     done: Container[int] = ()
 
@@ -53,7 +58,7 @@ def intercept(optimizer: Optimizer, handler: Handler) -> None:
         """`step` collects each group's tensors with this, and then updates what was collected."""
         nonlocal done
         this = reference()
-        if not _is_compiling():
+        if not _is_captured():
             if group is this.param_groups[0]:
                 done = handler.step()
             group = group | {"params": [param for param in group["params"] if id(param) not in done]}
@@ -69,8 +74,11 @@ def step_eagerly(optimizer: Optimizer, groups: list[dict[str, Any]]) -> None:
     inspect.unwrap(type(optimizer).step)(twin)
 
 
-def _is_compiling() -> bool:
-    return torch.compiler.is_compiling() or TracingContext.try_get() is not None
+def _is_captured() -> bool:
+    """By torch.compile or into a CUDA graph. A replay would skip the handler's checks, and keep its addresses."""
+    if torch.compiler.is_compiling() or TracingContext.try_get() is not None:
+        return True
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 @functools.cache
@@ -93,7 +101,7 @@ def _in_front_of(original: Callable[..., Any], own: Callable[..., Any]) -> Calla
 
     @functools.wraps(original)
     def function(*args: Any, **kwargs: Any) -> Any:
-        if _is_compiling() or kwargs or len(args) != count:
+        if _is_captured() or kwargs or len(args) != count:
             return original(*args, **kwargs)
         with torch.no_grad():
             return own(original, *args)
@@ -104,7 +112,7 @@ def _in_front_of(original: Callable[..., Any], own: Callable[..., Any]) -> Calla
 def _total_norm(original: Any, grads: Any, norm_type: float, error_if_nonfinite: bool, foreach: bool | None) -> Tensor:
     eagerly: Callable[[], Tensor] = functools.partial(original, grads, norm_type, error_if_nonfinite, foreach)
     is_usual = type(grads) is list and grads and norm_type == 2 and foreach is None
-    for handler in list(_handlers.values()) if is_usual else ():
+    for handler in all_handlers() if is_usual else ():
         if (norm := handler.total_norm(grads, eagerly)) is not None:
             return eagerly() if error_if_nonfinite and not norm.isfinite() else norm
     return eagerly()
@@ -126,7 +134,7 @@ def _unscale(
     def eagerly() -> dict[torch.device, Tensor]:
         return dict(original(scaler, optimizer, inverse_scale, found_inf, allow_fp16))
 
-    if isinstance(optimizer, Optimizer) and (handler := _handlers.get(optimizer)):
+    if isinstance(optimizer, Optimizer) and (handler := handler_of(optimizer)):
         release([param for group in optimizer.param_groups for param in group["params"]])
         if (found := handler.unscale(inverse_scale, lambda: eagerly()[inverse_scale.device])) is not None:
             return {found.device: found}

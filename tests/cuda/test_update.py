@@ -1,6 +1,7 @@
 """The optimizer's kernel against torch's own optimizer on the card, or against the formulas that stand for that."""
 
 import pytest
+import torch
 
 from agent.compiler.program import Program
 from agent.rewrites import fuse_update
@@ -37,3 +38,17 @@ def test_the_kernel_gives_torchs_bits_with_every_option(card, tmp_path, monkeypa
     source = fuse_update.rewrite(Program(source, {}, vars(card.load(source)), "cuda"))
     assert "KERNEL(256) update_all" in source
     assert not differences(update, card.load(source), card.device, ordinary=2)
+
+
+@pytest.mark.gpu
+def test_a_state_that_was_loaded_onto_the_card_is_served(card, tmp_path):
+    update = update_of("AdamW", True, "float32", largest=9)
+    eager, flat = (DrawnUpdate(update, card.device) for _ in range(2))
+    flat.load(card.load(baseline(update, tmp_path)))
+    for side in (eager, flat):
+        side.draw(0)
+        for state in side.optimizer.state.values():
+            state["step"] = state["step"].to(card.device)
+        side.run()
+    expected = eager.results()
+    assert all(torch.equal(x.cpu(), expected[name].cpu()) for name, x in flat.results().items())

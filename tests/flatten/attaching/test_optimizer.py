@@ -12,13 +12,17 @@ import torch
 from torch import nn
 from torch.nn.utils import clip_grad_norm_
 from torch.optim.lr_scheduler import OneCycleLR
+from torch.utils.dlpack import to_dlpack
 
 import flatstep
 from agent.proposers.built_in import run_rewrite
 from bench.gate import Gate, open_gate
 from bench.options import GateOptions
+from flatten.jobs.drawn_update import DrawnUpdate
+from flatten.runtime.flat_step import import_rank_file
 from flatten.store.rank_files import split_header
 from flatten.updating.held import Held
+from tests.updates import CPU, baseline, update_of
 
 STEPS = 8
 UNCHECKED = 7  # this step is flat and is not compared with torch's
@@ -143,6 +147,20 @@ def reload(script):
     script.optimizer.load_state_dict(copy.deepcopy(script.optimizer.state_dict()))
 
 
+def doubled(grad):
+    return grad * 2
+
+
+def first_grad(model):
+    return model[0].weight.grad * 2
+
+
+def clip_in_inference_mode(script):
+    with torch.inference_mode():
+        script.clip()
+    script.backward()
+
+
 ODD_STEPS = {
     "reading": {"clipped": lambda script: script.weight.grad.clone()},
     "reading through numpy": {"clipped": lambda script: torch.from_numpy(script.weight.grad.numpy().copy())},
@@ -160,6 +178,12 @@ ODD_STEPS = {
     "holding a gradient": {"before": partial(keep, lambda x: x.weight.grad), "clipped": lambda x: x.early.clone()},
     "holding a view": {"before": partial(keep, lambda x: x.weight.grad[1]), "clipped": lambda x: x.early.clone()},
     "holding a stand-in": {"clipped": lambda script: script.grads},
+    "a compiled reader": {"clipped": lambda script: torch.compile(doubled, backend="aot_eager")(script.weight.grad)},
+    "a compiled reader of .grad": {
+        "clipped": lambda script: torch.compile(first_grad, backend="aot_eager")(script.model)
+    },
+    "reading through DLPack": {"clipped": lambda script: torch.from_dlpack(script.weight.grad).clone()},
+    "clipping in inference mode": {"before": clip_in_inference_mode},
     "hooks": {"before": hook},
     "a state that is loaded": {"clipped": reload},
     "a parameter of the loss": {"clipped": lambda x: x.optimizer.param_groups[1]["params"].append(x.temperature)},
@@ -171,6 +195,43 @@ ODD_STEPS = {
 def test_what_a_script_does_between_backward_and_step(root, train, odd):
     found, script = train(root, **odd)
     assert found == train(**odd)[0] and flatstep.counts(script.optimizer).flat == STEPS - 1
+
+
+def as_data(grad):
+    (other := torch.empty(0)).data = grad
+    return other
+
+
+@pytest.mark.parametrize(
+    ("use", "error"),
+    [
+        (lambda grad: as_data(grad) + 1, r"Set it to `param.grad.detach\(\)`"),
+        (lambda grad: as_data(grad).clone(), r"Set it to `param.grad.detach\(\)`"),
+        (lambda grad: torch.from_dlpack(to_dlpack(grad)) + 1, "data pointer"),
+        (lambda grad: nn.Parameter(grad) + 1, "requires that detach"),
+    ],
+    ids=["data", "a copy of data", "capsule", "parameter"],
+)
+def test_taking_a_stand_ins_memory_is_an_error_that_detaching_avoids(root, train, use, error):
+    def advised(script):
+        return use(script.weight.grad.detach())
+
+    with pytest.raises((flatstep.FlatstepError, RuntimeError), match=error):
+        train(root, clipped=lambda script: use(script.weight.grad))
+    assert train(root, clipped=advised)[0] == train(clipped=advised)[0]
+
+
+def test_what_a_cuda_graph_captures_is_torchs(root, train, monkeypatch):
+    script = train(root)[1]
+    script.optimizer.zero_grad()
+    script.backward()
+    for name in ("is_initialized", "is_current_stream_capturing"):
+        monkeypatch.setattr(torch.cuda, name, lambda: True)
+    script.scaler.unscale_(script.optimizer)
+    script.clip()
+    assert {type(grad) for grad in script.grads} == {torch.Tensor}
+    script.optimizer.step()
+    assert flatstep.counts(script.optimizer).flat == STEPS - 1
 
 
 def test_the_scaler_skips_a_step_that_overflows(root, train):
@@ -199,6 +260,17 @@ def test_a_step_that_the_file_was_not_proven_for_is_torchs(root, train, change, 
         found, script = train(root, clipped=change)
     assert found == train(clipped=change)[0]
     assert any(reason in each for each in flatstep.counts(script.optimizer).reasons)
+
+
+def test_clipping_is_left_to_torch_for_as_long_as_the_steps_are(root, train):
+    def step_with(weight_decay):
+        script.optimizer.param_groups[1].update(weight_decay=weight_decay)
+        script.step(clipped=lambda script: type(script.weight.grad))
+        return script.kept[-1]
+
+    script = train(root)[1]
+    with pytest.warns(UserWarning, match="An option of the optimizer"):
+        assert [step_with(decay) for decay in (0.1, 0.1, 0, 0)] == [Held, torch.Tensor, torch.Tensor, Held]
 
 
 def test_an_update_marks_the_weights_as_changed(root, train):
@@ -238,9 +310,31 @@ def test_other_optimizers_run_as_they_are_even_when_strict(root, train, monkeypa
         flatstep.attach(model, "folder")
 
 
+def test_a_second_optimizer_runs_as_it_is_even_when_strict(root, monkeypatch, capsys):
+    monkeypatch.setenv("FLATSTEP", "strict")
+    script = Script(partial(flatstep.attach, root=root))
+    script.model.extra = nn.Parameter(torch.ones(2))
+    flatstep.attach(script.model, second := torch.optim.SGD([script.model.extra], 0.5))
+    script.model.extra.grad = torch.ones(2)
+    second.step()
+    assert script.model.extra.tolist() == [0.5, 0.5] and flatstep.counts(second).eager == 1
+    assert "this model's file serves another one" in capsys.readouterr().err
+
+
+def test_sgd_without_momentum_gets_no_state(tmp_path):
+    side = DrawnUpdate(update := update_of("SGD", False, "float32", largest=9), CPU)
+    side.load(import_rank_file(tmp_path / "m_rank0.py", baseline(update, tmp_path).encode()))
+    side.draw(0)
+    for param in (plain := side.optimizer.param_groups[0]["params"]):
+        del side.optimizer.state[param]
+    side.run()
+    assert not any(param in side.optimizer.state for param in plain)
+
+
 def test_a_copy_is_an_ordinary_optimizer_and_the_original_can_be_freed(root, train):
     script = train(root)[1]
     assert flatstep.counts(copy.deepcopy(script.optimizer)).flat == 0
+    script.model.optimizer = script.optimizer  # as a trainer that is a module has it
     optimizer = weakref.ref(script.optimizer)
     del script
     gc.collect()
@@ -275,3 +369,6 @@ def test_the_gate_judges_the_update(root, open_session):
         assert result.verdict == "mismatch" and "optimizer's exp_avg of" in result.feedback, result.feedback
         result = judge("from ? load((const T*)from + at, end - at)", "from ? load((const T*)from + at)")
         assert result.verdict == "crash" and "A kernel reads" in result.feedback, result.feedback
+        early = "x = torch.ones(1); work = torch.distributed.all_reduce(x, async_op=True); x.sum(); work.wait()"
+        result = judge("\ndef update(", f"\ndef update(*given):\n    {early}\n    inner(*given)\n\n\ndef inner(")
+        assert result.verdict == "mismatch" and "may still be writing" in result.feedback, result.feedback
