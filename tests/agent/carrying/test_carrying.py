@@ -34,6 +34,7 @@ def edit_model(root, old, new):
     (root / "model.py").write_text((root / "model.py").read_text().replace(old, new))
 
 
+@pytest.mark.slow
 def test_another_batch_size_keeps_what_holds_and_tells_the_llm_of_the_rest(project, capsys):
     before, llm = snapshot(project / "targets/cpu/optimized_models"), Scripted("no patch", "none again")
     log = loop(project, budget=1, batch_size=7, proposer=llm)

@@ -20,7 +20,7 @@ def rewritten(session, files, name, **arguments):
 @pytest.mark.parametrize(
     ("seed", "target", "flags"),
     [
-        (0, "cpu_fsdp2", {"model": workload("odd_sizes")}),
+        pytest.param(0, "cpu_fsdp2", {"model": workload("odd_sizes")}, marks=pytest.mark.slow),
         pytest.param(2, "cpu_fsdp2", {"seq_len": 8, "dtype": "bf16", "ac": "full"}, marks=pytest.mark.exhaustive),
         (3, "cpu_dp2", {"model": workload("stack")}),
         pytest.param(4, "cpu_fsdp2_ep2", {"model": "moe_tiny", "seq_len": 8}, marks=pytest.mark.slow),

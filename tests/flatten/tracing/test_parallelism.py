@@ -24,7 +24,7 @@ def test_fsdp_packs_as_fully_shard_does_where_the_packing_shows(flattened, targe
     assert ('groups["dp"]' in source) == ("_dp" in target)
 
 
-@pytest.mark.parametrize("target", ["cpu_dp3", "cpu_dp4"])
+@pytest.mark.parametrize("target", ["cpu_dp3", pytest.param("cpu_dp4", marks=pytest.mark.slow)])
 def test_replicas_gather_nothing_and_reduce_block_by_block(flattened, target):
     source = flattened(target, workload("odd_sizes")).sources[0]
     assert "unshard" not in source and "reduce_grads(layer, " in source
