@@ -45,6 +45,18 @@ def candidate_of(
     return candidate
 
 
+def check_before_rewrite(
+    base: RankFiles, edited: RankFiles, name: str, *checks: Callable[[RankFiles, RankFiles], None]
+) -> None:
+    """A rewrite runs the file, so the edits that a reply makes before it must first pass these. Raises `BadReply`."""
+    require_readable(edited.sources[0])
+    try:
+        for check in checks:
+            check(base, edited)
+    except Rejection as rejection:
+        raise BadReply(f"With the edits before REWRITE: {name}: {rejection}", rejection.verdict) from None
+
+
 def rejection_of(problem: BadReply, log: RunLog, number: int, incumbent: RankFiles) -> Rejection:
     """For attempt `number`. The edits that did apply are stored, for a later reply to build on."""
     if not problem.rest:

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from agent.applying import candidate_of, files_after, rejection_of
+from agent.applying import candidate_of, check_before_rewrite, files_after, rejection_of
 from agent.choosing import Chosen, asking_keywords
 from agent.events import Event, Judged, Received, Resumed, Stopped, Surveyed
 from agent.guard import Guard
@@ -122,7 +122,7 @@ def _screen(log: RunLog, incumbent: RankFiles, received: Received, precheck: Pre
     """Give the reply its verdict, if that takes no card."""
 
     def call_rewrite(base: RankFiles, edited: RankFiles, name: str, _arguments: dict[str, Any]) -> str:
-        precheck.check_before_rewrite(base, edited, name)
+        check_before_rewrite(base, edited, name, precheck.check)
         raise _NeedsTheCard
 
     inbox, number, candidate = Inbox(log), log.next_number, None

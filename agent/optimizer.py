@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
-from agent.applying import candidate_of, rejection_of
+from agent.applying import candidate_of, check_before_rewrite, rejection_of
 from agent.choosing import Chosen, require_no_redaction, resumed_keywords
 from agent.events import (
     Event,
@@ -227,8 +227,9 @@ class Optimizer(Closing):
         return candidate
 
     def _call_rewrite(self, base: RankFiles, edited: RankFiles, name: str, arguments: dict[str, Any]) -> str:
-        self._precheck.check_before_rewrite(base, edited, name)
-        return call_by_name(self._session, self.gate, base, edited, name, arguments)
+        in_the_gate = [self.gate.check] if edited.digest != base.digest else []
+        check_before_rewrite(base, edited, name, self._precheck.check, *in_the_gate)
+        return call_by_name(self._session, edited, name, arguments)
 
     def _judge(self, candidate: RankFiles) -> Result:
         self._precheck.check(self._incumbent, candidate)

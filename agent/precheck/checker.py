@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from agent.events import Choices
-from agent.llm.edits import BadReply, require_readable
 from agent.precheck.sources import KernelSource, kernel_sources
 from bench.gate import static_check
 from bench.result import Rejection
@@ -51,14 +50,6 @@ class Precheck:
                 team.cap_memory(_GROWTH_BYTES)
                 for each in sources:
                     self._build(team, each)
-
-    def check_before_rewrite(self, incumbent: RankFiles, edited: RankFiles, name: str) -> None:
-        """For the edits that a reply makes before a rewrite, which runs them. Raises `BadReply`."""
-        require_readable(edited.sources[0])
-        try:
-            self.check(incumbent, edited)
-        except Rejection as rejection:
-            raise BadReply(f"With the edits before REWRITE: {name}: {rejection}", rejection.verdict) from None
 
     def _build(self, team: Team, source: KernelSource) -> None:
         what, limit_s = f"the library of line {source.line}", self.choices.options.setup_timeout or _BUILD_TIMEOUT_S

@@ -2,12 +2,10 @@
 
 from typing import Any
 
-from agent.llm.edits import BadReply, apply_reply, require_readable
+from agent.llm.edits import BadReply, apply_reply
 from agent.proposal import Context, Proposal
 from agent.rewrites import JUDGED_ALONE, RIDE_ALONG, NotApplicable, rewrites_for
 from agent.run_log import Attempt, RunLog
-from bench.gate import Gate
-from bench.result import Rejection
 from flatten.control.launcher import new_seed
 from flatten.control.session import Session
 from flatten.ir.size import Point
@@ -88,17 +86,10 @@ def _second_opinion(log: RunLog) -> Proposal | None:
     return Proposal(reply=log.patch(last.number), source=last.source, idea=last.idea)
 
 
-def call_by_name(
-    session: Session, gate: Gate, incumbent: RankFiles, files: RankFiles, name: str, arguments: dict[str, Any]
-) -> str:
-    """For a reply. A rewrite runs the file, so the edits before it must first run under the gate's limits."""
-    require_readable(files.sources[0])
+def call_by_name(session: Session, files: RankFiles, name: str, arguments: dict[str, Any]) -> str:
+    """For a reply. Raises `BadReply`."""
     try:
-        if files.digest != incumbent.digest:
-            gate.check(incumbent, files)
         return run_rewrite(session, files, name, arguments)
-    except Rejection as rejection:
-        raise BadReply(f"With the edits before REWRITE: {name}: {rejection}", rejection.verdict) from None
     except NotApplicable as reason:
         raise BadReply(f"The rewrite {name} does not apply: {reason}.") from None
 
