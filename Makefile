@@ -6,7 +6,7 @@ OLDEST := $(VENV)-oldest
 # A GPU machine often has its own torch and no network, so the two targets for it install nothing.
 ON_GPU := PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
 
-.PHONY: install demo test test-slow test-exhaustive test-oldest test-gpu test-live lint bench bench-gpu bench-gate
+.PHONY: install demo test test-slow test-exhaustive test-oldest test-gpu test-live lint card bench bench-tiny bench-gpu bench-gate
 
 install: $(INSTALLED)
 
@@ -59,7 +59,13 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports --no-cache --no-logo
 
 bench: $(INSTALLED)
-	$(BIN)/python benchmarks/speedups.py
+	$(BIN)/python benchmarks/real_speedups.py $(ROWS)
+
+bench-tiny: $(INSTALLED)
+	$(BIN)/python benchmarks/speedups.py $(ROWS)
+
+card:
+	$(ON_GPU) benchmarks/card.py $(PARTS)
 
 bench-gpu:
 	$(ON_GPU) benchmarks/gpu_speedups.py $(ROWS)
