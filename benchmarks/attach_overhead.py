@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
+from racing import optimize
 from scripts import race
 from torch import Tensor, nn
 
@@ -52,8 +53,7 @@ if __name__ == "__main__":
     batch, twin = workload.batch(torch.default_generator), partial(copy.deepcopy, WithLoss(workload))
     with tempfile.TemporaryDirectory() as root:
         by_autograd(flatstep.attach(twin(), root=root), batch)()
-        with flatstep.Optimizer("cpu", root=root, llm="none") as optimizer:
-            optimizer.run()
+        optimize("cpu", root)
         step = flatstep.load_step("cpu", loaded := twin(), root=root)
         attached, hooked = flatstep.attach(twin(), root=root), flatstep.attach(twin(), root=root)
         steps = {"load_step": stepping(loaded, partial(step, batch)), "attach": by_autograd(attached, batch)}

@@ -13,8 +13,7 @@ from statistics import median
 from types import ModuleType
 
 import torch
-from racing import table_head
-from scripts import ratio
+from racing import ratio_of_times, table_head
 
 from agent.compiler.program import Program
 from agent.rewrites import fuse_update
@@ -84,7 +83,7 @@ def row(model: str, device: torch.device, dtype: str | None = None) -> str:
         device.type,
         f"{median(seconds['ours']) * 1e3:.2f}",
     ]
-    return f"| {' | '.join([*cells, *(ratio(seconds[name], seconds['ours']) for name in list(sides)[:-1])])} |"
+    return f"| {' | '.join([*cells, *(ratio_of_times(seconds[name], seconds['ours']) for name in list(sides)[:-1])])} |"
 
 
 def _make_fused(optimizer: torch.optim.Optimizer) -> None:

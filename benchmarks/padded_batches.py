@@ -3,7 +3,6 @@
 python benchmarks/padded_batches.py [trainer] [growing] [fixed]
 """
 
-import os
 import sys
 import tempfile
 import threading
@@ -11,12 +10,14 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy
 import torch
 import transformers
-from scripts import race, ratio
+from racing import empty_caches, optimize, ratio_of_times, table_row
+from scripts import race
 from torch import Tensor, nn
 
 import flatstep
@@ -102,15 +103,8 @@ def _train(models: Mapping[str, nn.Module], folder: str) -> dict[str, list[float
 def _from_nothing() -> Iterator[str]:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as root:
-        os.environ |= {name: f"{root}/{name}" for name in ("XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR")}
+        empty_caches(Path(root))
         yield root
-
-
-def _optimize(root: str) -> float:
-    start = time.monotonic()
-    with flatstep.Optimizer("cpu", root=root, llm="none") as optimizer:
-        optimizer.run()
-    return time.monotonic() - start
 
 
 def _require_equal(eager: nn.Module, ours: nn.Module) -> None:
@@ -129,7 +123,7 @@ def trainer_row() -> str:
     """For the table of `speedups.py`. The times are means over the second epoch, and the ratios those of its sums."""
     with _from_nothing() as root:
         _train({"recording": flatstep.attach(_model(), root=root)}, root)
-        seconds = _optimize(root)
+        seconds = optimize("cpu", root)
         models = {"eager": _model(), "compile": _model(), "ours": flatstep.attach(_model(), root=root)}
         models["compile"].compile(dynamic=True)
         times = _train(models, root)
@@ -141,7 +135,7 @@ def trainer_row() -> str:
     )
     cells = ["`qwen3` under Trainer, padded", "`cpu`", *(f"{second[x] / steps * 1e3:.1f}" for x in ("eager", "ours"))]
     cells += [_ratio_of_sums(times[name][steps:], times["ours"][steps:]) for name in ("eager", "compile")]
-    return f"| {' | '.join(cells)} | - | - | - | {seconds:.0f} / {first['compile'] - second['compile']:.0f} |"
+    return table_row([*cells, "-", "-", "-", f"{seconds:.0f} / {first['compile'] - second['compile']:.0f}"])
 
 
 class _Loop:
@@ -161,7 +155,7 @@ def _optimized_for(lengths: list[int], root: str) -> Callable[[], _Loop]:
     recording = _Loop(flatstep.attach(_model(), root=root))
     for length in lengths:
         recording.step(length)
-    _optimize(root)
+    optimize("cpu", root)
     return lambda: _Loop(flatstep.attach(_model(), root=root))
 
 
@@ -180,7 +174,7 @@ def fixed() -> str:
         loops = {"fixed": _optimized_for([64] * 8, one)(), "named": _optimized_for([*[64] * 6, 40, 57], other)()}
         times = race({name: partial(loop.step, 64) for name, loop in loops.items()})
     assert not any(flatstep.counts(loop.model).eager for loop in loops.values())
-    return f"With named sizes, a fixed shape takes {ratio(times['named'], times['fixed'])} as long"
+    return f"With named sizes, a fixed shape takes {ratio_of_times(times['named'], times['fixed'])} as long"
 
 
 if __name__ == "__main__":

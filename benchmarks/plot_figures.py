@@ -1,4 +1,4 @@
-"""Draw docs/figures.svg, the README's plot, from the first table of docs/figures.md. Nothing is measured."""
+"""Draw docs/figures.svg, the README's plot, from the first table of docs/figures.md, which `make bench` prints."""
 
 import re
 from itertools import dropwhile, takewhile
@@ -30,27 +30,23 @@ def ratio_with_interval(cell: str) -> tuple[float, float, float]:
     return float(found[1]), float(found[2]), float(found[3])
 
 
-def label(row: dict[str, str]) -> str:
-    return row["Workload"] if row["Target"] == "cpu" else f"{row['Workload']} on {row['Target']}"
-
-
 def plot(rows: list[dict[str, str]]) -> Figure:
     figure = Figure(figsize=(8, 4.6), layout="constrained")
     axes = figure.subplots()
     for column, name, colour, offset in _BARS:
-        ratios = [ratio_with_interval(row[column]) for row in rows]
-        places = [number + offset for number in range(len(rows))]
+        measured = {number + offset: row[column] for number, row in enumerate(rows) if row[column] != "-"}
+        places, ratios = list(measured), list(map(ratio_with_interval, measured.values()))
         axes.barh(places, [ratio for ratio, _, _ in ratios], height=0.38, color=colour, label=name)
         for place, (ratio, low, high) in zip(places, ratios, strict=True):
             axes.plot([low, high], [place, place], color="black", linewidth=1)
             axes.annotate(f"{ratio:.2f}x", (high, place), (4, 0), textcoords="offset points", va="center", fontsize=8)
     axes.axvline(1, color="0.3", linestyle=":", linewidth=1)
-    axes.set_yticks(range(len(rows)), [label(row) for row in rows])
+    axes.set_yticks(range(len(rows)), [row["Workload"] for row in rows])
     axes.invert_yaxis()
     axes.margins(x=0.08, y=0.02)
-    axes.set_title("flatstep's speed-up on 2 CPU cores, with no LLM")
+    axes.set_title("flatstep's speed-up of whole fine-tuning steps on a CPU, with no LLM")
     axes.set_xlabel("Median speed-up and its 95% interval. The dotted line is equal speed.")
-    axes.legend(loc="upper right", frameon=False)
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
     axes.spines[["top", "right"]].set_visible(False)
     return figure
 

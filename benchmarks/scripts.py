@@ -3,7 +3,6 @@
 python benchmarks/scripts.py [FLAGS OF examples/train_gpt.py]
 """
 
-import os
 import sys
 import tempfile
 import time
@@ -13,9 +12,9 @@ from pathlib import Path
 from statistics import median
 
 import torch
+from racing import empty_caches, optimize, ratio_of_times, table_row
 
 import flatstep
-from bench.decision import Pair, speedup
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 import train_gpt
@@ -34,24 +33,17 @@ def race(steps: Mapping[str, Callable[[], object]]) -> dict[str, list[float]]:
     return {name: times[_WARM_UP:] for name, times in seconds.items()}
 
 
-def ratio(slow: list[float], fast: list[float]) -> str:
-    return "{:.2f}x ({:.2f} to {:.2f})".format(*speedup(list(map(Pair, slow, fast)), 0.95))
-
-
 def row(flags: list[str]) -> str:
     """For the table of `speedups.py`."""
     options = train_gpt.parse(flags)
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as root:
-        os.environ |= {name: f"{root}/{name}" for name in ("XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR")}
+        empty_caches(Path(root))
         attached = partial(train_gpt.Training, options, partial(flatstep.attach, root=root))
         recording = attached()
         for _ in range(8):
             recording.step()
-        start = time.monotonic()
-        with flatstep.Optimizer("cpu", root=root, llm="none") as optimizer:
-            optimizer.run()
-        seconds, start = time.monotonic() - start, time.monotonic()
+        seconds, start = optimize("cpu", root), time.monotonic()
         (compiled := train_gpt.Training(options, lambda model, _: torch.compile(model))).step()
         compile_s, checksums = time.monotonic() - start, set()
         for training in (eager := train_gpt.Training(options, lambda model, _: model), ours := attached()):
@@ -67,8 +59,8 @@ def row(flags: list[str]) -> str:
         "`cpu`",
         *(f"{median(times[x]) * 1e3:.1f}" for x in ("eager", "ours")),
     ]
-    cells += [ratio(times[x], times["ours"]) for x in ("eager", "compile")]
-    return f"| {' | '.join(cells)} | - | - | - | {seconds:.0f} / {compile_s:.0f} |"
+    cells += [ratio_of_times(times[x], times["ours"]) for x in ("eager", "compile")]
+    return table_row([*cells, "-", "-", "-", f"{seconds:.0f} / {compile_s:.0f}"])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""From nothing to a result with the built-in rewrites alone, and that result beside eager and torch.compile.
+"""Tiny models, from nothing to a result with the built-in rewrites, and that result beside eager and torch.compile.
 
     python benchmarks/speedups.py [TARGET:WORKLOAD[:THREADS] ...]
 
@@ -6,7 +6,6 @@ Run it with nothing else running. Every row starts with empty compiler caches. E
 DTensor where the target has fsdp and tp. torch.compile is the faster of the whole step and the blocks alone.
 """
 
-import os
 import sys
 import tempfile
 from pathlib import Path
@@ -14,7 +13,7 @@ from typing import Any
 
 import padded_batches
 import scripts
-from racing import hf_model, measure, ratio, table_head
+from racing import hf_model, measure, ratio, table_head, table_row
 
 from bench.tables import cell
 
@@ -24,16 +23,16 @@ _CONFIGS = {
     "bert": _TINY | {"intermediate_size": 256},
     "qwen3": _TINY | {"intermediate_size": 192, "num_key_value_heads": 2, "head_dim": 16},
 }
-_SMOL = {"model": "hf:HuggingFaceTB/SmolLM2-135M-Instruct", "seq_len": 64, "batch_size": 1}
-_ROWS = [f"cpu:{each}" for each in ("llama3_tiny", "llama3_small", "llama3_small:2", *_CONFIGS, "smollm2")]
+_ROWS = [f"cpu:{each}" for each in ("llama3_tiny", "llama3_small", "llama3_small:2", *_CONFIGS)]
 _ROWS += ["cpu:train_gpt", "cpu:trainer", "cpu_fsdp2:llama3_tiny", "cpu_tp2_fsdp4:llama3_tiny"]
+_ROUNDS = 60
 _HEADINGS = "Workload | Target | Eager, ms | Optimized, ms | Over eager | Over compile | MFU | Floor | "
 _HEADINGS += "Peak MiB, eager / optimized | Seconds to result / to compile"
 
 
 def _flags(workload: str, root: Path) -> dict[str, Any]:
     if workload not in _CONFIGS:
-        return _SMOL if workload == "smollm2" else {"model": workload}
+        return {"model": workload}
     model = hf_model(root / workload, {"model_type": workload, **_CONFIGS[workload]})
     return {"model": model, "seq_len": 64, "batch_size": 2}
 
@@ -43,10 +42,10 @@ def row(target: str, workload: str, threads: str = "1") -> str:
         return scripts.row([])
     if workload == "trainer":
         return padded_batches.trainer_row()
-    modes, steps = ["eager", "compile", "compile-blocks", "optimized"], 20 if workload == "smollm2" else 60
+    modes = ["eager", "compile", "compile-blocks", "optimized"]
     with tempfile.TemporaryDirectory() as root:
         flags = _flags(workload, Path(root)) | {"threads": int(threads)}
-        comparison, seconds = measure(target, flags, modes, steps, Path(root))
+        comparison, seconds = measure(target, flags, modes, _ROUNDS, Path(root))
     eager, *compiled, ours = comparison.modes.values()
     best = min(compiled, key=lambda result: result.step_time_ms or float("inf"))
     cells = [
@@ -60,12 +59,10 @@ def row(target: str, workload: str, threads: str = "1") -> str:
         " / ".join(cell(each.peak_memory_bytes, ".0f", 2**20) for each in (eager, ours)),
         f"{seconds:.0f} / {cell(compiled[0].warmup_s, '.0f')}",
     ]
-    return f"| {' | '.join(cells)} |"
+    return table_row(cells)
 
 
 if __name__ == "__main__":
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    os.environ.setdefault("HF_HOME", str(cache / "huggingface"))
     print(table_head(_HEADINGS), flush=True)
     for each in sys.argv[1:] or _ROWS:
         print(row(*each.split(":")), flush=True)

@@ -12,14 +12,13 @@ from operator import sub
 from statistics import median
 
 import torch
+from racing import optimize
 
-from agent import Optimizer
 from flatten import load_step, load_workload
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as root:
-        with Optimizer("cpu", root=root, llm="none", model=(sys.argv[1:] or ["llama3_small"])[0]) as optimizer:
-            optimizer.run()
+        optimize("cpu", root, model=(sys.argv[1:] or ["llama3_small"])[0])
         torch.set_num_threads(1)
         workload = load_workload("cpu", root=root)
         step = load_step("cpu", workload.model, root=root)

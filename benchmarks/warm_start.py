@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-import flatstep
+from racing import empty_caches, optimize
 
 _SCRIPT = Path(__file__).parents[1] / "examples" / "train_gpt.py"
 _STAND_IN = "def attach(model, optimizer): return model\ndef counts(model): pass\n"
@@ -28,12 +28,11 @@ def seconds(folder: Path, steps: int, **variables: str) -> float:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         root, without = Path(folder), Path(folder, "without")
-        os.environ["XDG_CACHE_HOME"] = str(root / "cache")
+        empty_caches(root)
         without.mkdir()
         (without / "flatstep.py").write_text(_STAND_IN)
         seconds(root, 8)
-        with flatstep.Optimizer("cpu", root=root, llm="none") as optimizer:
-            optimizer.run()
+        optimize("cpu", root)
         cold_s = seconds(root, 1, FLATSTEP="strict")
         rounds = [
             (seconds(root, 1, PYTHONPATH=str(without)), seconds(root, 1, FLATSTEP="strict")) for _ in range(_ROUNDS)
