@@ -1,6 +1,7 @@
 """What the compiler asks of a device."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
@@ -24,6 +25,21 @@ class Rendered(NamedTuple):
         return f"{self.head} {name}{self.body}"
 
 
+@dataclass(frozen=True)
+class Times:
+    """What a kernel and the ATen calls that it would replace have taken. It is true if the kernel gains enough."""
+
+    aten_s: float
+    kernel_s: float
+    least_gain: float
+
+    def __bool__(self) -> bool:
+        return self.aten_s >= self.least_gain * self.kernel_s
+
+    def __str__(self) -> str:
+        return f"{self.kernel_s * 1e6:,.0f} microseconds against ATen's {self.aten_s * 1e6:,.0f}"
+
+
 class Backend(Protocol):
     """A device's numerics, renderer and stopwatch."""
 
@@ -39,5 +55,5 @@ class Backend(Protocol):
     def render(self, kernel: Kernel) -> Rendered:
         """Raises `Unfusable`."""
 
-    def is_worthwhile(self, probe: Probe, kernel: Call) -> bool:
-        """Of a kernel that has ATen's bits."""
+    def is_worthwhile(self, probe: Probe, kernel: Call) -> bool | Times:
+        """Whether to keep a kernel that has ATen's bits. A device that decides by a stopwatch gives its times."""

@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 
 from agent.compiler.backend import Backend
+from agent.compiler.findings import Findings
 from agent.compiler.groups import Group, Grouper
-from agent.compiler.kernels import Kernels, function_signature
+from agent.compiler.kernels import Kernels, Unbuilt, function_signature
 from agent.compiler.probing import Call, Probe
 from agent.compiler.program import Function, Program, Statement
 
@@ -24,6 +25,7 @@ def fuse(program: Program, backend: Backend, kernels: Kernels) -> bool:
         barred = {group.members[0] for _, group in trials.with_other_bits(alone)}
         found = [(function, group) for function, grouper in groupers.items() for group in grouper.groups(barred)]
     kept = trials.worthwhile(found)
+    trials.findings.finish()
     for function, grouper in groupers.items():
         if groups := [group for owner, group in kept if owner is function]:
             _call_kernels(function, grouper, groups, kernels)
@@ -37,6 +39,7 @@ class _Trials:
     def __init__(self, program: Program, backend: Backend, kernels: Kernels) -> None:
         self._program, self._backend, self._kernels = program, backend, kernels
         self._matching: dict[tuple[Statement, ...], tuple[Probe, Call] | None] = {}
+        self.findings = Findings(backend, program.notes)
 
     def with_other_bits(self, found: _Found) -> _Found:
         new = [(function, group) for function, group in found if group.members not in self._matching]
@@ -51,7 +54,8 @@ class _Trials:
                 self._backend.device,
                 function.sizes.probed,
             )
-            self._matching[group.members] = (probe, call) if probe.matching([call]) else None
+            is_right = self.findings.has_atens_bits(_title(function, group), probe, call)
+            self._matching[group.members] = (probe, call) if is_right and not isinstance(call, Unbuilt) else None
         return [(function, group) for function, group in found if not self._matching[group.members]]
 
     def worthwhile(self, found: _Found) -> _Found:
@@ -59,8 +63,12 @@ class _Trials:
         return [
             (function, group)
             for function, group in found
-            if (trial := self._matching[group.members]) and self._backend.is_worthwhile(*trial)
+            if (trial := self._matching[group.members]) and self.findings.is_worthwhile(_title(function, group), *trial)
         ]
+
+
+def _title(function: Function, group: Group) -> str:
+    return f"{_kernel_name(group.ops)} for {group.results[0]} in {function.node.name}"
 
 
 def _signature(function: Function, group: Group) -> str:

@@ -33,6 +33,10 @@ def _binding(library: str, symbol: str, layouts: str, *keywords: str) -> str:
     return f"{library}.kernel({arguments})"
 
 
+class Unbuilt(NotApplicable):
+    """The compiler has refused a library, and the message has its words."""
+
+
 class Kernels:
     """Finds or makes the library, and builds kernels on trial."""
 
@@ -71,13 +75,29 @@ class Kernels:
         try:
             return kit[self._class]("\n".join([INCLUDE, *sources]))
         except RuntimeError as error:
-            raise NotApplicable(str(error).replace("\n", " ")[:300]) from None
+            raise Unbuilt(" ".join(str(error).split())[:300]) from None
 
-    def trials(self, kernels: Sequence[tuple[Rendered, str]]) -> list[Call]:
-        """Each kernel, built and bound with its signature."""
+    def trials(self, kernels: Sequence[tuple[Rendered, str]]) -> list[Call | Unbuilt]:
+        """Each kernel, built and bound with its signature. One that does not compile costs no other."""
         symbols = {rendered: f"kernel_{number}" for number, (rendered, _) in enumerate(kernels)}
-        library: Any = self.trial(each.definition(symbol) for each, symbol in symbols.items()) if kernels else None
-        return [library.kernel(symbols[each], layouts, **dict(each.launch)) for each, layouts in kernels]
+        libraries = self._libraries(list(symbols), symbols) if kernels else {}
+        return [
+            built
+            if isinstance(built := libraries[each], Unbuilt)
+            else built.kernel(symbols[each], layouts, **dict(each.launch))
+            for each, layouts in kernels
+        ]
+
+    def _libraries(self, kernels: list[Rendered], symbols: Mapping[Rendered, str]) -> dict[Rendered, Any]:
+        """The library that has each kernel. They are built together, and in halves where that fails."""
+        try:
+            return dict.fromkeys(kernels, self.trial(each.definition(symbols[each]) for each in kernels))
+        except Unbuilt as failure:
+            self.trial([])  # if even this fails, the compiler is at fault, and no kernel
+            if len(kernels) == 1:
+                return {kernels[0]: failure}
+        half = len(kernels) // 2
+        return self._libraries(kernels[:half], symbols) | self._libraries(kernels[half:], symbols)
 
     def bind(self, hint: str, rendered: Rendered, layouts: str) -> str:
         """The Python name by which the file will call this kernel, after `finish`."""

@@ -182,6 +182,8 @@ class Program:
         self.functions = list(filter(None, (self._parse(node, layouts) for node in self.definitions.values())))
         self._as_parsed = {function: function.lines() for function in self.functions}
         self._edits: list[tuple[int, int, list[str]]] = []
+        self.notes: list[str] = []
+        """Sentences for the user, such as why a kernel was dropped."""
 
     @property
     def has_halves(self) -> bool:

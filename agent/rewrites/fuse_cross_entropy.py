@@ -10,8 +10,9 @@ from torch import Tensor
 from agent.compiler.cuda.backend import Cuda
 from agent.compiler.cuda.cross_entropy import IGNORED, Loss
 from agent.compiler.cuda.numerics import FLOATS
+from agent.compiler.findings import Findings
 from agent.compiler.handovers import Handover, find_handovers
-from agent.compiler.kernels import Kernels, signature
+from agent.compiler.kernels import Kernels, Unbuilt, signature
 from agent.compiler.ops import Op, Variable
 from agent.compiler.probing import Call, Probe
 from agent.compiler.program import Function, Program, Statement
@@ -25,13 +26,17 @@ _OWN_VALUES = ("logits", "picked", "classes", "top", "log_sum")
 
 def rewrite(program: Program) -> str:
     kernels, backend = Kernels(program, "cuda"), Cuda()
+    findings = Findings(backend, program.notes)
     for handover in find_handovers(program):
         for use in list(_uses(handover)):
             halves = [(backend.render(each), _signature(each)) for each in (use.loss.forward(), use.loss.backward())]
             probe = _LossProbe(use, backend.device, handover.store.function.sizes.probed)
             fused = probe.with_kernels(*kernels.trials(halves))
-            if probe.matching([fused]) and backend.is_worthwhile(probe, fused):
+            name = f"the cross-entropy of {use.logits} in {handover.store.function.node.name}"
+            is_right = findings.has_atens_bits(name, probe, fused)
+            if is_right and not isinstance(fused, Unbuilt) and findings.is_worthwhile(name, probe, fused):
                 _call_kernels(program, handover, use, kernels)
+    findings.finish()
     kernels.finish()
     return program.render()
 
@@ -161,7 +166,10 @@ class _LossProbe(Probe):
         labels[1::5] = self._loss.ignore_index
         return labels.as_strided(layout.shape, layout.strides)
 
-    def with_kernels(self, forward: Call, backward: Call) -> Call:
+    def with_kernels(self, forward: Call | Unbuilt, backward: Call | Unbuilt) -> Call | Unbuilt:
+        if isinstance(forward, Unbuilt) or isinstance(backward, Unbuilt):
+            return forward if isinstance(forward, Unbuilt) else backward
+
         def fused(logits: Tensor, labels: Tensor, seed: Tensor, *sizes: int) -> list[Tensor]:
             picked, classes, top, log_sum = forward(logits, labels, *sizes)
             loss, count = aten.nll_loss_forward(picked, classes, None, self._reduction, IGNORED)

@@ -1,9 +1,12 @@
 import re
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+from agent.compiler.backend import Rendered
+from agent.compiler.cuda.backend import Cuda
 from tests.random_programs import HEAD
 
 FILE = """def forward(saved, x, labels):
@@ -85,3 +88,15 @@ def test_a_loss_whose_parts_are_used_otherwise_is_left_alone(card, old, new):
         return module.forward(saved := {}, x, labels), module.backward(saved, labels, x.new_ones((), dtype=torch.float))
 
     assert card.rewrite(source, call, "fuse_cross_entropy") == source
+
+
+def test_a_loss_whose_kernel_does_not_compile_is_left_alone_with_a_note(card):
+    x, labels = torch.randn(7, 64, device=card.device).bfloat16(), torch.randint(64, (7,), device=card.device)
+    source = HEAD + FILE.format(dtype=x.dtype, wide=torch.float32, reduction=1, ignored=-100)
+
+    def call(module):
+        return module.forward(saved := {}, x, labels), module.backward(saved, labels, x.new_ones((), dtype=torch.float))
+
+    with mock.patch.object(Cuda, "render", lambda *_: Rendered("KERNEL(32)", "() { nonsense(); }")):
+        assert card.rewrite(source, call, "fuse_cross_entropy") == source
+    assert re.match("Dropped the cross-entropy of x in forward: it does not compile.*nonsense", *card.refused)

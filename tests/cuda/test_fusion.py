@@ -7,7 +7,9 @@ from unittest import mock
 import pytest
 import torch
 
+from agent.compiler.backend import Times
 from agent.compiler.cuda import numerics
+from agent.compiler.cuda.backend import Cuda
 from tests.cuda.marks import DTYPES
 from tests.random_programs import HEAD, random_program
 
@@ -79,7 +81,18 @@ def test_a_norm_takes_in_its_residual_and_leaves_the_weights_gradient_to_aten(ca
     assert sorted(calls) == ["aten._fused_rms_norm_backward", "fused_add_rms_norm", "fused_rms_norm_backward_add"]
 
 
-def test_a_wrong_formula_costs_only_its_own_op(card):
+@pytest.mark.parametrize(
+    ("formula", "reason"),
+    [
+        (
+            "({self} * sigmoid({self}))",
+            r"[\d,]+ of the 4,096 elements of its result 1 have other bits .* being \S+ for",
+        ),
+        ("nonsense({self})", r'it does not compile. .*identifier "nonsense" is undefined'),
+    ],
+    ids=["other bits", "no build"],
+)
+def test_a_wrong_formula_costs_only_its_own_op_and_a_note_says_why(card, formula, reason):
     source = file(
         "x",
         "a = aten.mul.Tensor(x, x)",
@@ -89,6 +102,19 @@ def test_a_wrong_formula_costs_only_its_own_op(card):
         "return [d]",
     )
     x = torch.randn(4096, device=card.device)
-    with mock.patch.dict(numerics.FORMULAS, silu="({self} * sigmoid({self}))"):
+    with mock.patch.dict(numerics.FORMULAS, silu=formula):
         fused = card.rewrite(source, lambda module: module.f(x), "fuse_kernels")
-    assert card.refused and calls_of(fused) == ["fused_mul_neg", "aten.silu.default", "fused_mul"]
+    assert calls_of(fused) == ["fused_mul_neg", "aten.silu.default", "fused_mul"]
+    assert re.match(f"Dropped fused_silu for c in f: {reason}", card.refused[-1]), card.refused
+
+
+def test_a_kernel_that_gains_too_little_is_dropped_with_its_times(card):
+    source = file("x, y", "a = aten.silu.default(x)", "b = aten.tanh.default(y)", "return [a, b]")
+    x, times = torch.randn(64, device=card.device), iter([Times(50e-6, 49e-6, 1.03), Times(50e-6, 20e-6, 1.03)])
+    with mock.patch.object(Cuda, "is_worthwhile", lambda *_: next(times)):
+        fused = card.rewrite(source, lambda module: module.f(x, -x), "fuse_kernels")
+    assert calls_of(fused) == ["aten.silu.default", "fused_tanh"]
+    assert card.refused == [
+        "Dropped fused_silu for a in f: it gains too little, at 49 microseconds against ATen's 50",
+        "Kept fused_tanh for b in f, at 20 microseconds against ATen's 50",
+    ]

@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from agent.compiler import findings
 from agent.compiler.cuda.backend import Cuda
 from agent.compiler.probing import Probe
 from agent.compiler.program import Program
@@ -26,10 +27,6 @@ from tests.emulation.streams import Deferring, emulated_streams
 from tests.emulation.tracing import Fakes
 
 
-def _rewrite(name, source, layouts, module):
-    return import_module(f"agent.rewrites.{name}").rewrite(Program(source, layouts, vars(module), "cuda"))
-
-
 class Card:
     """Rewrites rank files in a folder. Every kernel with ATen's bits is kept, however small its gain."""
 
@@ -39,7 +36,7 @@ class Card:
     def __init__(self, folder):
         self.device = torch.device("cpu") if self.stand_in else torch.device("cuda", 0)
         self.refused = []
-        """The probes that found other bits."""
+        """The rewrites' notes on the kernels that they dropped."""
         self._file = folder / "m_rank0.py"
         for name, data in kit_files("m", "cuda").items():
             if name.endswith(".py") and self.stand_in:
@@ -50,12 +47,15 @@ class Card:
     @contextmanager
     def in_use(self):
         def matching(probe, kernels, original=Probe.matching):
-            found = self.matching(original, probe, kernels)
-            self.refused += [] if found else [probe]
-            return found
+            return self.matching(original, probe, kernels)
+
+        def first_difference(probe, kernel, original=findings.first_difference):
+            with self.running():
+                return original(probe, kernel)
 
         with ExitStack() as stack:
             stack.enter_context(mock.patch.object(Probe, "matching", matching))
+            stack.enter_context(mock.patch.object(findings, "first_difference", first_difference))
             stack.enter_context(mock.patch.object(Cuda, "is_worthwhile", lambda *_: True))
             if self.stand_in:
                 stack.enter_context(mock.patch("agent.compiler.probing._ENOUGH_RESULTS", 64))  # threads are slow here
@@ -88,7 +88,7 @@ class Card:
         """`call` runs a module and returns its results, which must keep their bytes through each rewrite."""
         module, layouts, expected = self.run(source, call)
         for name in names:
-            source = _rewrite(name, source, layouts, module)
+            source = self._rewrite(name, source, layouts, module)
             module, layouts, found = self.run(source, call)
             assert found == expected, f"after {name}:\n{source}"
         return source
@@ -96,7 +96,13 @@ class Card:
     def rewritten(self, source, call, name):
         """With no check of the result."""
         module, layouts, _ = self.run(source, call)
-        return _rewrite(name, source, layouts, module)
+        return self._rewrite(name, source, layouts, module)
+
+    def _rewrite(self, name, source, layouts, module):
+        program = Program(source, layouts, vars(module), "cuda")
+        rewritten = import_module(f"agent.rewrites.{name}").rewrite(program)
+        self.refused += program.notes
+        return rewritten
 
     def check_waits(self, source, call):
         """As the gate does. `call` is given the file's `step`. Raises `MissingWait`."""
@@ -113,7 +119,7 @@ class Card:
             return module.f(*map(torch.Tensor.copy_, copies, inputs)), copies
 
         fused = self.rewrite(source, call, *before, "fuse_kernels")
-        assert not self.refused, fused[fused.index("def f(") :]
+        assert not self.refused, "\n".join([*self.refused, fused[fused.index("def f(") :]])
         return fused
 
     def digest(self, tensor):

@@ -42,7 +42,8 @@ def test_a_model_is_fused_once_and_keeps_its_bytes_at_a_size_that_no_probe_saw(t
             source = import_module(f"agent.rewrites.{name}").rewrite(program)
             runs = [card.run(source, call) for call in calls]
             assert [results for *_, results in runs] == expected, name
-    assert not card.refused and not re.findall(FUSED_AWAY, source[source.index("def layers_forward") :])
+            assert not program.notes
+    assert not re.findall(FUSED_AWAY, source[source.index("def layers_forward") :])
     assert 'blocks="(' in source and "i64 B, i64 T" in source and "= start_on_side_stream(" in source
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 
 from agent.compiler import NotApplicable
-from agent.compiler.backend import Rendered
+from agent.compiler.backend import Rendered, Times
 from agent.compiler.cuda import numerics, renderer, rows, stopwatch
 from agent.compiler.ops import Op
 from agent.compiler.probing import Call, Probe
@@ -33,6 +33,6 @@ class Cuda:
     def render(self, kernel: Kernel) -> Rendered:
         return renderer.render(kernel)
 
-    def is_worthwhile(self, probe: Probe, kernel: Call) -> bool:
+    def is_worthwhile(self, probe: Probe, kernel: Call) -> Times:
         aten_s, kernel_s = stopwatch.seconds([probe.aten, kernel], next(probe.draws()))
-        return aten_s >= _LEAST_GAIN * kernel_s
+        return Times(aten_s, kernel_s, _LEAST_GAIN)
