@@ -75,6 +75,8 @@ class CudaLibrary:
         cubin = build_cubin(source, f"sm_{major}{minor}{'a' if major == 9 else ''}")  # wgmma is only in sm_90a
         torch.cuda.synchronize()  # so that this thread has the GPU's context
         self._driver, self._module = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+        self._context = ctypes.c_void_p()
+        self._check(self._driver.cuCtxGetCurrent(ctypes.byref(self._context)), "Finding the GPU's context")
         self._check(self._driver.cuModuleLoadData(ctypes.byref(self._module), cubin.read_bytes()), "Loading kernels")
 
     def kernel(
@@ -88,6 +90,7 @@ class CudaLibrary:
         """
         import torch
 
+        self._give_thread_a_context()
         function = ctypes.c_void_p()
         self._check(self._driver.cuModuleGetFunction(ctypes.byref(function), self._module, name.encode()), name)
         if shared_bytes:
@@ -100,6 +103,7 @@ class CudaLibrary:
         blocks_for = eval(f"lambda {', '.join([*names, '*_outputs'])}: {blocks}")
 
         def launch(*pointers: int) -> None:
+            self._give_thread_a_context()
             values[:] = list(pointers)
             stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
             grid = blocks_for(*pointers)
@@ -113,6 +117,12 @@ class CudaLibrary:
             return x.as_strided((extent,), (1,)).clone()
 
         return checked_call(name, signature, self.device_type, launch, (_ALIGNMENT, aligned))
+
+    def _give_thread_a_context(self) -> None:
+        """A thread has none until its first CUDA work. On autograd's thread, that may be one of these kernels."""
+        self._driver.cuCtxGetCurrent(ctypes.byref(current := ctypes.c_void_p()))
+        if not current:
+            self._check(self._driver.cuCtxSetCurrent(self._context), "Entering the GPU's context")
 
     def _check(self, status: int, what: str) -> None:
         if status:

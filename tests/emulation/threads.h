@@ -143,6 +143,8 @@ UNCHECKED int cuModuleGetFunction(void** function, void* module, const char* nam
   return !*function;
 }
 
+UNCHECKED int cuCtxGetCurrent(void** context) { return *context = &host::scheduler, 0; }
+
 UNCHECKED int cuGetErrorName(int, const char** text) { return *text = host::fault, 0; }
 
 UNCHECKED int cuLaunchKernel(
