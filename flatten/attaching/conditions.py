@@ -16,8 +16,11 @@ _HARDWARE = ("device", "cpu_capability")
 _ON_A_GPU = (
     "On a GPU, equal bits need torch.use_deterministic_algorithms(True) and CUBLAS_WORKSPACE_CONFIG=:4096:8, since "
     "without them eager does not repeat its own bits. They cost time, most of all in attention's backward pass; "
-    "`flatstep compare --modes eager,eager-default` measures how much. Setting "
-    "torch.utils.deterministic.fill_uninitialized_memory = False wins some of it back."
+    "`flatstep compare --modes eager,eager-default` measures how much."
+)
+_WARNS_ONLY = (
+    "On a GPU, equal bits need torch.use_deterministic_algorithms(True) without warn_only=True. With it, torch "
+    "still takes kernels that do not repeat their own bits, such as cuDNN's attention."
 )
 
 
@@ -51,6 +54,8 @@ def require_repeatable(device: torch.device) -> None:
     if device.type == "cuda":
         if not (torch.are_deterministic_algorithms_enabled() and os.environ.get("CUBLAS_WORKSPACE_CONFIG")):
             raise Eager(_ON_A_GPU)
+        if torch.is_deterministic_algorithms_warn_only_enabled():
+            raise Eager(_WARNS_ONLY)
         if device.index != torch.cuda.current_device():
             raise Eager(f"Rank files use the current GPU. Call torch.cuda.set_device({device.index}) first.")
 

@@ -14,6 +14,7 @@ from flatten.attaching.binding import Binding, Tensors
 from flatten.attaching.ledger import Eager
 from flatten.attaching.rerun import Rerun
 from flatten.config.room import says_out_of_memory
+from flatten.eager.conditions import without_filling
 from flatten.eager.digest import Digester, rng_states
 from flatten.eager.parts import Parts
 from flatten.errors import FlatstepError, some_of
@@ -52,7 +53,7 @@ class FlatCall:
             casts = binding.casts(tensors)
             self._weights |= {key: cast.detach() for key, cast in casts.items()}
             with torch._C._DisableAutocast():
-                outputs, self._saved = binding.file.forward(self._weights, self._batch)
+                outputs, self._saved = without_filling(binding.file.forward, self._weights, self._batch)
             if expected:
                 self._require_equal(expected, self._digests(outputs, OUTPUT) | self._state())
         except Exception as error:
@@ -119,7 +120,7 @@ class FlatCall:
         try:
             for name in (name for name in changed if name.startswith(OUTPUT)):
                 raise KeyError(name)
-            uses: Tensors = binding.file.backward(weights, batch, saved, seeds)
+            uses: Tensors = without_filling(binding.file.backward, weights, batch, saved, seeds)
         except KeyError as error:
             raise RuntimeError(f"{_CHANGED_IN_PLACE}: {error.args[0]}") if changed else error from None
         return uses

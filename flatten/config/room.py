@@ -42,13 +42,14 @@ def free_host_bytes() -> int:
 
 
 def require_room(target: Target, rank_bytes: int, free_bytes: int, what: str = "weights, gradients and checks") -> None:
-    """`free_bytes` is one GPU's, or the host's, which all the ranks of a CPU target share."""
-    on_cpu = target.device_type == "cpu"
-    needed = rank_bytes * (target.world_size if on_cpu else 1)
+    """`free_bytes` is one GPU's, or the host's. All ranks share it on a CPU, and on a `_onecard` target."""
+    is_shared = target.ranks_share_memory
+    needed = rank_bytes * (target.world_size if is_shared else 1)
     if needed > free_bytes:
         raise NoRoom(
             f"The workload cannot fit on {target}: {what} need about {size_text(needed)}"
-            f"{'' if on_cpu else ' a GPU'}, and {size_text(free_bytes)} is free. "
+            f"{'' if is_shared else ' a GPU'}, and {size_text(free_bytes)} is free. "
+            "Choose a smaller --model or batch, or spread it over more devices with fsdp. "
             "`python -m flatten --dry-run` traces it without allocating, and estimates its peak memory."
         )
 

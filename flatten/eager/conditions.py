@@ -2,15 +2,20 @@
 
 import importlib.util
 import os
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
+from torch.nn import attention
 
+from flatten.errors import FlatstepError
 from flatten.kit.library import cpu_info
 
 _ATTENTION = ("flash", "mem_efficient", "math", "cudnn")
 _VARIABLES = ("ATEN_CPU_CAPABILITY", "MKL_CBWR", "ONEDNN_MAX_CPU_ISA")
 _CUDA_VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "NVIDIA_TF32_OVERRIDE", "TORCH_DISABLE_NATIVE_JIT")
+
+_Result = TypeVar("_Result")
 
 
 def fix_conditions(threads: int) -> None:
@@ -25,6 +30,8 @@ def adopt_conditions(recorded: dict[str, Any]) -> None:
     torch.set_default_dtype(getattr(torch, recorded["default_dtype"].removeprefix("torch.")))
     for name in _ATTENTION:
         getattr(backends.cuda, f"enable_{name}_sdp")(name in recorded["attention"])
+    if "flash_attention" in recorded:
+        _activate_flash_attention(recorded["flash_attention"])
     if "bf16_reduction" not in recorded:  # on a CPU
         backends.mkldnn.matmul.fp32_precision = recorded["matmul_precision"]
         return
@@ -33,8 +40,29 @@ def adopt_conditions(recorded: dict[str, Any]) -> None:
     backends.cuda.matmul.allow_bf16_reduced_precision_reduction = recorded["bf16_reduction"]
 
 
+def _activate_flash_attention(name: str) -> None:
+    try:
+        attention.activate_flash_attention_impl(name)
+    except (ImportError, RuntimeError, ValueError) as error:
+        raise FlatstepError(
+            f"The script has activated the flash attention {name}, and the workers cannot: {error}\n"
+            "Install it for this Python. Register one of your own in a module that defines a class of the model."
+        ) from None
+
+
 def fill_empty_tensors(fill: bool) -> None:
     torch.utils.deterministic.fill_uninitialized_memory = fill  # type: ignore[attr-defined]
+
+
+def without_filling(function: Callable[..., _Result], *arguments: Any) -> _Result:
+    """Call a rank file as it was proven. Deterministic mode would first fill each kernel's outputs with NaN."""
+    if not (torch.are_deterministic_algorithms_enabled() and torch._C._get_deterministic_fill_uninitialized_memory()):
+        return function(*arguments)
+    fill_empty_tensors(False)
+    try:
+        return function(*arguments)
+    finally:
+        fill_empty_tensors(True)
 
 
 def current_conditions(device: torch.device) -> dict[str, Any]:
@@ -49,6 +77,11 @@ def current_conditions(device: torch.device) -> dict[str, Any]:
         "attention": [name for name in _ATTENTION if getattr(backends.cuda, f"{name}_sdp_enabled")()],
         "matmul_precision": backends.mkldnn.matmul.fp32_precision,
     }
+    # Each of these two is left out where it has its default, so that conditions without it still compare equal.
+    if conditions["deterministic"] and torch.is_deterministic_algorithms_warn_only_enabled():
+        conditions["deterministic_warn_only"] = True
+    if implementation := attention.current_flash_attention_impl():
+        conditions["flash_attention"] = implementation
     variables = list(_VARIABLES)
     if device.type == "cuda":
         conditions["matmul_precision"] = backends.cuda.matmul.fp32_precision

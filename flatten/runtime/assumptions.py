@@ -104,7 +104,7 @@ class Reading:
         return True
 
     def _surroundings(self, read: Surroundings) -> None:
-        sources = {f"The variable {name}": partial(os.environb.get, os.fsencode(name)) for name in read.variables}
+        sources = {path_of_variable(name): partial(os.environb.get, os.fsencode(name)) for name in read.variables}
         for path, source in (sources | {f"The file {name}": partial(_contents, name) for name in read.files}).items():
             if path not in self._skipped:
                 self._outside.append((source, data := source()))
@@ -265,6 +265,10 @@ class _Slots:
 
     def __setitem__(self, name: str, value: object) -> None:
         setattr(self._holder, name, value)
+
+
+def path_of_variable(name: str) -> str:
+    return f"The variable {name}"
 
 
 def _bytes(tensor: Tensor) -> Tensor:

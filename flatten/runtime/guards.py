@@ -5,11 +5,14 @@ from typing import NamedTuple
 
 from torch import nn
 
-from flatten.runtime.assumptions import Reading
+from flatten.config.variables import for_start_up
+from flatten.runtime.assumptions import Reading, path_of_variable
 from flatten.runtime.hooks import ACCUMULATION
 from flatten.store.manifest import Assumed
 
 _LONGEST_TEXT = 80
+# A manifest has the workers' values of these. The first check against eager shows whether the script's will do.
+_OF_THE_WORKERS = frozenset(map(path_of_variable, for_start_up(threads=1)))
 
 
 class Change(NamedTuple):
@@ -59,7 +62,8 @@ class Guards:
         if before := self._accepted:
             values, hooks = before.texts, before.hooks
         elif self._assumed:
-            values, hooks = self._assumed.values, self._assumed.hooks
+            values = {path: text for path, text in self._assumed.values.items() if path not in _OF_THE_WORKERS}
+            hooks = self._assumed.hooks
         else:
             values, hooks = {}, {place: names for place, names in now.hooks.items() if ACCUMULATION not in place}
         for place in (place for place in hooks | now.hooks if hooks.get(place) != now.hooks.get(place)):

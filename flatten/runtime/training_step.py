@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from flatten.config.room import says_out_of_memory
 from flatten.config.target import Target
 from flatten.eager import results, sharding
-from flatten.eager.conditions import current_conditions
+from flatten.eager.conditions import current_conditions, without_filling
 from flatten.eager.digest import Digester, rng_states
 from flatten.eager.host_reads import HiddenReads
 from flatten.eager.mesh import Mesh
@@ -135,7 +135,7 @@ class TrainingStep:
             if problem := self._case.problem:
                 self._note_eager("size", problem)
                 return None
-        flat: _Flat = partial(self._flat.run, weights, tensors, loss_scale)
+        flat: _Flat = partial(without_filling, self._flat.run, weights, tensors, loss_scale)
         return torch.autocast(self.device.type, enabled=False)(flat) if is_under_autocast else flat
 
     def _is_under_traced_autocast(self) -> bool:

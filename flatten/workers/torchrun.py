@@ -15,6 +15,7 @@ import psutil
 
 import flatstep
 from flatten.config.redaction import is_secret
+from flatten.config.variables import for_start_up
 
 STAGED, EXCHANGE = "staged", "exchange"
 """The parts of the private folder that a sandbox has. It can read the first, and write to the second."""
@@ -118,12 +119,4 @@ def _environment(threads: int, interface: str) -> dict[str, str]:
     if (log := nccl_log(env)) and not env.get("NCCL_DEBUG_FILE"):
         Path(log).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         env["NCCL_DEBUG_FILE"] = log
-    return env | {
-        "OMP_NUM_THREADS": str(threads),
-        "MKL_NUM_THREADS": str(threads),
-        "OPENBLAS_NUM_THREADS": "1",  # numpy's, which would start a thread pool before the fork
-        "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
-        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # lets imports ask for CUDA without spoiling the fork
-        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",  # or torchrun would open one for the workers
-        "PYTHONDONTWRITEBYTECODE": "1",
-    }
+    return env | for_start_up(threads) | {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
