@@ -14,8 +14,8 @@ def launch_again(folder: Path) -> Iterator[Any]:
     library = None
     for file in sorted(folder.iterdir()):
         launch = torch.load(file)
-        if launch["inputs"] and launch["inputs"][0].is_cuda:
-            torch.cuda.set_device(launch["inputs"][0].device)
+        if launch["device"] is not None:
+            torch.cuda.set_device(launch["device"])
         library = library or runpy.run_path(launch["kit"])["CudaLibrary"](launch["source"])
         yield library.kernel(*launch["args"], **launch["kwargs"])(*launch["inputs"])
 
