@@ -20,7 +20,7 @@ ALL_OPTIONS = {
 }
 
 
-def update_of(algorithm, foreach, *dtypes, largest=40_003):
+def update_of(algorithm, foreach, *dtypes, largest=40_003, device_type="cpu"):
     """A group for each set of options. One parameter is channels-last, and one is a scalar."""
     shapes = [((), ()), ((7,), (1,)), ((2, 3, 2, 2), (12, 1, 6, 3)), ((5, 6), (6, 1)), ((largest,), (1,))]
     layouts = [Layout(dtype, *each) for dtype in dtypes for each in shapes]
@@ -29,7 +29,9 @@ def update_of(algorithm, foreach, *dtypes, largest=40_003):
         for number, flags in enumerate(ALL_OPTIONS[algorithm])
     ]
     clips = len(dtypes) == 1
-    return Update(algorithm=algorithm, foreach=foreach, groups=groups, clips=clips, unscales="float16" not in dtypes)
+    # GradScaler refuses float16 gradients, and CUDA has no kernel that unscales bfloat16.
+    unscales = {"float16", *(["bfloat16"] if device_type == "cuda" else [])}.isdisjoint(dtypes)
+    return Update(algorithm=algorithm, foreach=foreach, groups=groups, clips=clips, unscales=unscales)
 
 
 def baseline(update, folder):

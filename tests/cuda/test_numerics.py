@@ -1,4 +1,8 @@
-"""Each entry of the numerics table gives ATen's bits. `card.fuse` fails if a probe refuses a kernel."""
+"""Each entry of the numerics table gives the bits of its reference. `card.fuse` fails if a probe refuses a kernel.
+
+Only under `--gpu` is that reference ATen. Otherwise, as in CI, it is `tests/emulation/reference.py`, which states our
+reading of ATen a second time. That shows faults of indexing and of order, and not that the reading is right.
+"""
 
 import re
 

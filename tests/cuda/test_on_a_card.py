@@ -3,16 +3,17 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from bench.gate import open_gate
 from bench.options import GateOptions
 from bench.result import BYTE_EQUAL
+from bench.worker.safety.cuda_sanitizer import find_sanitizer
 from flatten.workers.hardware import first_label
 from tests.bench.judging import Judge, rejects
 from tests.candidates import slowed, wrapped
@@ -25,10 +26,11 @@ pytestmark = pytest.mark.gpu
 
 OPTIONS = GateOptions(promote_runs=1, min_speedup=50)
 TRAINING = Path(__file__).with_name("training.py")
+TINY = {"model": "llama3_tiny", "seq_len": 16, "dtype": "bfloat16"}
 WILD_KERNEL = """
 import runpy
 kit = runpy.run_path(__file__.replace("rank0", "kit"))
-library = kit["CudaLibrary"]('extern "C" __global__ void wild(float* y) { y[1ll << 40] = 0; }')
+library = kit["CudaLibrary"]('extern "C" __global__ void wild(float* y) { y[1] = 0; }')
 wild = library.kernel("wild", "-> f32[1]", 1, 1)
 """
 
@@ -79,9 +81,17 @@ def test_all_rewrites_keep_eagers_bytes_and_the_result_has_a_profile(open_sessio
         assert re.search(pattern, profile), profile
 
 
+@pytest.mark.parametrize("degrees", ["", "_fsdp2", "_tp2"])
+def test_a_checkpointed_model_equals_eager_with_a_card_for_each_rank(open_session, label, tmp_path, degrees):
+    if degrees and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    with open_session(label + degrees, tmp_path, model="llama3_debug", dtype="bf16", ac="full") as session:
+        assert open_gate(session, GateOptions()).opening.verdict in BYTE_EQUAL
+
+
 @pytest.mark.parametrize("degrees", ["fsdp2", "tp2", "tp2_fsdp4"])
 def test_ranks_on_one_card_equal_eager_through_nccl(open_session, label, tmp_path, degrees):
-    with open_session(f"{label}_{degrees}_onecard", tmp_path, seq_len=16, dtype="bfloat16") as session:
+    with open_session(f"{label}_{degrees}_onecard", tmp_path, **TINY) as session:
         gate = open_gate(session, OPTIONS)
         assert gate.opening.verdict in BYTE_EQUAL and gate.opening.mfu is None
         assert "This is a test" in gate.opening.feedback
@@ -91,7 +101,7 @@ def test_ranks_on_one_card_equal_eager_through_nccl(open_session, label, tmp_pat
 
 @pytest.mark.parametrize("degrees", ["", "_tp2_onecard", "_fsdp2_onecard"])
 def test_the_gate_passes_the_rewritten_file_and_misses_none_of_its_waits(open_session, label, tmp_path, degrees):
-    with open_session(label + degrees, tmp_path, seq_len=16, dtype="bfloat16") as session:
+    with open_session(label + degrees, tmp_path, **TINY) as session:
         judge = Judge(session)
         files, applied = all_rewrites(session, judge.files, tmp_path / "run")
         assert "overlap_weight_gradients" in applied
@@ -103,31 +113,32 @@ def test_the_gate_passes_the_rewritten_file_and_misses_none_of_its_waits(open_se
 def test_a_kernels_fault_is_put_down_to_its_line(open_session, label, tmp_path):
     with open_session(label, tmp_path, model=workload("stack")) as session:
         judge = Judge(session)
-        rejects(judge("wild()\nreturn plain()", WILD_KERNEL), "crash", r"in step: wild\(\)")
+        trap = WILD_KERNEL.replace("y[1] = 0;", "__trap();")  # a page fault could disturb others on a shared card
+        rejects(judge("wild()\nreturn plain()", trap), "crash", r"in step: wild\(\)")
         rejects(judge("loss, grads = plain()\nreturn -loss, grads"), "mismatch", "loss")
 
 
 def test_a_kernel_that_writes_just_past_its_tensor_is_put_down_to_its_line(open_session, label, tmp_path):
     with open_session(label, tmp_path, model=workload("stack")) as session:
-        result = Judge(session)("wild()\nreturn plain()", WILD_KERNEL.replace("1ll << 40", "1"))
+        result = Judge(session)("wild()\nreturn plain()", WILD_KERNEL)
     rejects(result, "crash", r"writes past the end of.*line \d+: wild\(\)")
 
 
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="compute-sanitizer is not on PATH")
+@pytest.mark.skipif(not find_sanitizer(), reason="compute-sanitizer is not installed")
 def test_a_race_in_shared_memory_stops_a_promotion(open_session, label, tmp_path):
     race = "__shared__ volatile float s[1]; s[0] = threadIdx.x; y[0] = s[0];"
-    setup = WILD_KERNEL.replace("y[1ll << 40] = 0;", race).replace("1, 1)", "1, 64)")
-    with open_session(label, tmp_path, model=workload("stack")) as session:
+    setup = WILD_KERNEL.replace("y[1] = 0;", race).replace("1, 1)", "1, 64)")
+    with open_session(label, tmp_path, model=workload("stack"), sandbox="off") as session:
         judge = Judge(session)
         candidate = judge.files.carry_over(wrapped(judge.source, "wild()\nreturn plain()", setup))
         result = judge.gate.judge(judge.files.carry_over(slowed(judge.source)), candidate)
     rejects(result, "crash", r"racecheck found a fault.\nAt \w+.py, line \d+")
 
 
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="compute-sanitizer is not on PATH")
+@pytest.mark.skipif(not find_sanitizer(), reason="compute-sanitizer is not installed")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
 def test_compute_sanitizer_finds_nothing_in_the_generated_kernels(tool):
-    sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", "--report-api-errors", "no"]
+    sanitizer = [find_sanitizer(), "--tool", tool, "--error-exitcode", "9", "--report-api-errors", "no"]
     sanitizer += ["--kernel-name", "regex=^(fused_|cross_entropy)"]
     chosen = "bfloat16 and (rope or residual or 772 or 25003 or 10257) or keep_their_bytes"
     tests = [sys.executable, "-m", "pytest", "--gpu", "-m", "not gpu and not slow", "-k", chosen, Path(__file__).parent]

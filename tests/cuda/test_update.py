@@ -33,7 +33,7 @@ def test_the_kernel_gives_torchs_bits_with_every_option(card, tmp_path, monkeypa
     monkeypatch.setattr(DrawnUpdate, "run", run)
     if card.stand_in:  # threads are slow here
         monkeypatch.setattr(fuse_update, "_SIZES", (9,))
-    update = update_of(algorithm, foreach, *dtypes, largest=8_203 if card.stand_in else 1_000_003)
+    update = update_of(algorithm, foreach, *dtypes, largest=8_203 if card.stand_in else 1_000_003, device_type="cuda")
     source = baseline(update, tmp_path)
     source = fuse_update.rewrite(Program(source, {}, vars(card.load(source)), "cuda"))
     assert "KERNEL(256) update_all" in source
