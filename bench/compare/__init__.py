@@ -1,1 +1,1 @@
-"""`flatstep compare`: one workload in several modes, interleaved on the gate's stopwatch."""
+"""`flatstep compare`: one workload in several modes, which take turns on the same inputs."""

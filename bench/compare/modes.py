@@ -1,6 +1,6 @@
 """The modes in which a step can be run, by the names that `compare` and `sweep` take."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 
 class Mode(NamedTuple):
@@ -13,6 +13,8 @@ class Mode(NamedTuple):
     compiles_blocks: bool = False
     """Each block is compiled before it is sharded."""
     compile_mode: str | None = None
+    files: Literal["flattened", "optimized"] | None = None
+    """The rank files that it steps through."""
 
 
 MODES = {
@@ -26,6 +28,6 @@ MODES = {
     ),
     "compile-blocks": Mode(False, compiles_blocks=True),
     "compile-outer": Mode(False, compiles_step=True),
-    "flat": Mode(deterministic=True),
-    "optimized": Mode(deterministic=True),
+    "flat": Mode(deterministic=True, files="flattened"),
+    "optimized": Mode(deterministic=True, files="optimized"),
 }

@@ -1,5 +1,6 @@
 """Run the modes side by side: in each round all take the same draw, in a new order."""
 
+import math
 import random
 import time
 from collections.abc import Iterator
@@ -8,8 +9,9 @@ from pathlib import Path
 from statistics import median
 
 from bench import decision, mfu
+from bench.compare.contender import JOB_MODULE, Contender, Step
+from bench.compare.modes import MODES
 from bench.compare.results import CONFIDENCE, Comparison, Figures, ModeResult
-from bench.side import SIDE_MODULE, Allowance, Call, Draw, Side
 from flatten.control.baseline import ensure_baseline
 from flatten.control.launcher import new_seed
 from flatten.control.session import Session
@@ -17,9 +19,21 @@ from flatten.errors import FlatstepError
 from flatten.ir.results import LOSS, differing, is_gradient
 from flatten.workers.team import TeamFailure
 
-PRELOADS = (SIDE_MODULE,)
+PRELOADS = (JOB_MODULE,)
 
-_ALLOWANCE = Allowance(call_s=3600, setup_s=3600)
+_LEAD_IN_S = 0.25
+_LEAD_IN_STEPS = range(2, 51)
+
+
+def lead_in_steps(device_type: str, step_s: float) -> int:
+    """How many untimed steps come straight before each timed one.
+
+    After an idle gap a GPU runs at higher clocks than training sustains, and its allocator needs more than one step
+    to take back the memory that it has released.
+    """
+    if device_type == "cpu":
+        return 0
+    return min(max(math.ceil(_LEAD_IN_S / step_s), _LEAD_IN_STEPS[0]), _LEAD_IN_STEPS[-1])
 
 
 class Race:
@@ -28,10 +42,11 @@ class Race:
     def __init__(self, session: Session, modes: list[str], warmup: int, steps: int) -> None:
         self._session, self._stored, self._modes = session, session.stored, modes
         self._warmup, self._steps = warmup, steps
-        self._sides: dict[str, Side] = {}
+        self._contenders: dict[str, Contender] = {}
         self._results = {mode: ModeResult() for mode in ("eager", *modes)}
-        self._calls: dict[str, list[Call]] = {mode: [] for mode in self._results}
+        self._calls: dict[str, list[Step]] = {mode: [] for mode in self._results}
         self._flops: float | None = None
+        self._lead_in = 0
         self._comparison = Comparison(
             target=str(self._stored.target), name=self._stored.name, settings=self._stored.settings, modes={}
         )
@@ -47,7 +62,7 @@ class Race:
                         self._start(mode, stack)
             self._session.say(f"Timing {self._steps} steps of each mode")
             self._time()
-            for mode in list(self._sides):
+            for mode in list(self._contenders):
                 with self._unless_it_fails(mode):
                     self._summarize(mode, profiles)
         self._comparison.modes = {mode: self._results[mode] for mode in self._modes}
@@ -61,29 +76,32 @@ class Race:
             if mode == "eager":
                 raise
             self._results[mode] = ModeResult(error=str(failure))
-            if mode in self._sides:
-                self._sides.pop(mode).close()
+            if mode in self._contenders:
+                self._contenders.pop(mode).close()
 
     def _start(self, mode: str, stack: ExitStack) -> None:
         self._session.say(f"Warming up {mode}")
-        side = stack.enter_context(Side(self._session, _ALLOWANCE, mode=mode))
-        self._sides[mode], start = side, time.monotonic()
-        if folder := {"flat": self._stored.flattened, "optimized": self._stored.optimized}.get(mode):
-            side.load(stack.enter_context(self._session.staged(self._session.read(folder))))
-        peak_bytes = max((side.call(Draw(new_seed())).peak_bytes for _ in range(self._warmup)), default=0)
+        contender = stack.enter_context(Contender(self._session, mode))
+        self._contenders[mode], start = contender, time.monotonic()
+        if files := MODES[mode].files:
+            contender.load(getattr(self._stored, files))
+        steps = [contender.step(new_seed()) for _ in range(self._warmup)]
         self._results[mode].warmup_s = time.monotonic() - start
+        if mode == "eager" and steps:  # all modes get the same lead-in, or their buffers and random states would part
+            self._lead_in = lead_in_steps(self._stored.target.device_type, steps[-1].seconds)
+        peak_bytes = max((step.peak_bytes for step in steps), default=0)
         sharers = self._stored.machines.ranks_each(self._stored.target) if self._stored.target.ranks_share_memory else 1
-        self._comparison.took_turns |= len(self._results) * sharers * peak_bytes > side.release()
+        self._comparison.took_turns |= len(self._results) * sharers * peak_bytes > contender.release()
 
     def _survey(self) -> None:
         """The FLOPs and the peak come with the flattened files. Without those, the other modes still run."""
-        session, comparison, eager = self._session, self._comparison, self._sides["eager"].team
+        session, comparison, eager = self._session, self._comparison, self._contenders["eager"].team
         comparison.device = device = eager.call("setup.conditions")[0]["device"]
         try:
             ensure_baseline(session)
         except FlatstepError as refusal:
             session.say(f"The workload was not flattened, so there is no MFU. {refusal}")
-            self._results |= {m: ModeResult(error=str(refusal)) for m in ("flat", "optimized") if m in self._modes}
+            self._results |= {m: ModeResult(error=str(refusal)) for m in self._modes if MODES[m].files}
             return
         if self._stored.target.one_card:
             return
@@ -95,19 +113,19 @@ class Race:
     def _time(self) -> None:
         take_turns = self._comparison.took_turns
         for number in range(self._steps):
-            draw = Draw(new_seed())
-            for mode in random.sample(list(self._sides), len(self._sides)):
+            seed = new_seed()
+            for mode in random.sample(list(self._contenders), len(self._contenders)):
                 with self._unless_it_fails(mode):
-                    side = self._sides[mode]
+                    contender = self._contenders[mode]
                     if self._warmup and (take_turns or not number):  # its allocator has been emptied
-                        side.call(Draw(new_seed()))
-                    self._calls[mode].append(side.call(draw))
+                        contender.step(new_seed())
+                    self._calls[mode].append(contender.step(seed, self._lead_in))
                     if take_turns:
-                        side.release()
-        self._comparison.tokens_per_step = self._sides["eager"].team.call("tokens")[0]
+                        contender.release()
+        self._comparison.tokens_per_step = self._contenders["eager"].call("tokens")[0]
 
     def _summarize(self, mode: str, profiles: Path | None) -> None:
-        side, calls, eager = self._sides[mode], self._calls[mode], self._calls["eager"]
+        contender, calls, eager = self._contenders[mode], self._calls[mode], self._calls["eager"]
         step_s = median(call.seconds for call in calls)
         overall = self._figures(step_s, max(call.peak_bytes for call in calls))
         result = self._results[mode] = self._results[mode].model_copy(update=overall.model_dump())
@@ -118,10 +136,9 @@ class Race:
         result.speedup, result.interval = gain.value, (gain.low, gain.high) if gain.low else None
         outputs = {name for name in eager[0].digests[0] if name == LOSS or is_gradient(name)}
         wrong = {name for a, b in zip(eager, calls, strict=True) for name in differing(a.digests, b.digests)}
-        wrong |= outputs if any(call.complaint for call in calls) else set()
         result.bitwise, result.equal_outputs, result.outputs = not wrong, len(outputs - wrong), len(outputs)
         if mode.startswith("compile"):
-            result.graph_breaks = side.team.call("graph_breaks")[0]
+            result.graph_breaks = contender.call("graph_breaks")[0]
         if profiles:
             try:
                 self._profile(mode, step_s, profiles)
@@ -129,13 +146,14 @@ class Race:
                 result.profile = f"It could not be profiled. {failure}"
 
     def _profile(self, mode: str, step_s: float, folder: Path) -> None:
-        side, result = self._sides[mode], self._results[mode]
+        contender, result = self._contenders[mode], self._results[mode]
         folder.mkdir(parents=True, exist_ok=True)
-        result.profile, result.floor_share = side.profile(step_s)
-        for rank, trace in enumerate(side.team.call("chrome_trace")):
+        profiles = contender.call("profile", steps=max(1, min(10, int(0.1 / step_s))))
+        result.profile, result.floor_share = profiles[0]["text"], profiles[0]["floor_share"]
+        for rank, profile in enumerate(profiles):
             result.traces.append(str(folder / f"{self._stored.name}_{mode}_rank{rank}.json"))
-            Path(result.traces[-1]).write_text(trace, "utf-8")
-        side.release()
+            Path(result.traces[-1]).write_text(profile["trace"], "utf-8")
+        contender.release()
 
     def _figures(self, seconds: float, peak_bytes: int) -> Figures:
         tokens, peak_tflops = self._comparison.tokens_per_step, self._comparison.peak_tflops

@@ -3,7 +3,7 @@
 import resource
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 import psutil
 import torch
@@ -13,6 +13,9 @@ from flatten.config.room import free_host_bytes
 
 class Schedule:
     """Calls 1, 2, 4, 8 and so on, every `every`th call, and the first call under other settings of torch."""
+
+    checks_recur: ClassVar[bool] = True
+    """`compare` turns this off in its workers, so that no timed call holds a check. The first call still has one."""
 
     def __init__(self, is_on: bool, every: int | None, device: torch.device, needed_bytes: int = 0) -> None:
         self._is_on, self._every, self._device = is_on, every, device
@@ -24,7 +27,8 @@ class Schedule:
         if not self._is_on:
             return False
         self._calls += 1
-        self._is_owed |= self._calls.bit_count() == 1 or bool(self._every and self._calls % self._every == 0)
+        if self.checks_recur:
+            self._is_owed |= self._calls.bit_count() == 1 or bool(self._every and self._calls % self._every == 0)
         return self._is_owed or current_settings() not in self._checked
 
     def settle(self, settings: tuple[Any, ...] | None = None) -> None:

@@ -66,7 +66,9 @@ class TrainingStep:
             self._size_checks = SizeChecks(manifest.sizes, Path(str(file.__file__)), model, self.device)
         self._case: SizeCase | None = None
         self._checks_sizes = check
-        self._has_passed = self._has_run_eagerly = False
+        self._has_passed = False
+        self.eager_reason: str | None = None
+        """Why a call last ran eagerly. It is None while all calls have been flat."""
         self._hidden_reads = HiddenReads()
         self._notices: dict[str, str] = {}
         self._warned: set[str] = set()
@@ -121,13 +123,13 @@ class TrainingStep:
             weights, tensors = self._flat.weights(), self._flat.conform(batch)
         except Unlike as reason:
             is_of_batch = isinstance(reason, OtherBatch)
-            if not (is_of_batch or self._has_passed or self._has_run_eagerly):  # the script is set up wrongly
+            if not (is_of_batch or self._has_passed or self.eager_reason):  # the script is set up wrongly
                 raise
             self._note_eager("batch" if is_of_batch else str(reason), str(reason))
             return None
         change = self._guards.change()
         # The first check shows whether a value matters. It may also be a cache that eager has yet to fill.
-        if change and (change.is_of_code or self._has_passed or self._has_run_eagerly or not is_due):
+        if change and (change.is_of_code or self._has_passed or self.eager_reason or not is_due):
             self._note_eager(change.path, change.text)
             return None
         if self._size_checks and self.manifest.sizes and (point := self.manifest.sizes.form.sizes_in(tensors)):
@@ -223,7 +225,7 @@ class TrainingStep:
 
     def _note_eager(self, kind: str, reason: str) -> None:
         """There is one warning for each kind."""
-        self._has_run_eagerly = True
+        self.eager_reason = reason
         self._notices[kind] = f"{reason} Such calls run eagerly."
 
     def _eager(self, batch: Any, loss_scale: float | Tensor) -> Callable[[], Tensor]:

@@ -1,13 +1,38 @@
 import json
 import re
+from collections import Counter
+from pathlib import Path
 
 import pytest
+import torch
 
+import flatstep
 from bench.compare import results, text, timing
 from bench.compare.results import Comparison, ModeResult
 from flatten.control.baseline import flatten
+from tests.benchmarks.stand_in import classifier
 from tests.candidates import slow_down
 from tests.commands import run, workload
+
+NOTING = """
+import os
+
+import torch
+from torch import nn
+
+from flatstep import Workload
+
+
+def loss(model, batch):
+    with open({notes!r}, "a") as notes:
+        print(os.getpid(), file=notes)
+    return model(batch).float().square().mean()
+
+
+def build():
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(0.1)) for _ in range(2)))
+    return Workload(model, lambda generator: torch.randn(6, 4, generator=generator), loss)
+"""
 
 
 def test_the_command_compares_profiles_and_notices_a_regression(open_session, tmp_path):
@@ -29,6 +54,45 @@ def test_the_command_compares_profiles_and_notices_a_regression(open_session, tm
         assert json.loads((tmp_path / f"profiles/cpu/m_{mode}_rank0.json").read_text())["traceEvents"]
     assert found["modes"]["optimized"]["step_time_ms"] > 60
     assert re.search(r"Overall +[\d.]+ ± [\d.]+ \[[\d.]+, [\d.]+\]", process.stderr) and "the floor" in process.stderr
+
+
+def test_a_rank_file_is_timed_behind_its_guards_and_after_its_only_check(open_session, tmp_path, monkeypatch):
+    (file := tmp_path / "noting.py").write_text(NOTING.format(notes=str(notes := tmp_path / "notes")))
+    monkeypatch.setattr(timing, "lead_in_steps", lambda *_: 2)
+    with open_session("cpu", tmp_path, model=f"{file}:build", ac="full", autocast=True) as session:
+        flatten(session)
+        notes.unlink()
+        flat = timing.Race(session, ["flat"], warmup=1, steps=3).run().modes["flat"]
+        eager_calls = Counter(notes.read_text().split())
+        assert flat.bitwise and sorted(eager_calls.values()) == [1, 1 + 1 + 3 * (2 + 1)]
+
+        file.write_text(file.read_text().replace("Dropout(0.1)", "Dropout(0.2)"))
+        optimized = timing.Race(session, ["optimized"], warmup=0, steps=1).run().modes["optimized"]
+    assert ".p is 0.2, and was 0.1" in optimized.error
+
+
+@pytest.mark.parametrize(("device", "step_s", "count"), [("cpu", 0.01, 0), ("cuda", 0.05, 5), ("cuda", 1, 2)])
+def test_on_a_gpu_a_timed_step_follows_a_quarter_second_of_steps(device, step_s, count):
+    assert timing.lead_in_steps(device, step_s) == count
+
+
+def test_a_recorded_workload_is_timed_through_attach(open_session, tmp_path):
+    model, batch = classifier()
+    flatstep.attach(model, optimizer := torch.optim.AdamW(model.parameters()), root=tmp_path)
+    for _ in range(2):
+        model(**batch(0))["loss"].backward()
+        optimizer.step()
+    with open_session("cpu", tmp_path) as session:
+        comparison = timing.Race(session, ["optimized"], warmup=1, steps=2).run(profiles=tmp_path / "profiles")
+    (result,) = comparison.modes.values()
+    assert result.bitwise and "_NodeBackward" in Path(result.traces[0]).read_text()
+
+
+@pytest.mark.slow
+def test_a_sharded_model_is_timed_through_load_step(open_session, tmp_path):
+    with open_session("cpu_fsdp2", tmp_path, model=workload("stack")) as session:
+        flat = timing.Race(session, ["flat"], warmup=1, steps=2).run().modes["flat"]
+    assert flat.bitwise, flat.error
 
 
 @pytest.mark.slow
