@@ -3,7 +3,9 @@
 import re
 from typing import NamedTuple
 
+from flatten.config.target import Target
 from flatten.store.manifest import Manifest
+from flatten.workers.cpu_peak import cpu_peak_tflops
 from flatten.workers.hardware import name_words
 
 # Dense bf16 TFLOPS. A card matches when its name has all the words, and the first match wins.
@@ -29,7 +31,7 @@ _PUBLISHED_BF16 = {
 
 
 class Peak(NamedTuple):
-    """A device's highest rate of matmuls, and where that figure comes from."""
+    """A device's highest rate of multiplying and adding, and where that figure comes from."""
 
     tflops: float
     source: str
@@ -55,9 +57,12 @@ def choose_peak(manifest: Manifest, device_name: str, override_tflops: float | N
         return Peak(override_tflops, "set")
     if published := published_peak_tflops(device_name, manifest.compute_dtype):
         return Peak(published, "published")
-    if device_name == manifest.conditions["device"]:
-        return Peak(manifest.measured_peak_tflops, "measured")
-    return None
+    if device_name != manifest.conditions["device"]:
+        return None
+    peak, target = manifest.measured_peak_tflops, Target.parse(manifest.target)
+    if target.device_type == "cpu":  # a stored figure may be a matmul's rate, or come from a slower machine
+        peak = max(peak, cpu_peak_tflops(manifest.compute_dtype, manifest.settings.threads, target.world_size) or 0)
+    return Peak(peak, "measured")
 
 
 def tflops(flops_per_rank: float, step_time_s: float) -> float:

@@ -13,7 +13,7 @@ from flatten.eager import batches
 from flatten.eager.step import eager_step
 from flatten.jobs.inputs import draw_batch
 from flatten.jobs.rank import give_weights
-from flatten.tracing.flop_counting import FlopCounter
+from flatten.tracing.flop_counting import FlopCounter, compute_dtype
 
 
 class Phases:
@@ -56,7 +56,7 @@ class Phases:
         with torch.compiler.set_stance("force_eager"), FlopCounter() as counter:
             loss = eager_step(self._workload.model, self._workload.loss, self._batch)
         self._optimizer.zero_grad()
-        dtype = max(counter.by_dtype, key=counter.by_dtype.__getitem__, default=loss.dtype)
+        dtype = compute_dtype(counter.by_dtype, default=loss.dtype)
         rows = next((len(each) for each in batches.tensors(self._batch).values() if each.dim()), 1)
         tokens = self.setup.tokens_in(self._batch)
         return {

@@ -1,41 +1,39 @@
-"""Measure a rank's matmul rate, for MFU on devices that have no published peak."""
+"""Measure a rank's peak, for MFU on devices that have no published one."""
 
-import contextlib
+import os
 import time
-from collections.abc import Callable
 
 import torch
 
-from flatten import kit
 from flatten.eager.mesh import Mesh
-from flatten.kit.library import Library
+from flatten.workers.cpu_peak import cpu_peak_tflops
 
-_ROUNDS = 40  # a shared machine can be slow for half a second at a time
+_ROUNDS = 10
 _REPEATS = 2
 
 
 def measure_peak_tflops(mesh: Mesh, dtype: torch.dtype) -> float:
-    """The best of a few rounds. All ranks work at once, so ranks that share cores each get their share."""
-    on_gpu = mesh.device.type == "cuda"
+    """On a CPU that has a compiler, it is the rate of the cores' own units. Otherwise it is a large matmul's."""
+    if mesh.device.type == "cuda":
+        return _matmul_tflops(mesh, dtype, 8192)
+    backends = torch.backends.mkldnn
+    is_narrowed = dtype == torch.float32 and backends.matmul.fp32_precision == "bf16"  # type: ignore[attr-defined]
+    name = "bfloat16" if is_narrowed else str(dtype).removeprefix("torch.")
+    peak = cpu_peak_tflops(name, torch.get_num_threads(), int(os.environ["LOCAL_WORLD_SIZE"]))
     # Few CPUs multiply 16-bit floats natively, and the others take seconds over a large matrix.
-    size = 8192 if on_gpu else 768 if dtype.itemsize >= 4 else 256
+    return peak or _matmul_tflops(mesh, dtype, 768 if dtype.itemsize >= 4 else 256)
+
+
+def _matmul_tflops(mesh: Mesh, dtype: torch.dtype, size: int) -> float:
+    """The best of a few rounds."""
     a, b = torch.rand(2, size, size, device=mesh.device).to(dtype)
-    product = torch.empty_like(a)
-    ways: list[Callable[[], object]] = [lambda: torch.mm(a, b, out=product)]
-    if not on_gpu and dtype == torch.float32:
-        # torch's BLAS leaves some CPUs half idle, and a step that does not would have an MFU above 100%.
-        own = f"multiply({{{size}, {size}, {size}, {{a, {size}, 1}}, {{b, {size}, 1}}, c, {size}}}, {{128}});"
-        square = f"f32[{size}, {size}]"
-        with contextlib.suppress(RuntimeError):  # there is no compiler
-            library = Library(f'{kit.header()}extern "C" void peak(float* a, float* b, float* c) {{ {own} }}')
-            kernel = library.kernel("peak", f"{square}, {square}, {square} ->")
-            ways.append(lambda: kernel(a, b, product))
-    best_s = float("inf")
-    for turn in range(_ROUNDS):
-        mesh.synchronize()
+    product, best_s = torch.empty_like(a), float("inf")
+    device = torch.get_device_module(mesh.device)
+    for _ in range(_ROUNDS):
+        device.synchronize()
         start = time.perf_counter()
         for _ in range(_REPEATS):
-            ways[turn % len(ways)]()
-        mesh.synchronize()
+            torch.mm(a, b, out=product)
+        device.synchronize()
         best_s = min(best_s, time.perf_counter() - start)
     return float(f"{_REPEATS * 2 * size**3 / best_s / 1e12:.4g}")

@@ -18,7 +18,12 @@ def op_flops(func: Any, args: Any, kwargs: Any, result: Any) -> Counter[torch.dt
         query, key, value = args[is_backward : is_backward + 3]
         pairs = math.prod(query.shape[:-1]) * key.shape[-2]
         return Counter({query.dtype: (4 if is_backward else 2) * pairs * (query.shape[-1] + value.shape[-1])})
-    if name in ("_grouped_mm", "_scaled_grouped_mm", "_scaled_mm"):
+    if name == "convolution_backward":
+        # Each gradient takes as much as the forward pass. torch's formula forgets the groups in that of the weight.
+        (grad_output, image, weight), is_transposed, wanted = args[:3], args[7], args[10]
+        flops = 2 * sum(wanted[:2]) * (image if is_transposed else grad_output).numel() * math.prod(weight.shape[1:])
+        dtype = weight.dtype
+    elif name in ("_grouped_mm", "_scaled_grouped_mm", "_scaled_mm"):
         # MFU of fp8 is given against the bf16 peak, so that recipes compare.
         dtype, flops = (
             args[0].dtype if name == "_grouped_mm" else torch.bfloat16,
@@ -29,6 +34,16 @@ def op_flops(func: Any, args: Any, kwargs: Any, result: Any) -> Counter[torch.dt
     else:
         return Counter()
     return Counter({dtype: flops if isinstance(flops, int) else 0})
+
+
+def compute_dtype(flops_by_dtype: Counter[torch.dtype], default: torch.dtype) -> torch.dtype:
+    """The dtype whose peak MFU is a share of: the narrowest that has at least a tenth of the FLOPs.
+
+    Against the peak of a wider one, a step that mixes the two could pass 100%.
+    """
+    least = flops_by_dtype.total() / 10
+    weighty = (dtype for dtype, flops in flops_by_dtype.most_common() if flops and flops >= least)
+    return min(weighty, key=lambda dtype: dtype.itemsize, default=default)
 
 
 class FlopCounter(TorchDispatchMode):

@@ -9,6 +9,7 @@ from agent.events import Measured, Profiled, Stopped
 from agent.run_log import Attempt, RunLog
 from agent.usage import total
 from bench.decision import is_unproven_gain
+from bench.mfu import mfu_text
 from flatten.config.target import Target
 from flatten.errors import FlatstepError
 
@@ -33,6 +34,7 @@ def page(log: RunLog) -> str:
         usage=total(log.usages) if log.usages else None,
         is_test=is_test,
         is_unproven_gain=is_unproven_gain,
+        mfu_text=mfu_text,
         chart=None if is_test else chart(log.attempts, opening.mfu if opening else None),
         diffs={attempt.number: _diff(log, attempt, most) for attempt in log.attempts},
         before=profiles.get(log.started.digest),

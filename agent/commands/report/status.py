@@ -4,8 +4,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from agent.events import Measured
-from agent.history import runs_of
+from agent.file_mfu import logged_result
 from bench.promotion import read_header
 from bench.tables import cell, table
 from flatten.errors import FlatstepError
@@ -43,15 +42,14 @@ def _standing(stored: StoredWorkload) -> Standing:
     flat, best = (
         RankFiles.read(each, stored.name, stored.target.world_size) for each in (stored.flattened, stored.optimized)
     )
+    if measured := logged_result(stored, flat):
+        row.baseline_mfu = measured.mfu and round(measured.mfu, 2)  # as a header has it
     if promotions := read_header(best.header):
-        # The first promotion was timed beside the baseline.
-        first = promotions[-1]
-        row.state, row.promotions = "optimized", len(promotions)
-        row.baseline_mfu, row.best_mfu = first.mfu and first.mfu / first.speedup, promotions[0].mfu
+        row.state, row.promotions, row.best_mfu = "optimized", len(promotions), promotions[0].mfu
+        if not measured and (first := promotions[-1]).mfu:  # the runs are gone, but this was timed beside the baseline
+            row.baseline_mfu = round(first.mfu / first.speedup, 2)
         return row
     row.state = "baseline" if best.digest == flat.digest else "edited"
-    events = (event for log in runs_of(stored, None) if log.started.digest == flat.digest for event in log.events)
-    row.baseline_mfu = next((each.result.mfu for each in events if isinstance(each, Measured)), None)
     row.best_mfu = row.baseline_mfu if row.state == "baseline" else None
     return row
 

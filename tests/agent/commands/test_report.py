@@ -6,8 +6,13 @@ from html.parser import HTMLParser
 import pytest
 
 from agent import Optimizer, Proposal, Usage
+from agent.commands.report.page import page as page_of
+from agent.commands.report.status import standings
 from agent.events import Judged, Proposed
+from agent.file_mfu import with_known_mfu
 from bench.result import Result
+from flatten.store.rank_files import RankFiles
+from flatten.store.stored import StoredWorkload
 from tests.agent.patches import RIGHT, WRONG, Scripted
 from tests.commands import run
 
@@ -81,12 +86,23 @@ def test_in_a_browser_a_models_text_stays_text(root, going, tmp_path):
     assert page.tags.count("details") == 3 and "svg" in page.tags and not {"script", "img"} & set(page.tags)
 
 
-def test_status_has_the_baseline_and_the_best(root, going):
+def test_status_the_report_and_the_header_give_a_file_the_same_mfu(root, going):
     for target, text in [("cpu_fsdp2", 'model = "llama3_tiny"'), ("cpu_tp2", "model = ")]:
         (root / "targets" / target).mkdir()
         (root / "targets" / target / "other.toml").write_text(text)
     process, promoted = run("flatstep", "status", "--json", cwd=root), going.log.attempts[-1]
     ours, fresh, broken = json.loads(process.stdout)["targets"]
     assert (ours["name"], ours["promotions"], ours["best_mfu"]) == ("stack", 1, round(promoted.mfu, 2))
-    assert ours["baseline_mfu"] == pytest.approx(promoted.mfu / promoted.speedup, abs=0.01)
+    assert ours["baseline_mfu"] == round(going.gate.opening.mfu, 2)
     assert fresh["state"] == "not flattened" and "not valid TOML" in broken["state"]
+
+    stored, again = StoredWorkload.select("cpu", root=root), going.gate.opening
+    files = RankFiles.read(stored.optimized, stored.name, 1)
+    assert f"{again.mfu:.2f}% to {promoted.mfu:.2f}%" in Page(page_of(going.log)).text
+    assert files.header.startswith(f"# MFU: {promoted.mfu:.2f}%")
+    assert with_known_mfu(again, stored, files).mfu == promoted.mfu != again.mfu
+    of_another_peak = again.model_copy(update={"mfu": again.mfu / 2})
+    assert with_known_mfu(of_another_peak, stored, files) == of_another_peak
+
+    shutil.move(root / "runs", root / "moved")
+    assert standings(root)[0].baseline_mfu == pytest.approx(promoted.mfu / promoted.speedup, abs=0.02)
