@@ -1,23 +1,25 @@
 """On the first card: from nothing to a result with the built-in rewrites alone, and that beside its peers.
 
 Run it with nothing else on the card. Each ratio is the peer's time over ours. "Deterministic" peers run under the
-conditions that equal bits need, and "default" ones as users run them today. After `--minutes`, less the longest row
-so far, no further row is begun, and the command for the remaining ones is printed.
+conditions that equal bits need, and "default" ones as users run them today. A row is `flatstep loop` and then
+`flatstep compare`, which print as they go, in a folder of its own that keeps their files, logs and traces. After
+`--minutes`, less the longest row so far, no further row is begun, and the command for the remaining ones is printed.
 """
 
 import argparse
+import json
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
-import optimizer_step
-import torch
-from racing import hf_model, measure, ratio, table_head
+from racing import empty_caches, hf_model, ratio, table_head, table_row
 
-from bench.compare import text
+from bench.compare.results import Comparison
+from bench.result import BYTE_EQUAL
 from bench.tables import cell
 from flatten import FlatstepError
 from flatten.workers.hardware import first_label
@@ -53,34 +55,57 @@ def flags_of(name: str, root: Path) -> dict[str, Any]:
     return flags | {"model": hf_model(root / name, flags["model"])} if isinstance(flags["model"], dict) else flags
 
 
-def row(target: str, name: str, out: Path) -> str:
-    """The comparison, the profiles, the run's log and the files go into `out`."""
+def _flatstep(command: str, root: Path, flags: dict[str, Any]) -> Any:
+    """Returns what the command prints with `--json`. Its progress goes to our own stderr."""
+    words = [f"--{key.replace('_', '-')}{'' if value is True else f'={value}'}" for key, value in flags.items()]
+    whole = [sys.executable, "-m", "flatstep", command, f"--root={root}", "--json", *words]
+    if (done := subprocess.run(whole, stdout=subprocess.PIPE)).returncode:
+        raise FlatstepError(f"flatstep {command} ended with status {done.returncode}.")
+    return json.loads(done.stdout)
+
+
+def optimized(target: str, name: str, root: Path) -> dict[str, Any]:
+    """The loop's result. Where `root` has one, that is taken; where it has half of one, the loop goes on from there."""
+    if not (file := root / "loop.json").exists():
+        is_from_nothing = not root.exists()
+        subprocess.run(["git", "init", "--quiet", root], check=True)
+        shutil.rmtree(root / name, ignore_errors=True)  # a model's configuration, which is written again
+        start = time.monotonic()
+        result = _flatstep("loop", root, {"target": target, "llm": "none", **flags_of(name, root)})
+        file.write_text(json.dumps(result | {"seconds": time.monotonic() - start if is_from_nothing else None}))
+    found: dict[str, Any] = json.loads(file.read_text())
+    rejected = sum(attempt["verdict"] not in BYTE_EQUAL for attempt in found["attempts"])
+    print(
+        f"{name} is byte-equal at {found['speedup']:.2f}x deterministic eager: {found['step_time_ms']:.1f} ms, "
+        f"{cell(found['peak_memory_bytes'], '.1f', 2**30)} GiB. The gate rejected {rejected} of the rewrites' attempts."
+    )
+    return found
+
+
+def row(target: str, name: str, root: Path) -> str:
+    seconds = optimized(target, name, root)["seconds"]
     compiled = "compile-graphs" if name in _BOUND_BY_LAUNCHES else "compile"
     modes = ["eager", f"{compiled}-deterministic", "eager-default", compiled, "optimized"]
-    with tempfile.TemporaryDirectory() as root:
-        try:
-            comparison, seconds = measure(target, flags_of(name, Path(root)), modes, 10, Path(root))
-        finally:
-            for folder in (*Path(root).glob("runs"), *Path(root).glob("targets")):
-                shutil.copytree(folder, out / folder.name, dirs_exist_ok=True)
-    (out / "comparison.json").write_text(comparison.model_dump_json(indent=1))
-    (out / "comparison.txt").write_text(text.describe(comparison, per_step=False), "utf-8")
-    *peers, ours = comparison.modes.values()
+    found = _flatstep("compare", root, {"target": target, "modes": ",".join(modes), "profile": True})
+    (root / "comparison.json").write_text(json.dumps(found, indent=1))
+    *peers, ours = Comparison.model_validate(found).modes.values()
+    if not ours.bitwise:
+        raise FlatstepError(f"The result {f'did not run: {ours.error}' if ours.error else 'differs from eager.'}")
     cells = [
         f"`{name}`",
         cell(ours.step_time_ms, ".1f"),
         f"{cell(ours.mfu, '.0f')}%",
         *(ratio(peer, ours) for peer in peers),
         " / ".join(cell(each.peak_memory_bytes, ".1f", 2**30) for each in (peers[0], ours)),
-        f"{seconds:.0f} / {cell(peers[1].warmup_s, '.0f')}",
+        f"{cell(seconds, '.0f')} / {cell(peers[1].warmup_s, '.0f')}",
     ]
-    return f"| {' | '.join(cells)} |"
+    return table_row(cells)
 
 
-def _optimizer_table() -> str:
-    """It comes last, since this process then holds the card."""
-    cells = optimizer_step.row("llama3_1b", torch.device("cuda", 0))
-    return f"\n{table_head(optimizer_step.HEADINGS)}\n{cells}"
+def _time_the_optimizer() -> None:
+    script = Path(__file__).with_name("optimizer_step.py")
+    if status := subprocess.run([sys.executable, script, "llama3_1b", "--device=cuda"]).returncode:
+        raise FlatstepError(f"{script.name} ended with status {status}.")
 
 
 def main() -> None:
@@ -88,16 +113,29 @@ def main() -> None:
     parser.add_argument("rows", nargs="*", help=f"any of {', '.join(_ROWS)}")
     parser.add_argument("--minutes", type=float, default=8)
     parser.add_argument("--out", type=Path, default=Path("profiles/bench-gpu"))
+    parser.add_argument("--go-on", action="store_true", help="start from what a row's folder has, not from nothing")
+    parser.add_argument("--no-peers", action="store_true", help="end each row after its loop")
     flags = parser.parse_args()
     if unknown := set(flags.rows) - set(_ROWS):
         parser.error(f"there is no row {min(unknown)}; the rows are {', '.join(_ROWS)}")
     target, pending = first_label(), [name for name in _ROWS if name in (flags.rows or _ROWS)]
     deadline, longest_s, failures = time.monotonic() + 60 * flags.minutes, 0.0, list[str]()
-    print(f"On {target}. Profiles and files go into {flags.out}.\n\n{table_head(_HEADINGS)}", flush=True)
+    table = [table_head(_HEADINGS)]
+    print(f"On {target}. Profiles and files go into {flags.out}.")
     while pending and (start := time.monotonic()) + longest_s < deadline:
-        name = pending.pop(0)
+        root = flags.out.resolve() / (name := pending.pop(0))
+        if not flags.go_on:
+            shutil.rmtree(root, ignore_errors=True)
         try:
-            print(_optimizer_table() if name == "optimizer" else row(target, name, flags.out / name), flush=True)
+            with tempfile.TemporaryDirectory() as caches:
+                empty_caches(Path(caches))
+                if name == "optimizer":
+                    _time_the_optimizer()
+                elif flags.no_peers:
+                    optimized(target, name, root)
+                else:
+                    table.append(row(target, name, root))
+                    print("", *table, sep="\n")
         except FlatstepError as error:  # the other rows are still worth the card's time
             failures.append(f"{name} failed. {error}")
         longest_s = max(longest_s, time.monotonic() - start)
@@ -108,6 +146,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     try:
         main()
     except FlatstepError as error:

@@ -1,6 +1,9 @@
 """What torch's CUDA build launches, and what its host side refuses."""
 
 import json
+import tarfile
+
+import torch
 
 from bench.result import BYTE_EQUAL
 from tests.commands import PROJECT, git
@@ -73,3 +76,11 @@ def test_a_preset_goes_through_the_loop_and_trains_by_replaying_its_graph(on_dev
     launches = tmp_path / "launches.txt"
     on_device(PROJECT / "tests/cuda/training.py", "h100-sm90", cwd=tmp_path, NULL_DEVICE_LAUNCHES=str(launches))
     assert launches.read_text().count(" graph\n") > 12
+
+
+def test_a_visit_begins_and_cuda_has_each_op_of_its_reference_data(on_device, tmp_path):
+    printed = on_device(PROJECT / "benchmarks/card.py", "reference", "--after", tmp_path, cwd=tmp_path)
+    assert "1 x NVIDIA H100" in printed and "== reference: passed" in printed
+    with tarfile.open(tmp_path / "call-01.tar.gz") as archive:
+        saved = torch.load(archive.extractfile("reference.pt"))
+    assert not saved["errors"] and saved["results"]["unary_ops: silu torch.bfloat16"].shape == (65_536,)
