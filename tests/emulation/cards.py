@@ -58,6 +58,8 @@ class Card:
             stack.enter_context(mock.patch.object(findings, "first_difference", first_difference))
             stack.enter_context(mock.patch.object(Cuda, "is_worthwhile", lambda *_: True))
             if self.stand_in:
+                stack.callback(torch.set_num_threads, torch.get_num_threads())
+                torch.set_num_threads(1)  # on ops this small, threads mostly wait for each other
                 stack.enter_context(mock.patch("agent.compiler.probing._ENOUGH_RESULTS", 64))  # threads are slow here
                 stack.enter_context(mock.patch.object(Cuda, "device", self.device))
                 stack.enter_context(emulated_streams())

@@ -6,10 +6,15 @@
 #include <dlfcn.h>
 #include <ucontext.h>
 
-#include <cmath>
 #include <csetjmp>
 #include <cstring>
 #include <utility>
+
+// These are the C library's own. Reading <cmath> for them would take longer than building most kernels does.
+extern "C" {
+double exp(double), log(double), sin(double), cos(double), erf(double), tanh(double), sqrt(double);
+float fabsf(float), sqrtf(float), fmaxf(float, float), fminf(float, float), fmaf(float, float, float);
+}
 
 #define __CUDACC__
 #define __global__
