@@ -3,6 +3,7 @@
 import re
 from functools import reduce
 
+import pytest
 import torch
 
 HEAD = "import torch\n\naten = torch.ops.aten\n\n\n"
@@ -22,6 +23,12 @@ def orders_are_known():
     # The kit calls the BLAS on buffers of its own, so a product must not depend on its addresses.
     moved = torch.empty(x.numel() + 4)[4:].view_as(x).copy_(x)
     return any(torch.equal(x.sum(1), summed(width)) for width in {8, lanes}) and torch.equal(x @ x.T, moved @ moved.T)
+
+
+def skip_unless_orders_are_known():
+    """Call this after the bits have been compared, and before demanding that an op has left ATen."""
+    if not orders_are_known():
+        pytest.skip("the bits are equal, but this machine's ATen adds in an order that the kit does not know")
 
 
 def function_of(calls):

@@ -9,7 +9,7 @@ import torch
 
 from agent.compiler.cpu import native_ops
 from flatten.kit.library import cpu_info
-from tests.native_calls import HEAD, function_of, left_to_aten, orders_are_known
+from tests.native_calls import HEAD, function_of, left_to_aten, skip_unless_orders_are_known
 
 aten = torch.ops.aten
 F32, BF16 = torch.float32, torch.bfloat16
@@ -20,9 +20,11 @@ def seeded():
     torch.manual_seed(0)
 
 
-def avoids_onednn_variants():
+def skip_where_onednn_has_variants():
     """With wider vectors or bf16 instructions, oneDNN has a GELU and a product that the kit lacks."""
-    return orders_are_known() and not {"avx512f", "avx_ne_convert"} & set(cpu_info("flags").split())
+    skip_unless_orders_are_known()
+    if flags := {"avx512f", "avx_ne_convert"} & set(cpu_info("flags").split()):
+        pytest.skip(f"the bits are equal, but with {' and '.join(sorted(flags))} oneDNN has routines that the kit lacks")
 
 
 def layer_norm_calls(rows, size, dtype, has_weight, has_bias, wants_input=True):
@@ -58,7 +60,9 @@ def test_layer_norms_pass_their_probes(rewrite, threads):
     ]
     if torch.__version__ >= "2.13":
         calls += [*layer_norm_calls(7, 5, F32, True, True), *layer_norm_calls(11, 141, F32, True, False)]
-    assert not left_to_aten(rewrite(*function_of(calls), "native_driver")) or not orders_are_known()
+    rewritten = rewrite(*function_of(calls), "native_driver")
+    skip_unless_orders_are_known()
+    assert not left_to_aten(rewritten)
 
 
 @pytest.mark.parametrize("onednn", [True, False])
@@ -67,7 +71,9 @@ def test_gelus_pass_their_probes(rewrite, threads, onednn, monkeypatch):
     sizes = [(77, F32), (40_003, F32), (8192, BF16)]
     calls = [call for each in sizes for call in gelu_calls(*each, "none" if onednn else "tanh")]
     calls += [] if onednn else gelu_calls(20_011, F32, "none")
-    assert not left_to_aten(rewrite(*function_of(calls), "native_driver")) or not avoids_onednn_variants()
+    rewritten = rewrite(*function_of(calls), "native_driver")
+    skip_where_onednn_has_variants()
+    assert not left_to_aten(rewritten)
 
 
 def test_softmaxes_pass_their_probes(rewrite, threads):
@@ -78,7 +84,9 @@ def test_softmaxes_pass_their_probes(rewrite, threads):
         calls.append(("aten._softmax.default({}, 2, False)", [x], 1))
         calls.append(("aten._safe_softmax.default({}, -1)", [x], 1))
         calls.append(("aten._softmax_backward_data.default({}, {}, -1, torch.float32)", [grad, grad.softmax(-1)], 1))
-    assert not left_to_aten(rewrite(*function_of(calls), "native_driver")) or not orders_are_known()
+    rewritten = rewrite(*function_of(calls), "native_driver")
+    skip_unless_orders_are_known()
+    assert not left_to_aten(rewritten)
 
 
 def test_bf16_products_pass_their_probes(rewrite, threads):
@@ -91,7 +99,9 @@ def test_bf16_products_pass_their_probes(rewrite, threads):
         calls.append(("aten.mm.default({}, {})", [a, b], 1))
         if not a_is_transposed:
             calls.append(("aten.addmm.default({}, {}, {})", [torch.randn(61).to(BF16), a, b], 1))
-    assert not left_to_aten(rewrite(*function_of(calls), "native_driver")) or not avoids_onednn_variants()
+    rewritten = rewrite(*function_of(calls), "native_driver")
+    skip_where_onednn_has_variants()
+    assert not left_to_aten(rewritten)
 
 
 def test_a_wrong_order_that_rounding_to_bf16_mostly_hides_is_left_to_aten(rewrite, threads, monkeypatch):
@@ -101,9 +111,11 @@ def test_a_wrong_order_that_rounding_to_bf16_mostly_hides_is_left_to_aten(rewrit
     monkeypatch.setattr(native_ops, "candidates", in_one_chain)
     a, b = torch.ones(64, 8, dtype=BF16), torch.ones(8, 64, dtype=BF16)
     a[:, 0], a[:, 4] = 2**30, -(2**30)
-    aten_is_a_chain = (a @ b)[0, 0] == 3
     source, inputs = function_of([("aten.mm.default({}, {})", [torch.ones_like(a), b], 1)])
-    assert rewrite(source, inputs, "native_driver") == source or aten_is_a_chain
+    rewritten = rewrite(source, inputs, "native_driver")
+    if (a @ b)[0, 0] == 3:
+        pytest.skip("the bits are equal, since on this machine ATen adds in one chain too")
+    assert rewritten == source
 
 
 def test_a_sum_of_float32_and_bf16_is_fused(rewrite):
@@ -148,4 +160,5 @@ def test_beside_an_older_kit_only_its_own_routines_are_used(rewrite, threads, tm
     ]
     older = [("aten.mm.default({}, {})", list(torch.randn(2, 16, 16)), 1)]
     rewritten = rewrite(*function_of(newer + older), "fuse_pointwise", "native_driver")
-    assert len(left_to_aten(rewritten)) == len(newer) or not orders_are_known()
+    skip_unless_orders_are_known()
+    assert len(left_to_aten(rewritten)) == len(newer)

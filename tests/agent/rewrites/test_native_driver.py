@@ -5,7 +5,7 @@ import torch
 
 from agent.compiler.cpu import native_ops
 from agent.compiler.cpu.buffers import Life, plan_buffers
-from tests.native_calls import HEAD, function_of, left_to_aten, orders_are_known
+from tests.native_calls import HEAD, function_of, left_to_aten, skip_unless_orders_are_known
 
 FLASH = "aten._scaled_dot_product_flash_attention_for_cpu"
 
@@ -20,7 +20,9 @@ def test_sums_and_activations_of_odd_sizes_pass_their_probes(rewrite, threads):
     for size in (5, 77, 40_003):
         calls.append(("aten.silu.default({})", [torch.randn(size)], 1))
         calls.append(("aten.silu_backward.default({}, {})", [torch.randn(size), torch.randn(size)], 1))
-    assert not left_to_aten(rewrite(*function_of(calls), "native_driver")) or not orders_are_known()
+    rewritten = rewrite(*function_of(calls), "native_driver")
+    skip_unless_orders_are_known()
+    assert not left_to_aten(rewritten)
 
 
 def test_products_of_odd_sizes_and_strides_pass_their_probes(rewrite, threads):
@@ -33,7 +35,9 @@ def test_products_of_odd_sizes_and_strides_pass_their_probes(rewrite, threads):
         m, n, k = (chance.choice([2, 7, 16, 50, 64, 130, 420]) for _ in range(3))
         calls.append(("aten.mm.default({}, {})", [matrix(m, k), matrix(k, n)], 1))
         calls.append(("aten.addmm.default({}, {}, {})", [torch.randn(n), matrix(m, k), matrix(k, n)], 1))
-    assert not left_to_aten(rewrite(*function_of(calls), "native_driver")) or not orders_are_known()
+    rewritten = rewrite(*function_of(calls), "native_driver")
+    skip_unless_orders_are_known()
+    assert not left_to_aten(rewritten)
 
 
 def test_attention_passes_its_probes(rewrite, threads):
@@ -57,7 +61,9 @@ def test_attention_passes_its_probes(rewrite, threads):
         calls.append((f"{FLASH}.default({{}}, {{}}, {{}}, {rest})", [q, k, v, *mask], 2))
         rest = rest if causal else f"0.0, False, {rest}"
         calls.append((f"{FLASH}_backward.default({'{}, ' * 6}{rest})", [grad, q, k, v, *out, *mask], 3))
-    assert not left_to_aten(rewrite(*function_of(calls), "native_driver")) or not orders_are_known()
+    rewritten = rewrite(*function_of(calls), "native_driver")
+    skip_unless_orders_are_known()
+    assert not left_to_aten(rewritten)
 
 
 def test_a_recipe_with_other_bits_is_left_to_aten(rewrite, monkeypatch):
@@ -85,8 +91,7 @@ def test_a_run_takes_views_and_kernels_and_ends_at_a_write(rewrite, threads):
         "    return [grads['a'], flat, again]\n"
     )
     rewritten = rewrite(source, [torch.randn(8, 16), torch.randn(16, 16)], "fuse_pointwise", "native_driver")
-    if not orders_are_known():
-        return  # `rewrite` has checked the bits
+    skip_unless_orders_are_known()
     assert rewritten.partition("grads={}):\n")[2] == (
         "    silu, flat = f_native(x, w)\n"
         "    grads['a'] = silu\n"

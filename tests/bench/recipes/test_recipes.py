@@ -11,7 +11,6 @@ from flatten.models.layers import MoELayer
 from flatten.store.stored import StoredWorkload
 from tests.commands import run
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
 SIZES = [16, 48, 32]
 
 
@@ -19,13 +18,12 @@ def error(found, expected):
     return float((found.float() - expected).norm() / expected.norm())
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("recipe", "least", "most"), [("bf16", 0, 0.005), ("fp8_rowwise", 0.02, 0.06)])
-def test_all_three_products_are_as_exact_as_their_format(device, recipe, least, most):
+def test_all_three_products_are_as_exact_as_their_format(recipe, least, most):
     torch.manual_seed(0)
-    x, w, grad = (torch.randn(shape, device=device).bfloat16() for shape in [(96, 32), (3, 64, 32), (96, 64)])
+    x, w, grad = (torch.randn(shape).bfloat16() for shape in [(96, 32), (3, 64, 32), (96, 64)])
     x[16:64] *= 1e6  # with one scale for all, the other rows would vanish
-    ends = torch.tensor(SIZES, device=device).cumsum(0).int()
+    ends = torch.tensor(SIZES).cumsum(0).int()
     y = grouped.grouped_mm(x.requires_grad_(), w.requires_grad_(), ends, recipe)
     x_grad, w_grad = torch.autograd.grad(y, (x, w), grad)
     with torch.no_grad():

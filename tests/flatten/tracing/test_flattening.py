@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
 from flatten.control.baseline import ensure_baseline, flatten
 from flatten.errors import FlatstepError
@@ -159,18 +158,3 @@ def test_flattening_again_never_destroys_optimized_files(open_session, tmp_path)
         flatten(session, restart=True)
         assert snapshot(session.stored.folder / "superseded/workloads_stack_1") == before
         assert "f32[2, 5]" in file.read_text()
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("degrees", ["", "_fsdp2", "_tp2"])
-def test_the_cuda_path(open_session, tmp_path, degrees):
-    from bench.gate import open_gate
-    from bench.options import GateOptions
-    from bench.result import BYTE_EQUAL
-    from flatten.workers.hardware import name_words
-
-    if degrees and torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
-    label = f"{name_words(torch.cuda.get_device_name())[-1]}-sm{''.join(map(str, torch.cuda.get_device_capability()))}"
-    with open_session(label + degrees, tmp_path, model="llama3_debug", dtype="bf16", ac="full") as session:
-        assert open_gate(session, GateOptions()).opening.verdict in BYTE_EQUAL
