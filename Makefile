@@ -3,12 +3,15 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 OLDEST := $(VENV)-oldest
+PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore tests/live
 # A GPU machine often has its own torch and no network, so the two targets for it install nothing.
 ON_GPU := PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
 
-.PHONY: install demo test test-slow test-exhaustive test-oldest test-gpu test-live lint card bench bench-tiny bench-gpu bench-gate
+.PHONY: install install-oldest demo test test-slow test-with-slow test-exhaustive test-oldest test-gpu test-live lint card bench bench-tiny bench-gpu bench-gate
 
 install: $(INSTALLED)
+
+install-oldest: $(OLDEST)/.installed
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "flatstep needs Python 3.11 or newer; name one with PYTHON=")'
@@ -24,17 +27,21 @@ demo: $(INSTALLED)
 	&& echo && echo "The result is $$scratch/targets/cpu/optimized_models/llama3_tiny_rank0.py"
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore tests/live -m "not slow and not exhaustive"
+	$(BIN)/python $(PYTEST) -m "not slow and not exhaustive"
 
 test-slow: $(INSTALLED)
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m "slow and not exhaustive"
+	$(BIN)/python $(PYTEST) -m "slow and not exhaustive"
+
+# The two above in one run, which starts the workers and builds the fixtures only once.
+test-with-slow: $(INSTALLED)
+	$(BIN)/python $(PYTEST) -m "not exhaustive"
 
 test-exhaustive: $(INSTALLED)
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m exhaustive
+	$(BIN)/python $(PYTEST) -m exhaustive
 
 # The oldest torch and transformers that pyproject.toml allows, on the tests that meet their differences.
 test-oldest: $(OLDEST)/.installed
-	$(OLDEST)/bin/python -m pytest --numprocesses 2 --dist loadfile -m "not slow and not exhaustive" \
+	$(OLDEST)/bin/python $(PYTEST) -m "not slow and not exhaustive" \
 		tests/flatten/tracing/test_flattening.py tests/flatten/models/test_hugging_face.py tests/flatten/tracing/test_parallelism.py \
 		tests/bench/recipes/test_recipes.py tests/agent/rewrites/test_rewrites.py tests/cuda/test_graph.py tests/cuda/test_fusion.py \
 		tests/flatten/attaching/test_calls.py tests/flatten/attaching/test_optimizer.py tests/flatten/attaching/test_libraries.py
