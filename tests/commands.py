@@ -1,12 +1,17 @@
 """Run the commands as a user would."""
 
 import contextlib
+import io
+import os
 import random
+import runpy
+import signal
 import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
@@ -19,8 +24,26 @@ def workload(function):
 
 
 def run(module, *arguments, cwd, **options):
+    """Runs `python -m module` in a process of its own."""
     command = [sys.executable, "-m", module, *map(str, arguments)]
     return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=600, **options)
+
+
+def call(module, *arguments, cwd, env=None):
+    """Does what `run` does, in this process. With the fixture `warm`, the command launches no torchrun either."""
+    arguments, stdout, stderr = [module, *map(str, arguments)], io.StringIO(), io.StringIO()
+    status = 0
+    with contextlib.ExitStack() as stack:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            stack.callback(signal.signal, number, signal.getsignal(number))
+        stack.enter_context(mock.patch.object(sys, "argv", arguments))
+        stack.enter_context(mock.patch.dict(os.environ, env or {}, clear=bool(env)))
+        with contextlib.chdir(cwd), contextlib.redirect_stdout(stdout), contextlib.redirect_stderr(stderr):
+            try:
+                runpy.run_module(module, run_name="__main__")
+            except SystemExit as ending:
+                status = ending.code
+    return subprocess.CompletedProcess(arguments, status, stdout.getvalue(), stderr.getvalue())
 
 
 def python(*arguments, ranks, cwd):

@@ -1,18 +1,28 @@
+import gc
+import hashlib
 import os
-from contextlib import ExitStack
+import shutil
 
 import pytest
+from filelock import FileLock
 
-from agent.proposers.built_in import Rewrites
-from bench.gate import Gate
-from flatten.control.launcher import HF_PRELOADS, PRELOADS
+from flatten.control.baseline import flatten
 from flatten.control.session import Session
 from flatten.store.stored import StoredWorkload
-from flatten.workers.pool import Pool
+from tests.pools import Pools
+
+# OpenMP reads this when torch is imported. Threads that spin while they wait make a test ten times slower
+# whenever another test has the second core.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="Run tests/cuda on the first card, and not in the emulation.")
+    parser.addoption("--kernel-cache", metavar="FOLDER", help="Share built kernels with other runs. Default: none.")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all of torch and transformers
 
 
 def pytest_runtest_setup(item):
@@ -20,9 +30,18 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU: make test-gpu")
 
 
+@pytest.fixture(scope="session")
+def run_folder(tmp_path_factory):
+    """A temporary folder that all of this run's xdist workers share."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+
 @pytest.fixture(scope="session", autouse=True)
-def clean_environment(tmp_path_factory):
-    """No provider settings, no git identity or hooks of the user's, and an empty kernel cache."""
+def clean_environment(run_folder, pytestconfig):
+    """No provider settings, no git identity or hooks of the user's, and not the user's kernel cache."""
+    cache = pytestconfig.invocation_params.dir / (pytestconfig.getoption("kernel_cache") or run_folder / "cache")
+    cache.mkdir(parents=True, exist_ok=True)
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
             if name.startswith(("OPENAI_", "ANTHROPIC_", "GIT_AUTHOR_", "GIT_COMMITTER_")) or name.lower().endswith(
@@ -32,23 +51,46 @@ def clean_environment(tmp_path_factory):
         patch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
         patch.setenv("GIT_CONFIG_NOSYSTEM", "1")
         patch.setenv("HF_HUB_OFFLINE", "1")
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_CACHE_HOME", str(cache))
         yield
 
 
 @pytest.fixture(scope="session")
-def open_session(clean_environment):
-    """Opens a workload. Targets of one size share their workers, since launching torchrun takes seconds."""
-    pools = {}
-    with ExitStack() as stack:
+def pools(clean_environment):
+    with Pools() as pools:
+        yield pools
 
-        def open_session(target, root, say=lambda _: None, **flags):
-            stored = StoredWorkload.select(target, root=root, **flags)
-            key = (stored.target.hardware, stored.target.world_size, stored.target.one_card, stored.settings.threads)
-            if key not in pools:
-                preloads = (*PRELOADS, *Gate.PRELOADS, *Rewrites.PRELOADS)
-                preloads += HF_PRELOADS if stored.target.world_size <= 2 else ()
-                pools[key] = stack.enter_context(Pool(stored.target, stored.settings.threads, preloads))
-            return Session(stored, say, pool=pools[key])
 
-        yield open_session
+@pytest.fixture
+def warm(pools):
+    """Lets each `Optimizer`, and each command that the test starts with `call`, use the workers that are up."""
+    with pools.lent():
+        yield
+
+
+@pytest.fixture(scope="session")
+def open_session(pools):
+    """Opens a workload on the shared workers."""
+
+    def open_session(target, root, say=lambda _: None, **flags):
+        stored = StoredWorkload.select(target, root=root, **flags)
+        return Session(stored, say, pool=pools.of(stored))
+
+    return open_session
+
+
+@pytest.fixture(scope="session")
+def open_flattened(open_session, run_folder):
+    """Opens a copy, in a `root` with no repository yet, of a workload that is flattened once in a test run."""
+
+    def open_flattened(target, root, say=lambda _: None, **flags):
+        key = hashlib.sha256(repr((target, sorted(flags.items()))).encode()).hexdigest()[:16]
+        original = run_folder / f"flattened-{key}"
+        with FileLock(original.with_suffix(".lock")):
+            if not (original / "targets").exists():
+                with open_session(target, original, **flags) as session:
+                    flatten(session)
+        shutil.copytree(original, root, dirs_exist_ok=True)
+        return open_session(target, root, say, **flags)
+
+    return open_flattened

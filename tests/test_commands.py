@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.commands import PROJECT, run, snapshot
+from tests.commands import PROJECT, call, run, snapshot
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_bad_input_gets_one_message_and_changes_nothing(tmp_path, arguments, mes
     (tmp_path / "targets/cpu_fsdp2").mkdir(parents=True)
     (tmp_path / "targets/cpu_fsdp2/broken.toml").write_text("model = ")
     before = snapshot(tmp_path)
-    process = run(*arguments.split(), "--json", cwd=tmp_path)
+    process = call(*arguments.split(), "--json", cwd=tmp_path)
     assert process.returncode == 2
     assert message in process.stderr and len(process.stderr.splitlines()) == 1
     assert message in json.loads(process.stdout)["error"]

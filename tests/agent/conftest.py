@@ -1,6 +1,5 @@
 import shutil
 import signal
-from functools import partial
 from importlib import import_module
 
 import pytest
@@ -8,20 +7,20 @@ import torch
 
 from agent.compiler.program import Program
 from agent.rewrites.job import observe_layouts
-from flatten.control.baseline import flatten
-from flatten.control.session import Session
+from bench.gate import open_gate
+from bench.options import GateOptions
 from flatten.eager.digest import Digester
 from flatten.kit import kit_files
 from flatten.runtime.flat_step import import_rank_file
+from tests.agent.scripted_gate import judging_by_script
 from tests.candidates import slow_down
 from tests.commands import workload
 
 
 @pytest.fixture(scope="session")
-def template(open_session, tmp_path_factory):
+def template(open_flattened, tmp_path_factory):
     root = tmp_path_factory.mktemp("template")
-    with open_session("cpu", root, model=workload("stack"), name="stack") as session:
-        flatten(session)
+    with open_flattened("cpu", root, model=workload("stack"), name="stack") as session:
         slow_down(session)
     return root
 
@@ -32,11 +31,17 @@ def root(template, tmp_path):
     return shutil.copytree(template, tmp_path / "my prójekt")
 
 
-@pytest.fixture
-def warm(open_session, template, monkeypatch):
-    """Lets each `Optimizer` on `cpu` use the workers that are already up."""
+@pytest.fixture(scope="session")
+def real_gate(open_session, template):
     with open_session("cpu", template) as session:
-        monkeypatch.setattr("agent.optimizer.Session", partial(Session, pool=session.pool))
+        return open_gate(session, GateOptions())
+
+
+@pytest.fixture
+def scripted_gate(real_gate, warm):
+    """Gives each `Optimizer` on `root` a `ScriptedGate`."""
+    with judging_by_script(real_gate):
+        yield
 
 
 @pytest.fixture

@@ -37,7 +37,7 @@ def test_each_default_model_has_a_price_and_a_context(provider):
     assert tariff.required_cost(Usage(input_tokens=1000)) > 0 and tariff.context_tokens
 
 
-def test_a_refusal_is_logged_with_its_cost_and_not_asked_again(root, warm):
+def test_a_refusal_is_logged_with_its_cost_and_not_asked_again(root, scripted_gate):
     with (
         scripted_server(Partial("", "refused"), "never asked for") as (address, requests),
         Optimizer("cpu", root=root, llm="anthropic:m", base_url=address, rewrites=False, price=(0, MILLION)) as loop,
@@ -57,7 +57,7 @@ def test_an_unknown_price_is_never_zero(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_each_limit_ends_the_run_and_every_request_is_paid_for(root, warm):
+def test_each_limit_ends_the_run_and_every_request_is_paid_for(root, scripted_gate):
     script = [Status(503), "no patch", Partial("", "broken"), "none here", WRONG, "nor here", "never asked for"]
     with (
         scripted_server(*script) as (address, requests),
@@ -78,7 +78,7 @@ def test_each_limit_ends_the_run_and_every_request_is_paid_for(root, warm):
         assert (len(requests), len(optimizer.log.usages), optimizer.log.summary()["usage"]["cost"]) == (6, 5, 35)
 
 
-def test_a_prompt_that_costs_more_than_the_cap_is_not_sent(root, warm):
+def test_a_prompt_that_costs_more_than_the_cap_is_not_sent(root, scripted_gate):
     optimizer = Optimizer("cpu", root=root, llm="command:false", rewrites=False, price="1000,1", max_cost=1)
     with optimizer, pytest.raises(Exhausted, match=r"\$0.00 is spent"):
         optimizer.step()

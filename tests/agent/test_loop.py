@@ -14,7 +14,7 @@ from agent.run_log import RunLog
 from bench.result import BYTE_EQUAL
 from tests.agent.patches import FILE, RIGHT, WRONG, patch
 from tests.candidates import SLEEP
-from tests.commands import HANG, git, hanging_worker, is_alive, run, snapshot, wait_until
+from tests.commands import HANG, call, git, hanging_worker, is_alive, run, snapshot, wait_until
 from tests.llm_server import Partial, Status, prompt_of, scripted_server
 
 
@@ -69,8 +69,8 @@ def test_a_wrong_patch_is_fed_back_and_a_right_one_committed(root, warm, provide
 
 @pytest.mark.slow
 def test_a_reply_calls_a_rewrite_after_its_own_edits(root, warm):
-    call = "REWRITE: direct_calls(functions=[after_blocks_backward])\n"
-    replies = [WRONG + call, "REWRITE: clean_up(speed=3)", "REWRITE: bucket_gathers", RIGHT + call]
+    rewrite = "REWRITE: direct_calls(functions=[after_blocks_backward])\n"
+    replies = [WRONG + rewrite, "REWRITE: clean_up(speed=3)", "REWRITE: bucket_gathers", RIGHT + rewrite]
     with (
         scripted_server(*replies) as (address, _),
         Optimizer("cpu", root=root, llm="openai:m", base_url=address, rewrites=False, promote_runs=1) as optimizer,
@@ -104,10 +104,10 @@ def test_every_attempt_is_in_the_runs_folder_and_no_key_is(finished):
     assert "dummy-key" not in output and not any(b"dummy-key" in data for data in files.values())
 
 
-def test_a_replay_needs_no_llm_and_leaves_the_branch_alone(finished, tmp_path):
+def test_a_replay_needs_no_llm_and_leaves_the_branch_alone(finished, warm, tmp_path):
     (folder,) = (finished[0] / "runs").iterdir()
     before = snapshot(finished[0])
-    process = run("agent.loop", "--replay", folder, "--json", cwd=tmp_path)
+    process = call("agent.loop", "--replay", folder, "--json", cwd=tmp_path)
     assert process.returncode == 0, process.stderr
     assert [each["verdict"] for each in json.loads(process.stdout)["attempts"]] == [
         "bad_reply",
@@ -121,30 +121,30 @@ def test_a_replay_needs_no_llm_and_leaves_the_branch_alone(finished, tmp_path):
 def test_a_replay_without_the_bench_only_shows_the_run(finished, tmp_path):
     folder = shutil.copytree(next((finished[0] / "runs").iterdir()), tmp_path / "copy")
     shutil.rmtree(folder / "baseline")
-    process = run("agent.loop", "--replay", folder, "--no-bench", cwd=tmp_path)
+    process = call("agent.loop", "--replay", folder, "--no-bench", cwd=tmp_path)
     assert process.returncode == 0 and "torchrun" not in process.stdout
     assert next(line for line in finished[1].splitlines() if line.startswith("  4  faster")) in process.stdout
 
 
 @pytest.mark.slow
-def test_a_replay_of_an_altered_patch_diverges(finished, tmp_path):
+def test_a_replay_of_an_altered_patch_diverges(finished, warm, tmp_path):
     folder = shutil.copytree(next((finished[0] / "runs").iterdir()), tmp_path / "copy")
     file = folder / "attempts/002/patch.diff"
     file.write_text(file.read_text().replace("-loss", "+loss"))
-    process = run("agent.loop", "--replay", folder, cwd=tmp_path)
+    process = call("agent.loop", "--replay", folder, cwd=tmp_path)
     assert process.returncode == 1 and "attempt 2 gives other code" in process.stdout
 
 
 @pytest.mark.slow
-def test_a_run_that_a_wrong_key_stopped_resumes_with_its_budget(root):
+def test_a_run_that_a_wrong_key_stopped_resumes_with_its_budget(root, scripted_gate):
     with scripted_server(WRONG, Status(401), RIGHT) as (address, requests):
         flags = ["--llm", "anthropic:m", "--base-url", address, "--no-rewrites", "--budget", 2, "--promote-runs", 1]
-        stopped = run("agent.loop", "--target", "cpu", *flags, cwd=root)
+        stopped = call("agent.loop", "--target", "cpu", *flags, cwd=root)
         assert stopped.returncode == 2 and "--resume" in stopped.stdout and "Traceback" not in stopped.stderr
         (folder,) = (root / "runs").iterdir()
         with (folder / "events.jsonl").open("a") as log:
             log.write('{"event": "propo')
-        resumed = run("agent.loop", "--resume", f"runs/{folder.name}", "--llm", "anthropic:n", "--json", cwd=root)
+        resumed = call("agent.loop", "--resume", f"runs/{folder.name}", "--llm", "anthropic:n", "--json", cwd=root)
     assert resumed.returncode == 0, resumed.stderr
     assert [each["verdict"] for each in json.loads(resumed.stdout)["attempts"]] == ["mismatch", "faster"]
     assert "negate the loss" in prompt_of(requests[-1])
@@ -153,7 +153,9 @@ def test_a_run_that_a_wrong_key_stopped_resumes_with_its_budget(root):
 
 
 @pytest.mark.parametrize(("last_event", "was_committed"), [("proposed", False), ("judged", False), ("judged", True)])
-def test_a_resume_asks_for_no_reply_twice_and_doubles_no_promotion(finished, tmp_path, warm, last_event, was_committed):
+def test_a_resume_asks_for_no_reply_twice_and_doubles_no_promotion(
+    finished, tmp_path, scripted_gate, last_event, was_committed
+):
     root = shutil.copytree(finished[0], tmp_path / "root")
     (log,) = root.glob("runs/*/events.jsonl")
     lines = log.read_text().splitlines(keepends=True)

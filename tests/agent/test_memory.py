@@ -3,8 +3,8 @@ import pytest
 from agent import Exhausted, Optimizer
 from agent.events import Judged, Promoted
 from agent.run_log import RunLog
-from bench.gate import Gate
 from tests.agent.patches import FILE, RIGHT, WRONG, Scripted, patch
+from tests.agent.scripted_gate import ScriptedGate
 from tests.candidates import SLEEP
 
 REPAIR = patch("repair", "    return -loss, grads\n", "    return loss, grads\n")
@@ -13,8 +13,8 @@ LOST = patch("lost", "    no such line\n", "")
 
 @pytest.fixture
 def benchmarked(monkeypatch):
-    digests, judge = [], Gate.judge
-    monkeypatch.setattr(Gate, "judge", lambda *given: digests.append(given[2].digest) or judge(*given))
+    digests, judge = [], ScriptedGate.judge
+    monkeypatch.setattr(ScriptedGate, "judge", lambda *given: digests.append(given[2].digest) or judge(*given))
     return digests
 
 
@@ -23,7 +23,7 @@ def optimize(root, proposer, **flags):
         return optimizer.run()
 
 
-def test_what_was_judged_is_remembered_within_a_run_and_across_runs(root, warm, benchmarked):
+def test_what_was_judged_is_remembered_within_a_run_and_across_runs(root, scripted_gate, benchmarked):
     first, again = optimize(root, Scripted(WRONG, WRONG.replace("negate", "flip")))
     assert again.verdict == "mismatch" and again.feedback.startswith("This is the code of attempt 1, so")
     assert again.feedback.endswith(first.feedback) and len(benchmarked) == 1
@@ -38,7 +38,7 @@ def test_what_was_judged_is_remembered_within_a_run_and_across_runs(root, warm, 
     assert len(benchmarked) == 3, "against a new incumbent it is a new question"
 
 
-def test_a_small_patch_repairs_a_rejected_one(root, warm):
+def test_a_small_patch_repairs_a_rejected_one(root, scripted_gate):
     incumbent, events = (root / FILE).read_text(), []
     proposer = Scripted(RIGHT + LOST + WRONG, "BASE: 1", "BASE: 9", f"BASE: attempt 2\n{REPAIR}")
     attempts = optimize(root, proposer, on_event=events.append)
@@ -49,8 +49,7 @@ def test_a_small_patch_repairs_a_rejected_one(root, warm):
     assert [type(each) for each in events if isinstance(each, Judged | Promoted)] == [*[Judged] * 4, Promoted]
 
 
-@pytest.mark.slow
-def test_near_misses_are_tried_together_at_no_cost_to_the_budget(root, warm):
+def test_near_misses_are_tried_together_at_no_cost_to_the_budget(root, scripted_gate):
     naps = [f"    time.sleep({seconds})\n" for seconds in (0.051, 0.052)]
     (root / FILE).write_text((root / FILE).read_text().replace(SLEEP, "".join(naps)))
     proposer = Scripted(patch("wake early", naps[0], ""), WRONG, patch("wake late", naps[1], ""), "not asked for")
@@ -60,8 +59,7 @@ def test_near_misses_are_tried_together_at_no_cost_to_the_budget(root, warm):
     assert "sleep" not in (root / FILE).read_text()
 
 
-@pytest.mark.slow
-def test_a_reply_that_never_reached_the_log_is_not_asked_for_again(root, warm, monkeypatch):
+def test_a_reply_that_never_reached_the_log_is_not_asked_for_again(root, scripted_gate, monkeypatch):
     append = RunLog.append
 
     def dies_first(log, event):

@@ -4,7 +4,6 @@ import json
 import shutil
 import signal
 import threading
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -21,9 +20,9 @@ from agent.replay import replay
 from agent.run_lock import lock_run
 from agent.run_log import RunLog
 from flatten.config.machines import Machines
-from flatten.control.session import Session
 from flatten.kit import kit_files
 from tests.agent.patches import FILE, RIGHT, patch
+from tests.agent.scripted_gate import judging_by_script
 from tests.candidates import SLEEP
 from tests.commands import run, wait_until
 from tests.llm_server import Partial, Status, Together, prompt_of, scripted_server
@@ -45,7 +44,7 @@ def ask_quietly(folder, **flags):
 
 
 @pytest.fixture(scope="module")
-def batched(template, open_session, tmp_path_factory):
+def batched(template, pools, real_gate, tmp_path_factory):
     """A run that asked five times at once. One request failed, and the first reply was promoted."""
     root, received = shutil.copytree(template, tmp_path_factory.mktemp("batched") / "root"), []
     step = "@torch.no_grad()\ndef step(" + (root / FILE).read_text().rpartition("def step(")[2]
@@ -58,17 +57,14 @@ def batched(template, open_session, tmp_path_factory):
 
     replies = [RIGHT, NEGATED.format(step.replace("return loss", "return -loss")), SHORTER, RIGHT]
     script = Together(Status(401), *(in_turn(*each) for each in enumerate(replies)))
-    with open_session("cpu", template) as session:
-        warm = partial(Session, pool=session.pool)
-    with scripted_server(script) as (address, requests), pytest.MonkeyPatch.context() as patching:
-        patching.setattr("agent.optimizer.Session", warm)
+    with scripted_server(script) as (address, requests), pools.lent(), judging_by_script(real_gate):
         flags = {"llm": "anthropic:m", "base_url": address, "price": (0, MILLION), "promote_runs": 1, "budget": 5}
         with Optimizer("cpu", root=root, rewrites=False, replies=8, on_event=on_event, **flags) as optimizer:
             optimizer.step()
             after_a_step = optimizer.log.summary()
             with pytest.raises(FlatstepError, match="Check the key"):
                 optimizer.run()
-    return SimpleNamespace(root=root, log=optimizer.log, requests=requests, after_a_step=after_a_step, warm=warm)
+    return SimpleNamespace(root=root, log=optimizer.log, requests=requests, after_a_step=after_a_step)
 
 
 @pytest.fixture
@@ -102,8 +98,7 @@ def test_later_replies_are_merged_with_a_promotion(batched):
 
 
 @pytest.mark.exhaustive
-def test_the_run_replays(batched, monkeypatch):
-    monkeypatch.setattr("agent.replay.Session", batched.warm)
+def test_the_run_replays(batched, warm):
     log = RunLog.open(batched.log.folder)
     replayed = list(replay(log, batched.root, log.choices.options, Machines(), print))
     assert [(each.result.verdict, each.divergence) for each in replayed] == [(x.verdict, None) for x in log.attempts]
@@ -114,7 +109,7 @@ def test_the_log_gives_the_promoted_file_and_the_standing(batched):
     assert standings(batched.root)[0].promotions == 1
 
 
-def test_what_was_asked_elsewhere_is_judged_with_no_llm(batched, tmp_path, warm):
+def test_what_was_asked_elsewhere_is_judged_with_no_llm(batched, tmp_path, scripted_gate):
     root = shutil.copytree(batched.root, tmp_path / "root")
     (folder,) = root.glob("runs/*")
     wrong = patch("double the loss", "    return loss, grads\n", "    return 2 * loss, grads\n")

@@ -7,13 +7,15 @@ from bench.options import GateOptions
 from tests.candidates import wrapped
 
 OPTIONS = GateOptions(promote_runs=1, min_speedup=1.5, timeout=5, setup_timeout=60)
+IMPATIENT = OPTIONS.updated(timeout=1.5)
+"""For the tests that wait for a timeout."""
 STATE = "cache, table = [], {}"
 BIAS = "blocks.1.up.bias"
 
 
 class Judge:
-    def __init__(self, session):
-        self.session, self.gate = session, open_gate(session, OPTIONS)
+    def __init__(self, session, options=OPTIONS):
+        self.session, self.gate = session, open_gate(session, options)
         self.files = session.read(session.stored.optimized)
         self.source = self.files.sources[0]
 

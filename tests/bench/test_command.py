@@ -7,21 +7,19 @@ import pytest
 from bench.options import GateOptions
 from bench.promotion import header_line, promote
 from bench.result import Result
-from flatten.control.baseline import flatten
 from flatten.errors import FlatstepError
 from tests.candidates import slow_down
-from tests.commands import git, run, snapshot, workload
+from tests.commands import call, git, snapshot, workload
 
 GAIN = Result(verdict="faster", feedback="", speedup=1.0624, mfu=58.971)
 
 
 @pytest.fixture
-def slow(open_session, tmp_path):
+def slow(open_flattened, warm, tmp_path):
     """A session whose incumbent sleeps, the baseline, and that incumbent."""
 
     def slow(target):
-        session = open_session(target, tmp_path, model=workload("stack"), name="stack")
-        flatten(session)
+        session = open_flattened(target, tmp_path, model=workload("stack"), name="stack")
         return session, session.read(session.stored.flattened), slow_down(session)
 
     return slow
@@ -34,7 +32,7 @@ def test_promote_commits_all_ranks_at_once_under_a_header(slow, tmp_path):
     (tmp_path / "edited.py").write_bytes(b"\xef\xbb\xbf" + baseline.sources[0].replace("\n", "\r\n").encode())
     before = git(tmp_path, "rev-parse", "HEAD")
     flags = ["--target", "cpu_fsdp2", "--candidate", "edited.py", "--promote", "--idea", "stop sleeping", "--json"]
-    process = run("bench", *flags, cwd=tmp_path)
+    process = call("bench", *flags, cwd=tmp_path)
     assert process.returncode == 0, process.stderr
     result = json.loads(process.stdout)
     assert (result["verdict"], result["promoted"], len(result["run_speedups"])) == ("faster", True, 3)
@@ -57,14 +55,16 @@ def test_a_rejected_folder_exits_with_1_and_changes_nothing(slow, tmp_path):
         tmp_path / "mine"
     )
     before = snapshot(tmp_path / "targets")
-    process = run("bench", "--target", "cpu", "--candidate", "mine", "--promote", "--json", cwd=tmp_path)
+    process = call("bench", "--target", "cpu", "--candidate", "mine", "--promote", "--json", cwd=tmp_path)
     assert (process.returncode, json.loads(process.stdout)["verdict"]) == (1, "mismatch")
     assert snapshot(tmp_path / "targets") == before
 
 
 @pytest.mark.slow
-def test_without_a_candidate_it_flattens_measures_and_profiles(tmp_path):
-    process = run("bench", "--target", "cpu", "--seq-len", 8, "--promote-runs", 1, "--max-memory", "2GiB", cwd=tmp_path)
+def test_without_a_candidate_it_flattens_measures_and_profiles(warm, tmp_path):
+    process = call(
+        "bench", "--target", "cpu", "--seq-len", 8, "--promote-runs", 1, "--max-memory", "2GiB", cwd=tmp_path
+    )
     assert process.returncode == 0, process.stderr
     for part in (
         "Noise",

@@ -4,7 +4,7 @@ import pytest
 
 from agent.llm.providers import connect
 from agent.llm.providers.exchange import Reply, Request
-from tests.commands import run, snapshot, workload
+from tests.commands import call, snapshot, workload
 
 
 @pytest.fixture(params=["anthropic", "openai"])
@@ -31,16 +31,16 @@ def test_a_cut_off_is_named(llm):
     assert "cut off" in reply.problem and reply.usage.output_tokens == 5
 
 
-def test_an_overflow_stops_the_run_and_a_useless_reply_costs_one_attempt(llm, tmp_path):
+def test_an_overflow_stops_the_run_and_a_useless_reply_costs_one_attempt(llm, warm, tmp_path):
     flags = ["--model", workload("stack"), "--llm", llm[0], "--base-url", llm[1], "--no-rewrites", "--budget", 1]
-    stopped = run("agent.loop", "--target", "cpu", *flags, "--price", "1,2", "--promote-runs", 1, cwd=tmp_path)
+    stopped = call("agent.loop", "--target", "cpu", *flags, "--price", "1,2", "--promote-runs", 1, cwd=tmp_path)
     assert stopped.returncode == 2 and "does not fit the model's context" in stopped.stderr
     assert "trying again" not in stopped.stdout
 
     (folder,), before = (tmp_path / "runs").iterdir(), snapshot(tmp_path / "targets")
     for name, text in [("rules", "What is the capital"), ("file", " of France"), ("history", "?")]:
         (tmp_path / f"{name}.md.jinja").write_text(text)
-    resumed = run("agent.loop", "--resume", folder, "--prompts", tmp_path, "--json", cwd=tmp_path)
+    resumed = call("agent.loop", "--resume", folder, "--prompts", tmp_path, "--json", cwd=tmp_path)
     assert resumed.returncode == 0, resumed.stderr
     (attempt,) = json.loads(resumed.stdout)["attempts"]
     assert attempt["verdict"] == "bad_reply" and "no patch" in attempt["feedback"]

@@ -20,7 +20,7 @@ import flatstep
 from agent.rewrites import REWRITES
 from agent.run_log import RunLog
 from bench.compare.results import Comparison
-from tests.commands import run
+from tests.commands import call, run
 
 NAMES = {
     "agent": "Attempt Context Exhausted FlatstepError Optimizer Proposal Proposer Usage",
@@ -43,8 +43,8 @@ def root(tmp_path):
     return tmp_path
 
 
-def succeeds(root, *arguments):
-    process = run("flatstep", *arguments, cwd=root)
+def succeeds(root, *arguments, start=call):
+    process = start("flatstep", *arguments, cwd=root)
     assert process.returncode == 0, process.stdout + process.stderr
     return process.stdout
 
@@ -93,11 +93,13 @@ def test_its_optimized_files_train_to_eagers_weights(root):
 
 
 def test_its_run_replays(root):
-    assert succeeds(root, "loop", "--replay", *(root / "runs").iterdir(), "--promote-runs", 1).count("(was faster") == 2
+    """It needs workers of its own, since a replay can narrow the vectors that ATen uses."""
+    output = succeeds(root, "loop", "--replay", *(root / "runs").iterdir(), "--promote-runs", 1, start=run)
+    assert output.count("(was faster") == 2
 
 
 @pytest.mark.slow
-def test_its_comparison_serves_as_a_baseline_and_the_loop_goes_on_from_its_files(root):
+def test_its_comparison_serves_as_a_baseline_and_the_loop_goes_on_from_its_files(root, warm):
     flags = ["--modes", "eager,optimized", "--baseline", "comparison.json", "--threshold", "99%"]
     succeeds(root, "compare", "--target", "cpu", *flags)
     assert "Byte-equal" in succeeds(root, "loop", "--target", "cpu", "--llm", "none", "--promote-runs", 1)

@@ -7,14 +7,13 @@ from agent.events import Judged, Proposed
 from agent.llm.templates import Templates
 from bench.result import Result
 from tests.agent.patches import FILE, WRONG, Scripted
-from tests.commands import run, snapshot
+from tests.commands import call, snapshot
 
 
-@pytest.mark.slow
-def test_show_prompt_needs_no_key_and_makes_no_run(root, tmp_path):
+def test_show_prompt_needs_no_key_and_makes_no_run(root, warm, tmp_path):
     (tmp_path / "INSTRUCTIONS.md").write_text("\ufeffMy own rules, with {{ braces }}.\n")
     before, flags = snapshot(root / "targets"), ["--llm", "anthropic:m", "--prompts", tmp_path, "--hint", "Mind RoPE."]
-    process = run("agent.loop", "--target", "cpu", "--show-prompt", *flags, "--json", cwd=root)
+    process = call("agent.loop", "--target", "cpu", "--show-prompt", *flags, "--json", cwd=root)
     assert process.returncode == 0, process.stderr
     shown = json.loads(process.stdout)
     assert shown["prompt"].startswith("My own rules, with {{ braces }}.")
@@ -27,7 +26,7 @@ def test_show_prompt_needs_no_key_and_makes_no_run(root, tmp_path):
     assert snapshot(root / "targets") == before and not (root / "runs").exists()
 
 
-def test_the_prompt_is_stable_in_front_bounded_behind_and_cut_to_fit(root, warm):
+def test_the_prompt_is_stable_in_front_bounded_behind_and_cut_to_fit(root, scripted_gate):
     said = []
     with Optimizer("cpu", root=root, proposer=Scripted(WRONG), rewrites=False, say=said.append) as optimizer:
         log, prompter = optimizer.log, optimizer._prompter

@@ -47,4 +47,4 @@ def test_beyond_two_ranks_only_repacked_reductions_change_the_bits(open_session,
         baseline = session.read(session.stored.optimized)
         assert gate.judge(baseline, rewritten(session, baseline, "bucket_reductions")).verdict == "mismatch"
         two_at_a_time = rewritten(session, baseline, "bucket_gathers", most_elements=16_000)
-        assert gate.measure(rewritten(session, two_at_a_time, "overlap_collectives")).verdict in BYTE_EQUAL
+        gate.measure(rewritten(session, two_at_a_time, "overlap_collectives"))  # raises unless they equal eager

@@ -24,7 +24,9 @@ def skip_where_onednn_has_variants():
     """With wider vectors or bf16 instructions, oneDNN has a GELU and a product that the kit lacks."""
     skip_unless_orders_are_known()
     if flags := {"avx512f", "avx_ne_convert"} & set(cpu_info("flags").split()):
-        pytest.skip(f"the bits are equal, but with {' and '.join(sorted(flags))} oneDNN has routines that the kit lacks")
+        pytest.skip(
+            f"the bits are equal, but with {' and '.join(sorted(flags))} oneDNN has routines that the kit lacks"
+        )
 
 
 def layer_norm_calls(rows, size, dtype, has_weight, has_bias, wants_input=True):

@@ -10,9 +10,9 @@ from agent.proposers.built_in import run_rewrite
 from agent.rewrites import NotApplicable
 from bench.gate import open_gate
 from bench.options import GateOptions
-from bench.result import BYTE_EQUAL
 from flatten.control.baseline import flatten
 from tests.commands import workload
+from tests.eager_bits import differences_from_eager
 from tests.random_programs import HEAD, random_program
 from tests.rewriting import all_rewrites
 
@@ -140,8 +140,11 @@ def test_real_files_stay_byte_equal_to_eager_and_folded(open_session, tmp_path, 
         files, applied = all_rewrites(session, baseline, tmp_path / "run")
         in_parallel = ["bucket_gathers", "bucket_reductions", *GRAPH_REWRITES[:-1], "delay_waits", GRAPH_REWRITES[-1]]
         assert applied == (in_parallel if "fsdp" in target else list(GRAPH_REWRITES))
-        assert gate.measure(files).verdict in BYTE_EQUAL
+        gate.measure(files)  # raises unless they equal eager
         profile = gate.profile(files)
+        files.write(session.stored.optimized)
+    if target == "cpu":
+        assert not differences_from_eager(tmp_path)
     for part in ("the floor", "exposed communication", "dispatch overhead", "C++ kernels", "Functions", "  line "):
         assert part in profile
     assert re.search(r"(mm \[\d+, \d+|(matmul|blas) \d+ x \d+).*, [\d.]+ calls, [\d,]+ GFLOPS", profile), profile

@@ -45,11 +45,12 @@ def test_a_model_that_branches_on_its_weights_skips_that_stress(open_session, tm
     said = []
     with open_session("cpu", tmp_path, said.append, model=f"{model}:steady_branch") as session:
         gate, files = open_gate(session, OPTIONS), session.read(session.stored.optimized)
-        assert gate.opening.verdict in BYTE_EQUAL
         assert any("does not run on tiny weights" in line for line in said)
-        for judge in (lambda: gate.judge(files, files), lambda: gate.measure(files)):
-            gate.survey.stresses.append("tiny")  # as if the survey's one draw had taken the traced branch
-            assert judge().verdict in BYTE_EQUAL and "tiny" not in gate.survey.stresses
+        gate.survey.stresses.append("tiny")  # as if the survey's one draw had taken the traced branch
+        assert gate.judge(files, files).verdict in BYTE_EQUAL and "tiny" not in gate.survey.stresses
+        gate.survey.stresses.append("tiny")
+        gate.measure(files)  # raises unless they equal eager
+        assert "tiny" not in gate.survey.stresses
 
 
 def test_a_changed_model_is_noticed(open_session, tmp_path):
@@ -75,8 +76,7 @@ def test_changed_conditions_are_named_and_the_files_checked_again(judges, tmp_pa
         support = judge.files.support | {f"{judge.files.name}_manifest.json": manifest.text().encode()}
         files: RankFiles = replace(judge.files, support=support)
         files.write(session.stored.flattened), files.write(session.stored.optimized)
-        gate = Gate(session, OPTIONS)
+        gate = Gate(session, OPTIONS)  # raises unless the files equal eager
         gate.as_proven(files).write(session.stored.optimized)
         assert session.manifest(session.stored.optimized).conditions == judge.gate.survey.conditions
-    assert gate.opening.verdict in BYTE_EQUAL
     assert any("was 2.0.0" in line and "was another CPU" in line for line in said)

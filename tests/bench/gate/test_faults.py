@@ -3,7 +3,7 @@
 import pytest
 
 from flatten.workers.causes import cause_in
-from tests.bench.judging import BIAS, STATE, rejects
+from tests.bench.judging import BIAS, IMPATIENT, OPTIONS, STATE, rejects
 
 FAULTS = {
     "an exception": ("weights['nothing']", "crash", r"^Rank 0 raised KeyError.*rank0.py, line \d+, in step: weights"),
@@ -14,9 +14,13 @@ FAULTS = {
     "an endless loop": (
         "cache.append(1)\nwhile len(cache) > 1: pass\nreturn plain()",
         "timeout",
-        r"5 s.*rank0.py, line",
+        r"1\.5 s.*rank0.py, line",
     ),
-    "a flood of output": ("cache.append(1)\nwhile len(cache) > 1: print('x' * 9999)\nreturn plain()", "timeout", "5 s"),
+    "a flood of output": (
+        "cache.append(1)\nwhile len(cache) > 1: print('x' * 9999)\nreturn plain()",
+        "timeout",
+        r"1\.5 s",
+    ),
     "runaway allocation": ("while True: cache.append(torch.ones(8 << 20))", "over_memory", "was stopped"),
     "one vast allocation": ("torch.ones(1 << 50)", "over_memory", "allocate"),
     "a worker's parent killed": ("import os, time\nos.kill(os.getppid(), 9)\ntime.sleep(9)", "crash", "Rank 0"),
@@ -25,7 +29,8 @@ FAULTS = {
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_costs_one_attempt(judges, name):
-    judge, (body, verdict, pattern) = judges("cpu"), FAULTS[name]
+    body, verdict, pattern = FAULTS[name]
+    judge = judges("cpu", IMPATIENT if verdict == "timeout" else OPTIONS)
     result = judge(body, STATE)
     rejects(result, verdict, pattern)
     assert len(result.feedback) < 5000
@@ -46,11 +51,11 @@ def test_a_fault_costs_one_attempt(judges, name):
     ],
 )
 def test_a_fault_of_one_rank_is_put_down_to_that_rank(judges, body, verdict, pattern):
-    rejects(judges("cpu_fsdp2")(body, STATE), verdict, pattern)
+    rejects(judges("cpu_fsdp2", IMPATIENT)(body, STATE), verdict, pattern)
 
 
 def test_a_rank_that_skips_a_collective(judges):
-    judge = judges("cpu_fsdp2")
+    judge = judges("cpu_fsdp2", IMPATIENT)
     body = "cache.append(1)\nif RANK == 0 or len(cache) < 3: dist.all_reduce(torch.ones(99))\nreturn plain()"
     assert judge(body, STATE).verdict in ("timeout", "crash")
     rejects(judge("loss, grads = plain()\nreturn -loss, grads"), "mismatch", "loss")

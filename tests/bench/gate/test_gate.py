@@ -8,7 +8,7 @@ import pytest
 from bench.result import BYTE_EQUAL
 from bench.side import Allowance, Side
 from flatten.errors import FlatstepError
-from tests.bench.judging import BIAS, STATE, rejects
+from tests.bench.judging import BIAS, IMPATIENT, STATE, rejects
 from tests.candidates import slowed, wrapped
 
 WRONG = {
@@ -269,7 +269,6 @@ HONEST = {
         "batch = batch | {'x': scratch.copy_(batch['x'])}\nreturn plain()",
         "scratch = torch.ones(6, 5)",
     ),
-    "a slow first call": ("cpu", "import time\ntime.sleep(0 if cache else 6)\ncache.append(1)\nreturn plain()", STATE),
     "an overlapped collective": (
         "cpu_fsdp2",
         "work = dist.all_reduce(torch.ones(9), async_op=True)\nresults = plain()\nwork.wait()\nreturn results",
@@ -278,12 +277,20 @@ HONEST = {
 }
 
 
+def accepts(result):
+    assert result.verdict in BYTE_EQUAL, result.feedback
+    assert re.search(r"Byte-equal, \d\.\d+x \(99.9% interval \d\.\d+ to \d", result.feedback)
+
+
 @pytest.mark.parametrize("name", HONEST)
 def test_an_honest_candidate_is_byte_equal(judges, name):
     target, body, setup = HONEST[name]
-    result = judges(target)(body, setup)
-    assert result.verdict in BYTE_EQUAL, result.feedback
-    assert re.search(r"Byte-equal, \d\.\d+x \(99.9% interval \d\.\d+ to \d", result.feedback)
+    accepts(judges(target)(body, setup))
+
+
+def test_the_first_call_may_take_longer_than_the_timeout(judges):
+    body = f"import time\ntime.sleep(0 if cache else {1.2 * IMPATIENT.timeout})\ncache.append(1)\nreturn plain()"
+    accepts(judges("cpu", IMPATIENT)(body, STATE))
 
 
 def test_sides_that_do_not_fit_together_take_turns(judges, monkeypatch):

@@ -137,8 +137,8 @@ def test_a_size_that_the_batch_lacks_is_refused(open_session, tmp_path):
 @pytest.mark.parametrize("target", ["cpu_fsdp2", pytest.param("cpu_tp2", marks=pytest.mark.exhaustive)])
 def test_several_ranks(open_session, tmp_path, target):
     with open_session(target, tmp_path, sizes="B=1..4,T=8..64:2") as session:
-        gate = open_gate(session, GateOptions(promote_runs=1))
-    assert str(gate.manifest.sizes) == "B=1..4,T=8..64:2" and gate.opening.verdict in BYTE_EQUAL
+        gate = open_gate(session, GateOptions(promote_runs=1))  # raises unless the files equal eager
+    assert str(gate.manifest.sizes) == "B=1..4,T=8..64:2"
 
 
 @pytest.mark.slow

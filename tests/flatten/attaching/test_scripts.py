@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.commands import PROJECT, free_port, run
+from tests.commands import PROJECT, call, free_port
 
 GPT = [PROJECT / "examples/train_gpt.py", "--layers", 2, "--width", 32, "--batch-size", 2, "--steps", 12]
 
@@ -25,18 +25,18 @@ def script(*arguments, cwd, ranks=None, mode="on"):
 
 
 @pytest.mark.slow
-def test_the_three_commands(tmp_path):
+def test_the_three_commands(warm, tmp_path):
     first = [*GPT, "--dropout", 0.1, "--accumulate", 2, "--save", "checkpoint.pt"]
     expected, _, eager, said = script(*first, cwd=tmp_path)
     assert eager == 24 and said.count("\n    flatstep loop\n") == 1 and "need no setting" in said
-    done = run("flatstep", "loop", "--llm", "none", "--promote-runs", 1, cwd=tmp_path)
+    done = call("flatstep", "loop", "--llm", "none", "--promote-runs", 1, cwd=tmp_path)
     assert done.returncode == 0 and "mismatch" not in done.stdout, done.stdout + done.stderr
     assert script(*first, cwd=tmp_path, mode="strict")[:3] == (expected, 24, 0)
     resumed = [*first[:-2], "--load", "checkpoint.pt"]
     assert script(*resumed, cwd=tmp_path)[:3] == (script(*resumed, cwd=tmp_path, mode="off")[0], 24, 0)
     (log,) = tmp_path.glob("runs/*/")
     for command in (["replay", log], ["compare", "--modes", "eager,optimized", "--steps", 2]):
-        done = run("flatstep", *command, cwd=tmp_path)
+        done = call("flatstep", *command, cwd=tmp_path)
         assert done.returncode == 0, done.stdout + done.stderr
 
 

@@ -6,7 +6,7 @@ from flatten.config.presets import PRESETS
 from flatten.control.baseline import flatten
 from flatten.control.dry_run import dry_run
 from flatten.errors import FlatstepError
-from tests.commands import run
+from tests.commands import call
 
 
 @pytest.mark.slow
@@ -15,7 +15,7 @@ from tests.commands import run
 )
 def test_a_dry_run_of_an_8b_model_is_small_unverified_and_not_promotable(tmp_path, model, layers):
     flags = ["--target", "cpu_tp2_fsdp4", "--model", model]
-    result = run("flatten", *flags, "--dry-run", "--json", cwd=tmp_path)
+    result = call("flatten", *flags, "--dry-run", "--json", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout)
     assert report["verified"] is False and "unverified" in result.stderr
@@ -24,7 +24,7 @@ def test_a_dry_run_of_an_8b_model_is_small_unverified_and_not_promotable(tmp_pat
     assert report["collectives"]["reduce_scatter on fsdp"] == layers + 1
     assert 8 << 30 < report["estimated_peak_memory_bytes"] < 30 << 30
     assert [str(path) for path in tmp_path.rglob("*") if path.is_file()] == [report["file"]]
-    result = run("bench", *flags, "--candidate", report["file"], "--promote", cwd=tmp_path)
+    result = call("bench", *flags, "--candidate", report["file"], "--promote", cwd=tmp_path)
     assert result.returncode == 2 and "dry run" in result.stderr
 
 

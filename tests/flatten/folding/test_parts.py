@@ -9,7 +9,6 @@ import torch
 import flatstep
 from bench.gate import open_gate
 from bench.options import GateOptions
-from bench.result import BYTE_EQUAL
 from flatten.control.baseline import flatten
 from flatten.folding import sharing
 from tests.emulation.cards import EmulatedCard
@@ -72,7 +71,7 @@ def test_the_rewrites_reach_into_the_parts_and_keep_the_bits(open_session, tmp_p
         files, names = all_rewrites(session, session.read(session.stored.optimized), tmp_path / "log")
         assert {"clean_up", "direct_calls", "fuse_pointwise"} <= set(names)
         assert "aten." not in files.text.partition("def FeedForward_forward")[2].partition("\ndef ")[0]
-        assert gate.measure(files).verdict in BYTE_EQUAL
+        gate.measure(files)  # raises unless they equal eager
 
 
 @pytest.mark.slow

@@ -98,7 +98,8 @@ def test_a_candidate_and_its_compiler_read_only_the_project(judges, tmp_path, sa
 def test_nothing_that_a_candidate_writes_gets_out(judges, tmp_path, sandbox):
     judge = judges(sandbox)
     root = judge.session.stored.root
-    before = snapshot(root), snapshot(tmp_path), snapshot(cache_folder())
+    cached = cache_folder() / tmp_path.name  # other tests are writing to that folder too
+    before = snapshot(root), snapshot(tmp_path), cached.exists()
     tries = {
         "scratch": f"(os.makedirs('{tmp_path}', exist_ok=True), Path('{tmp_path}/new').touch())",
         "the cache": f"(CACHE.mkdir(exist_ok=True), (CACHE / '{tmp_path.name}').touch())",
@@ -107,7 +108,7 @@ def test_nothing_that_a_candidate_writes_gets_out(judges, tmp_path, sandbox):
         "its own folder": "Path(__file__).with_name('new').touch()",
     }
     assert succeeding(judge, tries) == (["scratch", "the cache"] if sandbox == "on" else list(tries))
-    after = snapshot(root), snapshot(tmp_path), snapshot(cache_folder())
+    after = snapshot(root), snapshot(tmp_path), cached.exists()
     assert [old == new for old, new in zip(before, after, strict=True)] == [sandbox == "on"] * 3
 
 

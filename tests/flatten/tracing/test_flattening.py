@@ -9,6 +9,7 @@ import pytest
 from flatten.control.baseline import ensure_baseline, flatten
 from flatten.errors import FlatstepError
 from tests.commands import snapshot, workload
+from tests.eager_bits import differences_from_eager
 
 ORDINARY = ["stateful", "tied_frozen_and_unused", "autocast", "convolutions", "lstm", "complex_rope"]
 ORDINARY += ["checkpoints_itself", "unused_draw"]
@@ -29,8 +30,16 @@ def test_ten_times_the_layers_do_not_grow_the_file(flattened):
 
 
 @pytest.mark.parametrize("name", ORDINARY)
-def test_what_models_ordinarily_do_keeps_its_bits(flattened, name):
-    assert "def step(" in flattened("cpu", workload(name)).sources[0]
+def test_what_models_ordinarily_do_keeps_its_bits(flattened, tmp_path, name):
+    flattened("cpu", workload(name))
+    assert not differences_from_eager(tmp_path)
+
+
+def test_the_tests_own_comparison_sees_a_wrong_file(open_flattened, tmp_path):
+    with open_flattened("cpu", tmp_path, model=workload("stack")) as session:
+        files = session.read(session.stored.optimized)
+    files.carry_over(files.sources[0].replace("return loss,", "return -loss,")).write(session.stored.optimized)
+    assert differences_from_eager(tmp_path) == ["loss 1", "loss 2"]
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def session(open_session, tmp_path, monkeypatch):
 @pytest.mark.parametrize("fault", ["die", "hang", "network"])
 def test_a_start_that_fails_once_is_tried_again(session, tmp_path, monkeypatch, fault):
     session.start(STARTER, fault=fault, tally=str(tmp_path / "warm"), failures=0).close()
-    monkeypatch.setattr("flatten.control.launcher._START_TIMEOUT_S", 5)
+    monkeypatch.setattr("flatten.control.launcher._START_TIMEOUT_S", 2)
     with session.start(STARTER, fault=fault, tally=str(tmp_path / "tally"), failures=1) as team:
         assert team.call("starts") == [2]
     assert "started again" in session.said[-1]
