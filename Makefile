@@ -40,8 +40,9 @@ test-exhaustive: $(INSTALLED)
 	$(BIN)/python $(PYTEST) -m exhaustive
 
 # The oldest torch and transformers that pyproject.toml allows, on the tests that meet their differences.
+# That torch is a CUDA wheel, which tests/null_device needs.
 test-oldest: $(OLDEST)/.installed
-	$(OLDEST)/bin/python $(PYTEST) -m "not slow and not exhaustive" \
+	$(OLDEST)/bin/python $(PYTEST) -m "not slow and not exhaustive" tests/null_device \
 		tests/flatten/tracing/test_flattening.py tests/flatten/models/test_hugging_face.py tests/flatten/tracing/test_parallelism.py \
 		tests/bench/recipes/test_recipes.py tests/agent/rewrites/test_rewrites.py tests/cuda/test_graph.py tests/cuda/test_fusion.py \
 		tests/flatten/attaching/test_calls.py tests/flatten/attaching/test_optimizer.py tests/flatten/attaching/test_libraries.py

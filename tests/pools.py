@@ -10,15 +10,19 @@ from flatten.control.launcher import HF_PRELOADS, PRELOADS
 from flatten.workers.pool import Pool
 from tests.commands import PROJECT
 
-# What the tests' models would otherwise import anew in every team, by the number of ranks that they run on.
-_LIBRARIES = {1: (*HF_PRELOADS, "peft"), 2: HF_PRELOADS}
+
+def _libraries(target):
+    """What the tests' models would otherwise import anew in every team. On a GPU, peft may query CUDA too early."""
+    if target.world_size > 2:
+        return ()
+    return (*HF_PRELOADS, "peft") if str(target) == "cpu" else HF_PRELOADS
 
 
 class _SharedPool(Pool):
     """Its workers get the same folder and variables, whichever test is the first to need them."""
 
     def __init__(self, target, threads, environment):
-        libraries = _LIBRARIES.get(target.world_size, ()) if threads == 1 else ()
+        libraries = _libraries(target) if threads == 1 else ()
         super().__init__(target, threads, (*PRELOADS, *Gate.PRELOADS, *Rewrites.PRELOADS, *libraries))
         self._environment = environment
 
