@@ -39,9 +39,9 @@ class Visit:
     def __init__(self, parts: Sequence[Part], after: Path, out: Path, work: Path, seconds: float) -> None:
         self._start, self._parts, self._after, self._out, self._work = time.monotonic(), parts, after, out, work
         self._deadline = self._start + seconds * (1 - _SHARE_FOR_CLOSING)
-        stored = json.loads(file.read_text()) if (file := after / _PROGRESS).exists() else {"calls": 0, "parts": {}}
-        self._number: int = stored["calls"] + 1
-        self._outcomes: dict[str, dict[str, Any]] = stored["parts"]
+        stored = json.loads(file.read_text()) if (file := after / _PROGRESS).exists() else {}
+        self._number: int = stored.get("calls", 0) + 1
+        self._outcomes: dict[str, dict[str, Any]] = stored.get("parts", {})
         self._last_line = ""
 
     def run(self, names: Sequence[str], environment: Mapping[str, str]) -> bool:

@@ -82,20 +82,23 @@ def optimized(target: str, name: str, root: Path) -> dict[str, Any]:
     return found
 
 
-def row(target: str, name: str, root: Path) -> str:
+def row(target: str, name: str, root: Path, failures: list[str]) -> str:
+    """Each peer that does not run is added to `failures`."""
     seconds = optimized(target, name, root)["seconds"]
     compiled = "compile-graphs" if name in _BOUND_BY_LAUNCHES else "compile"
     modes = ["eager", f"{compiled}-deterministic", "eager-default", compiled, "optimized"]
     found = _flatstep("compare", root, {"target": target, "modes": ",".join(modes), "profile": True})
     (root / "comparison.json").write_text(json.dumps(found, indent=1))
-    *peers, ours = Comparison.model_validate(found).modes.values()
+    results = Comparison.model_validate(found).modes
+    *peers, ours = results.values()
     if not ours.bitwise:
         raise FlatstepError(f"The result {f'did not run: {ours.error}' if ours.error else 'differs from eager.'}")
+    failures += [f"On {name}, {mode} did not run." for mode, result in results.items() if result.error]
     cells = [
         f"`{name}`",
         cell(ours.step_time_ms, ".1f"),
         f"{cell(ours.mfu, '.0f')}%",
-        *(ratio(peer, ours) for peer in peers),
+        *("did not run" if peer.error else ratio(peer, ours) for peer in peers),
         " / ".join(cell(each.peak_memory_bytes, ".1f", 2**30) for each in (peers[0], ours)),
         f"{cell(seconds, '.0f')} / {cell(peers[1].warmup_s, '.0f')}",
     ]
@@ -134,7 +137,7 @@ def main() -> None:
                 elif flags.no_peers:
                     optimized(target, name, root)
                 else:
-                    table.append(row(target, name, root))
+                    table.append(row(target, name, root, failures))
                     print("", *table, sep="\n")
         except FlatstepError as error:  # the other rows are still worth the card's time
             failures.append(f"{name} failed. {error}")

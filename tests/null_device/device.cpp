@@ -206,6 +206,7 @@ cudaError_t cudaMalloc(void** pointer, size_t bytes) {
   LOCK;
   make_context();
   if (auto status = unless_capturing("cudaMalloc")) return status;
+  if (!bytes) return give(pointer, nullptr);
   if (CONTEXT_BYTES + state().used_bytes + bytes > TOTAL_BYTES) return cudaErrorMemoryAllocation;
   *pointer = mmap(0, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (*pointer == MAP_FAILED) return cudaErrorMemoryAllocation;

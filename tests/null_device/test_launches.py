@@ -32,6 +32,30 @@ def test_a_kernel_can_be_the_first_cuda_work_of_autograds_thread(script):
     assert script(source) == "twice\n"
 
 
+def test_a_saved_launch_is_repeated_in_a_process_of_its_own(script, tmp_path):
+    """A script stands in for compute-sanitizer, and only starts that process."""
+    (tool := tmp_path / "compute-sanitizer").write_text(
+        '#!/bin/sh\n[ "$2" = memcheck ] || exit 0\nshift 8\nexec "$@"\n'
+    )
+    tool.chmod(0o700)
+    source = """
+        import os, pathlib, runpy
+        from bench.worker.safety.cuda_sanitizer import Launches
+        from flatten.kit import kit_files
+
+        here = pathlib.Path.cwd()
+        os.environ.update(PATH=f"{here}:{os.environ['PATH']}", XDG_CACHE_HOME=str(here))
+        for name, data in kit_files("m", "cuda").items():
+            (here / name).write_bytes(data)
+        (saving := Launches(None)).take_over(kit := runpy.run_path(str(here / "m_kit.py")))
+        library = kit["CudaLibrary"]('extern "C" __global__ void copy(long n, const float* x, float* y) { *y = *x; }')
+        with saving.saving(here):
+            library.kernel("copy", "N, f32[N] -> f32[N]", blocks=1, threads=1)(3, torch.ones(3, device="cuda"))
+        print(launches(lambda: print(saving.sanitize()))[-1].name)
+    """
+    assert script(source).split() == ["{}", "copy"]
+
+
 def test_the_table_of_sums_has_the_threads_and_widths_that_aten_launches(script):
     source = """
         import itertools, re

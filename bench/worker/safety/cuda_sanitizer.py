@@ -95,7 +95,7 @@ class Launches:
                     at = [f"At {self._lines.quote_source(source, int(n))}" for file, n in places if file == "source"]
                     return {"fault": "\n".join([f"compute-sanitizer's {tool} found a fault.", *at, report])}
                 if result.returncode:
-                    failures[tool], has_passed = report or result.stderr[-300:], False
+                    failures[tool], has_passed = report or _error_in(result.stderr), False
             for mark in saved.marks if has_passed else ():
                 mark.parent.mkdir(parents=True, exist_ok=True)
                 mark.touch()
@@ -137,6 +137,11 @@ def _run(tool: str, folder: Path) -> subprocess.CompletedProcess[str]:
     command = [str(find_sanitizer()), *options, sys.executable, "-P", str(_PROGRAM), str(folder)]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # so that each tensor is an allocation
     return subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment)
+
+
+def _error_in(output: str) -> str:
+    """The line of a traceback that names the error. torch follows a CUDA error with lines of advice."""
+    return "".join(re.findall(r"^[\w.]+Error: .*", output, re.M)[-1:])[:300] or output[-300:]
 
 
 def _has_unix_sockets() -> bool:
