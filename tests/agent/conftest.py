@@ -34,7 +34,7 @@ def root(template, tmp_path):
 @pytest.fixture(scope="session")
 def real_gate(open_session, template):
     with open_session("cpu", template) as session:
-        return open_gate(session, GateOptions())
+        return open_gate(session, GateOptions(promote_runs=1))
 
 
 @pytest.fixture

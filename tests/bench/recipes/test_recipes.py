@@ -9,7 +9,7 @@ from flatten.errors import FlatstepError
 from flatten.models import grouped
 from flatten.models.layers import MoELayer
 from flatten.store.stored import StoredWorkload
-from tests.commands import run
+from tests.commands import call
 
 SIZES = [16, 48, 32]
 
@@ -53,9 +53,9 @@ def test_the_layer_is_a_mixture_of_its_experts():
         torch.testing.assert_close(layer(x), expected)
 
 
-def test_the_command_gives_both_times_and_the_error(tmp_path):
+def test_the_command_gives_both_times_and_the_error(warm, tmp_path):
     flags = ["--shape", "32x16x16x2", "--shape", "(64, 32, 16, 1)", "--steps", 6, "--json"]
-    process = run("flatstep", "recipes", "--target", "cpu", *flags, cwd=tmp_path)
+    process = call("flatstep", "recipes", "--target", "cpu", *flags, cwd=tmp_path)
     assert process.returncode == 0, process.stderr
     rows = json.loads(process.stdout)["shapes"]
     assert [row["shape"] for row in rows] == [[32, 16, 16, 2], [64, 32, 16, 1]] and not list(tmp_path.iterdir())

@@ -34,7 +34,7 @@ def test_checkpointing_lowers_the_peak_and_a_dry_run_foresees_it(open_session, t
     for ac in ("none", "selective", "full"):
         with open_session("cpu", tmp_path, model="llama3_small", name=ac, ac=ac, batch_size=4) as session:
             flatten(session)
-            with session.start_rank("tests.jobs:Inspector") as flat:
+            with session.start_rank("tests.jobs:Inspector", trusted=True) as flat:
                 flat.call("rank.load", folder=str(session.stored.flattened), name=ac)
                 peaks[ac] = flat.call("allocated_peak")[0]
     assert peaks["full"] < 0.9 * peaks["selective"] < 0.8 * peaks["none"]

@@ -42,8 +42,11 @@ def test_each_rank_takes_its_part_of_stored_weights(open_session, tmp_path):
     model.save_pretrained(tmp_path / "stored")
     expected = {name: param.double().sum().item() for name, param in model.named_parameters()}
     for target in ("cpu_tp2", "cpu_fsdp2"):
-        with open_session(target, tmp_path, model=f"hf:{tmp_path}/stored") as session:
-            assert session.start_rank("tests.jobs:Inspector").call("weight_sums")[0] == pytest.approx(expected)
+        with (
+            open_session(target, tmp_path, model=f"hf:{tmp_path}/stored") as session,
+            session.start_rank("tests.jobs:Inspector", trusted=True) as team,
+        ):
+            assert team.call("weight_sums")[0] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("target", ["cpu", "cpu_fsdp2"])

@@ -98,7 +98,7 @@ def test_every_layout_computes_the_gradients_of_one_rank(open_session, tmp_path)
     def norms(target):
         with (
             open_session(target, tmp_path, model="moe_tiny", seq_len=8) as session,
-            session.start_rank(INSPECTOR) as team,
+            session.start_rank(INSPECTOR, trusted=True) as team,
         ):
             return team.call("gradient_norms", batches=4)[0]
 
@@ -112,6 +112,6 @@ def test_every_layout_computes_the_gradients_of_one_rank(open_session, tmp_path)
 def test_peak_memory_is_within_a_tenth_of_fully_shards(open_session, tmp_path, flags):
     with open_session("cpu_fsdp2", tmp_path, model="llama3_debug", **flags) as session:
         flatten(session)
-        with session.start_rank(INSPECTOR) as eager, session.start_rank(INSPECTOR) as flat:
+        with session.start_rank(INSPECTOR, trusted=True) as eager, session.start_rank(INSPECTOR, trusted=True) as flat:
             flat.call("rank.load", folder=str(session.stored.flattened), name="llama3_debug")
             assert max(flat.call("allocated_peak")) <= 1.1 * max(eager.call("allocated_peak"))
