@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 OLDEST := $(VENV)-oldest
-PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore tests/live
+PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore tests/live $(TEST_FLAGS)
 # A GPU machine often has its own torch and no network, so the two targets for it install nothing.
 ON_GPU := PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
 

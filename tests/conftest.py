@@ -25,6 +25,10 @@ def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk all of torch and transformers
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton would report its objects as leaked
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not item.config.getoption("gpu"):
         pytest.skip("needs a GPU: make test-gpu")
