@@ -21,6 +21,7 @@ from agent.events import (
     Stopped,
     Surveyed,
 )
+from agent.file_mfu import with_known_mfu
 from agent.guard import Guard
 from agent.history import History
 from agent.inbox import Inbox
@@ -108,12 +109,15 @@ class Optimizer(Closing):
         with ExitStack() as stack:
             if _resumed:
                 stack.callback(lock_run(_resumed).release)
-            session = self._session = stack.enter_context(Session(stored, say, Gate.PRELOADS + Rewrites.PRELOADS))
+            session = self._session = stack.enter_context(
+                Session(stored, say, Gate.PRELOADS + Rewrites.PRELOADS, status=status)
+            )
             reason = f"{type(proposer).__name__} proposes" if proposer else chosen.reason
             say(redact_typed(f"Optimizing {stored}. LLM: {chosen.llm} ({reason})"))
             gate_options = chosen.gate_options
             self.gate = Gate(session, gate_options) if _resumed else open_gate(session, gate_options, may_restart=True)
             self._incumbent = session.read(stored.optimized)
+            self.gate.opening = with_known_mfu(self.gate.opening, stored, self._incumbent)
             say(describe_gate(self.gate))
             self._history = History(stored, _resumed)
             self._carrier = Carrier(session, self._history, is_on=carry)
@@ -164,7 +168,8 @@ class Optimizer(Closing):
                 self._attempt(given)
         except Exhausted as reason:
             self.log.append(Stopped(reason=str(reason)))
-        if self.gate.manifest.sizes and given.max_time is None:
+        # On a costly step such a check takes longer here than in training, which makes one of its two steps anyway.
+        if self.gate.manifest.sizes and given.max_time is None and not self.gate.manifest.is_costly:
             self._status("Checking sizes ahead of training")
             with suppress(TeamFailure):  # training checks them then
                 check_sizes_ahead(self._session, self._has_only_own_code())
@@ -172,12 +177,14 @@ class Optimizer(Closing):
 
     def measure(self) -> Result:
         """The incumbent against eager, afresh. Multiplying the promoted gains would overstate it."""
-        self._profiler.of(self._incumbent)
         self._status("Measuring the result against eager")
         result = self.gate.measure(self._incumbent)
-        if is_unproven_gain(result.speedup, result.interval) and any(each.promoted for each in self.log.attempts):
+        is_hidden = is_unproven_gain(result.speedup, result.interval) and not self.gate.manifest.is_costly
+        if is_hidden and any(each.promoted for each in self.log.attempts):  # a costly step's timing has gone on already
             self._status("Measuring again and for longer, since noise hides the gain")
             result = self.gate.measure(self._incumbent, timings=3 * self.gate.rule.timings)
+        self._profiler.of(self._incumbent)
+        result = with_known_mfu(result, self._session.stored, self._incumbent)
         self.log.append(Measured(when="closing", result=result))
         return result
 
@@ -263,7 +270,8 @@ class Optimizer(Closing):
         self._carrier.plan(self.log)
         self.log.append(Measured(when="opening", result=self.gate.opening))
         self._profiler = Profiler(self.gate, self.log, self._status)
-        self._profiler.of(self._incumbent)
+        if not self.gate.manifest.is_costly:  # or it waits until a prompt needs it
+            self._profiler.of(self._incumbent)
 
     def _catch_up(self) -> None:
         """Finish a promotion that the end of the last process came in the way of."""

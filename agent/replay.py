@@ -17,7 +17,7 @@ from bench.result import BYTE_EQUAL, Result
 from flatten.config.machines import Machines
 from flatten.config.model_names import locate_model
 from flatten.config.target import Target
-from flatten.control.launcher import Say
+from flatten.control.launcher import Say, ignore
 from flatten.control.session import Session
 from flatten.errors import FlatstepError
 from flatten.kit.library import cpu_info
@@ -36,7 +36,9 @@ class Replayed:
     """How the code or its bits differ from the log. Timings never make a divergence."""
 
 
-def replay(log: RunLog, root: Path, options: GateOptions, machines: Machines, say: Say) -> Iterator[Replayed]:
+def replay(
+    log: RunLog, root: Path, options: GateOptions, machines: Machines, say: Say, status: Say = ignore
+) -> Iterator[Replayed]:
     """Apply the logged patches to the logged baseline, judge each anew, and follow the logged promotions.
 
     `root` is where a relative path in the model's name starts. Nothing under it is written.
@@ -49,7 +51,7 @@ def replay(log: RunLog, root: Path, options: GateOptions, machines: Machines, sa
         settings = started.settings.model_copy(update={"model": model})
         stored = StoredWorkload(Path(scratch).resolve(), target, started.name, settings, machines)
         shutil.copytree(log.folder / "baseline", stored.folder)
-        with Session(stored, say, Gate.PRELOADS, own_repository=True, project=root.resolve()) as session:
+        with Session(stored, say, Gate.PRELOADS, own_repository=True, project=root.resolve(), status=status) as session:
             incumbent = session.read(stored.optimized)
             session.repository.commit(incumbent.contents(stored.optimized), "The logged baseline")
             if incumbent.digest != started.digest:

@@ -8,6 +8,7 @@ import typer
 
 from bench.options import GateOptions
 from flatten.control import command_line as flags
+from flatten.control.output import Output
 from flatten.errors import FlatstepError
 from flatten.store.rank_files import UNVERIFIED, RankFiles, rank_file_name, read_source
 from flatten.store.stored import StoredWorkload, only_target
@@ -51,7 +52,7 @@ def bench_command(
     from bench.summary import describe_against, describe_gate
     from flatten.control.session import Session
 
-    output = flags.Output(as_json)
+    output = Output(as_json)
     options = GateOptions().updated(**gate_flags)
     stored = StoredWorkload.select(target or only_target(root), root=root, **workload, **sandboxing)
     if promote and candidate is None:
@@ -62,7 +63,7 @@ def bench_command(
     if isinstance(sources, str) and UNVERIFIED in sources:  # said here too, since the workload may never fit
         raise FlatstepError(f"{candidate} is from a dry run. It is unverified, and cannot be judged or promoted.")
 
-    with Session(stored, output.say, preloads=Gate.PRELOADS) as session:
+    with output, Session(stored, output.say, preloads=Gate.PRELOADS, status=output.status) as session:
         gate, incumbent = open_gate(session, options), session.read(stored.optimized)
         output.say(describe_gate(gate))
         peak = {"peak_tflops": gate.survey.peak.tflops, "peak_source": gate.survey.peak.source}

@@ -15,7 +15,8 @@ _PLANNED_S, _PLANNED_PAIRS = 2.0, 60
 _LONGEST_S, _MOST_PAIRS = 10.0, 400
 _CLEAR_GAIN = 0.05
 _STANDARD_ERRORS = 4
-_FEWEST_PAIRS = 8
+_FEWEST_PAIRS, _FEWEST_UNDER_NOISE = 4, 16
+_OVERWHELMING = 1.5
 _FEWEST_POOLED_PAIRS = 12  # fewer give no interval at CONFIDENCE
 
 
@@ -46,6 +47,11 @@ def speedup(pairs: Sequence[Pair], confidence: float = CONFIDENCE) -> Median:
     return Median(*map(math.exp, median_interval(_log_ratios(pairs), confidence)))
 
 
+def confidence_for(pairs: int) -> float:
+    """`CONFIDENCE`, or less where so few pairs give no such interval. For four, their whole range is the interval."""
+    return CONFIDENCE if pairs >= _FEWEST_POOLED_PAIRS else min(_WORKING_CONFIDENCE, 1 - 2 / 2.0**pairs)
+
+
 def noise(pairs: Sequence[Pair]) -> float:
     """The spread of one pair's ratio, as a fraction: a standard deviation that ignores outliers."""
     ratios = _log_ratios(pairs)
@@ -63,6 +69,8 @@ class PromotionRule:
 
     timings: int = 3
     min_speedup: float = 1.01
+    stops_early: bool = False
+    """Whether a timing ends before its planned pairs if each of its pairs shows a vast gain, or each a vast loss."""
 
     @property
     def runs(self) -> int:
@@ -71,17 +79,16 @@ class PromotionRule:
 
     def planned_pairs(self, pair_s: float) -> int:
         """The least that a timing takes, when one pair with its checks takes `pair_s`."""
-        fewest = max(_FEWEST_PAIRS, math.ceil(_FEWEST_POOLED_PAIRS / self.timings))
-        return max(fewest, min(_PLANNED_PAIRS, int(_PLANNED_S / pair_s)))
+        return max(self._fewest_pairs, min(_PLANNED_PAIRS, int(_PLANNED_S / pair_s)))
 
     def wants_more(self, pairs: Sequence[Pair], pair_s: float) -> bool:
         """Past its planned pairs, a timing goes on for as long as noise leaves its outcome open."""
         planned = self.planned_pairs(pair_s)
         if len(pairs) < planned:
-            return True
-        if len(pairs) >= max(2 * planned, min(_MOST_PAIRS, _LONGEST_S / pair_s)):
+            return not (self.stops_early and len(pairs) >= self._fewest_pairs and self._is_overwhelming(pairs))
+        if len(pairs) >= max(_FEWEST_UNDER_NOISE, 2 * planned, min(_MOST_PAIRS, _LONGEST_S / pair_s)):
             return False
-        gain = speedup(pairs, _WORKING_CONFIDENCE)
+        gain = speedup(pairs, min(_WORKING_CONFIDENCE, confidence_for(len(pairs))))
         if gain.high >= self.min_speedup:
             return gain.low < self.min_speedup
         return gain.high < 1 / self.min_speedup and speedup(pairs).high >= 1  # a loss that is not yet proven
@@ -107,6 +114,26 @@ class PromotionRule:
             return "inconclusive"
         is_clear = 1 / pooled.value - 1 >= max(_CLEAR_GAIN, noise(timings[0]))
         return "slower" if is_clear or len(timings) >= self.timings else None  # the same luck can look like a loss
+
+    def verdict_so_far(self, timings: Sequence[Sequence[Pair]]) -> Literal["faster", "inconclusive", "slower"]:
+        """What the pairs show by themselves. It describes a measurement, and is too little for a promotion."""
+        pairs = _pooled(timings)
+        gain = speedup(pairs, confidence_for(max(len(pairs), _FEWEST_PAIRS)))
+        return (
+            "faster"
+            if gain.low >= self.min_speedup
+            else "slower"
+            if gain.high < 1 / self.min_speedup
+            else "inconclusive"
+        )
+
+    @property
+    def _fewest_pairs(self) -> int:
+        return max(_FEWEST_PAIRS, math.ceil(_FEWEST_POOLED_PAIRS / self.timings))
+
+    def _is_overwhelming(self, pairs: Sequence[Pair]) -> bool:
+        ratios = [pair.reference_s / pair.candidate_s for pair in pairs]
+        return min(ratios) > max(_OVERWHELMING, self.min_speedup) or max(ratios) < 1 / _OVERWHELMING
 
     def _is_promising(self, timings: Sequence[Sequence[Pair]]) -> bool:
         """Whether noise could hide a clear gain in each timing that falls short."""

@@ -1,13 +1,13 @@
 """The controller's handle on one side of a comparison: eager, or a folder of rank files."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from flatten.config.stresses import Aim, describe
+from flatten.config.stresses import Aim, Part, describe
 from flatten.control.launcher import Launcher
 from flatten.errors import FlatstepError
 from flatten.ir.results import Digests
@@ -30,6 +30,7 @@ class Draw(NamedTuple):
     """None is the typical size."""
     mask: Mask | None = None
     """As the manifest's, for a call that takes the second variant."""
+    part: Part = "both"
 
     def describe(self) -> str:
         """For feedback. It is empty for an ordinary call."""
@@ -73,13 +74,10 @@ class Side(Closing):
     """One side of a comparison: fresh workers that step eagerly or through rank files."""
 
     def __init__(self, launcher: Launcher, allowance: Allowance, **arguments: Any) -> None:
-        """Start fresh processes with the workload built. They step eagerly until `load`.
-
-        A side that is given one of `compare`'s modes runs as training would: with the user's caches, and no sandbox.
-        """
+        """Start fresh processes with the workload built. They step eagerly until `load`."""
         self._name, self.allowance = launcher.stored.name, allowance
-        self.team = launcher.start_rank(f"{SIDE_MODULE}:SideJob", trusted="mode" in arguments, **arguments)
-        self.pool = launcher.pool
+        self.team = launcher.start_rank(f"{SIDE_MODULE}:SideJob", **arguments)
+        self.pool, self.is_short = launcher.pool, bool(arguments.get("skipped"))
         self.folder: Path | None = None
         self.calls = 0
         self.draw: Draw | None = None
@@ -93,48 +91,40 @@ class Side(Closing):
         self.team.close()
 
     def load(self, folder: Path) -> None:
-        files = [folder / rank_file_name(self._name, rank) for rank in range(self.team.size)]
-        expected = [sha256(file.read_bytes()).hexdigest() for file in files]
-        if self.team.call("rank.load", self.allowance.setup_s, folder=str(folder), name=self._name) != expected:
-            raise FlatstepError(f"The workers loaded other code than {folder} held. Is something editing it?")
-        self.folder = folder
+        load_together({self: folder})
 
     def call(self, draw: Draw, *, warming_up: bool = False) -> Call:
         """One step, timed and digested. Only the step itself is inside the timed span."""
         return call_together([self], draw, warming_up=warming_up)[0]
 
-    def _phases(self, draw: Draw, warming_up: bool) -> Iterator[Call | None]:
-        """It pauses whenever the workers have been given something to do."""
-        allowance = self.allowance
+    def _start_run(self, warming_up: bool) -> None:
+        self._run_start = time.perf_counter()
+        self.team.send("timed_run", warming_up=warming_up)
+
+    def _end_run(self, draw: Draw, warming_up: bool) -> None:
         # A first call may build kernels, and stresses make denormals, which some CPUs crawl through.
         is_slow = self.calls == 0 or draw.stress not in ("ordinary", "moved") or bool(warming_up and draw.sizes)
-        self.unfinished = draw
-        self.team.send("prepare", **draw._asdict())
-        yield None
-        self.team.receive(allowance.setup_s)
-        start = time.perf_counter()
-        self.team.send("timed_run", warming_up=warming_up)
-        yield None
-        times = self.team.receive(allowance.setup_s if is_slow else allowance.call_s)
-        controller_seconds = time.perf_counter() - start
-        self.team.send("check")
-        yield None
-        reports = self.team.receive(allowance.setup_s)
+        self._times = self.team.receive(self.allowance.setup_s if is_slow else self.allowance.call_s)
+        self._controller_seconds = time.perf_counter() - self._run_start
+
+    def _end_call(self, draw: Draw) -> Call:
+        reports = self.team.receive(self.allowance.setup_s)
         self.draw, self.unfinished = draw, None
         self.calls += 1
         complaints = [f"On rank {rank}, {each['complaint']}." for rank, each in enumerate(reports) if each["complaint"]]
-        yield Call(
-            seconds=max(each["seconds"] for each in times),
-            controller_seconds=controller_seconds,
-            cpu_seconds=max(each["cpu_seconds"] for each in times),
+        return Call(
+            seconds=max(each["seconds"] for each in self._times),
+            controller_seconds=self._controller_seconds,
+            cpu_seconds=max(each["cpu_seconds"] for each in self._times),
             peak_bytes=max(each["peak_bytes"] for each in reports),
             digests=[each["digests"] for each in reports],
             complaint=complaints[0] if complaints else None,
         )
 
-    def profile(self, step_s: float) -> ProfileSummary:
+    def profile(self, step_s: float, is_costly: bool = False) -> ProfileSummary:
         """Where rank 0's time goes, on the draw of the last call."""
-        return ProfileSummary(**self.team.call("profile", steps=max(1, min(10, int(0.1 / step_s))))[0])
+        steps = max(1, min(10, int(0.1 / step_s)))
+        return ProfileSummary(**self.team.call("profile", steps=steps, is_costly=is_costly)[0])
 
     def release(self) -> int:
         """Free all but the weights. Returns the free bytes on the fullest device."""
@@ -143,7 +133,35 @@ class Side(Closing):
         return free_bytes
 
 
-def call_together(sides: Sequence[Side], draw: Draw, *, warming_up: bool = False) -> list[Call]:
-    """The sides step at the same time, so with several of them the times mean nothing."""
-    *_, calls = zip(*(side._phases(draw, warming_up) for side in sides), strict=True)
-    return [call for call in calls if call]
+def load_together(folders: Mapping[Side, Path]) -> None:
+    """The sides load their files, and build their kernels, at the same time."""
+    hashes = {}
+    for side, folder in folders.items():
+        files = [folder / rank_file_name(side._name, rank) for rank in range(side.team.size)]
+        hashes[side] = [sha256(file.read_bytes()).hexdigest() for file in files]
+        side.team.send("rank.load", folder=str(folder), name=side._name)
+    for side, folder in folders.items():
+        if side.team.receive(side.allowance.setup_s) != hashes[side]:
+            raise FlatstepError(f"The workers loaded other code than {folder} held. Is something editing it?")
+        side.folder = folder
+
+
+def call_together(sides: Sequence[Side], draw: Draw, *, warming_up: bool = False, is_timed: bool = False) -> list[Call]:
+    """The sides draw their inputs at the same time, and later digest their results at the same time.
+
+    If the call `is_timed`, they make the step itself one after the other, while the rest are idle. Otherwise they make
+    it at once, and with several sides the times mean nothing.
+    """
+    for side in sides:
+        side.unfinished = draw
+        side.team.send("prepare", **draw._asdict())
+    for side in sides:
+        side.team.receive(side.allowance.setup_s)
+    for turn in [[side] for side in sides] if is_timed else [sides]:
+        for side in turn:
+            side._start_run(warming_up)
+        for side in turn:
+            side._end_run(draw, warming_up)
+    for side in sides:
+        side.team.send("check")
+    return [side._end_call(draw) for side in sides]

@@ -9,11 +9,14 @@ from bench.result import Result, mebibytes
 def describe_gate(gate: Gate) -> str:
     opening = gate.opening
     turns = "; the sides take turns, since they do not fit together" if gate.survey.take_turns else ""
+    speed = f"{opening.step_time_ms:.2f} ms a step, MFU {mfu_text(opening.mfu)}"
+    budget = f"{mebibytes(gate.survey.memory_budget_bytes)} a rank{turns}"
+    if opening.speedup is None:
+        return f"The incumbent is the baseline, and byte-equal to eager: {speed}\nMemory budget {budget}"
     doubt = " (a gain that is not proven)" if is_unproven_gain(opening.speedup, opening.interval) else ""
     return (
-        f"The incumbent is byte-equal to eager and {opening.speedup:.2f}x its speed{doubt}: "
-        f"{opening.step_time_ms:.2f} ms a step, MFU {mfu_text(opening.mfu)}\n"
-        f"Noise {opening.noise:.1%} a pair; memory budget {mebibytes(gate.survey.memory_budget_bytes)} a rank{turns}"
+        f"The incumbent is byte-equal to eager and {opening.speedup:.2f}x its speed{doubt}: {speed}\n"
+        f"Noise {opening.noise:.1%} a pair; memory budget {budget}"
     )
 
 

@@ -1,9 +1,7 @@
 """The terminal: a line for each attempt, and on a live terminal what is going on just now."""
 
 from textwrap import shorten
-from typing import Self
 
-from rich.console import Console
 from rich.text import Text
 
 from agent.events import Carrying, Event, Judged, Promoted, Proposed, Received, Skipped, Stopped, Wasted
@@ -12,7 +10,7 @@ from agent.usage import Usage, total
 from bench.mfu import mfu_text
 from bench.promotion import one_line
 from bench.result import BYTE_EQUAL, Result
-from flatten.control.command_line import Output
+from flatten.control.output import Output
 
 _STYLES = {"faster": "bold green", "inconclusive": "yellow", "slower": "yellow"}
 _OUTCOMES = {True: ("held", "green"), False: ("did not hold", "red"), None: ("not tried", "yellow")}
@@ -27,25 +25,8 @@ class Display(Output):
 
     def __init__(self, as_json: bool) -> None:
         super().__init__(as_json)
-        self._console = Console(stderr=as_json, soft_wrap=True, highlight=False, markup=False, emoji=False)
-        self._spinner = self._console.status(Text("Working"))
         self._idea = ""
         self._usage: Usage | None = None
-
-    def __enter__(self) -> Self:
-        if self._console.is_terminal:
-            self._spinner.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._console.is_terminal:
-            self._spinner.stop()
-
-    def say(self, text: str | Text) -> None:
-        self._console.print(text)
-
-    def status(self, text: str) -> None:
-        self._spinner.update(Text(text))
 
     def on_event(self, event: Event) -> None:
         match event:

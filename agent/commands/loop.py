@@ -9,6 +9,7 @@ import typer
 from agent.commands.replay import NoBenchFlag, RootFlag, open_run, replay_run
 from bench.command import GATE
 from flatten.control import command_line as flags
+from flatten.control.output import Output
 from flatten.errors import FlatstepError
 from flatten.store.stored import StoredWorkload, only_target
 
@@ -121,11 +122,12 @@ def _show_prompt(target: str, log: "RunLog | None", keywords: dict[str, Any], as
     from agent.choosing import resumed_keywords
     from agent.commands.show_prompt import next_prompt
 
-    keywords, aside = resumed_keywords(log, keywords) if log else keywords, flags.Output(as_json=True)
+    keywords, aside = resumed_keywords(log, keywords) if log else keywords, Output(as_json=True)
     keywords = {key: value for key, value in keywords.items() if key not in ("rewrites", "carry")}
     names = ("root", *flags.WORKLOAD, *flags.SANDBOX)
     workload: dict[str, Any] = {"root": "."} | {name: keywords.pop(name) for name in names if name in keywords}
-    prompt = next_prompt(StoredWorkload.select(target, **workload), log, keywords, aside.say)
+    with aside:
+        prompt = next_prompt(StoredWorkload.select(target, **workload), log, keywords, aside.say, aside.status)
     if as_json:
         aside.result({"prompt": prompt.text, "estimated_tokens": prompt.tokens})
     else:

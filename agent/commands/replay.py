@@ -68,7 +68,7 @@ def _judge_again(log: "RunLog", root: Path | None, given: dict[str, Any], displa
     options, rows, divergences = log.choices.options.taking(dict(given)), [], []
     display.say(f"Replaying {len(log.attempts)} attempts on {log.started.name}, with no LLM")
     try:
-        for each in replay(log, root, options, Machines().taking(dict(given)), display.say):
+        for each in replay(log, root, options, Machines().taking(dict(given)), display.say, display.status):
             old = each.attempt
             was = f"{old.verdict} {old.speedup:.3f}x, {old.result.step_time_ms:.2f} ms" if old.speedup else old.verdict
             display.attempt(old.number, each.result, f"(was {was}{', promoted' if old.promoted else ''}) {old.idea}")

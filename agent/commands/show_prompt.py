@@ -9,15 +9,17 @@ from agent.llm.facts import facts_of, survey_machine
 from agent.llm.prompt import Prompt, Prompter
 from agent.run_log import RunLog
 from bench.gate import Gate, open_gate
-from flatten.control.launcher import Say
+from flatten.control.launcher import Say, ignore
 from flatten.control.session import Session
 from flatten.store.stored import StoredWorkload
 
 
-def next_prompt(stored: StoredWorkload, log: RunLog | None, flags: dict[str, Any], say: Say) -> Prompt:
+def next_prompt(
+    stored: StoredWorkload, log: RunLog | None, flags: dict[str, Any], say: Say, status: Say = ignore
+) -> Prompt:
     """For the optimized files as they are: the built-in rewrites do not run."""
     chosen = Chosen.from_flags(flags.pop("llm", None), flags.pop("base_url", None), flags, needs_key=False)
-    with Session(stored, say, Gate.PRELOADS) as session:
+    with Session(stored, say, Gate.PRELOADS, status=status) as session:
         gate, history = open_gate(session, chosen.gate_options), History(stored, log.folder if log else None)
         options = chosen.completed_llm_options()
         facts = facts_of(stored, gate.manifest, gate.survey.conditions, gate.rule, survey_machine(gate))

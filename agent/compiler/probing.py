@@ -17,6 +17,7 @@ from flatten.ir.size import Point
 _SPECIAL_VALUES = (0.0, -0.0, math.inf, -math.inf, math.nan, 1e-40, 3e38)
 _ENOUGH_RESULTS = 4096  # two orders of summing can agree on a few by chance
 _LARGE = 1 << 20
+_PERIOD = 131_071  # of a larger tensor's values on a CPU, where drawing is slow. No row's length divides a prime.
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 Call = Callable[..., Any]
@@ -95,7 +96,10 @@ class Probe:
     def draw(self, layout: Layout, generator: torch.Generator, magnitude: float, special_share: float) -> Tensor:
         dtype = getattr(torch, layout.dtype)
         source: dict[str, Any] = {"generator": generator, "device": self._device}
-        values = torch.randn(layout.extent, dtype=torch.promote_types(dtype, torch.float32), **source)
+        count = min(layout.extent, _PERIOD) if self._device.type == "cpu" else layout.extent
+        values = torch.randn(count, dtype=torch.promote_types(dtype, torch.float32), **source)
+        if count < layout.extent:
+            values = values.repeat(-(-layout.extent // count))[: layout.extent]
         if dtype == torch.bool:
             return (values > 0).as_strided(layout.shape, layout.strides)
         places = torch.randint(layout.extent, (math.ceil(min(layout.extent, _LARGE) * special_share),), **source)

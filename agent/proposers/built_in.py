@@ -1,19 +1,22 @@
 """Offer the built-in rewrites, each in turn."""
 
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from agent.llm.edits import BadReply, apply_reply
 from agent.proposal import Context, Proposal
-from agent.rewrites import JUDGED_ALONE, RIDE_ALONG, NotApplicable, rewrites_for
+from agent.rewrites import JUDGED_ALONE, NEED_NO_LAYOUTS, RIDE_ALONG, NotApplicable, rewrites_for
 from agent.run_log import Attempt, RunLog
 from flatten.control.launcher import new_seed
 from flatten.control.session import Session
 from flatten.ir.size import Point
 from flatten.store.rank_files import RankFiles, split_header
-from flatten.store.sizes import Mask
-from flatten.workers.team import Team, TeamFailure
+from flatten.store.sizes import Sizes
+from flatten.workers.team import Team, TeamFailure, share_out
 
 _PREFIX = "rewrite:"
+_JOB = "agent.rewrites.job:Rewriter"
 _LIMIT_S = 900  # for loading and running a file, with a watch on each line
 
 
@@ -44,12 +47,12 @@ class Rewrites:
         names: list[str] = []
         stored = self._session.stored
         has_update = bool(self._session.manifest(stored.optimized).update)
-        for name, idea in rewrites_for(stored.target, has_update, bool(log.choices.options.max_memory)).items():
-            if _PREFIX + name in tried:
-                continue
+        offered = rewrites_for(stored.target, has_update, bool(log.choices.options.max_memory))
+        untried = {name: idea for name, idea in offered.items() if _PREFIX + name not in tried}
+        for number, (name, idea) in enumerate(untried.items(), 1):
             if names and name in JUDGED_ALONE:
                 break
-            context.status(f"Rewriting: {idea}")
+            context.status(f"Rewriting, {number} of {len(untried)}: {idea}")
             try:
                 base = base.carry_over(split_header(run_rewrite(self._session, base, name, {}))[1])
             except NotApplicable as reason:
@@ -97,25 +100,55 @@ def call_by_name(session: Session, files: RankFiles, name: str, arguments: dict[
 def run_rewrite(session: Session, files: RankFiles, name: str, arguments: dict[str, Any]) -> str:
     """Rank 0's text after the rewrite. Raises `NotApplicable`."""
     try:
-        with session.staged(files) as folder, session.start_rank("agent.rewrites.job:Rewriter") as team:
-            team.call("rank.load", _LIMIT_S, folder=str(folder), name=files.name)
-            sizes = session.manifest(folder).sizes
-            agreed = [_layouts_at(team, point, sizes.mask) for point in sizes.samples] if sizes else [_layouts_at(team)]
-            outcome: dict[str, str] = team.call("rewrite", name=name, layouts=agreed, arguments=arguments)[0]
+        with session.staged(files) as folder:
+            outcome = _rewritten(session, folder, name, arguments)
     except TeamFailure as failure:  # a fault of the rewrite is no reason to end the run
         raise NotApplicable(f"it failed on this file. {failure}") from None
+    for note in outcome["notes"]:
+        session.say(f"     {name}: {note}")
     if "skipped" in outcome:
         raise NotApplicable(outcome["skipped"])
-    return outcome["text"]
+    return str(outcome["text"])
 
 
-def _layouts_at(team: Team, point: Point | None = None, mask: Mask | None = None) -> dict[str, Any]:
+def _rewritten(
+    session: Session, folder: Path, name: str, arguments: dict[str, Any], may_skip: bool = True
+) -> dict[str, Any]:
+    """The layers of a loop have the same layouts, so a costly file is watched on its short step if that runs."""
+    manifest = session.manifest(folder)
+    skipped = session.skippable_layers(folder) if may_skip else ()
+    with ExitStack() as stack:
+        count = 2 if skipped and session.can_overlap and name not in NEED_NO_LAYOUTS else 1
+        teams = [stack.enter_context(session.start_rank(_JOB, skipped=skipped)) for _ in range(count)]
+        share_out(teams, "rank.load", _LIMIT_S, [{"folder": str(folder), "name": session.stored.name}] * count)
+        try:
+            agreed = _layouts(teams, manifest.sizes, is_needed=name not in NEED_NO_LAYOUTS)
+        except TeamFailure:
+            if not skipped:
+                raise
+            stack.close()
+            return _rewritten(session, folder, name, arguments, may_skip=False)
+        outcome: dict[str, Any] = teams[0].call("rewrite", name=name, layouts=agreed, arguments=arguments)[0]
+    return outcome
+
+
+def _layouts(teams: list[Team], sizes: Sizes | None, is_needed: bool) -> list[dict[str, Any]]:
+    """Those at each sample of the named sizes. Without such sizes, two draws show which depend on the data."""
+    points: list[Point | None] = [*sizes.samples] if sizes else [None]
+    masks, repeats = dict.fromkeys((None, sizes.mask if sizes else None)), 1 if sizes else 2
+    if not is_needed:
+        return [{} for _ in points]
+    draws = [{"seed": new_seed(), "sizes": x, "mask": mask} for x in points for mask in masks for _ in range(repeats)]
+    seen = iter(share_out(teams, "observe", _LIMIT_S, draws))
+    return [_agreed([[rank for _ in range(repeats) for rank in next(seen)] for _ in masks]) for _ in points]
+
+
+def _agreed(by_variant: list[list[dict[str, Any]]]) -> dict[str, Any]:
     """One body serves all ranks, batches and variants, so a rewrite may rely only on what holds on all of them."""
-    variants: list[dict[str, Any]] = []
-    for each in dict.fromkeys((None, mask)):
-        draws = [{"seed": new_seed(), "sizes": point, "mask": each} for _ in range(1 if point else 2)]
-        first, *others = (rank for draw in draws for rank in team.call("observe", _LIMIT_S, **draw))
-        variants.append({key: layout for key, layout in first.items() if all(o.get(key) == layout for o in others)})
+    variants = [
+        {key: layout for key, layout in first.items() if all(other.get(key) == layout for other in others)}
+        for first, *others in by_variant
+    ]
     functions = [{key.partition(".")[0] for key in each} for each in variants]
     return {
         key: layout

@@ -7,7 +7,7 @@ its result is a candidate like any other.
 from agent.compiler import NotApplicable
 from flatten.config.target import Target
 
-__all__ = ["JUDGED_ALONE", "REWRITES", "RIDE_ALONG", "NotApplicable", "rewrites_for"]
+__all__ = ["JUDGED_ALONE", "NEED_NO_LAYOUTS", "REWRITES", "RIDE_ALONG", "NotApplicable", "rewrites_for"]
 
 # In the order in which they are tried: the module, and the idea for the header line.
 REWRITES = {
@@ -40,6 +40,8 @@ RIDE_ALONG = (
 )
 # These may cost more time or memory than they are worth, which the others' gain must not hide or pay for.
 JUDGED_ALONE = ("keep_activations", "overlap_weight_gradients")
+# The file is not run for these, since they change none of the model's functions.
+NEED_NO_LAYOUTS = ("fuse_update",)
 
 _FOR_DATA_PARALLELISM = ("bucket_gathers", "bucket_reductions", "overlap_collectives")
 _FOR_ONE_DEVICE = {

@@ -49,6 +49,9 @@ def rewrite(program: Program) -> str:
     while not _has_torchs_bits(program, library, small, trials):
         if trials.pop().name == "update":
             raise NotApplicable("its kernel does not give the bits of torch's own update here")
+        program.notes.append(
+            "Dropped the kernel for the gradients' norms: with it, the results had other bits than torch's"
+        )
 
     chosen = _entries(update, device_type, names)[: len(trials)]
     for entry in chosen:

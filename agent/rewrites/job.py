@@ -1,7 +1,7 @@
 """The worker job that watches a rank file run, and then rewrites it."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from agent.compiler.program import Program
 from agent.rewrites import NotApplicable
 from bench.worker.values import Place, watching
 from flatten.ir.layout import Layout
+from flatten.jobs.allocator import avoid_page_faults
 from flatten.jobs.rank import Rank
 from flatten.jobs.setup import Setup
 from flatten.runtime.flat_step import FlatStep
@@ -41,17 +42,18 @@ def observe_layouts(file: Path, device: torch.device, run: Callable[[], object])
 class Rewriter:
     """Learns the layouts of a rank file's values from a step, and hands them to a rewrite."""
 
-    def __init__(self, key: int, **job: Any) -> None:
+    def __init__(self, key: int, skipped: Sequence[str] = (), **job: Any) -> None:
+        avoid_page_faults()
         self.setup = Setup(**job)
-        self.rank = Rank(self.setup, key)
+        self.rank = Rank(self.setup, key, skipped)
 
     def observe(self, seed: int, **form: Any) -> dict[str, Layout]:
-        self.rank.prepare(seed, **form)
+        self.rank.prepare(seed, part="model", **form)
         layouts = observe_layouts(self.rank.file, self.setup.mesh.device, self.rank.run)
         self.rank.model.zero_grad()
         return layouts
 
-    def rewrite(self, name: str, layouts: list[dict[str, Any]], arguments: dict[str, Any]) -> dict[str, str] | None:
+    def rewrite(self, name: str, layouts: list[dict[str, Any]], arguments: dict[str, Any]) -> dict[str, Any] | None:
         """`layouts` has those at each sample of the named sizes.
 
         Any rewrite takes `functions`, the names of the only ones that it may change.
@@ -71,5 +73,6 @@ class Rewriter:
                 program.restrict(arguments.pop("functions"))
             text = function(program, **arguments)
         except NotApplicable as reason:
-            return {"skipped": str(reason)}
-        return {"text": text} if text != program.source else {"skipped": "it found nothing to change"}
+            return {"skipped": str(reason), "notes": program.notes}
+        outcome = {"text": text} if text != program.source else {"skipped": "it found nothing to change"}
+        return outcome | {"notes": program.notes}

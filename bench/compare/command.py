@@ -8,6 +8,7 @@ import typer
 
 from bench.compare.modes import MODES
 from flatten.control import command_line as flags
+from flatten.control.output import Output
 from flatten.errors import FlatstepError
 from flatten.store.stored import StoredWorkload, only_target
 
@@ -34,10 +35,10 @@ def compare_command(
     from bench.compare import results, text, timing
     from flatten.control.session import Session
 
-    output, chosen, share = flags.Output(as_json), results.parse_modes(modes), _share(threshold)
+    output, chosen, share = Output(as_json), results.parse_modes(modes), _share(threshold)
     stored = StoredWorkload.select(target or only_target(root), root=root, **workload)
     old = results.read_baseline(baseline, stored, chosen) if baseline else None
-    with Session(stored, output.say, timing.PRELOADS) as session:
+    with output, Session(stored, output.say, timing.PRELOADS, status=output.status) as session:
         profiles = stored.root / "profiles" / str(stored.target) if profile else None
         comparison = timing.Race(session, chosen, warmup, steps).run(profiles)
     comparison.regressions = results.regressions(old, comparison, share) if old else []

@@ -1,20 +1,21 @@
 """The gate: a candidate passes if it is byte-equal to the incumbent, reliably faster, and within memory."""
 
 import math
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from statistics import median
+from typing import Any
 
 from bench import decision, mfu
 from bench.decision import PromotionRule
 from bench.gate import static_check
+from bench.gate.arena import Arena
 from bench.gate.branches import require_refusal
-from bench.gate.duel import Duel, Timing, Unexplained
+from bench.gate.duel import Timing, Unexplained
+from bench.gate.remembering import Remembered
 from bench.gate.safety import Inspection, Sample, Unsafe, changes_memory_handling
-from bench.gate.sizes import proven_draws, unseen_draws
-from bench.gate.survey import drop_stress, survey
+from bench.gate.survey import Survey, survey
+from bench.gate.trial import Trial
 from bench.gate.waits import Unchecked, require_waits
 from bench.options import GateOptions
 from bench.result import Rejection, Result, Verdict, mebibytes
@@ -28,7 +29,8 @@ from flatten.store.rank_files import RankFiles, manifest_name
 from flatten.workers.team import TeamFailure
 
 _CLOCK_TOLERANCE_S = 2e-4
-_SIZE_TRIES = 4
+_MOST_MEASURED_PAIRS = 8  # of a costly step
+_OPENING_PAIRS = {False: 12, True: 2}  # by whether the step is costly. Nothing is decided on them.
 
 
 class Stale(FlatstepError):
@@ -40,22 +42,6 @@ class Stale(FlatstepError):
             "The next `flatstep loop` then carries their patches over."
         )
         self.finding, self.is_mismatch = finding, is_mismatch
-
-
-class _Borderline(Exception):
-    """On this stress the model runs as traced on some draws only, and the survey met one of those."""
-
-
-class _Unserved(Exception):
-    """The incumbent does not run at a size that was drawn, so that size says nothing of the candidate."""
-
-
-class _DeviceFault(Exception):
-    """The candidate's GPU faulted, on `draw` if that is known."""
-
-    def __init__(self, message: str, draw: Draw | None) -> None:
-        super().__init__(message)
-        self.draw = draw
 
 
 def open_gate(session: Session, options: GateOptions, *, may_restart: bool = False) -> "Gate":
@@ -109,46 +95,64 @@ class Gate:
         self.rule = PromotionRule(options.promote_runs, options.min_speedup)
         self.manifest = session.manifest(session.stored.optimized)
         self.changes: list[str] = []
-        try:
-            self.survey = survey(session, self.manifest, options.max_memory)
-        except TeamFailure as failure:
-            raise self._stale("flattened", str(failure)) from None
+        files = session.read(session.stored.optimized)
+        self.survey = self._survey(files)
         self.changes = changed_conditions(self.manifest.conditions, self.survey.conditions)
         if self.changes:
             session.say(f"Since the files were proven, {'; '.join(self.changes)}")
         self._set_timeouts(self.survey.step_s)
-        session.say("Checking the optimized files against eager")
-        self.opening = self.measure(session.read(session.stored.optimized), timings=1)
+        if (known := self._remembered.known(files)) and known.against_eager:
+            session.say(
+                "The files, the model and the machine are as they were when the files were checked against eager"
+            )
+            self.opening = known.against_eager
+        elif (
+            known
+            and session.has_flattened
+            and self.manifest.is_costly
+            and files == session.read(session.stored.flattened)
+        ):
+            # Flattening has just compared the whole step with eager, and the survey has timed it.
+            feedback = "Byte-equal. The baseline runs eager's own ops, and was not timed against it."
+            self.opening = Result(verdict="inconclusive", feedback=feedback, **self._speed(self.survey.step_s))
+            self._remembered.keep(files, against_eager=self.opening)
+        else:
+            session.say("Checking the optimized files against eager")
+            self.opening = self._measure(files, 1, _OPENING_PAIRS[self.manifest.is_costly])
         assert self.opening.step_time_ms
         self._set_timeouts(self.opening.step_time_ms / 1e3)
 
     def judge(self, incumbent: RankFiles, candidate: RankFiles) -> Result:
         with Inspection(self._session, candidate, self._allowance) as inspection:
-            return self._judge(incumbent, candidate, inspection)
+            result = self._judge(incumbent, candidate, inspection)
+        if result.verdict == "faster" and self._remembered.known(incumbent):
+            self._remembered.keep(candidate)
+        return result
 
     def _judge(self, incumbent: RankFiles, candidate: RankFiles, inspection: Inspection) -> Result:
-        timings: list[Timing] = []
         verdict: Verdict | None = None
         is_suspect = changes_memory_handling(incumbent, candidate)
         try:
             static_check.require_acceptable(incumbent, candidate, bool(self.manifest.halves))
             self._require_waits(incumbent, candidate)
-            if is_suspect and self.survey.has_spare_room:
-                inspection.load_ahead()
+            trial = Trial(self._arena(incumbent, candidate, self._allowance), self.rule, inspection)
+            for skipped in {(), trial.skipped} if is_suspect and self.survey.has_spare_room else ():
+                inspection.load_ahead(skipped)
             while verdict is None:
-                timings.append(self._time(incumbent, candidate, self._allowance, not timings, inspection))
-                self._audit(timings[-1])
-                for draw in self.survey.other_branches if len(timings) == 1 else []:
+                number = len(trial.timings) + 1
+                timing = trial.time(f"Timing {number} of {max(number, self.rule.timings)}")
+                self._audit(timing)
+                for draw in self.survey.other_branches if number == 1 else []:
                     require_refusal(self._session, candidate, self._allowance, draw)
-                if _overstates_gain(timings[-1]):
-                    return self._second_opinion(incumbent, candidate)
-                verdict = self.rule.verdict([timing.pairs for timing in timings])
+                if _overstates_gain(timing):
+                    return self._second_opinion(trial)
+                verdict = self.rule.verdict([each.pairs for each in trial.timings])
             note = inspection.sanitize() if verdict == "faster" else ""
         except Unexplained as rejection:
             return (_with_cause(rejection, inspection) if is_suspect else rejection).result()
         except Rejection as rejection:
             return rejection.result()
-        result = self._result(verdict, timings)
+        result = self._result(verdict, trial.timings)
         result.feedback += note
         if verdict == "inconclusive":
             result.feedback += f" It takes {self.rule.min_speedup:g}x in every run and an interval above 1."
@@ -158,18 +162,14 @@ class Gate:
     def check(self, incumbent: RankFiles, candidate: RankFiles) -> None:
         """A few untimed calls, which prove too little for a promotion. Raises `Rejection`."""
         static_check.require_acceptable(incumbent, candidate, bool(self.manifest.halves))
-        with self._duel(incumbent, candidate, self._allowance) as duel:
-            duel.warm_up(())
+        with self._arena(incumbent, candidate, self._allowance).duel() as duel:
+            duel.warm_up()
 
     def measure(self, files: RankFiles, timings: int | None = None) -> Result:
-        """`files` against eager, in every one of the timings. It is an error if they are not byte-equal."""
-        try:
-            made = [
-                self._time(None, files, self._generous_allowance, not n) for n in range(timings or self.rule.timings)
-            ]
-        except Rejection as rejection:
-            raise self._stale("optimized", str(rejection), rejection.verdict == "mismatch") from None
-        return self._result(self.rule.verdict([timing.pairs for timing in made]) or "inconclusive", made)
+        """`files` against eager, afresh. It is an error if they are not byte-equal."""
+        if self.manifest.is_costly:
+            return self._measure(files, timings or 1, _MOST_MEASURED_PAIRS, profiles=True)
+        return self._measure(files, timings or self.rule.timings, math.inf)
 
     def as_proven(self, files: RankFiles) -> RankFiles:
         """`files` with a manifest that records the conditions under which they have just passed."""
@@ -182,10 +182,69 @@ class Gate:
 
     def profile(self, files: RankFiles) -> str:
         """Where rank 0's time goes."""
+        if (known := self._remembered.known(files)) and known.profile:
+            return known.profile
         with self._session.staged(files) as folder, Side(self._session, self._allowance) as side:
             side.load(folder)
+            text = self._profile(side)
+        if known:
+            self._remembered.keep(files, profile=text)
+        return text
+
+    def _profile(self, side: Side) -> str:
+        self._session.status("Profiling the step")
+        if side.calls:
+            side.team.call("prepare", side.allowance.setup_s, seed=new_seed(), stress="ordinary")
+        else:
             side.call(Draw(new_seed()))
-            return side.profile((self.opening.step_time_ms or 1) / 1e3).text
+        return side.profile((self.opening.step_time_ms or 1) / 1e3, self.manifest.is_costly).text
+
+    def _survey(self, files: RankFiles) -> Survey:
+        """It is made once for a baseline, and proves the optimized `files` too if they are that baseline."""
+        session, manifest = self._session, self.manifest
+        baseline = session.read(session.stored.flattened)
+        skippable = session.skippable_layers(session.stored.flattened)
+        self._remembered = Remembered(session, manifest, skippable)
+        findings, free_bytes = self._remembered.findings, self._remembered.free_bytes
+        if findings is None:
+            try:
+                findings, free_bytes = survey(session, manifest, skippable, beside_eager=files == baseline)
+            except TeamFailure as failure:
+                raise self._stale("flattened", str(failure)) from None
+            self._remembered.keep_findings(findings)
+            if findings.equals_eager:
+                self._remembered.keep(baseline)
+        for note in findings.notes:
+            session.say(note)
+        peak = mfu.choose_peak(manifest, findings.conditions["device"], session.stored.settings.peak_tflops)
+        return Survey.of(replace(findings, peak=peak or findings.peak), session, free_bytes, self._options.max_memory)
+
+    def _measure(self, files: RankFiles, timings: int, most_pairs: float, profiles: bool = False) -> Result:
+        """With `profiles`, the files are profiled too, while their processes are still warm."""
+        known, learnt = self._remembered.known(files), dict[str, Result | str]()
+
+        def take_profile(side: Side) -> None:
+            if profiles and not (known and known.profile) and not learnt:
+                with suppress(TeamFailure):  # `profile` then tries again, and reports it
+                    learnt["profile"] = self._profile(side)
+
+        # Against eager nothing is to be decided. So noise lengthens only a costly step's timing, which has few pairs.
+        rule = self.rule if self.manifest.is_costly else replace(self.rule, min_speedup=math.inf)
+        trial = Trial(self._arena(None, files, self._generous_allowance), rule)
+        trial.is_checked = known is not None
+        try:
+            for number in range(1, timings + 1):
+                trial.time(f"Timing against eager, {number} of {timings}", most_pairs, take_profile)
+        except Rejection as rejection:
+            raise self._stale("optimized", str(rejection), rejection.verdict == "mismatch") from None
+        pairs = [timing.pairs for timing in trial.timings]
+        result = self._result(self.rule.verdict(pairs) or self.rule.verdict_so_far(pairs), trial.timings)
+        self._remembered.keep(files, against_eager=result, **learnt)
+        return result
+
+    def _arena(self, reference: RankFiles | None, candidate: RankFiles, allowance: Allowance) -> Arena:
+        generous = self._generous_allowance
+        return Arena(self._session, self.manifest, self.survey, reference, candidate, allowance, generous)
 
     def _require_waits(self, incumbent: RankFiles, candidate: RankFiles) -> None:
         """Before any other call, in which a race would show or not by luck."""
@@ -195,9 +254,9 @@ class Gate:
             self.check(incumbent, candidate)  # if it also fails when it is not watched, that gives better feedback
             raise
 
-    def _second_opinion(self, incumbent: RankFiles, candidate: RankFiles) -> Result:
+    def _second_opinion(self, trial: Trial) -> Result:
         """Clocks that disagree rule out a promotion. A busy machine does that now and then; a patched clock, always."""
-        timing = self._time(incumbent, candidate, self._allowance, is_first=False)
+        timing = trial.time("Timing again, since the clocks disagree")
         if _overstates_gain(timing):
             raise Rejection("refused", "The controller's clock does not show the gain that the workers report.")
         result = self._result("inconclusive", [timing])
@@ -216,104 +275,6 @@ class Gate:
         finding = f"The {which} files of {stored} no longer do what eager does ({cause}).\n{feedback}"
         return Stale(finding, stored.flatten_command("--restart"), is_mismatch)
 
-    def _time(
-        self,
-        reference: RankFiles | None,
-        candidate: RankFiles,
-        allowance: Allowance,
-        is_first: bool,
-        inspection: Inspection | None = None,
-        tries_left: int = _SIZE_TRIES,
-    ) -> Timing:
-        """The first timing of a candidate brings the stresses, the sizes, and the `inspection` if there is one."""
-        sizes = self.manifest.sizes
-        inspects_first = self.survey.has_spare_room and not self.survey.take_turns
-        try:
-            with self._duel(reference, candidate, allowance) as duel:
-                duel.warm_up([self.survey.draws(stress) for stress in self.survey.stresses] if is_first else ())
-                if is_first:
-                    duel.try_sizes(proven_draws(sizes), is_inspected=True)
-                    duel.try_sizes(unseen_draws(sizes) if reference and tries_left else [])
-                    duel.require_fresh_outputs()
-                if is_first and self.manifest.halves and not self.survey.take_turns:
-                    duel.require_separate_calls()
-                if is_first and inspection and inspects_first:
-                    inspection.run(duel.samples)
-                # Against eager nothing is to be decided, so noise does not lengthen the timing.
-                rule = self.rule if reference else replace(self.rule, min_speedup=math.inf)
-                timing = duel.time(rule, self._session.say if is_first else None)
-                if is_first and reference:  # a candidate may turn to static buffers once it has warmed up
-                    duel.require_fresh_outputs()
-            if is_first and inspection and not inspects_first:  # only now is there room for it
-                inspection.run(duel.samples)
-            return timing
-        except _Borderline as stress:
-            drop_stress(self._session, self.survey.stresses, str(stress))
-            return self._time(reference, candidate, allowance, is_first, inspection)
-        except _Unserved:
-            return self._time(reference, candidate, allowance, is_first, inspection, tries_left - 1)
-
-    @contextmanager
-    def _duel(self, reference: RankFiles | None, candidate: RankFiles, allowance: Allowance) -> Iterator[Duel]:
-        """In fresh processes. The candidate's failures become rejections."""
-        try:
-            with self._both_sides(reference, candidate, allowance) as duel:
-                yield duel
-        except _DeviceFault as fault:
-            raise Rejection("crash", self._locate(fault, candidate, allowance)) from None
-
-    def _locate(self, fault: _DeviceFault, files: RankFiles, allowance: Allowance) -> str:
-        """Kernels run after their line has returned, so a later line reports a fault. Repeat it, waiting for each."""
-        with self._session.staged(files) as folder, Side(self._session, allowance, blocking_launches=True) as side:
-            try:
-                side.load(folder)
-                for _ in range(2):
-                    side.call(fault.draw or Draw(new_seed()))
-            except TeamFailure as failure:
-                return f"{failure}\nThis is from a second run with blocking launches, so it names the line at fault."
-        return f"{fault}\nThe line may be a later one. With blocking launches it did not happen, which suggests a race."
-
-    @contextmanager
-    def _both_sides(self, reference: RankFiles | None, candidate: RankFiles, allowance: Allowance) -> Iterator[Duel]:
-        session, sizes = self._session, self.manifest.sizes
-        with ExitStack() as stack:
-
-            def staged(files: RankFiles) -> Path:
-                return stack.enter_context(session.staged(files))
-
-            ours = stack.enter_context(Side(session, self._generous_allowance))
-            theirs = stack.enter_context(Side(session, allowance))
-            try:
-                if reference:
-                    ours.load(staged(reference))
-                theirs.load(staged(candidate))
-                on_cpu = session.stored.target.device_type == "cpu"
-                yield Duel(ours, theirs, self.survey.take_turns, sizes.mix if sizes else (), on_cpu)
-            except TeamFailure as failure:
-                # A model may refuse a draw. Against eager, only a branch shows that it is not the files' fault.
-                is_ours = failure.team is ours.team
-                draw = ours.unfinished if is_ours and failure.cause in ("branch", "code", "device") else None
-                if not reference and failure.cause == "branch":
-                    draw = theirs.unfinished
-                if draw and draw.stress not in ("ordinary", "moved"):
-                    raise _Borderline(draw.stress) from None
-                if draw and sizes and draw.sizes not in (None, *sizes.corners, *sizes.mix):
-                    raise _Unserved from None
-                # Where the sides share a device, either may be the one to find it full.
-                if failure.cause == "memory" and reference:
-                    raise Rejection("over_memory", str(failure)) from None
-                if is_ours and session.pool.is_warm:
-                    raise FlatstepError(
-                        f"The {'incumbent' if reference else 'eager model'} failed. {failure}"
-                    ) from None
-                # NCCL's watchdog aborts a process whose GPU has faulted.
-                has_died = (failure.kind, failure.cause) == ("crash", "silence")
-                if failure.cause == "device" or (has_died and session.stored.target.device_type == "cuda"):
-                    raise _DeviceFault(str(failure), theirs.unfinished) from None
-                if has_died and (failure.status or 0) < 0:  # a spoilt heap can kill a later call than the one at fault
-                    raise Unexplained("crash", str(failure), theirs.unfinished or Draw(new_seed())) from None
-                raise Rejection(failure.kind, str(failure)) from None
-
     def _audit(self, timing: Timing) -> None:
         """Reject what only a whole timing shows."""
         stored, budget_bytes = self._session.stored, self.survey.memory_budget_bytes
@@ -327,19 +288,22 @@ class Gate:
 
     def _result(self, verdict: Verdict, timings: list[Timing]) -> Result:
         pairs = [pair for timing in timings for pair in timing.pairs]
-        gain, by_timing = decision.speedup(pairs), [decision.speedup(timing.pairs).value for timing in timings]
+        confidence = decision.confidence_for(len(pairs))
+        gain, by_timing = (
+            decision.speedup(pairs, confidence),
+            [decision.speedup(timing.pairs).value for timing in timings],
+        )
         typical = [pair for timing in timings for pair in timing.pairs[:: timing.sizes]]
         step_s = median(pair.candidate_s for pair in typical)
         bounded = gain.low > 0
-        interval = f"{decision.CONFIDENCE:.1%} interval {gain.low:.3f} to {gain.high:.3f}" if bounded else "no interval"
+        interval = f"{confidence:.1%} interval {gain.low:.3f} to {gain.high:.3f}" if bounded else "no interval"
         feedback = (
             f"Byte-equal, {gain.value:.3f}x ({interval}; {len(pairs)} pairs; "
             f"by run {', '.join(f'{value:.3f}' for value in by_timing)})."
         )
         if self.survey.take_turns:
             feedback += " The two sides took turns, since they do not fit the device together."
-        flops, is_test = self.manifest.flops_per_rank, self._session.stored.target.one_card
-        if is_test:
+        if self._session.stored.target.one_card:
             feedback += " This is a test with all ranks on one card, so the times say nothing about several."
         return Result(
             verdict=verdict,
@@ -349,11 +313,18 @@ class Gate:
             run_speedups=by_timing,
             pairs=len(pairs),
             noise=decision.noise(pairs),
-            step_time_ms=step_s * 1e3,
             reference_step_time_ms=median(pair.reference_s for pair in typical) * 1e3,
-            tflops=None if is_test else mfu.tflops(flops, step_s),
-            mfu=None if is_test else mfu.mfu_percent(flops, step_s, self.survey.peak.tflops),
             peak_memory_bytes=max(call.peak_bytes for timing in timings for call in timing.candidate),
             reference_peak_memory_bytes=max(call.peak_bytes for timing in timings for call in timing.reference),
             took_turns=self.survey.take_turns,
+            **self._speed(step_s),
         )
+
+    def _speed(self, step_s: float) -> dict[str, Any]:
+        """The fields of a result that follow from the time of a typical step."""
+        flops, is_test = self.manifest.flops_per_rank, self._session.stored.target.one_card
+        return {
+            "step_time_ms": step_s * 1e3,
+            "tflops": None if is_test else mfu.tflops(flops, step_s),
+            "mfu": None if is_test else mfu.mfu_percent(flops, step_s, self.survey.peak.tflops),
+        }

@@ -1,8 +1,9 @@
 """One timing: two sides take the same draws in turn, and every call is both timed and checked."""
 
+import math
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from bench.decision import Pair, PromotionRule
@@ -12,6 +13,8 @@ from bench.result import Rejection, Verdict
 from bench.side import Call, Draw, Side, call_together
 from flatten.config.stresses import has_reached
 from flatten.control.launcher import new_seed
+from flatten.control.progress import counted, time_left
+from flatten.control.session import Session
 from flatten.errors import some_of
 from flatten.ir.results import differing
 from flatten.ir.size import Point
@@ -19,7 +22,6 @@ from flatten.ir.size import Point
 _TURN_CALLS = 4
 _HELD_CALLS = 3
 _MOVE_EVERY = 16
-_ANNOUNCED_WAIT_S = 10
 
 
 class Unexplained(Rejection):
@@ -47,44 +49,46 @@ class Timing:
 class Duel:
     """Has two sides step on the same draws, and compares each call's results."""
 
-    def __init__(
-        self, reference: Side, candidate: Side, take_turns: bool, mix: Sequence[Point] = (), on_cpu: bool = False
-    ) -> None:
-        """With `take_turns`, each side makes a block of calls and then frees its memory for the other.
-
-        The timed calls take the sizes of the `mix` in turn.
-        """
-        self._can_overlap = on_cpu and not take_turns  # for calls that are not timed
-        self._mix: Sequence[Point | None] = mix or [None]
-        self._reference, self._candidate, self._take_turns = reference, candidate, take_turns
+    def __init__(self, reference: Side, candidate: Side, session: Session, take_turns: bool, is_costly: bool) -> None:
+        """With `take_turns`, each side makes a block of calls and then frees its memory for the other."""
+        self._can_overlap = session.can_overlap and not take_turns
+        self.reference, self.candidate, self._take_turns = reference, candidate, take_turns
+        self._status, self._is_costly = session.status, is_costly
         self.samples: list[Sample] = []
-        """The calls of the warm-up that an inspection repeats."""
+        """The untimed calls that an inspection repeats."""
+        self.peak_bytes = {reference: 0, candidate: 0}
+        """The most memory that any call has taken."""
 
-    def warm_up(self, stresses: Sequence[Sequence[Draw]]) -> None:
-        """Untimed calls, on ordinary inputs and on each stress's draws until one has reached the loss."""
-        for draws in ([Draw(new_seed())], [Draw(new_seed())], *stresses):
+    def warm_up(self, explains: bool = True) -> None:
+        """Two untimed calls on ordinary inputs. Unless it `explains`, a mismatch comes with no feedback."""
+        for draw in (Draw(new_seed()), self._lean(Draw(new_seed()))):
+            self._exchange([draw], warming_up=True, explains=explains)
+
+    def try_stresses(self, stresses: Sequence[Sequence[Draw]]) -> None:
+        """Untimed calls on each stress's draws, until one has reached the loss."""
+        for draws in counted(self._status, "Checking rare inputs", stresses):
             for draw in draws:
                 self._exchange([draw], warming_up=True)
-                if len(draws) > 1 and has_reached(draw.stress, self._reference.team.call("last_loss")):
+                if len(draws) > 1 and has_reached(draw.stress, self.reference.team.call("last_loss")):
                     break
         if len(self.samples) > 2:  # two calls serve both poisons, so one ordinary call is enough now
-            del self.samples[0]
+            del self.samples[1]
 
-    def try_sizes(self, draws: Sequence[Draw], is_inspected: bool = False) -> None:
+    def try_draws(self, draws: Sequence[Draw], is_inspected: bool = False) -> None:
         """Untimed calls."""
         kept = len(self.samples)
-        for draw in draws:
-            self._exchange([draw], warming_up=True)
+        for draw in counted(self._status, "Checking sizes", draws) if len(draws) > 1 else draws:
+            self._exchange([self._lean(draw) if len(draws) > 1 else draw], warming_up=True)
         if not is_inspected:
             del self.samples[kept:]
 
     def require_separate_calls(self) -> None:
         """Of a file with two halves: a script may do much between a forward and its backward."""
-        candidate = self._candidate
-        self._reference.release()
-        expected = candidate.call(draw := Draw(new_seed())).digests
+        candidate = self.candidate
+        self.reference.release()
+        expected = candidate.call(draw := self._lean(Draw(new_seed()))).digests
         candidate.team.cap_memory(None)  # two calls are under way at once
-        found = candidate.team.call("disturbed_digests", candidate.allowance.setup_s, seed=draw.seed)
+        found = candidate.team.call("disturbed_digests", candidate.allowance.setup_s, seed=draw.seed, part=draw.part)
         candidate.release()
         candidate.team.cap_memory(candidate.allowance.resident_bytes)
         if wrong := differing(expected, found):
@@ -96,12 +100,12 @@ class Duel:
 
     def require_fresh_outputs(self) -> None:
         """Hold one call's outputs through later calls, as accumulating gradients does."""
-        candidate = self._candidate
-        self._reference.release()
-        candidate.call(Draw(new_seed()))
+        candidate = self.candidate
+        self.reference.release()
+        candidate.call(self._lean(Draw(new_seed())))
         candidate.team.call("keep_outputs", candidate.allowance.setup_s)
         for _ in range(_HELD_CALLS):
-            candidate.call(Draw(new_seed()))
+            candidate.call(self._lean(Draw(new_seed())))
         for rank, names in enumerate(candidate.team.call("overwritten_outputs", candidate.allowance.setup_s)):
             if names:
                 raise Rejection(
@@ -111,54 +115,65 @@ class Duel:
                 )
         candidate.release()  # so that the held outputs do not count towards the peak
 
-    def time(self, rule: PromotionRule, say: Callable[[str], None] | None) -> Timing:
-        timing, pair_s = Timing(sizes=len(self._mix)), 0.0
-        for point in [] if self._take_turns else self._mix:
+    def time(
+        self, rule: PromotionRule, mix: Sequence[Point | None], stage: str, most_pairs: float = math.inf
+    ) -> Timing:
+        """The timed calls take the sizes of the `mix` in turn."""
+        timing, pair_s = Timing(sizes=len(mix)), 0.0
+        for point in [] if self._take_turns or self._is_costly else mix:
             self._exchange([Draw(new_seed(), sizes=point)])  # untimed, so that the allocators' caches are full again
         start = time.monotonic()
-        while not timing.reference or rule.wants_more(timing.pairs, pair_s):
-            is_first = not timing.reference
+        while not timing.reference or (len(timing.reference) < most_pairs and rule.wants_more(timing.pairs, pair_s)):
             for candidate_first in random.sample([False, True], 2):
-                count = _TURN_CALLS if self._take_turns else 1
-                numbers = range(len(timing.reference) + 1, len(timing.reference) + 1 + count)
-                draws = [self._timed_draw(number) for number in numbers]
+                first = len(timing.reference)
+                numbers = range(first, first + (_TURN_CALLS if self._take_turns else 1))
+                draws = [_timed_draw(number, mix) for number in numbers]
                 ours, theirs = self._exchange(draws, candidate_first=candidate_first)
                 timing.reference += ours
                 timing.candidate += theirs
-            pair_s = (time.monotonic() - start) / len(timing.reference)
-            planned = rule.planned_pairs(pair_s)
-            if say and is_first and planned * pair_s > _ANNOUNCED_WAIT_S:
-                say(f"The step is slow, so a timing takes only {planned} pairs, and about {planned * pair_s:.0f} s")
+                pair_s = (time.monotonic() - start) / len(timing.reference)
+                left = min(rule.planned_pairs(pair_s), most_pairs) - len(timing.reference)
+                self._status(stage + (time_left(left * pair_s) if left >= 0 else ", for longer because of noise"))
         return timing
 
-    def _timed_draw(self, number: int) -> Draw:
-        """`number` counts from 1."""
-        stress = "ordinary" if number % _MOVE_EVERY else "moved"
-        return Draw(new_seed(), stress, sizes=self._mix[(number - 1) % len(self._mix)])
+    def _lean(self, draw: Draw) -> Draw:
+        """A costly step leaves the optimizer out of a call that only the model's step can tell from others."""
+        return draw._replace(part="model") if self._is_costly else draw
 
     def _exchange(
-        self, draws: list[Draw], *, candidate_first: bool = False, warming_up: bool = False
+        self, draws: list[Draw], *, candidate_first: bool = False, warming_up: bool = False, explains: bool = True
     ) -> tuple[list[Call], list[Call]]:
         """Both sides' calls on `draws`, compared."""
         if self._take_turns and not warming_up:
             draws = [Draw(new_seed()), *draws]  # the first call of a turn pays for allocating
+        sides = (self.candidate, self.reference) if candidate_first else (self.reference, self.candidate)
         calls: dict[Side, list[Call]] = {}
-        sides = (self._reference, self._candidate)
-        if warming_up and self._can_overlap:
-            together = [call_together(sides, draw, warming_up=True) for draw in draws]
+        # A cheap step would notice what its side's wait for the other does to the CPU's caches.
+        if self._can_overlap and (warming_up or self._is_costly):
+            together = [call_together(sides, draw, warming_up=warming_up, is_timed=not warming_up) for draw in draws]
             calls = dict(zip(sides, map(list, zip(*together, strict=True)), strict=True))
-        for side in () if calls else sides[:: -1 if candidate_first else 1]:
+        for side in () if calls else sides:
             calls[side] = [side.call(draw, warming_up=warming_up) for draw in draws]
             if self._take_turns:
                 side.release()
-        for draw, ours, theirs in zip(draws, calls[self._reference], calls[self._candidate], strict=True):
+        for draw, ours, theirs in zip(draws, calls[self.reference], calls[self.candidate], strict=True):
+            for side, call in ((self.reference, ours), (self.candidate, theirs)):
+                self.peak_bytes[side] = max(self.peak_bytes[side], call.peak_bytes)
             if theirs.complaint:
                 raise Rejection("mismatch", theirs.complaint)
             if differing(ours.digests, theirs.digests):
-                feedback = explain_mismatch(self._reference, self._candidate, draw, ours.digests, theirs.digests)
-                raise Unexplained("mismatch", feedback, draw)
+                raise Unexplained("mismatch", self._explain(draw, ours, theirs) if explains else "", draw)
             if warming_up and draw.stress in INSPECTED:
                 self.samples.append(Sample(draw, ours.digests))
             ours.digests = theirs.digests = []
         skipped = int(self._take_turns and not warming_up)
-        return calls[self._reference][skipped:], calls[self._candidate][skipped:]
+        return calls[self.reference][skipped:], calls[self.candidate][skipped:]
+
+    def _explain(self, draw: Draw, ours: Call, theirs: Call) -> str:
+        self._status("Finding where the results first differ")
+        return explain_mismatch(self.reference, self.candidate, draw, ours.digests, theirs.digests, self._can_overlap)
+
+
+def _timed_draw(number: int, mix: Sequence[Point | None]) -> Draw:
+    """`number` counts from 0."""
+    return Draw(new_seed(), "ordinary" if (number + 1) % _MOVE_EVERY else "moved", sizes=mix[number % len(mix)])

@@ -12,7 +12,10 @@ from flatten.workers.team import TeamFailure
 _DETAILED = 4
 
 
-def explain_mismatch(reference: Side, candidate: Side, draw: Draw, expected: Digests, found: Digests) -> str:
+def explain_mismatch(
+    reference: Side, candidate: Side, draw: Draw, expected: Digests, found: Digests, at_once: bool
+) -> str:
+    """With `at_once`, the two sides may step at the same time."""
     wrong = differing(expected, found)
     ranks = sorted({rank for ranks in wrong.values() for rank in ranks})
     rank = ranks[0]
@@ -20,6 +23,8 @@ def explain_mismatch(reference: Side, candidate: Side, draw: Draw, expected: Dig
         f"{len(wrong)} of {len(expected[0])} results differ, on rank{'s' if len(ranks) > 1 else ''} "
         f"{', '.join(map(str, ranks))}, in call {candidate.calls}. {draw.describe()}".strip()
     ]
+    if candidate.is_short:
+        lines[0] += " The call ran one layer of each kind."
     # A changed input explains all else, and backward reaches the last gradients first.
     names = [name for name in reversed(wrong) if rank in wrong[name]]
     names.sort(key=lambda name: (is_gradient(name), name != LOSS))
@@ -27,7 +32,7 @@ def explain_mismatch(reference: Side, candidate: Side, draw: Draw, expected: Dig
     parting = None
     with contextlib.suppress(TeamFailure):  # a candidate that breaks while it is examined is still a mismatch
         details |= _compare(reference, candidate, draw, rank, [name for name in details if not details[name]])
-        parting = _first_differing_value(reference, candidate, draw, rank)
+        parting = _first_differing_value(reference, candidate, draw, rank, at_once)
     lines += [f"- {name} (rank {rank}): {detail or 'differs'}" for name, detail in details.items()]
     if rest := [name for name in wrong if name not in details]:
         lines.append(f"- also: {some_of(rest, 6)}")
@@ -55,19 +60,26 @@ def _compare(reference: Side, candidate: Side, draw: Draw, rank: int, names: lis
     return details
 
 
-def _first_differing_value(reference: Side, candidate: Side, draw: Draw, rank: int) -> str | None:
+def _first_differing_value(reference: Side, candidate: Side, draw: Draw, rank: int, at_once: bool) -> str | None:
     """Compares the values that both files bind once, under one name, in the same call of one function."""
-    if reference.folder is None:
+    if reference.folder is None or draw.part == "update":
         return None
 
+    def start(side: Side) -> None:
+        side.team.call("prepare", side.allowance.setup_s, **draw._replace(part="model")._asdict())
+        side.team.send("named_values")
+
     def named_values(side: Side) -> dict[tuple[Any, ...], tuple[int, str]]:
-        side.team.call("prepare", side.allowance.setup_s, **draw._asdict())
-        values = side.team.call("named_values", side.allowance.setup_s)[rank]
+        if not at_once:
+            start(side)
+        values = side.team.receive(side.allowance.setup_s)[rank]
         side.release()
         keys = [(function, call, name, layout) for (function, call, _), name, layout, _ in values]
         counts = Counter(keys)
         return {key: (value[0][2], value[3]) for key, value in zip(keys, values, strict=True) if counts[key] == 1}
 
+    for side in (reference, candidate) if at_once else ():
+        start(side)
     expected = named_values(reference)
     for key, (line, digest) in named_values(candidate).items():
         if key in expected and expected[key][1] != digest:

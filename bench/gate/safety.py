@@ -12,6 +12,7 @@ from bench.faults import FAULT_STATUS, tensor_of
 from bench.result import Rejection
 from bench.side import Allowance, Draw, Side
 from flatten.control.launcher import new_seed
+from flatten.control.progress import counted
 from flatten.control.session import Session
 from flatten.errors import some_of
 from flatten.ir.results import Digests, differing
@@ -44,6 +45,20 @@ def changes_memory_handling(incumbent: RankFiles, candidate: RankFiles) -> bool:
     return any(map(_HANDLES_MEMORY.search, old ^ new))
 
 
+@contextmanager
+def _as_rejections() -> Iterator[None]:
+    try:
+        yield
+    except TeamFailure as failure:
+        if failure.status == FAULT_STATUS:
+            raise Unsafe("crash", str(failure).partition("\n")[2].strip()) from None
+        if (failure.status or 0) < 0 or failure.cause == "device":
+            finding = f"The step uses memory outside its tensors, as it showed between guards. {failure}"
+            raise Unsafe("crash", finding) from None
+        verdict = "over_memory" if failure.cause == "memory" else failure.kind
+        raise Rejection(verdict, f"In the run that checks its use of memory: {failure}") from None
+
+
 class Inspection(Closing):
     """Of one candidate. Each method starts fresh processes, and raises `Rejection` if the candidate fails."""
 
@@ -52,65 +67,88 @@ class Inspection(Closing):
         self._session, self._files = session, files
         self._limit_s = allowance.setup_s and _SLOWDOWN * allowance.setup_s
         self._allowance = Allowance(resident_bytes=allowance.resident_bytes and 2 * allowance.resident_bytes)
-        self._can_sanitize = False
-        self._loading: Side | None = None
+        self._has_cuda_kernels = self._can_sanitize = False
+        self._loading: dict[tuple[str, ...], Side] = {}
+        self._loaded: set[Side] = set()
 
     def close(self) -> None:
+        self._loading.clear()
         self._open.close()
 
-    def load_ahead(self) -> None:
+    def load_ahead(self, skipped: tuple[str, ...] = ()) -> None:
         """Have the kernels built with their checks while the caller does something else that is not timed."""
-        if not self._loading:
+        if skipped not in self._loading:
             folder = self._open.enter_context(self._session.staged(self._files))
-            self._loading = self._open.enter_context(Side(self._session, self._allowance))
-            self._loading.team.send("inspector.load", folder=str(folder), name=self._files.name)
+            side = self._open.enter_context(Side(self._session, self._allowance, skipped=skipped))
+            side.team.send("inspector.load", folder=str(folder), name=self._files.name)
+            self._loading[skipped] = side
 
-    def run(self, samples: Sequence[Sample]) -> None:
-        """The samples take the poisons in turn."""
-        with self._started() as side:
-            for number, sample in enumerate(samples):
+    def wait_until_loaded(self) -> None:
+        """For a caller that is about to time something."""
+        with _as_rejections():
+            for side in self._loading.values():
+                self._wait_for(side)
+
+    def run(self, samples: Sequence[Sample], skipped: tuple[str, ...] = ()) -> None:
+        """The samples take the poisons in turn. Their calls have left out the `skipped` layers."""
+        with self._started(skipped) as side:
+            for number, sample in enumerate(counted(self._session.status, "Watching the use of memory", samples)):
                 self._inspect(side, sample, number % _POISONS)
+
+    def run_beside(self, whole: Sample, short: Sequence[Sample], skipped: tuple[str, ...], at_once: bool) -> None:
+        """Inspect the `short` steps and one `whole` step, whose memory may be laid out in another way."""
+        if not at_once:
+            self.run(short, skipped)
+            return self.run([whole])
+        with self._started() as side:
+            side.team.call("prepare", self._limit_s, **whole.draw._asdict())
+            side.team.send("inspector.run", poison=0)
+            self.run(short, skipped)
+            self._inspect(side, whole, 0, side.team.receive(self._limit_s))
 
     def sanitize(self) -> str:
         """If `run` met CUDA kernels and compute-sanitizer, run them under it. Returns a note for the feedback."""
-        if not self._can_sanitize:
+        if not self._has_cuda_kernels:
             return ""
-        with self._started() as side:
-            outcomes = self._call(side, Draw(new_seed()), "sanitize")
-        if fault := next((each["fault"] for each in outcomes if "fault" in each), None):
-            raise Unsafe("crash", fault)
-        return next((f" {each['note']}" for each in outcomes if "note" in each), " compute-sanitizer found no fault.")
+        warning = "Warning: compute-sanitizer is not on PATH or in CUDA_HOME, so it has not checked the kernels."
+        if self._can_sanitize:
+            self._session.status("Running the kernels under compute-sanitizer")
+            with self._started() as side:
+                outcomes = self._call(side, Draw(new_seed()), "sanitize")
+            if fault := next((each["fault"] for each in outcomes if "fault" in each), None):
+                raise Unsafe("crash", fault)
+            if not (warning := next((each["note"] for each in outcomes if "note" in each), "")):
+                return " compute-sanitizer found no fault."
+        self._session.say(warning)
+        return f" {warning}"
 
     @contextmanager
-    def _started(self) -> Iterator[Side]:
-        self.load_ahead()
-        side, self._loading = self._loading, None
-        assert side
-        with self._open:
-            try:
-                side.team.receive(self._limit_s)
-                yield side
-            except TeamFailure as failure:
-                if failure.status == FAULT_STATUS:
-                    raise Unsafe("crash", str(failure).partition("\n")[2].strip()) from None
-                if (failure.status or 0) < 0 or failure.cause == "device":
-                    finding = f"The step uses memory outside its tensors, as it showed between guards. {failure}"
-                    raise Unsafe("crash", finding) from None
-                verdict = "over_memory" if failure.cause == "memory" else failure.kind
-                raise Rejection(verdict, f"In the run that checks its use of memory: {failure}") from None
+    def _started(self, skipped: tuple[str, ...] = ()) -> Iterator[Side]:
+        self.load_ahead(skipped)
+        with self._loading.pop(skipped) as side, _as_rejections():
+            self._wait_for(side)
+            yield side
+
+    def _wait_for(self, side: Side) -> None:
+        if side not in self._loaded:
+            side.team.receive(self._limit_s)
+            self._loaded.add(side)
 
     def _call(self, side: Side, draw: Draw, method: str, **arguments: Any) -> list[Any]:
         side.team.call("prepare", self._limit_s, **draw._asdict())
         return side.team.call(f"inspector.{method}", self._limit_s, **arguments)
 
-    def _inspect(self, side: Side, sample: Sample, poison: int) -> None:
+    def _inspect(self, side: Side, sample: Sample, poison: int, reports: list[Any] | None = None) -> None:
+        """`reports` are those of the first run, if that has been made already."""
+
         def run(**arguments: Any) -> list[Any]:
             return self._call(side, sample.draw, "run", poison=poison, **arguments)
 
         def digests(poisoned: list[int | str]) -> Digests:
             return [each["digests"] for each in run(poisoned=poisoned)]
 
-        reports = run()
+        reports = reports or run()
+        self._has_cuda_kernels |= reports[0]["has_cuda_kernels"]
         self._can_sanitize = reports[0]["can_sanitize"]
         for rank, report in enumerate(reports):
             if report["damaged"] is not None:

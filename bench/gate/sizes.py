@@ -18,6 +18,20 @@ def proven_draws(sizes: Sizes | None) -> list[Draw]:
     return [Draw(new_seed(), sizes=point, mask=mask) for point in sizes.corners for mask in masks]
 
 
+def largest_draw(sizes: Sizes | None, is_timed: bool) -> Draw:
+    """At the largest of the sizes that are timed, or else of all that are proven."""
+    return Draw(new_seed(), sizes=max(sizes.mix if is_timed else sizes.corners, key=volume) if sizes else None)
+
+
+def timed_sizes(sizes: Sizes | None, earlier_timings: int) -> list[Point | None]:
+    """The mix, with the typical size first. Each timing takes the rest in another order, since it may end early."""
+    if not sizes:
+        return [None]
+    typical, *others = sizes.mix
+    spread = [others[number] for first in range(3) for number in range((first + earlier_timings) % 3, len(others), 3)]
+    return [typical, *spread]
+
+
 def unseen_draws(sizes: Sizes | None) -> list[Draw]:
     """At new sizes, of which no prompt can have told. In the first half, each size is odd if it can be."""
     if not sizes:

@@ -7,6 +7,7 @@ from bench.compare.command import StepsFlag, WarmupFlag
 from flatten.config.presets import LAYERS
 from flatten.config.target import Target
 from flatten.control import command_line as flags
+from flatten.control.output import Output
 from flatten.errors import FlatstepError
 from flatten.store.stored import StoredWorkload
 
@@ -33,7 +34,7 @@ def recipes_command(
     from bench.recipes import timing
     from flatten.control.launcher import new_pool
 
-    output, parsed = flags.Output(as_json), Target.parse(target)
+    output, parsed = Output(as_json), Target.parse(target)
     model = model.strip().lower() or ("grouped_mm" if parsed.world_size == 1 else "moe_layer")
     if model not in LAYERS:
         raise FlatstepError(f"Recipes are compared on {' and '.join(LAYERS)}, and not on {model}.")
@@ -41,7 +42,7 @@ def recipes_command(
         StoredWorkload.select(target, root=root, model=model, shape=each, threads=threads)
         for each in shape or _SHAPES[parsed.device_type]
     ]
-    with new_pool(workloads[0], timing.PRELOADS, output.say) as pool:
+    with output, new_pool(workloads[0], timing.PRELOADS, output.say) as pool:
         rows = [timing.measure(each, pool, output.say, warmup, steps) for each in workloads]
     output.say(f"\n{model} on {parsed}, forward and backward\n{timing.describe(rows)}")
     output.result(

@@ -10,6 +10,7 @@ from bench.options import GateOptions
 from bench.sweep.grid import MOST_POINTS, read_grid, workloads
 from bench.sweep.results import Method, folder_name
 from flatten.control import command_line as flags
+from flatten.control.output import Output
 from flatten.errors import FlatstepError, did_you_mean
 
 _MODES = ("eager", "eager-default", "compile", "compile-outer")
@@ -49,8 +50,8 @@ def sweep_command(
         raise FlatstepError("Other threads take another launch of torchrun, so with --nnodes they need a sweep each.")
     method = Method(target=str(first.target), mode=mode, warmup=warmup, steps=steps, max_memory=cap_bytes)
     name = folder_name(first.name, method, [point.settings.model_dump() for point in points])
-    summary = run_sweep(
-        points, list(axes), method, out or first.root / "sweeps" / name, timeout, restart, retry_errors, as_json
-    )
-    flags.Output(as_json).result(summary)
+    with Output(as_json) as output:
+        folder = out or first.root / "sweeps" / name
+        summary = run_sweep(points, list(axes), method, folder, timeout, restart, retry_errors, output)
+    output.result(summary)
     raise typer.Exit(0 if summary["best"] else 1)

@@ -4,13 +4,13 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
 from bench.promotion import one_line
 from bench.sweep.measuring import Measurer
 from bench.sweep.results import Method, Point, Results, best, label, spelt
 from bench.tables import cell, table
+from flatten.control.output import Output
+from flatten.control.progress import counted
 from flatten.errors import FlatstepError
 from flatten.store.stored import StoredWorkload
 
@@ -23,18 +23,17 @@ def run_sweep(
     timeout_s: float,
     restart: bool,
     retry_errors: bool,
-    as_json: bool,
+    output: Output,
 ) -> dict[str, Any]:
     """Returns what `--json` prints."""
-    console = Console(stderr=as_json, soft_wrap=True, highlight=False, markup=False, emoji=False)
     folder.mkdir(parents=True, exist_ok=True)
     results = Results(folder)
     try:
-        with filelock.FileLock(folder / ".lock", timeout=0), Measurer(method, timeout_s, console.print) as measurer:
+        with filelock.FileLock(folder / ".lock", timeout=0), Measurer(method, timeout_s, output.say) as measurer:
             if restart:
                 results.set_aside()
             results.read()
-            points = _measure(workloads, keys, method, results, measurer, console, retry_errors)
+            points = _measure(workloads, keys, method, results, measurer, output, retry_errors)
     except filelock.Timeout:
         raise FlatstepError(f"Another sweep is writing to {folder}.") from None
 
@@ -46,9 +45,9 @@ def run_sweep(
     )
     results.write_table(points, keys)
     plot(points, keys, title, results.plot)
-    console.print(f"\n{title}\n{_table(points, keys)}")
-    console.print(f"Best that fits: {label(winner, keys)}, {_outcome(winner)}" if winner else "No point ran.")
-    console.print(f"Wrote {results.lines}, {results.table.name} and {results.plot.name}")
+    output.say(f"\n{title}\n{_table(points, keys)}")
+    output.say(f"Best that fits: {label(winner, keys)}, {_outcome(winner)}" if winner else "No point ran.")
+    output.say(f"Wrote {results.lines}, {results.table.name} and {results.plot.name}")
     files = {"jsonl": str(results.lines), "csv": str(results.table), "plot": str(results.plot)}
     return {"points": [point.model_dump() for point in points], "best": winner and winner.model_dump(), "files": files}
 
@@ -59,23 +58,18 @@ def _measure(
     method: Method,
     results: Results,
     measurer: Measurer,
-    console: Console,
+    output: Output,
     retry_errors: bool,
 ) -> list[Point]:
     points = [results.find(each.settings.model_dump(mode="json"), method) for each in workloads]
     points = [None if retry_errors and point and point.status == "error" else point for point in points]
     if done := sum(map(bool, points)):
-        console.print(f"Resuming: {done} of {len(points)} points are in {results.lines}. --restart measures all again")
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=console, refresh_per_second=1, redirect_stdout=False) as progress:
-        task = progress.add_task("Sweeping", total=len(points), completed=done)
-        for number, stored in enumerate(workloads):
-            if not points[number]:
-                point = points[number] = measurer.measure(stored)
-                results.append(point)
-                results.write_table(list(filter(None, points)), keys)
-                console.print(f"{number + 1}/{len(points)}  {label(point, keys)}: {_outcome(point)}")
-                progress.advance(task)
+        output.say(f"Resuming: {done} of {len(points)} points are in {results.lines}. --restart measures all again")
+    for number in counted(output.status, "Sweeping", [number for number, point in enumerate(points) if not point]):
+        point = points[number] = measurer.measure(workloads[number])
+        results.append(point)
+        results.write_table(list(filter(None, points)), keys)
+        output.say(f"{number + 1}/{len(points)}  {label(point, keys)}: {_outcome(point)}")
     return list(filter(None, points))
 
 

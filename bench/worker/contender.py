@@ -11,7 +11,7 @@ from torch import Tensor
 
 from bench.compare.modes import MODES
 from bench.worker import modes
-from bench.worker.memory import Meter, steady_allocator
+from bench.worker.memory import Meter
 from bench.worker.profiling.cpu import CpuProfile
 from bench.worker.profiling.gpu import GpuProfile
 from bench.worker.profiling.gpu_trace import chrome_trace
@@ -19,6 +19,7 @@ from flatten.attaching.in_place import attach, counts
 from flatten.config.target import Target
 from flatten.eager.recorded import Recorded
 from flatten.errors import FlatstepError
+from flatten.jobs.allocator import steady_allocator
 from flatten.jobs.rank import Rank
 from flatten.runtime.flat_step import FlatStep
 from flatten.runtime.loading import load_step

@@ -9,19 +9,6 @@ import torch
 
 from flatten.jobs.resident import resident_memory
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-
-
-def steady_allocator() -> None:
-    """Keep glibc from returning the heap to the system between steps, as a GPU's allocator keeps its memory.
-
-    Whether it does depends on what happens to lie at the top of the heap. That is luck, it lasts for a
-    process's life, and the page faults make one process of a 135M model 20% slower than its twin.
-    """
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_TRIM_THRESHOLD, -1)
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # where glibc's own moving threshold ends up
-
 
 class Meter:
     """Make it before the workload is built: what the process holds by then is not counted."""

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from bench.worker import modes
-from bench.worker.memory import Meter, steady_allocator
+from bench.worker.memory import Meter
 from flatten.config.target import Target
 from flatten.eager import batches
 from flatten.eager.step import eager_step
+from flatten.jobs.allocator import steady_allocator
 from flatten.jobs.inputs import draw_batch
 from flatten.jobs.rank import give_weights
 from flatten.tracing.flop_counting import FlopCounter, compute_dtype

@@ -10,24 +10,25 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 
-from bench.worker import modes
 from bench.worker.aims import find_aims
 from bench.worker.conduct import Conduct
 from bench.worker.difference import describe_difference
-from bench.worker.memory import Meter, steady_allocator
+from bench.worker.fingerprint import fingerprint
+from bench.worker.memory import Meter
 from bench.worker.profiling.cpu import CpuProfile
 from bench.worker.profiling.gpu import GpuProfile
-from bench.worker.profiling.gpu_trace import chrome_trace
 from bench.worker.safety.inspector import Inspector
 from bench.worker.values import Place, watching
 from bench.worker.waits.checker import WaitChecker
-from flatten.config.stresses import Aim
+from flatten.config.stresses import Aim, Part
 from flatten.config.target import Target
 from flatten.eager import batches, sharding
 from flatten.eager.conditions import fill_empty_tensors
 from flatten.eager.recorded import Recorded
+from flatten.jobs.allocator import avoid_page_faults, steady_allocator
 from flatten.jobs.inputs import draw_batch
 from flatten.jobs.rank import Rank
+from flatten.jobs.setup import Setup
 from flatten.runtime.flat_step import FlatStep
 from flatten.runtime.rewind import Snapshot
 
@@ -35,13 +36,16 @@ _SAMPLED_BATCHES = 8
 
 
 class SideJob:
-    """Times and checks the steps of one rank, which runs in one of `compare`'s modes or through a rank file."""
+    """Times and checks the steps of one rank, which runs eagerly or through a rank file."""
 
-    def __init__(self, key: int, mode: str = "eager", **job: Any) -> None:
-        steady_allocator()
+    def __init__(self, key: int, skipped: Sequence[str] = (), **job: Any) -> None:
+        if skipped:  # a short step is never timed
+            avoid_page_faults()
+        else:
+            steady_allocator()
         self._meter = Meter(on_gpu=Target.parse(job["target"]).device_type == "cuda")
-        self.setup = modes.set_up(mode, **job)
-        self.rank = Rank(self.setup, key)
+        self.setup = Setup(**job)
+        self.rank = Rank(self.setup, key, skipped)
         self._conduct = Conduct(self.setup.mesh.device, self.setup.settings.threads)
         self.inspector = Inspector(self.rank, self.setup.mesh.device, self._line_by_line)
         self.waits = WaitChecker(self.rank, self.setup.mesh.device)
@@ -57,9 +61,12 @@ class SideJob:
         """What each stress can change in this workload. It runs one step."""
         workload, mesh = self.setup.workload, self.setup.mesh
         more = [batches.tensors(draw_batch(workload, mesh, seed)) for seed in range(_SAMPLED_BATCHES)]
-        self.rank.prepare(0)
-        weights = {name: sharding.local(param) for name, param in self.rank.model.named_parameters()}
+        self.rank.prepare(0, part="model")
+        weights = {name: sharding.local(param) for name, param in self.rank.params.items()}
         return find_aims(self._whole_step, weights, batches.tensors(self.rank.batch), more)
+
+    def fingerprint(self) -> str:
+        return fingerprint(self.setup, self.rank)
 
     def last_loss(self) -> float:
         return float(sharding.local(self.rank.loss))
@@ -93,12 +100,12 @@ class SideJob:
         kept, self._kept = self._kept, {}
         return [name for name, (tensor, digest) in kept.items() if self.rank.digest(tensor) != digest]
 
-    def disturbed_digests(self, seed: int) -> dict[str, str]:
+    def disturbed_digests(self, seed: int, part: Part) -> dict[str, str]:
         """Of the step on this draw, with other calls of the file's halves in its midst."""
         rank, device = self.rank, self.setup.mesh.device
         assert rank.halves and isinstance(rank.step, FlatStep)
         other, written = draw_batch(self.setup.workload, self.setup.mesh, seed + 1), rank.step.manifest.written
-        rank.prepare(seed)
+        rank.prepare(seed, part=part)
         rank.halves.other_call = other, lambda: Snapshot(rank.model, rank.batch, written, device).rewind
         rank.run()
         rank.halves.other_call = None
@@ -147,21 +154,13 @@ class SideJob:
         fill_empty_tensors(False)
         return values
 
-    def profile(self, steps: int) -> dict[str, Any]:
-        self._whole_step()
+    def profile(self, steps: int, is_costly: bool = False) -> dict[str, Any]:
+        """A costly step is made as seldom as possible."""
+        if not is_costly:
+            self._whole_step()
         on_gpu = self.setup.mesh.device.type == "cuda"
-        found = self._profile_gpu(steps) if on_gpu else CpuProfile(self._whole_step, steps, self.rank.module)
+        found = self._profile_gpu(steps) if on_gpu else CpuProfile(self._whole_step, steps, self.rank.module, is_costly)
         return {"text": found.text(), "floor_share": found.floor_share}
-
-    def chrome_trace(self) -> str:
-        """Of one step."""
-        return chrome_trace(self._whole_step, on_gpu=self.setup.mesh.device.type == "cuda", record_shapes=True)
-
-    def graph_breaks(self) -> dict[str, int]:
-        return modes.graph_breaks()
-
-    def tokens(self) -> int | None:
-        return self.setup.tokens_in(self.rank.batch)
 
     def _profile_gpu(self, steps: int) -> GpuProfile:
         found = GpuProfile(self._whole_step, steps)

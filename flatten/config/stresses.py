@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 # New weights keep activations near 0, and huge ones saturate them. A wrong exp can be exact at both ends, and
 # differ only on the way between them, which is where training goes.
@@ -48,6 +48,9 @@ UPDATE_STRESSES = {
     "and tensors that start at no round address.",
 }
 
+Part = Literal["both", "model", "update"]
+"""What a call runs: the model's step, the optimizer's update, or both. The two have no tensor in common."""
+
 NOT_FINITE = ("nonfinite", "early-nan", "infinite", "infinite-batch", "nan-batch")
 
 LEAST_LOSS = dict.fromkeys(NOT_FINITE, math.inf) | {"vast-head": 1e25}
@@ -66,6 +69,11 @@ class Aim(NamedTuple):
 
 def is_aimed(stress: str) -> bool:
     return "{aims}" in STRESSES.get(stress, "")
+
+
+def part_under(stress: str) -> Part:
+    """The part of a call that `stress` has an effect on."""
+    return "update" if stress in UPDATE_STRESSES else "both" if stress in ("ordinary", "moved") else "model"
 
 
 def has_reached(stress: str, losses: Iterable[float]) -> bool:

@@ -100,6 +100,7 @@ def _commit(session: Session, files: RankFiles, restart: bool) -> str:
         session.say(f"Moved the earlier optimized files to {attic}")
     elif keep:
         session.say("Kept the optimized files as they are")
+    session.has_flattened = True
     return session.repository.commit(contents, f"Flatten {stored}")
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from flatten.control import command_line as flags
+from flatten.control.output import Output
 from flatten.store.stored import StoredWorkload, only_target
 
 
@@ -24,16 +25,17 @@ def flatten_command(
     from flatten.control.session import Session
     from flatten.store.rank_files import rank_file_name
 
-    output = flags.Output(as_json)
+    output = Output(as_json)
     stored = StoredWorkload.select(target or only_target(root), root=root, **workload)
     if dry_run:
         from flatten.control import dry_run as dry
 
-        report = dry.dry_run(stored, output.say)
+        with output:
+            report = dry.dry_run(stored, output.say)
         output.say(str(report))
         output.result({"target": str(stored.target), "name": stored.name, **report.fields()})
         return
-    with Session(stored, output.say) as session:
+    with output, Session(stored, output.say, status=output.status) as session:
         commit = flatten(session, restart=restart)
     files = [str(stored.flattened / rank_file_name(stored.name, rank)) for rank in range(stored.target.world_size)]
     output.say(f"The baseline is {files[0]}, in commit {commit[:8]}")
@@ -48,4 +50,4 @@ def worker_command(
     from flatten.config.machines import Machines
     from flatten.workers.lender import Lender
 
-    Lender(Machines().updated(rdzv_endpoint=rdzv_endpoint), root.resolve(), flags.Output(as_json=False).say).serve()
+    Lender(Machines().updated(rdzv_endpoint=rdzv_endpoint), root.resolve(), Output(as_json=False).say).serve()

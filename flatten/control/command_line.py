@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import json
 import signal
 import sys
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
+from flatten.control.output import Output
 from flatten.errors import FlatstepError
 
 
@@ -84,20 +84,6 @@ def grouped(**groups: dict[str, Any]) -> Callable[[Command], Command]:
         return flat
 
     return decorate
-
-
-class Output:
-    """Text goes to stdout, unless that is kept for the one JSON object."""
-
-    def __init__(self, as_json: bool) -> None:
-        self._as_json = as_json
-
-    def say(self, text: str) -> None:
-        print(text, file=sys.stderr if self._as_json else sys.stdout, flush=True)
-
-    def result(self, fields: dict[str, Any]) -> None:
-        if self._as_json:
-            print(json.dumps(fields), flush=True)
 
 
 def run(commands: Callable[..., None] | dict[str, Any], program: str, about: str = "") -> NoReturn:

@@ -33,6 +33,10 @@ _STARTS = 3
 _START_TIMEOUT_S = 1800.0  # building a workload may read a large checkpoint
 
 
+def ignore(_text: str) -> None:
+    """The `Say` of a caller that does not listen."""
+
+
 def new_seed() -> int:
     """Drawn from the system, so that no candidate can have been written for it."""
     return secrets.randbits(48)
@@ -61,10 +65,16 @@ class Launcher(Closing):
     """Starts jobs on a workload's workers."""
 
     def __init__(
-        self, stored: StoredWorkload, say: Say, preloads: tuple[str, ...] = (), *, pool: Pool | None = None
+        self,
+        stored: StoredWorkload,
+        say: Say,
+        preloads: tuple[str, ...] = (),
+        *,
+        pool: Pool | None = None,
+        status: Say = ignore,
     ) -> None:
-        """A `pool` that is given outlives this."""
-        self.stored, self.say = stored, say
+        """`say` gets lines worth keeping, and `status` what is going on. A `pool` that is given outlives this."""
+        self.stored, self.say, self.status = stored, say, status
         self._model = locate_model(stored.settings.model, stored.root, stored.target)
         require_hardware(stored.target, stored.machines.ranks_each(stored.target))
         if stored.machines.nnodes > 1:
@@ -84,6 +94,13 @@ class Launcher(Closing):
     @property
     def is_closed(self) -> bool:
         return self._resources is None
+
+    @property
+    def can_overlap(self) -> bool:
+        """Whether two teams may work at once, where nothing is timed. Pools of threads that share cores crawl."""
+        target, threads = self.stored.target, self.stored.settings.threads
+        has_cores = threads == 1 or 2 * threads * target.world_size <= len(os.sched_getaffinity(0))
+        return target.device_type == "cpu" and has_cores
 
     def start(
         self,
@@ -127,7 +144,7 @@ class Launcher(Closing):
         return None
 
     def measured_peak_tflops(self, team: Team, dtype: str) -> float:
-        """It takes seconds and does not depend on the workload, so a pool's ranks measure it once."""
+        """It does not depend on the workload, so a pool's ranks measure it once."""
         peaks = self.pool.measured_peaks
         if dtype not in peaks:
             peaks[dtype] = team.call("setup.measure_peak_tflops", dtype=dtype)[0]
@@ -139,6 +156,7 @@ class Launcher(Closing):
             return
         target = self.stored.target
         self.say(f"Starting torchrun with {target.world_size} rank{'s' if target.world_size > 1 else ''}")
+        self.status("Starting the workers")
         if target.one_card:
             self.say("This is a test with all ranks on one card: the bits count, the times do not, and there is no MFU")
         if target.device_type == "cuda" and (log := nccl_log(os.environ)):

@@ -1,8 +1,7 @@
 """Trace a workload, and prove the written files against the untouched eager model."""
 
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 from flatten.control.launcher import new_seed
@@ -13,7 +12,9 @@ from flatten.control.tracings import Traced, Tracings, tracer_for
 from flatten.errors import FlatstepError, some_of
 from flatten.folding.file import print_rank_files
 from flatten.folding.sizes import Unsized
+from flatten.ir.layer_loops import skippable_layers
 from flatten.ir.results import Digests, differing
+from flatten.ir.size import Point
 from flatten.ir.trace import Basis, Trace
 from flatten.kit import kit_files
 from flatten.store.manifest import Assumed, Manifest
@@ -22,6 +23,7 @@ from flatten.store.sizes import point_text
 from flatten.workers.team import Team, TeamFailure
 
 _LOSS_SCALES = (1.0, 0.3, 1.7, 1.0)  # one for each check
+_CHECKS_OF_A_COSTLY_STEP = 2  # the gate then makes dozens more on its short step
 _SAMPLER = "flatten.jobs.sampler:Sampler"
 
 
@@ -69,24 +71,36 @@ class _Proof:
             {"seed": new_seed(), "keep_buffers": bool(number % 2), "loss_scale": scale}
             for number, scale in enumerate(_LOSS_SCALES)
         ]
+        self._expected: list[Digests] = []
+        self._layouts: dict[str, Any] = {}
 
     def of(self, traced: Traced, basis: Basis) -> tuple[RankFiles, Manifest]:
         stored, name, traces = self._stored, self._stored.name, traced.traces
-        layouts, expected = self._eager
-        manifest = Manifest(target=str(stored.target), settings=stored.settings, **layouts, **traced.facts)
-        support = {manifest_name(name): manifest.text().encode(), **kit_files(name, stored.target.device_type)}
-        if traced.constants:
-            support[constants_name(name)] = traced.constants
-        try:
-            files = RankFiles(name, print_rank_files(traces, name, str(stored.target), manifest.update), support)
-            with self._session.staged(files) as folder, self._session.start_rank(_SAMPLER) as flat:
-                flat.call("rank.load", folder=str(folder), name=name)
-                found = [flat.call("sample", **draw) for draw in self._draws]
-        except TeamFailure as failure:
-            raise _Unproven(f"The trace of {stored} fails on new inputs, so it was not kept.\n{failure}") from None
-        except FlatstepError as refusal:
-            raise _Unproven(refusal) from None
-        for ours, theirs in zip(expected, found, strict=True):
+        with ExitStack() as stack:
+            eager = None if self._expected else stack.enter_context(self._start_eager())
+            manifest = Manifest(target=str(stored.target), settings=stored.settings, **self._layouts, **traced.facts)
+            if manifest.is_costly:
+                del self._draws[_CHECKS_OF_A_COSTLY_STEP:]
+            support = {manifest_name(name): manifest.text().encode(), **kit_files(name, stored.target.device_type)}
+            if traced.constants:
+                support[constants_name(name)] = traced.constants
+            if eager:
+                eager.send("samples", draws=self._draws)
+            if eager and not (traced.fits_twice and self._session.can_overlap):
+                self._finish_eager(eager, manifest)
+            try:
+                files = RankFiles(name, print_rank_files(traces, name, str(stored.target), manifest.update), support)
+                flat = self._start_flat(files, stack)
+            except FlatstepError as failure:
+                raise self._unproven(failure) from None
+            finally:  # a fault of the model itself comes before any of its trace
+                if eager and not self._expected:
+                    self._finish_eager(eager, manifest)
+            try:
+                found = _by_draw(flat.receive())
+            except TeamFailure as failure:
+                raise self._unproven(failure) from None
+        for ours, theirs in zip(self._expected, found, strict=True):
             if wrong := differing(ours, theirs):
                 raise self._explain(list(wrong), basis)
         if isinstance(self._assumptions, TeamFailure):  # only now, since a failed proof can name a line
@@ -94,7 +108,8 @@ class _Proof:
         manifest.assumed = self._assumptions
         if manifest.sizes and self._tracings.plan:
             try:
-                manifest.sizes = proven_sizes(self._session, files, manifest.sizes, self._tracings.plan)
+                skipped = skippable_layers(files.sources[0]) if manifest.is_costly else ()
+                manifest.sizes = proven_sizes(self._session, files, manifest.sizes, self._tracings.plan, skipped)
             except Unsized as refusal:
                 raise _Unproven(refusal) from None
         files = replace(files, support=support | {manifest_name(name): manifest.text().encode()})
@@ -110,27 +125,44 @@ class _Proof:
             self._session.say(f"The files serve {sizes}{variants}")
         return files, manifest
 
-    @cached_property
-    def _eager(self) -> tuple[dict[str, Any], list[Digests]]:
+    def _start_eager(self) -> Team:
         self._session.say("Checking the trace against eager")
-        with self._session.start_rank(_SAMPLER) as eager:
-            layouts = eager.call("layouts")[0]
-            expected = [eager.call("sample", **draw) for draw in self._draws]
-            if any(eager.call("has_drawn_in_python")):
-                raise FlatstepError(
-                    f"{eager.call('line_that_draws')[0]} draws from Python's or numpy's random generator inside "
-                    "the step, and a trace would fix one draw. Use torch's, or draw in `batch`."
-                )
-            if reason := next(filter(None, eager.call("unfit_as_reference")), None):
-                raise FlatstepError(f"{self._stored} cannot serve as a reference: on its own inputs {reason}.")
-            self._assumptions = _on_every_rank(eager)
-        return layouts, expected
+        self._session.status("Checking the trace against eager")
+        eager = self._session.start_rank(_SAMPLER)
+        self._layouts = eager.call("layouts")[0]
+        return eager
+
+    def _finish_eager(self, eager: Team, manifest: Manifest) -> None:
+        """Take the samples that eager has been asked for, learn what its step assumes, and end it."""
+        self._expected = _by_draw(eager.receive())
+        if any(eager.call("has_drawn_in_python")):
+            raise FlatstepError(
+                f"{eager.call('line_that_draws')[0]} draws from Python's or numpy's random generator inside "
+                "the step, and a trace would fix one draw. Use torch's, or draw in `batch`."
+            )
+        if reason := next(filter(None, eager.call("unfit_as_reference")), None):
+            raise FlatstepError(f"{self._stored} cannot serve as a reference: on its own inputs {reason}.")
+        self._assumptions = _on_every_rank(eager, manifest.cheap_sizes)
+        eager.close()
+
+    def _start_flat(self, files: RankFiles, stack: ExitStack) -> Team:
+        """The team is at work on its samples when this returns."""
+        folder = stack.enter_context(self._session.staged(files))
+        flat = stack.enter_context(self._session.start_rank(_SAMPLER))
+        flat.call("rank.load", folder=str(folder), name=files.name)
+        flat.send("samples", draws=self._draws)
+        return flat
+
+    def _unproven(self, failure: FlatstepError) -> _Unproven:
+        if isinstance(failure, TeamFailure):
+            return _Unproven(f"The trace of {self._stored} fails on new inputs, so it was not kept.\n{failure}")
+        return _Unproven(failure)
 
     def _explain(self, wrong: list[str], basis: Basis) -> FlatstepError:
         with self._session.start_rank(_SAMPLER) as eager:
             again = [eager.call("sample", **self._draws[0]) for _ in range(2)]
         cause = self._unsteady_line(basis)
-        if unstable := [name for each in again for name in differing(self._eager[1][0], each)]:
+        if unstable := [name for each in again for name in differing(self._expected[0], each)]:
             return FlatstepError(
                 f"{self._stored} does not repeat itself: two eager runs from one seed differ in "
                 f"{some_of(list(dict.fromkeys(unstable)))}.{cause} "
@@ -152,10 +184,14 @@ class _Proof:
         return ""
 
 
-def _on_every_rank(eager: Team) -> Assumed | TeamFailure:
+def _by_draw(by_rank: list[list[dict[str, str]]]) -> list[Digests]:
+    return [list(each) for each in zip(*by_rank, strict=True)]
+
+
+def _on_every_rank(eager: Team, sizes: Point | None) -> Assumed | TeamFailure:
     """A value that differs between ranks is left out, so `load_step` takes it as it finds it."""
     try:
-        first, *others = map(Assumed.model_validate, eager.call("assumptions"))
+        first, *others = map(Assumed.model_validate, eager.call("assumptions", sizes=sizes))
     except TeamFailure as failure:
         return failure
     first.values = {

@@ -3,7 +3,9 @@
 import shutil
 import subprocess
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from flatten.config.machines import Machines
 from flatten.config.model_names import HF, RECORDED
@@ -31,9 +33,15 @@ def require_bubblewrap() -> None:
 
 
 def choose_sandbox(
-    launcher: Launcher, models: list[str], project: list[Path], digests_for: Callable[[Path], list[str]]
+    launcher: Launcher,
+    models: list[str],
+    project: list[Path],
+    digests_for: Callable[[Path], list[str]],
+    skippable: tuple[str, ...],
 ) -> Sandbox | None:
     """`models` has the model's located name on each machine, and `project` is on the first.
+
+    The workload is first tried without its `skippable` layers.
 
     Ask only once. No rank file runs here, so no candidate can bring about that there is no sandbox.
     """
@@ -44,7 +52,11 @@ def choose_sandbox(
     needed[0] += map(str, project)
     sandbox = Sandbox(needed, list(map(str, machines.sandbox_read)), digests_for)
     # Under `on` nothing could be done about a difference, and a replayed workload then never runs outside.
-    if not (problem := _problem(launcher, sandbox, may_run_outside=machines.sandbox == "auto")):
+    may_run_outside = machines.sandbox == "auto"
+    with suppress(TeamFailure):  # the model may need all its layers
+        if skippable and not _problem(launcher, sandbox, may_run_outside, skippable):
+            return sandbox
+    if not (problem := _problem(launcher, sandbox, may_run_outside, skipped=())):
         return sandbox
     _go_without(machines, problem, launcher.say)
     return None
@@ -69,28 +81,30 @@ def _go_without(machines: Machines, problem: str, say: Say) -> None:
     say(f"Warning: there is no sandbox, so candidates run with all your rights. {redact(problem)}")
 
 
-def _problem(launcher: Launcher, sandbox: Sandbox, may_run_outside: bool) -> str | None:
+def _problem(launcher: Launcher, sandbox: Sandbox, may_run_outside: bool, skipped: tuple[str, ...]) -> str | None:
     launcher.announce_launch()
     try:
         launcher.pool.require_sandbox(sandbox)
     except (NoSandbox, TeamFailure) as failure:
         return str(failure)
-    key, seed = new_seed(), new_seed()
+    launcher.status("Trying the workload in the sandbox")
+    job: dict[str, Any] = {"key": new_seed(), "skipped": skipped}
+    draw = {"seed": new_seed(), "part": "model" if skipped else "both"}
     try:
-        with launcher.start(_TRIAL, sandbox=sandbox, key=key) as inside:
+        with launcher.start(_TRIAL, sandbox=sandbox, **job) as inside:
             inside.keep_cache_as(WORKLOAD)
-            digests = inside.call("sample", _TRIAL_TIMEOUT_S, seed=seed)
+            digests = inside.call("sample", _TRIAL_TIMEOUT_S, **draw)
             has_compiler = inside.call("has_compiler", _TRIAL_TIMEOUT_S)
     except TeamFailure as failure:
         if may_run_outside:  # raises if the sandbox is not to blame
-            with launcher.start(_TRIAL, key=key) as outside:
-                outside.call("sample", _TRIAL_TIMEOUT_S, seed=seed)
+            with launcher.start(_TRIAL, **job) as outside:
+                outside.call("sample", _TRIAL_TIMEOUT_S, **draw)
         return f"The workload fails in the sandbox. {_ADVICE}\n{failure}"
     is_preset = launcher.stored.settings.model in DEFAULTS  # those read no files
     if not may_run_outside or (is_preset and all(has_compiler)):
         return None
-    with launcher.start(_TRIAL, key=key) as outside:
-        if names := list(differing(outside.call("sample", _TRIAL_TIMEOUT_S, seed=seed), digests)):
+    with launcher.start(_TRIAL, **job) as outside:
+        if names := list(differing(outside.call("sample", _TRIAL_TIMEOUT_S, **draw), digests)):
             return f"In the sandbox the workload gives another {some_of(names)}. {_ADVICE}"
         if not all(has_compiler) and outside.call("has_compiler", _TRIAL_TIMEOUT_S) != has_compiler:
             return f"The C++ compiler fails in the sandbox. {_ADVICE}"

@@ -1,13 +1,15 @@
 """A workload opened for work on its files: its lock held, and its repository and its workers at hand."""
 
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import cached_property, partial
 from pathlib import Path
 
 from flatten.config.presets import PRESETS
 from flatten.config.room import COPIES, free_host_bytes, require_room
-from flatten.control.launcher import Launcher, Say
+from flatten.control.launcher import Launcher, Say, ignore
 from flatten.control.sandboxing import choose_sandbox, require_bubblewrap
+from flatten.errors import FlatstepError
+from flatten.ir.layer_loops import skippable_layers
 from flatten.store.manifest import Manifest
 from flatten.store.rank_files import RankFiles, manifest_name, rank_file_name
 from flatten.store.repository import Repository
@@ -27,10 +29,13 @@ class Session(Launcher):
         own_repository: bool = False,
         pool: Pool | None = None,
         project: Path | None = None,
+        status: Say = ignore,
     ) -> None:
         """`project` is the user's root, where `stored` lies in a scratch folder."""
         self._own_repository, self._project = own_repository, project or stored.root
-        super().__init__(stored, say, preloads, pool=pool)
+        self.has_flattened = False
+        """Whether this session has made the baseline, and so has just proven it at the corners of its sizes."""
+        super().__init__(stored, say, preloads, pool=pool, status=status)
 
     def staged(self, files: RankFiles) -> AbstractContextManager[Path]:
         """A private folder that holds `files`, for workers to load."""
@@ -42,11 +47,18 @@ class Session(Launcher):
     def manifest(self, folder: Path) -> Manifest:
         return Manifest.read(folder / manifest_name(self.stored.name))
 
+    def skippable_layers(self, folder: Path) -> tuple[str, ...]:
+        """Those that the short step of the files in `folder` leaves out. A cheap step is always made whole."""
+        return skippable_layers(self.read(folder).sources[0]) if self.manifest(folder).is_costly else ()
+
     @cached_property
     def sandbox(self) -> Sandbox | None:
         """Decided once, before the first job that could load a rank file."""
         project = [self._project, self.repository.top]
-        return choose_sandbox(self, self._by_machine["model"], project, partial(_digests_for, self.stored))
+        skippable: tuple[str, ...] = ()
+        with suppress(FlatstepError):  # there is no baseline yet
+            skippable = self.skippable_layers(self.stored.flattened)
+        return choose_sandbox(self, self._by_machine["model"], project, partial(_digests_for, self.stored), skippable)
 
     def _open(self, stack: ExitStack) -> None:
         target, settings = self.stored.target, self.stored.settings

@@ -9,6 +9,7 @@ from dataclasses import replace
 from flatten.config.model_names import RECORDED
 from flatten.config.ranges import Range
 from flatten.control.launcher import new_seed
+from flatten.control.progress import counted
 from flatten.control.session import Session
 from flatten.control.size_plans import Plan
 from flatten.errors import some_of
@@ -19,7 +20,7 @@ from flatten.store.checked_sizes import Case, CheckedSizes, case_of
 from flatten.store.rank_files import RankFiles, rank_file_name
 from flatten.store.recording import Recording
 from flatten.store.sizes import Mask, Sizes, point_text
-from flatten.workers.team import Team, TeamFailure
+from flatten.workers.team import Team, TeamFailure, call_each
 
 _JOB = "flatten.jobs.size_checker:SizeChecker"
 _SECONDS_FOR_SEEN, _SECONDS_FOR_OTHERS = 30.0, 10.0
@@ -30,9 +31,17 @@ _MOST_FAILURES = 8
 class _Checker(ExitStack):
     """Its workers are started anew after a size has failed, since the model may be in any state by then."""
 
-    def __init__(self, session: Session, files: RankFiles, is_trusted: bool, mask: Mask | None = None) -> None:
-        """With `mask`, a size must pass in both variants."""
+    def __init__(
+        self,
+        session: Session,
+        files: RankFiles,
+        is_trusted: bool,
+        mask: Mask | None = None,
+        skipped: tuple[str, ...] = (),
+    ) -> None:
+        """With `mask`, a size must pass in both variants. Each step leaves out the `skipped` layers."""
         super().__init__()
+        self._skipped = skipped
         self._masks = dict.fromkeys((None, mask))
         self._session, self._files, self._is_trusted = session, files, is_trusted
         self._teams: list[Team] = []
@@ -40,23 +49,31 @@ class _Checker(ExitStack):
 
     @property
     def teams(self) -> list[Team]:
-        """One steps both ways, unless loading a file is the end of `fully_shard`."""
+        """One steps both ways, unless loading a file is the end of `fully_shard` or two can run at once."""
         if not self._teams:
             session, folder = self._session, self.enter_context(self._session.staged(self._files))
-            count = 1 if session.stored.target.world_size == 1 else 2
-            self._teams = [self.enter_context(session.start_rank(_JOB, self._is_trusted)) for _ in range(count)]
+            count = 2 if session.stored.target.world_size > 1 or self._is_at_once else 1
+            self._teams = [
+                self.enter_context(session.start_rank(_JOB, self._is_trusted, skipped=self._skipped))
+                for _ in range(count)
+            ]
             self._teams[-1].call("rank.load", _LIMIT_S, folder=str(folder), name=self._files.name)
         return self._teams
 
-    def problem(self, point: Point) -> str | None:
-        return next(filter(None, (self._problem(point, mask) for mask in self._masks)), None)
+    @property
+    def _is_at_once(self) -> bool:
+        return bool(self._skipped) and self._session.can_overlap
+
+    def problem(self, point: Point, in_each_variant: bool = True) -> str | None:
+        masks = self._masks if in_each_variant else [None]
+        return next(filter(None, (self._problem(point, mask) for mask in masks)), None)
 
     def _problem(self, point: Point, mask: Mask | None) -> str | None:
         if (key := f"{point}{mask}") not in self._known:
-            draw = {"seed": new_seed(), "sizes": point, "mask": mask}
+            draw = {"seed": new_seed(), "sizes": point, "mask": mask, "part": "model"}
             try:
-                expected = self.teams[0].call("sample_eagerly", _LIMIT_S, **draw)
-                wrong = differing(expected, self.teams[-1].call("sample", _LIMIT_S, **draw))
+                calls = [(self.teams[0], "sample_eagerly"), (self.teams[-1], "sample")]
+                wrong = differing(*call_each(calls, _LIMIT_S, self._is_at_once, **draw))
                 self._known[key] = f"the step differs from eager in {some_of(list(wrong))}" if wrong else None
             except TeamFailure as failure:
                 self._known[key] = str(failure).strip().splitlines()[0].rstrip(".")
@@ -66,16 +83,24 @@ class _Checker(ExitStack):
         return self._known[key]
 
 
-def proven_sizes(session: Session, files: RankFiles, sizes: Sizes, plan: Plan) -> Sizes:
-    """With ranges that end where the model or the baseline stops working. Raises `Unsized`."""
-    with _Checker(session, files, is_trusted=True, mask=sizes.mask) as checker:
+def proven_sizes(session: Session, files: RankFiles, sizes: Sizes, plan: Plan, skipped: tuple[str, ...]) -> Sizes:
+    """With ranges that end where the model or the baseline stops working. Raises `Unsized`.
+
+    The steps leave out the `skipped` layers, if eager and the file then still agree at the typical size.
+    """
+    session.status("Finding where the ranges of the sizes end")
+    with _Checker(session, files, is_trusted=True, mask=sizes.mask, skipped=skipped) as checker:
         if problem := checker.problem(plan.typical):
+            if skipped:
+                return proven_sizes(session, files, sizes, plan, skipped=())
             raise Unsized(f"At {point_text(plan.typical)}, {problem}.")
         for name in plan.ranges:
             plan = _narrowed(session, checker, plan, name, plan.typical, upwards=False)
         for name in plan.ranges:
             plan = _narrowed(session, checker, plan, name, plan.low, upwards=True)
-        failed = {point_text(x): problem for x in (*plan.mix, *plan.corners) if (problem := checker.problem(x))}
+        points = counted(session.status, "Checking sizes against eager", [*plan.mix, *plan.corners])
+        # The gate times the mix in the first variant alone.
+        failed = {point_text(x): problem for x in points if (problem := checker.problem(x, x in plan.corners))}
     mix, corners = ([x for x in each if point_text(x) not in failed] for each in (plan.mix, plan.corners))
     for point, problem in failed.items():
         if 2 * len(mix) < len(plan.mix) or not corners:

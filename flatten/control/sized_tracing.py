@@ -3,6 +3,8 @@
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from flatten.control.launcher import Say
+from flatten.control.progress import counted
 from flatten.control.size_plans import Plan
 from flatten.folding.sizes import Unsized, first_difference, with_named_sizes
 from flatten.folding.variants import tensors_that_decide, with_second
@@ -11,7 +13,7 @@ from flatten.ir.layout import Layout
 from flatten.ir.size import Point
 from flatten.ir.trace import Basis, Trace
 from flatten.store.sizes import Form, Mask, Sizes, point_text
-from flatten.workers.team import Team, TeamFailure
+from flatten.workers.team import Team, TeamFailure, share_out
 
 _SAMPLES = 3
 _SAMPLES_FOR_QUOTIENTS = 8  # it takes more to tell how each is rounded
@@ -28,11 +30,12 @@ class Sample(NamedTuple):
 
 
 class SizedTracing:
-    """On one basis. The tracer has just made the `typical` sample."""
+    """On one basis. The first tracer has just made the `typical` sample, and any other shares the rest with it."""
 
-    def __init__(self, tracer: Team, basis: Basis, plan: Plan, typical: Sample) -> None:
-        self._tracer, self._basis, self._plan, self._typical = tracer, basis, plan, typical
-        self._masks: dict[str, bool] = tracer.call("masks")[0]
+    def __init__(self, tracers: list[Team], basis: Basis, plan: Plan, typical: Sample, status: Say) -> None:
+        self._status = status
+        self._tracers, self._basis, self._plan, self._typical = tracers, basis, plan, typical
+        self._masks: dict[str, bool] = tracers[0].call("masks")[0]
         self._made: dict[tuple[str, Mask | None], Sample] = {(point_text(typical.point), None): typical}
 
     def result(self) -> tuple[list[Trace], Sizes]:
@@ -64,6 +67,7 @@ class SizedTracing:
     def _alike_samples(self) -> list[Sample]:
         """At a rare size the ops differ by chance, as when a view changes nothing. More samples make up for that."""
         groups = [[self._typical]] if min(self._typical.point.values()) > 1 else []
+        self._make(self._plan.samples(_SAMPLES)[: _SAMPLES + len(self._typical.point) - 1 - len(groups)], None)
         for point in [*self._plan.samples(_SAMPLES), *self._plan.samples(2 * _SAMPLES)]:
             sample = self._sample(point, None)
             group = next((each for each in groups if not _first_difference(each[0], sample)), None)
@@ -88,8 +92,10 @@ class SizedTracing:
             return None, None
         for mask in [(key, None)] if self._masks[key] else [(key, 1), (key, 0)]:
             with suppress(TeamFailure, Unsized):  # such calls then run eagerly
+                self._make([each.point for each in samples[: len(self._tracers)]], mask)
                 if not _first_difference(samples[0], self._sample(samples[0].point, mask)):
                     continue
+                self._make([each.point for each in samples], mask)
                 first, *others = found = [self._sample(each.point, mask) for each in samples]
                 is_alike = _promises(first.facts) == _promises(self._typical.facts)
                 is_alike &= all(each in traces[0].constants for each in first.traces[0].constants if each.is_stored)
@@ -98,10 +104,19 @@ class SizedTracing:
         return None, None
 
     def _sample(self, point: Point, mask: Mask | None) -> Sample:
-        if (key := (point_text(point), mask)) not in self._made:
-            traces = self._tracer.call("trace", basis=self._basis, sizes=point, mask=mask)
-            self._made[key] = Sample(point, list(map(Trace.model_validate, traces)), self._tracer.call("facts")[0])
-        return self._made[key]
+        self._make([point], mask)
+        return self._made[point_text(point), mask]
+
+    def _make(self, points: list[Point], mask: Mask | None) -> None:
+        """Trace at those of the points that are new."""
+        new = [point for point in points if (point_text(point), mask) not in self._made]
+        turns = [new[first : first + len(self._tracers)] for first in range(0, len(new), len(self._tracers))]
+        for turn in counted(self._status, f"Tracing {'the second variant' if mask else 'other sizes'}", turns):
+            calls = [{"basis": self._basis, "sizes": point, "mask": mask} for point in turn]
+            traced = share_out(self._tracers, "trace", None, calls)
+            for tracer, point, traces in zip(self._tracers, turn, traced, strict=False):
+                sample = Sample(point, list(map(Trace.model_validate, traces)), tracer.call("facts")[0])
+                self._made[point_text(point), mask] = sample
 
 
 def _fitted(samples: list[Sample]) -> tuple[Fitter, list[Trace]]:

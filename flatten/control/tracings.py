@@ -1,6 +1,7 @@
 """The ways of tracing a workload, in the order in which they are tried."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from flatten.folding.branches import with_skipped_branches
 from flatten.folding.estimate import estimate
 from flatten.folding.sizes import Unsized
 from flatten.ir.trace import Basis, Trace
+from flatten.store.manifest import COSTLY_FLOPS
 from flatten.store.rank_files import constants_name
 from flatten.store.stored import StoredWorkload
 from flatten.workers.team import TeamFailure
@@ -34,6 +36,8 @@ class Traced:
     """One for each rank."""
     facts: dict[str, Any]
     constants: bytes | None
+    fits_twice: bool
+    """Whether the device has room for eager and the files at once."""
     unguarded: Sequence[str] = ()
     """The lines where the model branches on real tensors, and this trace does not check the branch."""
 
@@ -75,10 +79,11 @@ class Tracings:
         constants = session.pool.scratch / constants_name(stored.name)
         constants.unlink(missing_ok=True)
         # One team at a time: eager and the trace may not fit the device together.
-        with session.start(tracer_for(stored)) as tracer:
+        with session.start(tracer_for(stored)) as tracer, ExitStack() as stack:
             chosen: Basis = basis or tracer.call("first_basis")[0]
             machines = stored.machines.nnodes if stored.target.device_type == "cpu" else 1
             free_bytes = min(tracer.call("free_bytes")) * machines
+            session.status("Tracing the step")
             try:
                 traced = tracer.call("trace", basis=chosen, constants_file=str(constants))
             except TeamFailure as failure:
@@ -89,20 +94,24 @@ class Tracings:
             if chosen != "real":
                 needed = needs.peak_bytes + needs.weight_bytes
                 require_room(stored.target, needed, free_bytes, "the step and its checks")
+            fits_twice = _SHARE_FOR_GROWTH * needs.peak_bytes * stored.target.world_size < free_bytes * 2
             facts = tracer.call("facts")[0]
             facts["measured_peak_tflops"] = session.measured_peak_tflops(tracer, facts["compute_dtype"])
             wanted = tracer.call("wanted_sizes")[0]
             if wanted and (plan := self._choose(Plan.of(**wanted))):
                 activations = needs.peak_bytes - needs.weight_bytes
                 self.plan = plan = plan.within(lambda times: times * activations < free_bytes / _SHARE_FOR_GROWTH)
+                tracers = [tracer]
+                if fits_twice and session.can_overlap and facts["flops_per_rank"] >= COSTLY_FLOPS["cpu"]:
+                    tracers.append(stack.enter_context(session.start(tracer_for(stored))))
                 try:
                     traces, facts["sizes"] = SizedTracing(
-                        tracer, chosen, plan, Sample(plan.typical, traces, facts)
+                        tracers, chosen, plan, Sample(plan.typical, traces, facts), session.status
                     ).result()
                 except (TeamFailure, Unsized) as failure:
                     self.reasons[chosen] = failure
                     return chosen, None
-        return chosen, Traced(traces, facts, constants.read_bytes() if constants.exists() else None)
+        return chosen, Traced(traces, facts, constants.read_bytes() if constants.exists() else None, fits_twice)
 
 
 def _with_branches(symbolic: Traced, concrete: Traced) -> Traced:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from flatten.ir.layout import Layout
+from flatten.jobs.allocator import on_huge_pages
 from flatten.store.update import Update
 from flatten.updating.flat_update import FlatUpdate
 from flatten.updating.held import release
@@ -116,7 +117,9 @@ class DrawnUpdate:
 
     def _empty(self, layout: Layout, is_odd: bool = False) -> Tensor:
         memory = torch.empty(layout.extent + is_odd, dtype=getattr(torch, layout.dtype), device=self._device)
-        return memory.new_empty(0).set_(memory.untyped_storage(), int(is_odd), layout.shape, layout.strides)
+        return (
+            on_huge_pages(memory).new_empty(0).set_(memory.untyped_storage(), int(is_odd), layout.shape, layout.strides)
+        )
 
     def _fill(self, tensor: Any, scale: float, chance: random.Random, stress: str, squares: bool = False) -> None:
         """From one pool of noise, at the speed of a copy."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy
 import torch
 
-from flatten.config.stresses import LOSS_SCALES, SCALES, Aim
+from flatten.config.stresses import LOSS_SCALES, SCALES, Aim, Part
 from flatten.eager import batches, sharding
 from flatten.eager.mesh import Mesh
 from flatten.eager.recorded import Recorded
@@ -16,6 +16,7 @@ from flatten.eager.resizing import set_mask
 from flatten.eager.workload import Workload
 from flatten.ir.size import Point
 from flatten.jobs import rare_values
+from flatten.jobs.allocator import on_huge_pages
 from flatten.jobs.drawn_update import DrawnUpdate
 from flatten.store.sizes import Mask
 
@@ -26,21 +27,24 @@ _RMS_OF_ZEROS = 0.02  # so that biases and adapters that start at zero move too
 class Inputs:
     """Ranks share what they share in training: tp peers a batch, and replicas their weights."""
 
-    def __init__(self, workload: Workload, mesh: Mesh) -> None:
+    def __init__(self, workload: Workload, mesh: Mesh, skipped: tuple[str, ...] = ()) -> None:
+        """The weights of the `skipped` layers are left alone."""
         self._workload, self._mesh = workload, mesh
         model = workload.model
-        self._params = dict(model.named_parameters())
+        self.params = {name: param for name, param in model.named_parameters() if not name.startswith(skipped)}
         self._persistent = set(model.state_dict())
-        tensors = {**self._params, **dict(model.named_buffers())}
-        self._base = {name: sharding.local(tensor).detach().clone() for name, tensor in tensors.items()}
+        tensors = {**self.params, **dict(model.named_buffers())}
+        self._base = {name: _copy(sharding.local(tensor).detach()) for name, tensor in tensors.items()}
         self._seeds = {name: sharding.shard_seed(name, tensor) for name, tensor in tensors.items()}
         self._amplitudes = {
-            name: _NOISE * (float(base.float().square().mean().sqrt()) or _RMS_OF_ZEROS)
+            name: _NOISE * (_root_mean_square(base) or _RMS_OF_ZEROS)
             for name, base in self._base.items()
-            if name in self._params and base.is_floating_point()
+            if name in self.params and base.is_floating_point()
         }
         self._generator = torch.Generator(mesh.device)
         update = workload.update if isinstance(workload, Recorded) else None
+        if update and mesh.device.type == "cpu":  # a CUDA kernel is launched for a fixed number of elements
+            update = update.shrunk(skipped)
         self.optimizer = DrawnUpdate(update, mesh.device) if update else None
 
     @property
@@ -49,19 +53,19 @@ class Inputs:
         return sum(base.nbytes for base in self._base.values()) + (self.optimizer.own_bytes if self.optimizer else 0)
 
     def draw(
-        self, seed: int, stress: str = "ordinary", keep_buffers: bool = False, aims: Sequence[Aim] = (), **form: Any
+        self, seed: int, stress: str, keep_buffers: bool, aims: Sequence[Aim], part: Part, **form: Any
     ) -> tuple[Any, float]:
         """Set the model's weights, buffers and random state, and return a batch and a loss scale.
 
         `form` is for `draw_batch`.
         """
-        if self.optimizer:
+        if self.optimizer and part != "model":
             self.optimizer.draw(seed, stress)
         chance = random.Random(seed)
         spoilt = chance.choice(list(self._amplitudes)) if stress in ("nonfinite", "infinite") else None
         whole_columns, sign = chance.random() < 0.5, chance.choice([1, -1])
         aimed = {aim.tensor for aim in aims}
-        for name, param in self._params.items():
+        for name, param in () if part == "update" else self.params.items():
             param.grad = None
             if stress == "moved":
                 sharding.local(param).data = sharding.local(param).data.clone()
@@ -102,6 +106,16 @@ class Inputs:
             for shape in ((*weight.shape[:-1], 1)[: weight.dim()], weight.shape[-1:])
         )
         torch.addcmul(self._base[name], rows, columns, value=self._amplitudes[name], out=weight)
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    return on_huge_pages(torch.empty_like(tensor)).copy_(tensor)
+
+
+def _root_mean_square(tensor: torch.Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32))) / math.sqrt(
+        tensor.numel() or 1
+    )
 
 
 def draw_batch(workload: Workload, mesh: Mesh, seed: int, sizes: Point | None = None, mask: Mask | None = None) -> Any:

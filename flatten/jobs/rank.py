@@ -9,13 +9,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from flatten.config.stresses import Aim
+from flatten.config.stresses import Aim, Part
 from flatten.eager import parallel, results, sharding
 from flatten.eager.digest import Digester, rng_states
 from flatten.eager.materialize import materialize
 from flatten.eager.recorded import Recorded
+from flatten.eager.skipping import skip_layers
 from flatten.eager.step import eager_step
 from flatten.errors import FlatstepError
+from flatten.ir.layer_loops import without_layers
 from flatten.ir.layout import Layout
 from flatten.jobs.halves import WatchedHalves
 from flatten.jobs.inputs import Inputs
@@ -34,11 +36,15 @@ def give_weights(setup: Setup) -> None:
 class Rank:
     """A model with its weights and the inputs of one call. It steps eagerly until `load` is called."""
 
-    def __init__(self, setup: Setup, key: int) -> None:
-        """Digests that were made with the same `key` can be compared."""
+    def __init__(self, setup: Setup, key: int, skipped: Sequence[str] = ()) -> None:
+        """Digests that were made with the same `key` can be compared. Every step leaves out the `skipped` layers."""
         give_weights(setup)
         workload, self._mesh, self.model = setup.workload, setup.mesh, setup.workload.model
-        self.inputs = Inputs(workload, self._mesh)
+        self._skipped, self._update = tuple(skipped), workload.update if isinstance(workload, Recorded) else None
+        if skipped:
+            skip_layers(workload, skipped)
+        self.inputs = Inputs(workload, self._mesh, self._skipped)
+        self.part: Part = "both"
         self.optimizer = self.inputs.optimizer
         self.digest = Digester(key, self._mesh.device)
         self.step: Callable[..., torch.Tensor] = lambda *inputs: eager_step(self.model, workload.loss, *inputs)
@@ -46,20 +52,20 @@ class Rank:
         self.module: ModuleType | None = None
         self.halves: WatchedHalves | None = None
         self._found = workload.loss.found if isinstance(workload, Recorded) else {}
-        self._params = dict(self.model.named_parameters())
+        self.params = self.inputs.params
 
     def load(self, folder: str, name: str) -> str:
         """Step through this rank's file from now on. Returns the hash of the code that was loaded."""
         if self._mesh.dense:
             # fully_shard has no more to do here, and its pointers would keep weights alive after they have moved.
-            for part in map(sharding.local, self._params.values()):
+            for part in map(sharding.local, self.model.parameters()):
                 storage, part.data = part.untyped_storage(), part.data.clone()
                 storage.resize_(0)
         self.file = Path(folder, rank_file_name(name, dist.get_rank()))
         code = self.file.read_bytes()
-        self.module = import_rank_file(self.file, code)
+        self.module = import_rank_file(self.file, without_layers(code, self._skipped) if self._skipped else code)
         manifest = Manifest.read(Path(folder, manifest_name(name)))
-        if manifest.update != (self.optimizer and self.optimizer.update):
+        if manifest.update != self._update:
             raise FlatstepError("The recording has another optimizer than these files were made for.")
         if self.optimizer:
             self.optimizer.load(self.module)
@@ -68,31 +74,40 @@ class Rank:
         return sha256(code).hexdigest()
 
     def prepare(
-        self, seed: int, stress: str = "ordinary", keep_buffers: bool = False, aims: Sequence[Aim] = (), **form: Any
+        self,
+        seed: int,
+        stress: str = "ordinary",
+        keep_buffers: bool = False,
+        aims: Sequence[Aim] = (),
+        part: Part = "both",
+        **form: Any,
     ) -> None:
         if stress == "moved" and self.module is None and self._mesh.dense:
             stress = "ordinary"  # fully_shard keeps pointers of its own; the values are the same either way
-        self.batch, self.loss_scale = self.inputs.draw(seed, stress, keep_buffers, aims, **form)
+        self.part = part
+        self.batch, self.loss_scale = self.inputs.draw(seed, stress, keep_buffers, aims, part, **form)
 
     def run(self) -> None:
-        self.run_model()
-        if self.optimizer:
+        if self.part != "update":
+            self.run_model()
+        if self.optimizer and self.part != "model":
             self.optimizer.run()
 
     def run_model(self) -> None:
         self.loss = self.step(self.batch, self.loss_scale)
 
     def outputs(self) -> dict[str, torch.Tensor]:
-        grads = {name: sharding.local_grad(x, x.grad) for name, x in self._params.items() if x.grad is not None}
+        grads = {name: sharding.local_grad(x, x.grad) for name, x in self.params.items() if x.grad is not None}
         return results.outputs(self.loss, grads) | self._found
 
     def state(self) -> dict[str, torch.Tensor]:
         """The step's inputs, as they are now."""
-        return results.inputs(self._params, self.model, self.batch)
+        return results.inputs(self.params, self.model, self.batch)
 
     def results(self) -> dict[str, torch.Tensor]:
-        updated = self.optimizer.results() if self.optimizer else {}
-        return self.outputs() | self.state() | updated | rng_states(self._mesh.device)
+        stepped = self.outputs() | self.state() if self.part != "update" else {}
+        updated = self.optimizer.results() if self.optimizer and self.part != "model" else {}
+        return stepped | updated | rng_states(self._mesh.device)
 
     def digests(self) -> dict[str, str]:
         """The layout and checksum of each result."""

@@ -1,10 +1,14 @@
 """The job that proves a trace: it steps on given draws, eagerly or through the new files."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from flatten.eager import sharding
 from flatten.ir.layout import Layout
 from flatten.ir.results import OUTPUT, is_gradient
+from flatten.ir.size import Point
+from flatten.jobs.allocator import avoid_page_faults
 from flatten.jobs.python_random import line_that_draws, python_random_state
 from flatten.jobs.python_state import find_assumptions
 from flatten.jobs.rank import Rank
@@ -14,9 +18,10 @@ from flatten.jobs.setup import Setup
 class Sampler:
     """Gives the digests of untimed steps, and says whether they are fit to be a reference."""
 
-    def __init__(self, key: int, **job: Any) -> None:
+    def __init__(self, key: int, skipped: Sequence[str] = (), **job: Any) -> None:
+        avoid_page_faults()
         self.setup = Setup(**job)
-        self.rank = Rank(self.setup, key)
+        self.rank = Rank(self.setup, key, skipped)
 
     def layouts(self) -> dict[str, dict[str, Any]]:
         model = self.rank.model
@@ -34,8 +39,12 @@ class Sampler:
         self._has_drawn = python_random_state() != before
         return self.rank.digests()
 
-    def assumptions(self) -> dict[str, Any]:
-        return find_assumptions(self.setup.workload, self.sample, self.rank.run_model).model_dump()
+    def samples(self, draws: list[dict[str, Any]]) -> list[dict[str, str]]:
+        return [self.sample(**draw) for draw in draws]
+
+    def assumptions(self, sizes: Point | None = None) -> dict[str, Any]:
+        sample = partial(self.sample, part="model", sizes=sizes)
+        return find_assumptions(self.setup.workload, sample, self.rank.run_model).model_dump()
 
     def has_drawn_in_python(self) -> bool:
         return self._has_drawn

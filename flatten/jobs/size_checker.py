@@ -19,7 +19,7 @@ class SizeChecker(Sampler):
     def sample_eagerly(self, **draw: Any) -> dict[str, str]:
         loaded, self.rank.step = self.rank.step, self._eager
         if self._typical_texts is None and isinstance(self.setup.workload, Recorded):
-            self.sample(0)
+            self.sample(0, part="model")
             self._typical_texts = self._output_texts()
         digests = self.sample(**draw)
         self.rank.step = loaded
@@ -29,7 +29,7 @@ class SizeChecker(Sampler):
 
     def surroundings(self) -> str:
         if isinstance(self.setup.workload, Recorded):
-            self.sample_eagerly(seed=0)
+            self.sample_eagerly(seed=0, part="model")
         return surroundings_of(self.rank.model, self.setup.mesh.device, self._typical_texts)
 
     def _output_texts(self) -> dict[str, str] | None:

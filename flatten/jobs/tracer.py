@@ -21,10 +21,12 @@ from flatten.eager.source_lines import current_line, place_of
 from flatten.errors import FlatstepError
 from flatten.ir.layout import Layout
 from flatten.ir.trace import Basis, Packing, Trace
+from flatten.jobs.allocator import avoid_page_faults
 from flatten.jobs.inputs import draw_batch
 from flatten.jobs.setup import Setup
-from flatten.tracing import rebinding, rng
+from flatten.tracing import examples, rebinding, rng
 from flatten.tracing.export import Exporter
+from flatten.tracing.flop_counting import compute_dtype
 from flatten.tracing.recorder import Recorder
 from flatten.tracing.scaffolding import drop_scaffolding
 from flatten.tracing.stand_ins import StandIns
@@ -35,6 +37,7 @@ class Tracer:
     traced on gathered weights, and folding puts the gathers and reductions around each block."""
 
     def __init__(self, **job: Any) -> None:
+        avoid_page_faults()
         self.setup = Setup(**job)
         self._workload, self._mesh = self.setup.workload, self.setup.mesh
 
@@ -66,12 +69,13 @@ class Tracer:
         )
         units = [*blocks.values(), *experts.values()] if self._mesh.dense else []
         self._recorder = Recorder(model, blocks, units, results.named(params, buffers, inputs["batch"]))
-        module = make_fx(
-            lambda *tensors: self._step(*tensors),
-            tracing_mode="fake" if basis == "symbolic" else "real",
-            _allow_non_fake_inputs=True,
-            _error_on_data_dependent_ops=False,
-        )(params, buffers, *inputs.values())
+        with examples.shared_by_layout():
+            module = make_fx(
+                lambda *tensors: self._step(*tensors),
+                tracing_mode="fake" if basis == "symbolic" else "real",
+                _allow_non_fake_inputs=True,
+                _error_on_data_dependent_ops=False,
+            )(params, buffers, *inputs.values())
 
         placeholders = module.graph.find_nodes(op="placeholder")
         rebinding.turn_into_copies(module.graph, dict(zip(buffers, placeholders[len(params) :], strict=False)))
@@ -87,11 +91,10 @@ class Tracer:
     def facts(self) -> dict[str, Any]:
         """Of the last trace, for the manifest."""
         model, counted = self._workload.model, self._recorder.flops_by_dtype
-        compute_dtype = counted.most_common(1)[0][0] if counted else self._loss_dtype
         return {
             "conditions": self.setup.conditions(),
             "flops_per_rank": self._workload.flops / self._mesh.target.tp if self._workload.flops else counted.total(),
-            "compute_dtype": str(compute_dtype).removeprefix("torch."),
+            "compute_dtype": str(compute_dtype(counted, self._loss_dtype)).removeprefix("torch."),
             "loss_dtype": str(self._loss_dtype).removeprefix("torch."),
             "batch": {name: Layout.of(tensor) for name, tensor in batches.tensors(self._batch).items()},
             "batch_constants": batches.constants(self._batch),

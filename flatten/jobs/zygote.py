@@ -114,10 +114,12 @@ def _open_box(scratch: str, order: dict[str, Any], boxes: Boxes) -> dict[str, An
 
 
 def main(scratch: str, address: str, *preloads: str) -> None:
+    gc.disable()  # collecting would take a quarter of the imports' time
     for module in preloads:
         importlib.import_module(module)
     use_build_lock()
     gc.freeze()  # or each child's first collection would copy every page of the heap
+    gc.enable()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     controller = Channel.connect(address, rank=int(os.environ["RANK"]), team=None)
     children: dict[int, _Child] = {}

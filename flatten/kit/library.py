@@ -38,7 +38,7 @@ Layout = tuple[Any, tuple[Any, ...], tuple[Any, ...]]
 """A dtype, a shape and strides. A number that follows from named sizes is the text of its formula."""
 _NUMBERS = r"\[((?:[A-Z]\w*+|[\d, ()*+-])*)\]"
 _LAYOUT = re.compile(rf"\s*(?:(\w+){_NUMBERS}(?: strides {_NUMBERS})?|([A-Z]\w*))\s*(?:,|$)")
-_PATIENCE = 64
+_PATIENCE = 16
 _DTYPES = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint"}
 
 

@@ -36,10 +36,14 @@ class OrderTrial {
     else FOR(i, 0, size) x[i * stride] = number(first + i) * magnitude;
     state += size;
   }
-  bool agrees(Order order) {
-    __builtin_memcpy(p.c = ours, start, 4 * c_size);
-    multiply(p, order);
-    return !__builtin_memcmp(ours, theirs, 4 * c_size);
+  // On the first rows and columns of the result.
+  bool agrees(Order order, long rows, long columns) {
+    Product part = p;
+    part.m = rows, part.n = columns, part.c = ours;
+    FOR(i, 0, rows) __builtin_memcpy(ours + i * p.c_stride, start + i * p.c_stride, 4 * columns);
+    multiply(part, order);
+    FOR(i, 0, rows) if (__builtin_memcmp(ours + i * p.c_stride, theirs + i * p.c_stride, 4 * columns)) return false;
+    return true;
   }
   // Where a is small only the first and the last row are, and the others are zero. Some CPUs crawl through denormals.
   void ask_library(float of_a, float of_b) {
@@ -83,16 +87,19 @@ class OrderTrial {
     const long rounds = least(pieces(2048, p.m * p.n), 64);
     for (long round = 0; round < rounds + (p.scale == 1 ? 1 : 3) && count; ++round) {
       round < rounds ? ask_library(1, 1) : ask_library(small[round - rounds][0], small[round - rounds][1]);
+      // A few thousand results tell the orders apart. All results show whether the library keeps to one throughout.
+      const long columns = least(p.n, 256), rows = least(p.m, pieces(4096, columns));
+      const bool is_whole = rows == p.m && columns == p.n;
       long kept = 0;
       for (long i = 0; i < count; ++i)
-        if (agrees(orders[i])) orders[kept++] = orders[i];
+        if (agrees(orders[i], rows, columns) && (kept || is_whole || agrees(orders[i], p.m, p.n))) orders[kept++] = orders[i];
       count = kept;
     }
     return count ? orders[0] : Order{};
   }
 };
 
-// A trial costs as much as dozens of products. So where sizes change, a form must first come this many times.
+// A trial costs as much as five products. So where sizes change, a form must first come this many times.
 extern "C" {
 __attribute__((visibility("protected"))) long kit_patience = 0;
 }

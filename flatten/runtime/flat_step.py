@@ -1,5 +1,6 @@
 """A rank file's `step`, bound to a model: it stands for forward and backward."""
 
+import ast
 import sys
 from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
@@ -24,7 +25,7 @@ _REQUIRES_GRAD = attrgetter("requires_grad")
 _REMEMBERED_SIZES = 1024
 
 
-def import_rank_file(path: Path, code: bytes) -> ModuleType:
+def import_rank_file(path: Path, code: bytes | ast.Module) -> ModuleType:
     """Run `code` as a new module. Not through importlib, whose cache can serve an earlier edit."""
     module = ModuleType(f"flatstep_rank_file_{abs(hash((path, code)))}")
     module.__file__ = str(path)

@@ -8,13 +8,17 @@ from pydantic import BaseModel, ValidationError
 
 from flatten.config.conflicts import require_no_conflict
 from flatten.config.settings import Settings
+from flatten.config.target import Target
 from flatten.errors import FlatstepError
 from flatten.ir.layout import Layout
+from flatten.ir.size import Point
 from flatten.store.damage import how_to_restore, require_format
-from flatten.store.sizes import Sizes
+from flatten.store.sizes import Sizes, volume
 from flatten.store.update import Update
 
 FORMAT = 1
+COSTLY_FLOPS = {"cpu": 4e9, "cuda": 2e13}
+"""From here on, a step's arithmetic takes longer than all that is done around a call to check it."""
 
 
 class Surroundings(BaseModel):
@@ -68,7 +72,7 @@ class Manifest(BaseModel):
     flops_per_rank: float
     """The model's FLOPs in one step, for one device. Recomputation does not count."""
     measured_peak_tflops: float
-    """One rank's matmul rate, with all ranks at work."""
+    """One rank's peak, for a device that has no published one."""
     compute_dtype: str
     loss_dtype: str
     params: dict[str, Layout]
@@ -93,6 +97,16 @@ class Manifest(BaseModel):
     """Where some sizes change from call to call."""
     update: Update | None = None
     """Where an optimizer was recorded with the model."""
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether a step is worth saving. Most checks of such a step are made on a part of it."""
+        return self.flops_per_rank >= COSTLY_FLOPS[Target.parse(self.target).device_type]
+
+    @property
+    def cheap_sizes(self) -> Point | None:
+        """For a costly step, the smallest sizes that were traced to the ops of the typical ones. None is those."""
+        return min(self.sizes.samples, key=volume) if self.sizes and self.is_costly else None
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":

@@ -38,6 +38,17 @@ class Update(BaseModel):
     def dtypes(self) -> list[str]:
         return sorted({layout.dtype for layout in self.layouts.values()})
 
+    def shrunk(self, prefixes: tuple[str, ...]) -> "Update":
+        """The same, with only a few elements in each parameter whose name starts with one of the `prefixes`."""
+
+        def shrunk(name: str, layout: Layout) -> Layout:
+            return Layout(layout.dtype, (min(layout.extent, 67),), (1,)) if name.startswith(prefixes) else layout
+
+        groups = [
+            Group(params={k: shrunk(k, x) for k, x in each.params.items()}, flags=each.flags) for each in self.groups
+        ]
+        return self.model_copy(update={"groups": groups})
+
     def state_keys(self, group: Group) -> tuple[str, ...]:
         """The optimizer's tensors that have their parameter's layout."""
         if self.algorithm == "SGD":

@@ -5,7 +5,7 @@ import re
 import select
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -150,6 +150,30 @@ class Team(Closing):
             places.setdefault(_innermost(endings[rank]["output"]), []).append(str(rank))
         where = "\n".join(f"Rank {', '.join(ranks)} was at:\n{place}" for place, ranks in places.items())
         return TeamFailure(self, "timeout", f"No answer within {timeout_s:.3g} s.\n{where}")
+
+
+def call_each(
+    calls: Sequence[tuple[Team, str]], timeout_s: float | None, at_once: bool, /, **arguments: Any
+) -> list[list[Any]]:
+    """Run a method on each of several teams, at once or one after the other. Gives the results by team and rank."""
+    if not at_once:
+        return [team.call(method, timeout_s, **arguments) for team, method in calls]
+    for team, method in calls:
+        team.send(method, **arguments)
+    return [team.receive(timeout_s) for team, _ in calls]
+
+
+def share_out(
+    teams: Sequence[Team], method: str, timeout_s: float | None, calls: Sequence[dict[str, Any]]
+) -> list[list[Any]]:
+    """Run a method once for each set of arguments, on teams that work at once. Gives the results by call and rank."""
+    results = []
+    for first in range(0, len(calls), len(teams)):
+        turn = list(zip(teams, calls[first:], strict=False))
+        for team, arguments in turn:
+            team.send(method, **arguments)
+        results += [team.receive(timeout_s) for team, _ in turn]
+    return results
 
 
 def answer_about(team: int, zygote: Channel) -> Any:

@@ -7,6 +7,7 @@ import typer
 
 from agent.commands.replay import RootFlag, RunArgument, open_run
 from flatten.control import command_line as flags
+from flatten.control.output import Output
 from flatten.store.writing import writing
 
 
@@ -19,7 +20,7 @@ def report_command(
     """Write a run as one HTML page that needs nothing else, and print its path. The run may still be going."""
     from agent.commands.report.page import page
 
-    log, output = open_run(run, root), flags.Output(as_json)
+    log, output = open_run(run, root), Output(as_json)
     file = (out or log.folder / "report.html").absolute()
     data = page(log).encode(errors="replace")
     with writing(file):
@@ -32,7 +33,7 @@ def status_command(root: flags.RootFlag = Path(), as_json: flags.JsonFlag = Fals
     """List the workloads under targets/, with their baseline and best MFU."""
     from agent.commands.report import status
 
-    output, rows = flags.Output(as_json), status.standings(root.expanduser().resolve())
+    output, rows = Output(as_json), status.standings(root.expanduser().resolve())
     output.say(
         status.describe(rows)
         if rows

@@ -12,7 +12,7 @@ from typing import Any
 from torch.profiler import ProfilerActivity, profile
 
 from bench.worker.profiling.kit_laps import Lap, kit_laps
-from bench.worker.profiling.line_times import time_lines
+from bench.worker.profiling.line_times import LineTimes, time_lines
 from bench.worker.profiling.text import Rows, code_at
 
 _FLOOR = re.compile(r"^(mm|addmm|bmm|baddbmm|matmul|blas|_grouped_mm|_scaled_mm)$|convolution|attention")
@@ -32,19 +32,24 @@ class _Cost:
 class CpuProfile:
     """`run` makes one step. `module` is the rank file, where the step is one."""
 
-    def __init__(self, run: Callable[[], object], steps: int, module: ModuleType | None) -> None:
+    def __init__(
+        self, run: Callable[[], object], steps: int, module: ModuleType | None, is_costly: bool = False
+    ) -> None:
         self._run, self._steps = run, steps
         self._ops: dict[str, _Cost] = defaultdict(_Cost)
         self._products: dict[str, _Cost] = defaultdict(_Cost)
         self._aten_s = 0.0
-        # The better of two rounds, since speed drifts and the profiler first pays for new pages.
-        rounds = [(self._profiled(), self._timed()) for _ in range(2)]
+        self._file = str(module.__file__) if module else ""
+        self._times: LineTimes | None = None
+        # The better of two rounds, since speed drifts and the profiler first pays for new pages. Neither that nor
+        # the watch on the lines shows in a costly step.
+        rounds = [(self._profiled(), self._timed(watches_lines=is_costly)) for _ in range(1 if is_costly else 2)]
         self._seconds, laps = min((timed for _, timed in rounds), key=lambda timed: timed[0])
         self._count_aten(min((profiled for profiled, _ in rounds), key=lambda profiled: profiled[0])[1])
         for lap in laps:
             self._count(lap.name, "kit ", lap.shape, lap.seconds, lap.calls, lap.flops)
-        self._file = str(module.__file__) if module else ""
-        self._times = time_lines(self._repeat, Path(self._file)) if self._file else None
+        if not is_costly:
+            self._timed(watches_lines=True)
 
     @property
     def floor_share(self) -> float:
@@ -85,9 +90,14 @@ class CpuProfile:
             self._run()
         return time.perf_counter() - start
 
-    def _timed(self) -> tuple[float, list[Lap]]:
+    def _timed(self, watches_lines: bool) -> tuple[float, list[Lap]]:
         with kit_laps() as laps:
-            return self._repeat(), laps
+            start = time.perf_counter()
+            if watches_lines and self._file:
+                self._times = time_lines(self._repeat, Path(self._file))
+            else:
+                self._repeat()
+            return time.perf_counter() - start, laps
 
     def _profiled(self) -> tuple[float, Any]:
         with profile(activities=[ProfilerActivity.CPU], record_shapes=True, with_flops=True, acc_events=True) as log:

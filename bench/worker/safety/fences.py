@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import weakref
 from collections.abc import Callable, Container, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -14,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 _GUARD_BYTES = 256 << 10
 _MARGIN_BYTES = 64 << 10  # where there are no guard pages
+_HUGE_PAGE_BYTES = 2 << 20
 _ALIGNMENT = 64  # as torch's allocator has it; a library may choose its order of adding by an address
 _UNWRITTEN = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 
@@ -166,6 +168,9 @@ class Fences(TorchFunctionMode):
             return Fence(origin, whole, _MARGIN_BYTES, _MARGIN_BYTES + nbytes, poison, 0)
         open_bytes = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
         pages = mmap.mmap(-1, open_bytes + 2 * _GUARD_BYTES, flags=mmap.MAP_PRIVATE)
+        if open_bytes >= _HUGE_PAGE_BYTES:
+            with suppress(OSError):  # a kernel without huge pages only takes longer over the page faults
+                pages.madvise(mmap.MADV_HUGEPAGE)
         whole = torch.frombuffer(pages, dtype=torch.uint8, offset=_GUARD_BYTES, count=open_bytes)
         for guard in (whole.data_ptr() - _GUARD_BYTES, whole.data_ptr() + open_bytes):
             if self._protect(guard, _GUARD_BYTES, 0):

@@ -19,6 +19,7 @@ from bench.worker.safety.fences import POISONS, Fences, Origin
 from bench.worker.safety.lines import Lines
 from bench.worker.safety.native import Watch
 from flatten.eager import batches, sharding
+from flatten.jobs.allocator import avoid_page_faults
 from flatten.jobs.rank import Rank
 from flatten.store.rank_files import rank_file_name
 
@@ -32,6 +33,7 @@ class Inspector:
         self._damaging_line = 0
 
     def load(self, folder: str, name: str) -> None:
+        avoid_page_faults()
         self._lines = Lines(Path(folder, rank_file_name(name, dist.get_rank())))
         self._fences = Fences(self._device, self._lines.running, guard_pages=self._device.type == "cpu")
         self._launches = Launches(self._lines)
@@ -68,6 +70,7 @@ class Inspector:
         report = {
             "digests": self._rank.digests(),
             "origins": list(fences.origins),
+            "has_cuda_kernels": self._launches.has_kernels,
             "can_sanitize": self._launches.has_kernels and bool(find_sanitizer()),
             "damaged": None,
         }
@@ -90,10 +93,13 @@ class Inspector:
 
     def _enclose_inputs(self) -> None:
         model = self._rank.model
-        inputs = {f"parameter {name}": sharding.local(x) for name, x in model.named_parameters()}
+        inputs = {f"parameter {name}": sharding.local(x) for name, x in self._rank.params.items()}
         inputs |= {f"buffer {name}": sharding.local(x) for name, x in model.named_buffers()}
         inputs |= {f"batch {name}": x for name, x in batches.tensors(self._rank.batch).items()}
-        inputs |= self._rank.optimizer.tensors() if self._rank.optimizer else {}
+        if self._rank.part == "update":
+            inputs.clear()
+        if self._rank.optimizer and self._rank.part != "model":
+            inputs |= self._rank.optimizer.tensors()
         by_memory = defaultdict(list)
         for name, tensor in inputs.items():
             if tensor.layout == torch.strided and tensor.device == self._device and tensor.numel():

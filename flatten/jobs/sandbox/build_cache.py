@@ -9,6 +9,7 @@ import contextlib
 import os
 import shutil
 import tempfile
+import time
 from pathlib import Path
 
 from flatten.kit.library import cache_folder
@@ -16,6 +17,7 @@ from flatten.workers.team import WORKLOAD
 
 _SHELF = "built"
 _MOST_SHELVED = 32
+_MOST_VERSIONS = 3  # of one digest. Teams that have run at the same time have each built other things.
 _OTHER_CACHES = ("TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")
 
 
@@ -31,10 +33,11 @@ class BuildCache:
     def shelve(self) -> None:
         if len(self.digests) == 1:
             kept = self.shelf / self.digests.pop()
-            shutil.rmtree(kept, ignore_errors=True)
+            kept.mkdir(exist_ok=True)
             with contextlib.suppress(OSError):  # a candidate may have made its folder unusable
-                self.folder.rename(kept)
-                os.utime(kept)
+                self.folder.rename(kept / str(time.monotonic_ns()).zfill(20))
+            for version in sorted(kept.iterdir())[:-_MOST_VERSIONS]:
+                shutil.rmtree(version, ignore_errors=True)
         shelved = (each for each in self.shelf.iterdir() if each.name != WORKLOAD)
         unused = sorted(shelved, key=lambda each: each.stat().st_mtime)[:-_MOST_SHELVED]
         for folder in (self.folder, *unused):
@@ -58,7 +61,8 @@ def fill(scratch: str, digests: list[str]) -> None:
     shelved = [folder for digest in digests if (folder := Path(scratch, _SHELF, digest)).exists()]
     if shelved and os.environ["LOCAL_RANK"] == "0":
         with contextlib.suppress(OSError):  # whatever is missing is built again
-            shutil.copytree(shelved[0], cache_folder(), symlinks=True, copy_function=_copy_new, dirs_exist_ok=True)
+            for version in sorted(shelved[0].iterdir(), reverse=True):
+                shutil.copytree(version, cache_folder(), symlinks=True, copy_function=_copy_new, dirs_exist_ok=True)
 
 
 def _copy_new(source: str, target: str) -> None:

@@ -49,7 +49,7 @@ def test_a_model_that_branches_on_its_weights_skips_that_stress(open_session, tm
         gate.survey.stresses.append("tiny")  # as if the survey's one draw had taken the traced branch
         assert gate.judge(files, files).verdict in BYTE_EQUAL and "tiny" not in gate.survey.stresses
         gate.survey.stresses.append("tiny")
-        gate.measure(files)  # raises unless they equal eager
+        gate.measure(files.carry_over(files.text + "# not yet checked\n"))  # raises unless they equal eager
         assert "tiny" not in gate.survey.stresses
 
 
