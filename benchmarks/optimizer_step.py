@@ -1,7 +1,7 @@
-"""Clipping and AdamW on a preset's parameters: the fused update beside torch's own, in turns.
+"""AdamW on a preset's parameters: the fused update beside torch's own, in turns.
 
 The fused update stands for the implementation that torch takes by default on the device, and must have its bits.
-`fused=True` has other bits. Clipping scales the gradients in two steps of three, and leaves them alone in the third.
+`fused=True` has other bits.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from flatten.config.settings import Settings
 from flatten.config.target import Target
 from flatten.eager.digest import Digester
 from flatten.eager.materialize import parameters_on_meta
-from flatten.folding.update import print_entries
+from flatten.folding.update import print_update
 from flatten.ir.layout import Layout
 from flatten.jobs.drawn_update import DrawnUpdate
 from flatten.kit import kit_files
@@ -43,14 +43,14 @@ def update_of(model: str, dtype: str | None, device: torch.device) -> Update:
         params = dict(build_workload(model, settings, Target("cpu")).model.named_parameters())
     layouts = {name: Layout.of(param) for name, param in params.items()}
     group = Group(params=layouts, flags=["decoupled_weight_decay", "weight_decay"])
-    return Update(algorithm="AdamW", foreach=device.type == "cuda", groups=[group], clips=True)
+    return Update(algorithm="AdamW", foreach=device.type == "cuda", groups=[group])
 
 
 def fused_file(update: Update, device: torch.device, folder: Path) -> ModuleType:
     for name, data in kit_files("m", device.type).items():
         (folder / name).write_bytes(data)
     (folder / "m_manifest.json").write_text(json.dumps({"update": update.model_dump()}))
-    source, path = "\n\n\n".join(["import torch", *print_entries(update)]), folder / "m_rank0.py"
+    source, path = f"import torch\n\n\n{print_update(update)}", folder / "m_rank0.py"
     program = Program(source, {}, vars(import_rank_file(path, source.encode())), device.type)
     return import_rank_file(path, fuse_update.rewrite(program).encode())
 
@@ -74,7 +74,7 @@ def row(model: str, device: torch.device, dtype: str | None = None) -> str:
             start = _clock(device)
             sides[name].run()
             seconds[name] += [_clock(device) - start] if number >= _WARM_UP else []
-        compared = (sides[name].results().values() for name in ("ours", "foreach" if update.foreach else "loop"))
+        compared = (sides[name].tensors().values() for name in ("ours", "foreach" if update.foreach else "loop"))
         if number < _WARM_UP and any(digest(a) != digest(b) for a, b in zip(*compared, strict=True)):
             raise FlatstepError("The fused update differs from torch's.")
     count = sum(layout.extent for layout in update.layouts.values())

@@ -35,7 +35,7 @@ def slowed(function):
             pass
         return results
     return wait_after
-forward, backward, measure, update = map(slowed, (forward, backward, measure, update))
+forward, backward, update = map(slowed, (forward, backward, update))
 """
 
 _WRONG = """
@@ -49,7 +49,9 @@ def backward(*arguments):
 
 def second_command_s(root: Path) -> float:
     start = time.monotonic()
-    subprocess.run([sys.executable, "-m", "flatstep", "loop", "--show-prompt"], cwd=root, check=True, capture_output=True)
+    subprocess.run(
+        [sys.executable, "-m", "flatstep", "loop", "--show-prompt"], cwd=root, check=True, capture_output=True
+    )
     return time.monotonic() - start
 
 

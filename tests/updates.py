@@ -1,4 +1,4 @@
-"""Files that hold only an optimizer's entry points, and their comparison with torch's own optimizer."""
+"""Files that hold only an optimizer's update, and their comparison with torch's own optimizer."""
 
 import json
 
@@ -6,7 +6,7 @@ import torch
 
 from flatten.config.stresses import UPDATE_STRESSES
 from flatten.eager.digest import Digester
-from flatten.folding.update import print_entries
+from flatten.folding.update import print_update
 from flatten.ir.layout import Layout
 from flatten.jobs.drawn_update import DrawnUpdate
 from flatten.store.update import Group, Update
@@ -20,7 +20,7 @@ ALL_OPTIONS = {
 }
 
 
-def update_of(algorithm, foreach, *dtypes, largest=40_003, device_type="cpu"):
+def update_of(algorithm, foreach, *dtypes, largest=40_003):
     """A group for each set of options. One parameter is channels-last, and one is a scalar."""
     shapes = [((), ()), ((7,), (1,)), ((2, 3, 2, 2), (12, 1, 6, 3)), ((5, 6), (6, 1)), ((largest,), (1,))]
     layouts = [Layout(dtype, *each) for dtype in dtypes for each in shapes]
@@ -28,15 +28,12 @@ def update_of(algorithm, foreach, *dtypes, largest=40_003, device_type="cpu"):
         Group(params={f"{number}.{n}": layout for n, layout in enumerate(layouts)}, flags=flags)
         for number, flags in enumerate(ALL_OPTIONS[algorithm])
     ]
-    clips = len(dtypes) == 1
-    # GradScaler refuses float16 gradients, and CUDA has no kernel that unscales bfloat16.
-    unscales = {"float16", *(["bfloat16"] if device_type == "cuda" else [])}.isdisjoint(dtypes)
-    return Update(algorithm=algorithm, foreach=foreach, groups=groups, clips=clips, unscales=unscales)
+    return Update(algorithm=algorithm, foreach=foreach, groups=groups)
 
 
 def baseline(update, folder):
     (folder / "m_manifest.json").write_text(json.dumps({"update": update.model_dump()}))
-    return "\n\n\n".join(["import torch", *print_entries(update)]) + "\n"
+    return f"import torch\n\n\n{print_update(update)}\n"
 
 
 def differences(update, file, device, ordinary=6):
@@ -47,7 +44,7 @@ def differences(update, file, device, ordinary=6):
     def digests(side, seed, stress):
         side.draw(seed, stress)
         side.run()
-        return {name: digest(tensor) for name, tensor in side.results().items()}
+        return {name: digest(tensor) for name, tensor in side.tensors().items()}
 
     found = []
     for seed, stress in enumerate(["ordinary"] * ordinary + list(UPDATE_STRESSES), 100):

@@ -15,7 +15,7 @@ REWRITES = {
     "bucket_gathers": "bucket gathers",
     "bucket_reductions": "bucket reductions",
     "overlap_collectives": "prefetch gathers and overlap reductions",
-    "fuse_update": "fuse clipping and the optimizer's update",
+    "fuse_update": "fuse the optimizer's update",
     "clean_up": "clean up the graph",
     "recompute": "recompute cheap values",
     "fuse_cross_entropy": "fuse cross-entropy",

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
 from types import ModuleType
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -40,57 +39,29 @@ class CheckedUpdate(FlatUpdate):
         self._is_due = self._schedule.count_call()
         return done
 
-    def _unscale(
-        self, grads: list[Tensor], inverse_scale: Tensor, eagerly: Callable[[], Tensor]
-    ) -> tuple[Tensor, Tensor]:
-        if not self._is_due or not (
-            found := self._on_copies(lambda x: [x, self._file.measure(x, inverse_scale)], grads)
-        ):
-            return super()._unscale(grads, inverse_scale, eagerly)
-        found_inf = eagerly()
-        norms = torch.stack(torch._foreach_norm(grads, 2.0))
-        self._compare("unscaling", found, [grads, norms, found_inf])
-        return norms, found_inf
-
-    def _total(self, norms: Tensor, order: list[int], eagerly: Callable[[], Tensor]) -> Tensor:
-        total = super()._total(norms, order, eagerly)
-        if self._is_due:
-            found, total = self._digests(total), eagerly()
-            self._compare("norm of the gradients", found, total)
-        return total
-
-    def _run(self, groups: Groups, clip: Tensor | None) -> None:
-        def updated(copies: Groups) -> Groups:
-            self._file.update(copies, clip)
-            return copies
-
-        found = self._on_copies(updated, groups) if self._is_due else None
+    def _run(self, groups: Groups) -> None:
+        found = self._digests_on_copies(groups) if self._is_due else None
         self._schedule.settle()
-        if not found:
-            return super()._run(groups, clip)
-        if clip is not None:
-            torch._foreach_mul_([grad for group in groups for grad in group["grads"]], clip)
+        if found is None:
+            return super()._run(groups)
         step_eagerly(self._optimizer, groups)
-        self._compare("update", found, groups)
+        if found != self._digests(groups):
+            self.retired = self.retired or "A check has found that the file's update differs from torch's."
 
-    def _on_copies(self, work: Callable[[Any], Any], tensors: Any) -> list[str] | None:
-        """The digests of what `work` returns. None if the copies do not fit."""
+    def _digests_on_copies(self, groups: Groups) -> list[str] | None:
+        """What the file makes of copies of the tensors. None if the copies do not fit."""
         with suppress(torch.OutOfMemoryError):
             if self._schedule.has_room():
-                copies = tree_map_only(Tensor, Tensor.clone, tensors)
+                copies = tree_map_only(Tensor, Tensor.clone, groups)
                 try:
-                    return self._digests(work(copies))
+                    self._call_file(copies)
                 except torch.OutOfMemoryError:
                     raise
                 except Exception as error:  # the file's own code
                     self.retired = f"The file's code for the optimizer failed: {error}"
-                    return [self.retired]
+                return self._digests(copies)
         self._warn("A check of the optimizer's step against torch's was skipped, since it does not fit in memory.")
         return None
 
-    def _digests(self, results: Any) -> list[str]:
-        return [self._digest(x) for x in tree_leaves(results) if isinstance(x, Tensor)]
-
-    def _compare(self, what: str, found: list[str], expected: Any) -> None:
-        if found != self._digests(expected):
-            self.retired = self.retired or f"A check has found that the file's {what} differs from torch's."
+    def _digests(self, groups: Groups) -> list[str]:
+        return [self._digest(x) for x in tree_leaves(groups) if isinstance(x, Tensor)]

@@ -33,7 +33,7 @@ def attach(
 
     >>> model = flatstep.attach(model, optimizer)
 
-    With an `optimizer`, unscaling, clipping and the update are made faster too, if it is torch's AdamW, Adam or SGD.
+    With an `optimizer`, its update is made faster too, if it is torch's AdamW, Adam or SGD.
 
     The script's first run trains eagerly, and records the first calls under `root`. After `flatstep loop`, the same
     script runs through the optimized file. Any call that the file does not hold for runs eagerly.

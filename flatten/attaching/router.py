@@ -28,6 +28,8 @@ class Router:
         self.model, self.ledger, self._must_record = model, ledger, must_record
         self._shelf = Shelf(model, root, name, ledger)
         self.recorder = Recorder(model, self._shelf, ledger, must_record)
+        self.optimizers = 0
+        """How many have been attached with the model."""
         self._root, self._name = root, name
         self._is_in_a_call = False
         self._last_found: tuple[dict[str, nn.Parameter | None], str] = {}, ""

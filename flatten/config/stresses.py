@@ -39,7 +39,6 @@ STRESSES = {
 
 # These are only for a workload with an optimizer, and change what that gets.
 UPDATE_STRESSES = {
-    "update-bare": "The optimizer's gradients were not unscaled or clipped for this call, and held an inf and a NaN.",
     "update-tiny": "The optimizer's gradients were so small that their squares are denormal, and a third were 0 or -0.",
     "update-vast": "The optimizer's gradients were so large that their squares overflow, and lr and beta2 were 0.",
     "update-inf": "One of the optimizer's gradients held an infinity for this call.",

@@ -8,7 +8,7 @@ from flatten.folding.fsdp import print_fsdp
 from flatten.folding.functions import Functions
 from flatten.folding.ranks import merge_ranks
 from flatten.folding.sharing import shared_segments
-from flatten.folding.update import print_entries
+from flatten.folding.update import print_update
 from flatten.ir.trace import Trace
 from flatten.store.rank_files import CONSTANTS_BEGIN, CONSTANTS_END, FORMAT, constants_name, manifest_name
 from flatten.store.update import Update
@@ -54,7 +54,7 @@ def print_rank_files(traces: Sequence[Trace], name: str, target: str, update: Up
     body = ["\n".join(definitions), *print_fsdp(trace.packings)]
     if any(node.is_check for node in trace.nodes):
         body.append(_EXPECT)
-    body += [*functions.texts(), *entries, *print_entries(update)]
+    body += [*functions.texts(), *entries, *([print_update(update)] if update else [])]
 
     note = "\nA size of ? depends on the data." if any(value.is_dynamic for value in trace.values) else ""
     if trace.sizes:

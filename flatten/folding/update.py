@@ -1,15 +1,10 @@
-"""The optimizer's entry points in a baseline: the ops that torch runs, in its order."""
+"""The optimizer's step in a baseline: the ops that torch runs, in its order."""
 
 from flatten.store.update import Update
 
 _HEAD = '''\
-def update(groups, clip):
-    """{algorithm}'s step, in place. Unless `clip` is None, all gradients are first multiplied by that scalar tensor.
-
-    A group has the optimizer's options, and the lists {lists}.
-    """
-    if clip is not None:
-        torch._foreach_mul_([grad for group in groups for grad in group["grads"]], clip)
+def update(groups):
+    """{algorithm}'s step, in place. A group has the optimizer's options, and the lists {lists}."""
     for group in groups:
 '''
 
@@ -82,26 +77,15 @@ _SGD_FOREACH = """\
                 grads = firsts
         torch._foreach_add_(params, grads, alpha=-group["lr"])"""
 
-MEASURE = '''\
-def measure(grads, inverse_scale):
-    """Each gradient's norm, and GradScaler's flag for an inf or a NaN. Only with an `inverse_scale` is there a flag,
-    and then the gradients are first multiplied by it, in place."""
-    found_inf = None
-    if inverse_scale is not None:
-        found_inf = torch.zeros_like(inverse_scale)
-        torch._amp_foreach_non_finite_check_and_unscale_(grads, found_inf, inverse_scale)
-    return torch.stack(torch._foreach_norm(grads, 2.0)), found_inf'''
-
 
 def print_update(update: Update) -> str:
-    loop, foreach = (_SGD, _SGD_FOREACH) if update.algorithm == "SGD" else (_ADAM, _ADAM_FOREACH)
     keys = dict.fromkeys(key for group in update.groups for key in update.state_keys(group))
     lists = ["params", "grads", *keys, *(["step"] if update.counts_steps else [])]
     head = _HEAD.format(algorithm=update.algorithm, lists=", ".join(f'"{key}"' for key in lists))
-    return head + (foreach if update.foreach else loop)
+    return head + print_group_update(update)
 
 
-def print_entries(update: Update | None) -> list[str]:
-    if update is None:
-        return []
-    return [MEASURE, print_update(update)] if update.clips else [print_update(update)]
+def print_group_update(update: Update) -> str:
+    """The body of the loop over the groups."""
+    loop, foreach = (_SGD, _SGD_FOREACH) if update.algorithm == "SGD" else (_ADAM, _ADAM_FOREACH)
+    return foreach if update.foreach else loop

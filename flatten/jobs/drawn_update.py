@@ -1,6 +1,6 @@
 """The script's optimizer on one rank, with new parameters, gradients, state and rates for every call.
 
-The tensors are its own, and not the model's. Clipping and updating the step's gradients would blur a wrong bit in them.
+The tensors are its own, and not the model's. Updating with the step's gradients would blur a wrong bit in them.
 """
 
 import math
@@ -15,16 +15,15 @@ from flatten.ir.layout import Layout
 from flatten.jobs.allocator import on_huge_pages
 from flatten.store.update import Update
 from flatten.updating.flat_update import FlatUpdate
-from flatten.updating.held import release
 from flatten.updating.intercepting import intercept
 
 _SHIFTS = 4096
 _GRADIENT_SCALES = {"update-tiny": 1e-21, "update-vast": 1e19}
-_SPOILERS = {"update-inf": [math.inf], "update-nan": [math.nan], "update-bare": [math.inf, math.nan]}
+_SPOILERS = {"update-inf": [math.inf], "update-nan": [math.nan]}
 
 
 class DrawnUpdate:
-    """It runs the script's calls on a real optimizer: eagerly, or after `load` through a file, as training does."""
+    """It steps a real optimizer: eagerly, or after `load` through a file, as training does."""
 
     def __init__(self, update: Update, device: torch.device) -> None:
         self.update, self._device = update, device
@@ -33,7 +32,6 @@ class DrawnUpdate:
         self.optimizer = getattr(torch.optim, update.algorithm)(groups, lr=1.0, foreach=update.foreach)
         self._noise: Tensor | None = None
         self._is_odd = False
-        self._found: dict[str, Tensor] = {}
 
     def load(self, file: ModuleType) -> None:
         intercept(self.optimizer, FlatUpdate(file, self.update, self.optimizer, self._params))
@@ -68,38 +66,19 @@ class DrawnUpdate:
         for value in _SPOILERS.get(stress, ()):
             grad = _in_memory_order(chance.choice(list(self._params.values())).grad)
             grad[chance.choice([0, -1, chance.randrange(len(grad))])] = value * chance.choice([1, -1])
-        self._loss_scale = chance.choice([2.0, chance.uniform(1, 4)])
-        norm = scale * math.sqrt(sum(param.numel() for param in self._params.values()))
-        self._max_norm = 1.0 if stress == "update-tiny" else norm * chance.choice([0.01, 0.1, 100])
-        self._is_bare = stress == "update-bare"
 
     def run(self) -> None:
         if self._noise is None:  # a profile may follow a release
             self.draw(0)
-        optimizer, self._found = self.optimizer, {}
-        unscales, clips = (each and not self._is_bare for each in (self.update.unscales, self.update.clips))
-        scaler = torch.GradScaler(self._device.type, self._loss_scale, enabled=unscales)
-        if unscales:
-            scaler.scale(torch.ones((), device=self._device))
-            scaler.unscale_(optimizer)
-        if clips:
-            self._found["total norm"] = nn.utils.clip_grad_norm_(self._params.values(), self._max_norm)
-        scaler.step(optimizer)
-        if unscales:
-            scaler.update()
-            self._found["loss scale"] = scaler.scale(torch.ones((), device=self._device))
+        self.optimizer.step()
 
     def tensors(self) -> dict[str, Tensor]:
         """Those that an update writes to."""
-        release(list(self._params.values()))
         return {
             f"optimizer's {key} of {name}": tensor
             for name, param in self._params.items()
             for key, tensor in {"param": param, "grad": param.grad, **self.optimizer.state[param]}.items()
         }
-
-    def results(self) -> dict[str, Tensor]:
-        return self.tensors() | {f"optimizer's {name}": x for name, x in self._found.items()}
 
     def _allocate(self, is_odd: bool) -> None:
         """With `is_odd`, no tensor starts at a round address, as in a flat buffer."""

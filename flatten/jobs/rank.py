@@ -106,7 +106,7 @@ class Rank:
 
     def results(self) -> dict[str, torch.Tensor]:
         stepped = self.outputs() | self.state() if self.part != "update" else {}
-        updated = self.optimizer.results() if self.optimizer and self.part != "model" else {}
+        updated = self.optimizer.tensors() if self.optimizer and self.part != "model" else {}
         return stepped | updated | rng_states(self._mesh.device)
 
     def digests(self) -> dict[str, str]:

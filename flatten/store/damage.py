@@ -12,11 +12,11 @@ def how_to_restore(path: Path) -> str:
     return f"Restore it with: git checkout HEAD -- {path}"
 
 
-def require_format(path: Path, found: object, known: int) -> None:
+def require_format(path: Path, found: object, newest: int) -> None:
     if found is None:
         raise FlatstepError(f"{path} does not state its format. {how_to_restore(path)}")
-    if found != known:
-        raise FlatstepError(f"{path} has format {found}; this flatstep reads {known}.")
+    if found not in range(1, newest + 1):
+        raise FlatstepError(f"{path} has format {found}; this flatstep reads up to {newest}.")
 
 
 def require_whole_rank_file(path: Path) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from flatten.errors import FlatstepError
 from flatten.store.writing import write_files
 
-FORMAT = 1
+FORMAT = 2
 UNVERIFIED = "# Unverified: a dry run wrote this. It has not been compared with eager."
 CONSTANTS_BEGIN = "# Rank constants: the only lines that differ between ranks. Do not edit."
 CONSTANTS_END = "# End of rank constants."

@@ -19,16 +19,12 @@ class Group(BaseModel):
 
 
 class Update(BaseModel):
-    """What a file's `update` and `measure` stand for. Rates and other numbers are their inputs, and are not here."""
+    """What a file's `update` stands for. Rates and other numbers are its inputs, and are not here."""
 
     algorithm: Literal["Adam", "AdamW", "SGD"]
     foreach: bool
     """Whether torch runs its `foreach` implementation, or else its loop. Their bits can differ."""
     groups: list[Group]
-    clips: bool = False
-    """Whether the script calls `clip_grad_norm_` on just these parameters. Only then has the file a `measure`."""
-    unscales: bool = False
-    """Whether it has a `GradScaler`."""
 
     @property
     def layouts(self) -> dict[str, Layout]:

@@ -33,7 +33,7 @@ def test_the_kernel_gives_torchs_bits_with_every_option(card, tmp_path, monkeypa
     monkeypatch.setattr(DrawnUpdate, "run", run)
     if card.stand_in:  # threads are slow here
         monkeypatch.setattr(fuse_update, "_SIZES", (9,))
-    update = update_of(algorithm, foreach, *dtypes, largest=8_203 if card.stand_in else 1_000_003, device_type="cuda")
+    update = update_of(algorithm, foreach, *dtypes, largest=8_203 if card.stand_in else 1_000_003)
     source = baseline(update, tmp_path)
     source = fuse_update.rewrite(Program(source, {}, vars(card.load(source)), "cuda"))
     assert "KERNEL(256) update_all" in source
@@ -50,5 +50,5 @@ def test_a_state_that_was_loaded_onto_the_card_is_served(card, tmp_path):
         for state in side.optimizer.state.values():
             state["step"] = state["step"].to(card.device)
         side.run()
-    expected = eager.results()
-    assert all(torch.equal(x.cpu(), expected[name].cpu()) for name, x in flat.results().items())
+    expected = eager.tensors()
+    assert all(torch.equal(x.cpu(), expected[name].cpu()) for name, x in flat.tensors().items())

@@ -81,13 +81,13 @@ def test_torch_can_make_each_update_that_the_tests_for_a_card_ask_for(script):
         from tests.updates import update_of
 
         for dtypes in (["bfloat16"], ["float32"], ["bfloat16", "float32"], ["float16", "float32"]):
-            update = update_of("AdamW", True, *dtypes, largest=9, device_type="cuda")
+            update = update_of("AdamW", True, *dtypes, largest=9)
             side = DrawnUpdate(update, torch.device("cuda", 0))
             side.draw(0)
             side.run()
-            print(update.unscales)
+            print(len(side.tensors()))
     """
-    assert script(source).split() == ["False", "True", "False", "False"]
+    assert script(source).split() == ["80", "80", "160", "160"]
 
 
 def test_a_preset_goes_through_the_loop_and_trains_by_replaying_its_graph(on_device, tmp_path):

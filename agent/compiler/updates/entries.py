@@ -1,4 +1,4 @@
-"""A rank file's `update` and `measure`, as they fill the tables of their kernels."""
+"""A rank file's `update`, as it fills the table of its kernel."""
 
 import struct
 
@@ -6,10 +6,10 @@ from agent.compiler.updates.formulas import FLAG_BITS
 from agent.compiler.updates.loops import CHUNK, THREADS
 from flatten.store.update import Update
 
-_HEAD, _ROW = "qP", "5P2qd7f2h"
+_HEAD, _ROW = "q", "5P2qd7f2h"
 
 _UPDATE = """\
-    table, chunks = bytearray(struct.pack("{head}", {rows}, 0 if clip is None else clip.data_ptr())), 0
+    table, chunks = bytearray(struct.pack("{head}", {rows})), 0
     for group in groups:
         lr, decay = group["lr"], group["weight_decay"]
 {of_group}
@@ -45,12 +45,6 @@ _KEEPS_GRAD = """
 _PARAM_OF_SGD = """\
             state = group["momentum_buffer"][n].data_ptr() if group["momentum"] else 0, 0, 0"""
 
-_MEASURE = """\
-    table = [len(grads), 0 if inverse_scale is None else inverse_scale.data_ptr()]
-    for grad in grads:
-        table += grad.data_ptr(), grad.numel()
-    return {kernel}(torch.frombuffer(bytearray(struct.pack(f"{{len(table)}}q", *table)), dtype=torch.int64))"""
-
 
 def update_body(update: Update, device_type: str, kernel: str) -> str:
     of_group, of_param = _GROUP_OF_ADAM, _PARAM_OF_ADAM
@@ -78,11 +72,3 @@ def update_binding(update: Update, device_type: str) -> tuple[str, dict[str, int
         f"u8[{struct.calcsize(_HEAD) + len(layouts) * struct.calcsize(_ROW)}] ->",
         launch if device_type == "cuda" else {},
     )
-
-
-def measure_body(kernel: str) -> str:
-    return _MEASURE.format(kernel=kernel)
-
-
-def measure_signature(update: Update) -> str:
-    return f"i64[{2 + 2 * len(update.layouts)}] -> f32[{len(update.layouts)}], f32[]"

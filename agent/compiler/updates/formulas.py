@@ -71,7 +71,7 @@ template <class T> {inline} Lanes op_lerp(Lanes x, Lanes a, float s) {{
 
 _TABLE = """\
 // The table is a head, and then a row for each parameter. State that the optimizer does not have is null.
-struct UpdateHead {{ long long rows; const void* clip; }};
+struct UpdateHead {{ long long rows; }};
 struct UpdateRow {{
   void *param, *grad, *first, *second, *highest;
   long long count, first_chunk;
@@ -93,9 +93,8 @@ struct UpdateValues {{ Lanes param, grad, first, second, highest; }};
   return rows[low];
 }}
 
-// Clips the gradient, applies the weight decay, and returns the gradient that the optimizer goes by.
-template <class T> {inline} Lanes decayed(const UpdateRow& row, UpdateValues& x, bool clips, float clip) {{
-  if (clips) x.grad = rounded_to<T>(x.grad * clip);
+// Applies the weight decay, and returns the gradient that the optimizer goes by.
+template <class T> {inline} Lanes decayed(const UpdateRow& row, UpdateValues& x) {{
   const Lanes grad = row.flags & MAXIMIZE ? -x.grad : x.grad;
   if (row.flags & DECAYS_PARAM) x.param = op_mul<T>(x.param, row.shrink);
   return row.flags & DECAYS_GRAD ? op_add<T>(grad, x.param, row.decay) : grad;

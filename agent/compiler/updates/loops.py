@@ -25,10 +25,8 @@ template <class T> inline void take_roots(float* values, int count) {
 """
 
 _ON_A_CPU = """\
-template <class T> inline void update_chunk(const UpdateRow row, long begin, const T* clip) {{
+template <class T> inline void update_chunk(const UpdateRow row, long begin) {{
   constexpr int VECTORS = 256 / LANES;
-  const float factor = clip ? float(*clip) : 1;
-  const bool writes_grad = factor != 1 || row.flags & KEEPS_GRAD;
   for (const long end = least(begin + {chunk}, row.count); begin < end; begin += VECTORS * LANES) {{
     const int vectors = least(VECTORS, pieces(end - begin, LANES));
     UpdateValues values[VECTORS];
@@ -38,8 +36,8 @@ template <class T> inline void update_chunk(const UpdateRow row, long begin, con
       auto get = [&](void* from) {{ return from ? load((const T*)from + at, end - at) : vec{{}}; }};
       auto put = [&](void* to, vec x) {{ if (to) store((T*)to + at, x, end - at); }};
       UpdateValues x = {{get(row.param), get(row.grad), get(row.first), get(row.second), get(row.highest)}};
-      passed[n] = begin_update<T>(row, x, decayed<T>(row, x, factor != 1, factor));
-      if (writes_grad) put(row.grad, x.grad);
+      passed[n] = begin_update<T>(row, x, decayed<T>(row, x));
+      if (row.flags & KEEPS_GRAD) put(row.grad, x.grad);
       put(row.first, x.first), put(row.second, x.second), put(row.highest, x.highest);
       values[n].param = x.param, values[n].first = x.first;
     }}{roots}
@@ -66,28 +64,27 @@ extern "C" void {name}(const UpdateHead* head) {{
 }}"""
 
 _ON_A_GPU = """\
-template <class T, int N> DEVICE void update_at(const UpdateRow& row, i64 at, float factor) {{
+template <class T, int N> DEVICE void update_at(const UpdateRow& row, i64 at) {{
   auto get = [&](void* from) {{ return from ? load<N>((const T*)from + at) : Floats<N>{{}}; }};
   auto put = [&](void* to, Floats<N> x) {{ if (to) store((T*)to + at, x); }};
   Floats<N> param = get(row.param), grad = get(row.grad), first = get(row.first), second = get(row.second);
   Floats<N> highest = get(row.highest);
   UNROLLED(i, N) {{
     UpdateValues x = {{param[i], grad[i], first[i], second[i], highest[i]}};
-    end_update<T>(row, x, {root}(begin_update<T>(row, x, decayed<T>(row, x, factor != 1, factor))));
+    end_update<T>(row, x, {root}(begin_update<T>(row, x, decayed<T>(row, x))));
     param[i] = x.param, grad[i] = x.grad, first[i] = x.first, second[i] = x.second, highest[i] = x.highest;
   }}
-  if (factor != 1 || row.flags & KEEPS_GRAD) put(row.grad, grad);
+  if (row.flags & KEEPS_GRAD) put(row.grad, grad);
   put(row.param, param), put(row.first, first), put(row.second, second), put(row.highest, highest);
 }}
 
-template <class T> DEVICE void update_chunk(const UpdateRow row, i64 begin, const T* clip) {{
+template <class T> DEVICE void update_chunk(const UpdateRow row, i64 begin) {{
   constexpr int N = 16 / sizeof(T);
-  const float factor = clip ? widen(*clip) : 1;
   const i64 addresses = i64(row.param) | i64(row.grad) | i64(row.first) | i64(row.second) | i64(row.highest);
   const int count = row.count - begin < {chunk} ? row.count - begin : {chunk};
   const int in_vectors = addresses % 16 ? 0 : count / N * N;
-  for (int i = threadIdx.x * N; i < in_vectors; i += {threads} * N) update_at<T, N>(row, begin + i, factor);
-  for (int i = in_vectors + threadIdx.x; i < count; i += {threads}) update_at<T, 1>(row, begin + i, factor);
+  for (int i = threadIdx.x * N; i < in_vectors; i += {threads} * N) update_at<T, N>(row, begin + i);
+  for (int i = in_vectors + threadIdx.x; i < count; i += {threads}) update_at<T, 1>(row, begin + i);
 }}
 
 KERNEL({threads}) {name}(const UpdateHead* head) {{
@@ -96,46 +93,11 @@ KERNEL({threads}) {name}(const UpdateHead* head) {{
 {calls}
 }}"""
 
-MEASURE_ON_A_CPU = """\
-// ATen's norm has eight running sums of squares. It adds those in order, and then the squares that are left over.
-template <bool UNSCALES> inline float norm_of(float* grad, long count, float factor, float& spoilt) {{
-  narrow::vec sums = {{}}, zeros = {{}};
-  auto next = [&](long at, long lanes) {{
-    const narrow::vec x = narrow::load(grad + at, lanes);
-    if (!UNSCALES) return x;
-    zeros += x * 0;  // a NaN after an inf or a NaN
-    narrow::store(grad + at, x * factor, lanes);
-    return x * factor;
-  }};
-  const long whole = count / 8 * 8, left = count - whole;
-  for (long at = 0; at < whole; at += 8) sums += square(next(at, 8));
-  const narrow::vec rest = next(whole, left);
-  float sum = sums[0];
-  for (int lane = 1; lane < 8; ++lane) sum += sums[lane];
-  for (int i = 0; i < left; ++i) sum = i < left / 4 * 4 ? sum + square(rest[i]) : __builtin_fmaf(rest[i], rest[i], sum);
-  spoilt = narrow::sum_lanes(zeros) != 0;
-  return count == 1 ? __builtin_fabsf(rest[0]) : __builtin_sqrtf(sum);
-}}
-
-// The table has the number of gradients, the address of the inverse scale or 0, and each gradient's address and size.
-extern "C" void {name}(const long* table, float* norms, float* found_inf) {{
-  const float* factor = (const float*)table[1];
-  Scratch flags(4 * table[0]);
-  parallel(0, table[0], 1, [&](long begin, long end) {{
-    for (long n = begin; n < end; ++n) {{
-      auto* norm = factor ? norm_of<true> : norm_of<false>;
-      norms[n] = norm((float*)table[2 + 2 * n], table[3 + 2 * n], factor ? *factor : 1, flags.at()[n]);
-    }}
-  }});
-  *found_inf = 0;
-  for (long n = 0; n < table[0]; ++n) *found_inf = flags.at()[n] ? 1 : *found_inf;
-}}"""
-
 
 def update_kernel(update: Update, device_type: str, name: str) -> str:
     """A row's `type` is the place of its dtype among the update's."""
     types = [TYPES[device_type][dtype] for dtype in update.dtypes]
-    calls = [f"update_chunk(row, at, (const {each}*)head->clip);" for each in types]
+    calls = [f"update_chunk<{each}>(row, at);" for each in types]
     if len(calls) > 1:
         calls = [f"if (row.type == {number}) {call}" for number, call in enumerate(calls)]
     has_roots, words = update.algorithm != "SGD", {"name": name, "chunk": CHUNK, "threads": THREADS}

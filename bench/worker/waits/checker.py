@@ -27,7 +27,7 @@ class WaitChecker:
         torch.compiler.set_stance("force_eager")  # or dynamo would trace the watch
         watch = WaitWatch(rank.file, self._device, on_gpu=self._device.type == "cuda")
         entries = ["forward", "backward"] if rank.halves else []
-        entries += [name for name in ("measure", "update") if rank.optimizer and hasattr(rank.module, name)]
+        entries += ["update"] if rank.optimizer else []
         for name in entries:
             setattr(rank.module, name, watch.watched(getattr(rank.module, name)))
         rank.step = FlatStep(watch.watched(rank.halves or rank.module.step), step.manifest, step.model, step.groups)

@@ -51,7 +51,6 @@ def test_the_kernels_give_torchs_bits_with_every_option(tmp_path, load, fuse, tw
     update = update_of(algorithm, foreach, *dtypes)
     source = fuse(baseline(update, tmp_path))
     assert "addcdiv_" not in source and ".add" not in source
-    assert ("measure_all(" in source) == (dtypes == ["float32"])
     assert not differences(update, load(source), CPU)
     with pytest.raises(NotApplicable, match="no longer as it was flattened"):
         fuse(source)
@@ -68,31 +67,17 @@ def test_what_has_no_formula_is_left_alone(tmp_path, fuse, algorithm, dtype, rea
 @pytest.mark.parametrize(
     ("right", "wrong", "stress"),
     [
-        (
-            "if clip is not None:",
-            "if clip is None or True:\n        clip = 0.5 if clip is None else clip",
-            "update-bare",
-        ),
         ("first.lerp_(grad, 1 - beta1)", "first.lerp_(grad, min(1 - beta1, 0.4))", "update-odd"),
         ('group["step"][n].add_(1).item()', '(group["step"][n].add_(1), group["step"][0])[1].item()', "update-odd"),
         ("second.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)", "{}.clamp_(min=2e-38)", "update-tiny"),
-        ("second.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)", "{}.clamp_(max=3e38)", "update-bare"),
-        ("2.0)), found_inf", "2.0)).clamp(max=1e15), found_inf", "update-vast"),
-        (
-            "2.0)), found_inf",
-            "2.0)), None if found_inf is None else found_inf * any(x.isnan().any() for x in grads)",
-            "update-inf",
-        ),
-        (
-            "2.0)), found_inf",
-            "2.0)), None if found_inf is None else found_inf * any(x.isinf().any() for x in grads)",
-            "update-nan",
-        ),
+        ("second.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)", "{}.clamp_(max=3e38)", "update-inf"),
+        ("first.lerp_(grad, 1 - beta1)", "{}.clamp_(max=1e17) if grad.isfinite().all() else {}", "update-vast"),
+        ("first.lerp_(grad, 1 - beta1)", "{}.nan_to_num_(0, torch.inf, -torch.inf)", "update-nan"),
     ],
 )
 def test_a_shortcut_that_is_right_on_ordinary_steps_is_found_by_a_stress(tmp_path, load, right, wrong, stress):
     update = update_of("AdamW", False, "float32", largest=99)
     source = baseline(update, tmp_path)
     assert source.count(right) == 1
-    found = {each for each, _ in differences(update, load(source.replace(right, wrong.format(right))), CPU)}
+    found = {each for each, _ in differences(update, load(source.replace(right, wrong.replace("{}", right))), CPU)}
     assert stress in found and "ordinary" not in found

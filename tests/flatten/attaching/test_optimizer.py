@@ -6,6 +6,7 @@ import io
 import shutil
 import weakref
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,7 +22,6 @@ from bench.options import GateOptions
 from flatten.jobs.drawn_update import DrawnUpdate
 from flatten.runtime.flat_step import import_rank_file
 from flatten.store.rank_files import split_header
-from flatten.updating.held import Held
 from tests.updates import CPU, baseline, update_of
 
 STEPS = 8
@@ -112,17 +112,14 @@ def spoil(root, right, wrong):
     file.write_text(file.read_text().replace(right, wrong))
 
 
-def test_all_steps_but_the_first_are_flat_and_clipping_waits_for_the_update(root, train, monkeypatch, recwarn):
-    def pending(script):
-        assert {type(grad) for grad in script.grads} == {Held}
-        assert script.weight.grad.holding.factor < 1
-
+def test_all_steps_but_the_first_are_flat_and_torch_is_left_as_it_is(root, train, monkeypatch, recwarn):
     expected = train()[0]
     monkeypatch.setenv("FLATSTEP", "strict")
-    found, script = train(root, clipped=pending)
+    found, script = train(root)
     counts = flatstep.counts(script.optimizer)
-    assert found == expected and (counts.flat, counts.eager) == (STEPS - 1, 1)
-    assert {type(grad) for grad in script.grads} == {torch.Tensor} and not recwarn
+    assert found == expected and (counts.flat, counts.eager) == (STEPS - 1, 1) and not recwarn
+    for function in (nn.utils.clip_grad._get_total_norm, torch.GradScaler._unscale_grads_):
+        assert Path(function.__code__.co_filename).is_relative_to(Path(torch.__file__).parent)
 
 
 def saved(script):
@@ -161,7 +158,20 @@ def clip_in_inference_mode(script):
     script.backward()
 
 
+def as_data(script):
+    (other := torch.empty(0)).data = script.weight.grad
+    return other + 1
+
+
+def cast_and_back(script):
+    script.model.double().float()
+
+
 ODD_STEPS = {
+    "a gradient as another tensor's data": {"clipped": as_data},
+    "a gradient as a parameter": {"clipped": lambda script: nn.Parameter(script.weight.grad).detach().clone()},
+    "a capsule": {"clipped": lambda script: torch.from_dlpack(to_dlpack(script.weight.grad)).clone()},
+    "casting the model": {"clipped": cast_and_back},
     "reading": {"clipped": lambda script: script.weight.grad.clone()},
     "reading through numpy": {"clipped": lambda script: torch.from_numpy(script.weight.grad.numpy().copy())},
     "reading past __torch_function__": {"clipped": lambda script: torch.tensor(script.weight.grad)},
@@ -177,7 +187,7 @@ ODD_STEPS = {
     "one more backward pass": {"clipped": Script.backward},
     "holding a gradient": {"before": partial(keep, lambda x: x.weight.grad), "clipped": lambda x: x.early.clone()},
     "holding a view": {"before": partial(keep, lambda x: x.weight.grad[1]), "clipped": lambda x: x.early.clone()},
-    "holding a stand-in": {"clipped": lambda script: script.grads},
+    "holding all gradients": {"clipped": lambda script: script.grads},
     "a compiled reader": {"clipped": lambda script: torch.compile(doubled, backend="aot_eager")(script.weight.grad)},
     "a compiled reader of .grad": {
         "clipped": lambda script: torch.compile(first_grad, backend="aot_eager")(script.model)
@@ -197,39 +207,12 @@ def test_what_a_script_does_between_backward_and_step(root, train, odd):
     assert found == train(**odd)[0] and flatstep.counts(script.optimizer).flat == STEPS - 1
 
 
-def as_data(grad):
-    (other := torch.empty(0)).data = grad
-    return other
-
-
-@pytest.mark.parametrize(
-    ("use", "error"),
-    [
-        (lambda grad: as_data(grad) + 1, r"Set it to `param.grad.detach\(\)`"),
-        (lambda grad: as_data(grad).clone(), r"Set it to `param.grad.detach\(\)`"),
-        (lambda grad: torch.from_dlpack(to_dlpack(grad)) + 1, "data pointer"),
-        (lambda grad: nn.Parameter(grad) + 1, "requires that detach"),
-    ],
-    ids=["data", "a copy of data", "capsule", "parameter"],
-)
-def test_taking_a_stand_ins_memory_is_an_error_that_detaching_avoids(root, train, use, error):
-    def advised(script):
-        return use(script.weight.grad.detach())
-
-    with pytest.raises((flatstep.FlatstepError, RuntimeError), match=error):
-        train(root, clipped=lambda script: use(script.weight.grad))
-    assert train(root, clipped=advised)[0] == train(clipped=advised)[0]
-
-
 def test_what_a_cuda_graph_captures_is_torchs(root, train, monkeypatch):
     script = train(root)[1]
     script.optimizer.zero_grad()
     script.backward()
     for name in ("is_initialized", "is_current_stream_capturing"):
         monkeypatch.setattr(torch.cuda, name, lambda: True)
-    script.scaler.unscale_(script.optimizer)
-    script.clip()
-    assert {type(grad) for grad in script.grads} == {torch.Tensor}
     script.optimizer.step()
     assert flatstep.counts(script.optimizer).flat == STEPS - 1
 
@@ -253,6 +236,9 @@ def transpose_state(script):
         (lambda script: script.optimizer.param_groups[1].update(foreach=True), "An option of the optimizer"),
         (lambda script: script.optimizer.param_groups[0].update(eps=torch.tensor(1e-3)), "not a Python number"),
         (transpose_state, "`exp_avg` has another dtype, layout"),
+        (lambda script: setattr(script.weight, "grad", torch._neg_view(script.weight.grad)), "`grads` has another"),
+        (lambda script: setattr(script.weight, "grad", script.weight.data), "share memory"),
+        (lambda script: setattr(script.model[0].bias, "grad", script.weight.grad.view(-1)[3:12]), "share memory"),
     ],
 )
 def test_a_step_that_the_file_was_not_proven_for_is_torchs(root, train, change, reason):
@@ -260,17 +246,6 @@ def test_a_step_that_the_file_was_not_proven_for_is_torchs(root, train, change, 
         found, script = train(root, clipped=change)
     assert found == train(clipped=change)[0]
     assert any(reason in each for each in flatstep.counts(script.optimizer).reasons)
-
-
-def test_clipping_is_left_to_torch_for_as_long_as_the_steps_are(root, train):
-    def step_with(weight_decay):
-        script.optimizer.param_groups[1].update(weight_decay=weight_decay)
-        script.step(clipped=lambda script: type(script.weight.grad))
-        return script.kept[-1]
-
-    script = train(root)[1]
-    with pytest.warns(UserWarning, match="An option of the optimizer"):
-        assert [step_with(decay) for decay in (0.1, 0.1, 0, 0)] == [Held, torch.Tensor, torch.Tensor, Held]
 
 
 def test_an_update_marks_the_weights_as_changed(root, train):
@@ -288,7 +263,6 @@ def test_an_update_marks_the_weights_as_changed(root, train):
     ("right", "wrong", "reason"),
     [
         ("1 - beta1, beta2,", "1.0001 - beta1, beta2,", "update differs"),
-        ("grad.data_ptr(), grad.numel()", "grad.data_ptr(), grad.numel() - 1", "unscaling differs"),
         ("param.numel()", "param.missing", "code for the optimizer failed"),
     ],
 )

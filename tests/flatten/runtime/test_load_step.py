@@ -263,7 +263,7 @@ CONFLICT = "<<<<<<< HEAD\n{0}=======\n{0}>>>>>>> other\n".format
         ("stateful_rank0.py", lambda text: text[: text.rindex("(") + 1], "is cut short"),
         ("stateful_rank0.py", lambda text: "", "is cut short"),
         ("stateful_rank0.py", CONFLICT, "line 1, has a conflict marker"),
-        ("stateful_rank0.py", lambda text: text.replace("FORMAT = 1", "FORMAT = 2"), "has format 2"),
+        ("stateful_rank0.py", lambda text: text.replace("FORMAT = 2", "FORMAT = 3"), "has format 3"),
         ("stateful_manifest.json", lambda text: text[:-50], "is cut short"),
         ("stateful_manifest.json", CONFLICT, "line 1, has a conflict marker"),
         ("stateful_manifest.json", lambda text: text.replace('"frozen"', '"ice"'), "lacks the key frozen"),
