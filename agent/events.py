@@ -9,9 +9,10 @@ from agent.limits import Limits
 from agent.options import LLMOptions
 from agent.usage import Usage
 from bench.options import GateOptions
-from bench.result import Result
+from bench.result import Profile, Result
 from flatten.config.machines import Machines
 from flatten.config.settings import Settings
+from flatten.store.manifest import Origin
 
 FORMAT = 1
 
@@ -126,8 +127,10 @@ class Proposed(_Event):
     idea: str
     problem: str | None = None
     usage: Usage | None = None
-    reply: int | None = Field(default=None, exclude_if=lambda number: number is None)
+    reply: int | None = None
     """For a reply that has waited: the number in its `Received` line, which has the same usage."""
+    origin: Origin | None = None
+    """Of carried patches: what the last one is known by, and how many they are."""
 
 
 class Wasted(_Event):
@@ -164,12 +167,11 @@ class Stopped(_Event):
     reason: str
 
 
-class Profiled(_Event):
+class Profiled(_Event, Profile):
     """The profile of the files with this digest."""
 
     event: Literal["profiled"] = "profiled"
     digest: str
-    text: str
 
 
 class Surveyed(_Event):

@@ -85,11 +85,6 @@ class Optimizer(Closing):
         carry: bool = True,
         root: str | Path = ".",
         name: str | None = None,
-        seq_len: int | None = None,
-        batch_size: int | None = None,
-        dtype: str | None = None,
-        ac: str | None = None,
-        threads: int | None = None,
         say: Say = _logger.info,
         status: Say = _logger.debug,
         on_event: Callable[[Event], None] = lambda _: None,
@@ -97,8 +92,7 @@ class Optimizer(Closing):
         **flags: Any,
     ) -> None:
         self._start, self._status = time.monotonic(), status
-        settings = {"seq_len": seq_len, "batch_size": batch_size, "dtype": dtype, "ac": ac, "threads": threads}
-        settings |= {key: flags.pop(key) for key in (*Settings.model_fields, *Machines.model_fields) if key in flags}
+        settings = {key: flags.pop(key) for key in (*Settings.model_fields, *Machines.model_fields) if key in flags}
         stored = StoredWorkload.select(target, root=root, model=model, name=name, **settings)
         if proposer and (llm not in (None, providers.NONE) or not callable(getattr(proposer, "propose", None))):
             raise FlatstepError("A proposer is an object with a method propose(context), and takes the place of llm.")
@@ -245,7 +239,7 @@ class Optimizer(Closing):
     def _promote(self, candidate: RankFiles) -> None:
         attempt = self.log.attempts[-1]
         self._incumbent, commit = promote(
-            self._session, self._incumbent, self.gate.as_proven(candidate), attempt.result, attempt.idea
+            self._session, self._incumbent, self.gate.as_proven(candidate), attempt.result, attempt.idea, attempt.origin
         )
         self._log_promotion(commit)
 

@@ -25,8 +25,8 @@ class LLMOptions(Options):
     retries: Annotated[int, Field(ge=0)] = 10
     llm_timeout: Seconds = 3600
     """For one request, however steadily its stream trickles."""
-    replies: Annotated[int, Field(ge=1, le=64, exclude_if=lambda count: count == 1)] = 1
-    """How many are asked for at once. A run that asks for one logs its options as earlier versions read them."""
+    replies: Annotated[int, Field(ge=1, le=64)] = 1
+    """How many are asked for at once."""
     hint: tuple[str, ...] = ()
     prompts: Path | None = None
     """A folder whose files replace those of the same names in `prompts/`."""

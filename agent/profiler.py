@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from agent.events import Profiled
 from agent.run_log import RunLog
 from bench.gate import Gate
+from bench.result import Profile
 from flatten.store.rank_files import RankFiles
 from flatten.workers.team import TeamFailure
 
@@ -18,13 +19,13 @@ class Profiler:
     log: RunLog
     status: Callable[[str], None]
 
-    def of(self, files: RankFiles) -> str:
+    def of(self, files: RankFiles) -> Profile:
         if (logged := self.log.profile_of(files)) is not None:
             return logged
         self.status("Profiling the incumbent")
         try:
-            text = self.gate.profile(files)
+            profile = self.gate.profile(files)
         except TeamFailure as failure:  # no reason to end the run
-            text = f"It could not be profiled. {failure}"
-        self.log.append(Profiled(digest=files.digest, text=text))
-        return text
+            profile = Profile(text=f"It could not be profiled. {failure}")
+        self.log.append(Profiled(digest=files.digest, **profile.model_dump()))
+        return profile

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from agent.run_log import Attempt, RunLog
 from agent.usage import Usage
+from flatten.store.manifest import Origin
 from flatten.store.rank_files import RankFiles
 
 
@@ -38,6 +39,8 @@ class Proposal:
     problem: str | None = None
     """Why the reply must not be applied."""
     usage: Usage | None = None
+    origin: Origin | None = None
+    """Of patches that are carried over from earlier files."""
 
 
 class Proposer(Protocol):

@@ -35,6 +35,7 @@ from bench.result import Result, Verdict
 from flatten.config.redaction import redact
 from flatten.errors import FlatstepError
 from flatten.store.json_lines import JsonLines
+from flatten.store.manifest import Origin
 from flatten.store.rank_files import RankFiles
 
 NEAR_MISSES = "near-misses"
@@ -56,6 +57,7 @@ class Attempt:
     """The digest of the incumbent of its time."""
     rules: object
     usage: Usage | None = None
+    carried_origin: Origin | None = None
     commit: str | None = None
     header: str | None = None
 
@@ -84,6 +86,10 @@ class Attempt:
     @property
     def is_rewrite(self) -> bool:
         return self.source.startswith("rewrite:")
+
+    @property
+    def origin(self) -> Origin:
+        return self.carried_origin or Origin(key=self.idea, idea=self.idea, patches=0 if self.is_rewrite else 1)
 
     @property
     def is_carried(self) -> bool:
@@ -194,9 +200,9 @@ class RunLog:
     def promotions(self) -> int:
         return sum(attempt.promoted for attempt in self.attempts)
 
-    def profile_of(self, files: RankFiles) -> str | None:
+    def profile_of(self, files: RankFiles) -> Profiled | None:
         profiles = (each for each in reversed(self.events) if isinstance(each, Profiled))
-        return next((each.text for each in profiles if each.digest == files.digest), None)
+        return next((each for each in profiles if each.digest == files.digest), None)
 
     def is_noisy_gain(self, attempt: Attempt) -> bool:
         """Whether it gained enough for this run on the whole, so that only noise has kept it from a promotion."""
@@ -279,6 +285,6 @@ class RunLog:
                 proposed, self.unjudged = self.unjudged, None
                 against = (self.incumbent_digest, self.choices.rules)
                 judged = (event.attempt, proposed.source, proposed.idea, event.result, event.digest)
-                self.attempts.append(Attempt(*judged, *against, proposed.usage))
+                self.attempts.append(Attempt(*judged, *against, proposed.usage, proposed.origin))
             case Promoted():
                 self.attempts[-1].commit, self.attempts[-1].header = event.commit, event.header

@@ -68,7 +68,7 @@ def bench_command(
         output.say(describe_gate(gate))
         peak = {"peak_tflops": gate.survey.peak.tflops, "peak_source": gate.survey.peak.source}
         if candidate is None or sources is None:
-            result, profile = gate.measure(incumbent), gate.profile(incumbent)
+            result, profile = gate.measure(incumbent), gate.profile(incumbent).text
             output.say(f"{profile}\n\n{stored}\n{describe_against('eager', 'optimized', result, gate)}")
             output.result(result.model_dump() | peak | {"profile": profile})
             return

@@ -72,11 +72,6 @@ class PromotionRule:
     stops_early: bool = False
     """Whether a timing ends before its planned pairs if each of its pairs shows a vast gain, or each a vast loss."""
 
-    @property
-    def runs(self) -> int:
-        """The same as `timings`, for prompt templates that users have copied."""
-        return self.timings
-
     def planned_pairs(self, pair_s: float) -> int:
         """The least that a timing takes, when one pair with its checks takes `pair_s`."""
         return max(self._fewest_pairs, min(_PLANNED_PAIRS, int(_PLANNED_S / pair_s)))

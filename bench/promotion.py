@@ -10,6 +10,7 @@ from bench.result import Result
 from flatten.config.redaction import redact
 from flatten.control.session import Session
 from flatten.errors import FlatstepError
+from flatten.store.manifest import Manifest, Origin
 from flatten.store.rank_files import RankFiles
 
 _IDEA_LENGTH = 100
@@ -42,9 +43,17 @@ def read_header(header: str) -> list[Promotion]:
 
 
 def promote(
-    session: Session, incumbent: RankFiles, candidate: RankFiles, result: Result, idea: str
+    session: Session,
+    incumbent: RankFiles,
+    candidate: RankFiles,
+    result: Result,
+    idea: str,
+    origin: Origin | None = None,
 ) -> tuple[RankFiles, str]:
-    """Commit `candidate` on the current branch. Returns the new incumbent and the commit."""
+    """Commit `candidate` on the current branch. Returns the new incumbent and the commit.
+
+    Without an `origin`, the candidate is one patch, which is known by its idea.
+    """
     stored, repository = session.stored, session.repository
     if session.read(stored.optimized) != incumbent:
         raise FlatstepError(f"The optimized files of {stored} changed during the run, so nothing was promoted.")
@@ -52,8 +61,10 @@ def promote(
     if repository.has_changes(list(before)):
         repository.commit({path: path.read_bytes() for path in before}, f"Keep the edits made to {stored}")
         session.say("The optimized files had uncommitted edits, which now have a commit of their own")
-    header = header_line(result, str(stored.target), idea, datetime.now()) + incumbent.header
-    promoted = replace(candidate, header=header)
+    line, manifest = header_line(result, str(stored.target), idea, datetime.now()), Manifest.of(candidate)
+    origin = origin or Origin(key=one_line(idea), idea=one_line(idea), patches=1)
+    manifest.origins = (Manifest.of(incumbent).origins or {}) | {line.removesuffix("\n"): origin}
+    promoted = replace(manifest.within(candidate), header=line + incumbent.header)
     subject = f"Speed up {stored} {result.speedup:.3f}x: {one_line(idea)}"
     message = f"{subject}\n\n{result.feedback}\nMFU {mfu_text(result.mfu)}."
     return promoted, repository.commit(promoted.contents(stored.optimized), message)

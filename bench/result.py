@@ -13,6 +13,14 @@ Verdict = Literal[
 BYTE_EQUAL: tuple[Verdict, ...] = ("faster", "inconclusive", "slower")
 
 
+class Profile(BaseModel):
+    """Where the time of rank 0's step goes."""
+
+    text: str
+    line_seconds: dict[int, float] = {}
+    """By the number of the rank file's line."""
+
+
 class Rejection(Exception):
     """Ends a judgement early."""
 

@@ -7,6 +7,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from bench.result import Profile
 from flatten.config.stresses import Aim, Part, describe
 from flatten.control.launcher import Launcher
 from flatten.errors import FlatstepError
@@ -62,14 +63,6 @@ class Call:
     complaint: str | None
 
 
-class ProfileSummary(NamedTuple):
-    """A profile, as the controller gets it."""
-
-    text: str
-    floor_share: float
-    """Of the step's time, what matmuls, convolutions and attention take."""
-
-
 class Side(Closing):
     """One side of a comparison: fresh workers that step eagerly or through rank files."""
 
@@ -121,10 +114,10 @@ class Side(Closing):
             complaint=complaints[0] if complaints else None,
         )
 
-    def profile(self, step_s: float, is_costly: bool = False) -> ProfileSummary:
+    def profile(self, step_s: float, is_costly: bool = False) -> Profile:
         """Where rank 0's time goes, on the draw of the last call."""
         steps = max(1, min(10, int(0.1 / step_s)))
-        return ProfileSummary(**self.team.call("profile", steps=steps, is_costly=is_costly)[0])
+        return Profile.model_validate(self.team.call("profile", steps=steps, is_costly=is_costly)[0])
 
     def release(self) -> int:
         """Free all but the weights. Returns the free bytes on the fullest device."""

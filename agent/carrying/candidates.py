@@ -1,15 +1,13 @@
 """The ways in which a predecessor's patches might fit today's file, the likeliest first."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import cache
 from typing import NamedTuple
 
-from agent.carrying.numbers import READINGS, Reading, Renumbering
 from agent.carrying.porting import port
 from agent.carrying.predecessors import Patch, Predecessor
 from agent.llm.edits import BadReply
-from flatten.store.manifest import Manifest
 from flatten.store.rank_files import RankFiles
 
 
@@ -24,10 +22,8 @@ class Ground(NamedTuple):
 class Porter:
     """Ports the patches of one predecessor to one incumbent."""
 
-    def __init__(self, old: Predecessor, baseline: str, manifest: Manifest, incumbent: RankFiles) -> None:
+    def __init__(self, old: Predecessor, baseline: str, incumbent: RankFiles) -> None:
         self._old, self._baseline, self._incumbent = old, baseline, incumbent
-        self.numbers = Renumbering(old.baseline, baseline, (old.manifest, manifest))
-        self._renumbered = cache(self.numbers.apply)
         self.problem: BadReply | None = None
         """Why the likeliest way did not merge."""
         self.changes_nothing = False
@@ -39,8 +35,6 @@ class Porter:
 
         Unless `whole` is None, the old file as the patches left it is a candidate too, and those are its riders.
         """
-        for ground in grounds:
-            self.numbers.learn_places(patches[0].before, ground.source)
         seen = set[str]()
         for source, riders in self._sources(patches, grounds, whole):
             files = self._with_own_constants(source)
@@ -54,37 +48,23 @@ class Porter:
     def _sources(
         self, patches: Sequence[Patch], grounds: list[Ground], whole: tuple[int, ...] | None
     ) -> Iterator[Ground]:
-        merged = [each for ground in grounds if (each := self._merged(patches, ground, READINGS[0]))]
+        merged = [each for ground in grounds if (each := self._merged(patches, ground))]
         yield from merged
-        fitting = [ground for ground in grounds if any(ground.riders == each.riders for each in merged)]
-        for reading in self.numbers.readings[1:]:
-            yield from filter(None, [self._merged(patches, (fitting or grounds)[0], reading)])
-        for reading in self.numbers.readings:
-            # The old file has the old rewrites' kernels in it, on which the patches may build.
-            if whole is not None and (source := self._whole(patches[-1], reading)):
-                yield Ground(source, whole)
-            if not fitting:
-                yield from filter(None, [self._merged(patches, grounds[0], reading, by_function=True)])
+        if whole is not None:  # the old file has the old rewrites' kernels in it, on which the patches may build
+            with suppress(BadReply):
+                yield Ground(port(self._baseline, self._old.baseline, patches[-1].after, by_function=True), whole)
+        if not merged and (by_function := self._merged(patches, grounds[0], by_function=True)):
+            yield by_function
 
-    def _merged(
-        self, patches: Sequence[Patch], ground: Ground, reading: Reading, by_function: bool = False
-    ) -> Ground | None:
+    def _merged(self, patches: Sequence[Patch], ground: Ground, by_function: bool = False) -> Ground | None:
         source = ground.source
         try:
             for patch in patches:
-                before, after = (self._renumbered(each, reading) for each in (patch.before, patch.after))
-                source = port(source, before, after, by_function=by_function)
+                source = port(source, patch.before, patch.after, by_function=by_function)
         except BadReply as problem:
-            self.problem = problem if reading is READINGS[0] and not by_function else self.problem
+            self.problem = self.problem if by_function else problem
             return None
         return Ground(source, ground.riders)
-
-    def _whole(self, patch: Patch, reading: Reading) -> str | None:
-        before, after = (self._renumbered(source, reading) for source in (self._old.baseline, patch.after))
-        try:
-            return port(self._baseline, before, after, by_function=True)
-        except BadReply:
-            return None
 
     def _with_own_constants(self, source: str) -> RankFiles:
         """`carry_over` gives each rank but the first its own constants, so rank 0 is put in a second time."""

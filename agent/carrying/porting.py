@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from difflib import SequenceMatcher
 
-from agent.carrying.tokens import alike_lines, outline
 from agent.llm.edits import BadReply
 from agent.llm.edits.merging import Conflict, merge
 
 _WHAT = "The patch"
 _WORDS = re.compile(r"\w+|\W")
+_NUMBER = re.compile(r"\b\d+(?:\.\d*)?(?:[eE][-+]?\d+)?")
 
 
 def port(file: str, before: str, after: str, *, by_function: bool = False) -> str:
@@ -35,6 +35,11 @@ def port(file: str, before: str, after: str, *, by_function: bool = False) -> st
     return ported
 
 
+def outline(line: str) -> str:
+    """The line without its numbers and its spaces."""
+    return "".join(_NUMBER.sub("#", line).split())
+
+
 def _lines(text: str) -> list[str]:
     return text.removesuffix("\n").split("\n")
 
@@ -43,12 +48,11 @@ def _merge(file: list[str], before: list[str], after: list[str]) -> list[str]:
     """First the patch is respelt with the file's own lines, wherever the two differ without being at odds."""
     base, theirs = list(before), list(after)
     patched = dict(_line_by_line(before, after))
-    alike = dict(alike_lines(before, file))
-    for at, ours in (dict(_line_by_line(list(map(outline, before)), list(map(outline, file)))) | alike).items():
+    for at, ours in _line_by_line(list(map(outline, before)), list(map(outline, file))):
         line, to = file[ours], patched.get(at)
         if line == before[at]:
             continue
-        if at in alike and _indent(line) == _indent(before[at]):
+        if outline(line) == outline(before[at]) and _indent(line) == _indent(before[at]):
             base[at] = line
         if to is not None and after[to] == before[at]:
             base[at] = theirs[to] = line

@@ -1,6 +1,5 @@
 """Find the optimized files that a workload can inherit from, and the patches that made them."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -10,16 +9,16 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from agent.carrying.tokens import outline
+from agent.carrying.origins import origins
+from agent.carrying.porting import outline
 from agent.history import promoted_files, runs_of
 from agent.llm.edits import BadReply
-from agent.rewrites import REWRITES
 from flatten.config.model_names import RECORDED
 from flatten.control.baseline import superseded
 from flatten.control.session import Session
 from flatten.errors import FlatstepError
 from flatten.store.earlier_versions import committed_versions
-from flatten.store.manifest import Manifest
+from flatten.store.manifest import Manifest, Origin
 from flatten.store.rank_files import (
     RankFiles,
     manifest_name,
@@ -30,9 +29,11 @@ from flatten.store.rank_files import (
 )
 from flatten.store.stored import settings_files
 
-_UNJUDGED = "edits that were made outside the gate"
-_JOINED = re.compile(r"^with (\d+) earlier: ")
-_KEY_LENGTH = 60  # a header cuts a long idea short, and a joined one sooner
+Key = tuple[str, int]
+"""What a patch is known by in any file that it has been carried to, and how many earlier ones there have that too."""
+
+_OUTSIDE = "edits that were made outside the gate"
+_UNJUDGED = Origin(key=_OUTSIDE, idea=_OUTSIDE, patches=1)
 _LEAST_LIKENESS = 0.5
 
 
@@ -45,12 +46,15 @@ class _Version(NamedTuple):
 class Patch:
     """One change to a predecessor's file that no built-in rewrite made."""
 
-    idea: str
-    key: tuple[str, int]
-    """What it is known by in the header of any file that it has been carried to."""
+    origin: Origin
+    key: Key
     before: str
     after: str
     follows_rewrites: bool
+
+    @property
+    def idea(self) -> str:
+        return idea_of(self.origin)
 
 
 @dataclass(frozen=True)
@@ -64,28 +68,35 @@ class Predecessor:
     patches: list[Patch]
 
 
-def joined_idea(ideas: list[str]) -> str:
-    """For a candidate that holds several patches: the last one's idea, and how many come along."""
-    earlier = sum(map(_count, ideas)) - 1
-    return f"with {earlier} earlier: {_JOINED.sub('', ideas[-1])}" if earlier else ideas[-1]
+def joined(parts: list[Origin]) -> Origin:
+    """The origin of a candidate that holds all of these."""
+    return parts[-1].model_copy(update={"patches": sum(each.patches for each in parts)})
 
 
-def keys_held(header: str, found: list[Predecessor]) -> set[tuple[str, int]]:
-    """The patches in a file with this header, and those that came along, where their count leaves no doubt."""
-    ideas = [idea for idea in _ideas(header) if not _is_rewrite(idea)]
-    held = list(zip(_keys(ideas), map(_count, ideas), strict=True))
+def idea_of(origin: Origin) -> str:
+    """The last patch's idea, and how many come along."""
+    return f"with {origin.patches - 1} earlier: {origin.idea}" if origin.patches > 1 else origin.idea
+
+
+def patches_in(files: RankFiles) -> dict[Key, int]:
+    """The promotions that were no rewrites, each with how many patches it holds."""
+    own = [each for each in origins(files.header, Manifest.of(files)) if each.patches]
+    return {key: each.patches for key, each in zip(_keys(own), own, strict=True)}
+
+
+def keys_held(promoted: dict[Key, int], found: list[Predecessor]) -> set[Key]:
+    """The patches that were `promoted`, and those that came along, where their count leaves no doubt."""
+    held = list(promoted.items())
     for key, count in held:
         for old in found:
             others = {each for each, _ in held} - {key}
-            parts = [(patch.key, _count(patch.idea)) for patch in _up_to(old, key) if patch.key not in others]
+            parts = [(patch.key, patch.origin.patches) for patch in _up_to(old, key) if patch.key not in others]
             if sum(each for _, each in parts) == count:
                 held += [part for part in parts if part not in held]
     return {key for key, _ in held}
 
 
-def to_offer(
-    found: list[Predecessor], present: set[tuple[str, int]], baseline: str
-) -> Iterator[tuple[Predecessor, Patch]]:
+def to_offer(found: list[Predecessor], present: set[Key], baseline: str) -> Iterator[tuple[Predecessor, Patch]]:
     """Each patch that is not `present`, once. Those before one that is present have been tried already."""
     seen = set(present)
     for old in found:
@@ -101,17 +112,12 @@ def to_offer(
 def _taken_apart(old: Predecessor, patch: Patch, found: list[Predecessor]) -> Iterator[tuple[Predecessor, Patch]]:
     """For patches that were promoted together: those of a predecessor that has them one by one, or else the whole."""
     for other in found:
-        if (parts := _up_to(other, patch.key)) and _count(parts[-1].idea) < _count(patch.idea):
+        if (parts := _up_to(other, patch.key)) and parts[-1].origin.patches < patch.origin.patches:
             rest = [each for each in found if each is not old]
             for part in parts:
                 yield from _taken_apart(other, part, rest)
             return
     yield old, patch
-
-
-def keys_in(header: str) -> list[tuple[str, int]]:
-    """Of the promotions that were no rewrites."""
-    return _keys([idea for idea in _ideas(header) if not _is_rewrite(idea)])
 
 
 def predecessors(session: Session) -> list[Predecessor]:
@@ -138,7 +144,7 @@ def predecessors(session: Session) -> list[Predecessor]:
                 session.say(f"Nothing is carried over from {folder}. {problem}")
     # A workload that has gone its own way takes nothing more from the others.
     inherited = {patch.key for each in (*found, *others) for patch in each.patches}
-    if inherited.issuperset(keys_in(session.read(stored.optimized).header)):
+    if inherited.issuperset(patches_in(session.read(stored.optimized))):
         found += others
     with_patches = [each for each in found if each.patches]
     return sorted(with_patches, key=lambda each: (*_likeness(each.baseline, baseline), len(each.patches)), reverse=True)
@@ -180,7 +186,7 @@ def _read(
 
     chain = [_Version(header, renamed(source)) for header, source in (("", baseline), *filled)]
     origin = name if folder == stored.optimized else f"superseded/{folder.name}"
-    return Predecessor(origin, manifest, chain[0].source, _patches(chain))
+    return Predecessor(origin, manifest, chain[0].source, _patches(chain, manifest))
 
 
 def _logged_versions(session: Session, name: str) -> dict[str, _Version]:
@@ -197,47 +203,30 @@ def _version(files: RankFiles) -> _Version:
     return _Version(files.header, files.sources[0])
 
 
-def _patches(versions: list[_Version]) -> list[Patch]:
-    patches, promoted, follows_rewrites = list[Patch](), list[str](), False
+def _patches(versions: list[_Version], manifest: Manifest) -> list[Patch]:
+    patches, promoted, follows_rewrites = list[Patch](), list[Origin](), False
     for before, after in pairwise(versions):
-        ideas = _ideas(after.header.removesuffix(before.header))
-        own = [idea for idea in ideas if not _is_rewrite(idea)]
+        between = origins(after.header.removesuffix(before.header), manifest)
+        own = [each for each in between if each.patches]
         promoted += own
-        if ideas and not own:
+        if between and not own:
             follows_rewrites = True
         elif before.source != after.source:
-            idea = joined_idea(own) if own else _UNJUDGED
-            unjudged = [each.idea for each in patches if each.idea == _UNJUDGED]
-            key = _keys(promoted if own else [*unjudged, idea])[-1]
-            patches.append(Patch(idea, key, before.source, after.source, follows_rewrites))
+            origin = joined(own) if own else _UNJUDGED
+            unjudged = [each.origin for each in patches if each.origin is _UNJUDGED]
+            key = _keys(promoted if own else [*unjudged, origin])[-1]
+            patches.append(Patch(origin, key, before.source, after.source, follows_rewrites))
     return patches
 
 
-def _ideas(header: str) -> list[str]:
-    """The oldest first."""
-    return [line.partition("x: ")[2] for line in reversed(header.splitlines())]
+def _keys(promoted: list[Origin]) -> list[Key]:
+    texts = [each.key for each in promoted]
+    return [(text, texts[:at].count(text)) for at, text in enumerate(texts)]
 
 
-def _keys(ideas: list[str]) -> list[tuple[str, int]]:
-    stems = [_JOINED.sub("", idea)[:_KEY_LENGTH] for idea in ideas]
-    return [(stem, stems[:at].count(stem)) for at, stem in enumerate(stems)]
-
-
-def _up_to(old: Predecessor, key: tuple[str, int]) -> list[Patch]:
+def _up_to(old: Predecessor, key: Key) -> list[Patch]:
     keys = [patch.key for patch in old.patches]
     return old.patches[: keys.index(key) + 1] if key in keys else []
-
-
-def _count(idea: str) -> int:
-    """How many patches it stands for."""
-    return 1 + int(joined[1]) if (joined := _JOINED.match(idea)) else 1
-
-
-def _is_rewrite(idea: str) -> bool:
-    """A header does not say who proposed, but a rewrite's idea is always the same."""
-    *whole, last = idea.split("; ")
-    is_cut = bool(whole) and last.endswith("...")
-    return all(part in REWRITES.values() for part in whole) and (is_cut or last in REWRITES.values())
 
 
 def _likeness(old: str, new: str) -> tuple[float, ...]:

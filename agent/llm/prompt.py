@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain, repeat
 from typing import Any, NamedTuple
 
 from agent.events import Carried
+from agent.llm.abridging import abridged
 from agent.llm.templates import Templates
 from agent.options import LLMOptions
 from agent.run_log import Attempt, RunLog
 from agent.usage import Usage
+from bench.result import Profile
 from flatten.config.redaction import redact
 from flatten.errors import FlatstepError
 from flatten.store.rank_files import RankFiles, estimate_tokens
@@ -27,6 +29,7 @@ class _Detail(NamedTuple):
 
 # From the most detail to the least. The prompt gets the first that fits the model.
 _DETAILS = (_Detail(3, 80, True), _Detail(1, 80, True), _Detail(0, 20, True), _Detail(0, 5, False))
+_ABRIDGED = _Detail(0, 5, True)  # after those, beside ever less of the rank file
 
 
 class Prompt(NamedTuple):
@@ -64,7 +67,7 @@ class Prompter:
     templates: Templates
     options: LLMOptions
     """With the model's `context_tokens`, if that is known."""
-    profile_of: Callable[[RankFiles], str | None]
+    profile_of: Callable[[RankFiles], Profile | None]
     left_behind: Callable[[RunLog], list[Carried]] = lambda _: []
     """The patches of earlier files that did not carry over."""
 
@@ -89,8 +92,10 @@ class Prompter:
 
     def _ever_shorter(self, incumbent: RankFiles, log: RunLog, count: int) -> Iterator[list[tuple[str, ...]]]:
         profile = self.profile_of(incumbent)
-        for detail in _DETAILS:
-            values = self.facts | {"file": incumbent.text, "profile": profile if detail.profile else None}
+        shorter = abridged(incumbent.text, profile.line_seconds if profile else {})
+        for detail, file in chain(zip(_DETAILS, repeat(incumbent.text)), zip(repeat(_ABRIDGED), shorter)):
+            values = self.facts | {"file": file, "is_abridged": detail is _ABRIDGED}
+            values["profile"] = profile.text if profile and detail.profile else None
             values |= self._history(log, detail) | {"hints": self.options.hint}
             shared = (self._render("rules", values), self._render("file", values))
             requests = (values | {"request": number, "requests": count} for number in range(1, count + 1))

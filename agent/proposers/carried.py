@@ -3,12 +3,20 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
 from typing import NamedTuple
 
 from agent.carrying.candidates import Ground, Porter
 from agent.carrying.porting import port
-from agent.carrying.predecessors import Patch, Predecessor, joined_idea, keys_held, keys_in, predecessors, to_offer
+from agent.carrying.predecessors import (
+    Patch,
+    Predecessor,
+    idea_of,
+    joined,
+    keys_held,
+    patches_in,
+    predecessors,
+    to_offer,
+)
 from agent.events import Carried, Carrying, Inherited
 from agent.history import History, before_and_after
 from agent.llm.edits import BadReply
@@ -16,10 +24,9 @@ from agent.proposal import Context, Proposal, Proposer
 from agent.run_log import CARRIED, Attempt, RunLog
 from bench.result import BYTE_EQUAL
 from flatten.control.session import Session
+from flatten.store.manifest import Manifest
 from flatten.store.rank_files import RankFiles
 
-_TRIES = 5
-_TRIES_AT_ONCE = 3
 _AT_ONCE = "all"
 _ALREADY = "The file has it already."
 
@@ -64,7 +71,7 @@ class Carrier:
         for item in self._items:
             if item.number in context.log.carried:
                 continue
-            if item.patch.key in keys_held(context.incumbent.header, self._found):
+            if item.patch.key in keys_held(patches_in(context.incumbent), self._found):
                 _settle(context.log, item, True, _ALREADY)
                 continue
             if is_early and item.patch.follows_rewrites:
@@ -93,7 +100,7 @@ class Carrier:
 
     def _missing(self) -> Iterator[Inherited]:
         session = self._session
-        present = keys_held(session.read(session.stored.optimized).header, self._found)
+        present = keys_held(patches_in(session.read(session.stored.optimized)), self._found)
         baseline = session.read(session.stored.flattened).sources[0]
         return (
             Inherited(origin=old.origin, key=patch.key, idea=patch.idea)
@@ -109,13 +116,15 @@ class Carrier:
             return None
         tried = _attempts(context.log, _AT_ONCE, first=item.number)
         porter = self._porter(item, context)
-        if not porter.numbers.keeps_shapes or any(each.verdict in BYTE_EQUAL for each in tried):
+        if item.old.manifest.batch != Manifest.of(context.incumbent).batch or any(
+            each.verdict in BYTE_EQUAL for each in tried
+        ):
             return None
         numbers = tuple(each.number for each in items)
         whole = numbers if self._may_replace(item, context) else None
         found = porter.candidates([each.patch for each in items], [Ground(context.incumbent.sources[0])], whole)
-        for files, _ in islice(found, _TRIES_AT_ONCE):
-            if _is_new(files, tried, _TRIES_AT_ONCE):
+        for files, _ in found:
+            if _is_new(files, tried):
                 return _proposal(context, files, items, f"+{_AT_ONCE}")
         return None
 
@@ -128,8 +137,8 @@ class Carrier:
         may_replace = riders == lacking and self._may_replace(item, context)
         whole = tuple(each.number for each in riders) if may_replace else None
         tried, porter = _attempts(log, str(item.number)), self._porter(item, context)
-        for files, along in islice(porter.candidates([patch], _grounds(context, riders), whole), _TRIES):
-            if _is_new(files, tried, _TRIES):
+        for files, along in porter.candidates([patch], _grounds(context, riders), whole):
+            if _is_new(files, tried):
                 return _proposal(context, files, [*(each for each in riders if each.number in along), item])
         if porter.changes_nothing:
             _settle(log, item, True, _ALREADY)
@@ -143,12 +152,11 @@ class Carrier:
         return None
 
     def _porter(self, item: _Item, context: Context) -> Porter:
-        session, folder = self._session, self._session.stored.flattened
-        return Porter(item.old, session.read(folder).sources[0], session.manifest(folder), context.incumbent)
+        return Porter(item.old, self._session.read(self._session.stored.flattened).sources[0], context.incumbent)
 
     def _may_replace(self, item: _Item, context: Context) -> bool:
         """Whether the incumbent has no patch that this predecessor's file lacks."""
-        return {patch.key for patch in item.old.patches}.issuperset(keys_in(context.incumbent.header))
+        return {patch.key for patch in item.old.patches}.issuperset(patches_in(context.incumbent))
 
 
 @dataclass
@@ -184,8 +192,8 @@ def _attempts(log: RunLog, last: str, first: int | None = None) -> list[Attempt]
     return [each for each in ending if first is None or _parts(each)[0] == str(first)]
 
 
-def _is_new(files: RankFiles, tried: list[Attempt], most: int) -> bool:
-    return len(tried) < most and all(each.digest != files.digest for each in tried)
+def _is_new(files: RankFiles, tried: list[Attempt]) -> bool:
+    return all(each.digest != files.digest for each in tried)
 
 
 def _deciding(log: RunLog, item: _Item) -> Attempt | None:
@@ -195,7 +203,8 @@ def _deciding(log: RunLog, item: _Item) -> Attempt | None:
 
 def _proposal(context: Context, files: RankFiles, items: list[_Item], mark: str = "") -> Proposal:
     source = CARRIED + "+".join(str(item.number) for item in items) + mark
-    return Proposal(context.incumbent.diff(files), source, joined_idea([item.patch.idea for item in items]))
+    origin = joined([item.patch.origin for item in items])
+    return Proposal(context.incumbent.diff(files), source, idea_of(origin), origin=origin)
 
 
 def _settle(log: RunLog, item: _Item, held: bool, reason: str, attempt: Attempt | None = None) -> None:

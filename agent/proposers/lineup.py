@@ -56,6 +56,6 @@ def _logged(log: RunLog, proposal: Proposal | Received | str) -> Proposed:
     if isinstance(proposal, Received):
         return Inbox(log).take(proposal)
     proposal = proposal if isinstance(proposal, Proposal) else Proposal(proposal)
-    proposed = Proposed(attempt=log.next_number, **logged_fields(proposal))
+    proposed = Proposed(attempt=log.next_number, origin=proposal.origin, **logged_fields(proposal))
     log.append_proposal(proposed, proposal.reply)
     return proposed

@@ -5,13 +5,12 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from bench.compare.modes import MODES as _BY_NAME
+from bench.compare.modes import MODES
 from flatten.config.settings import Settings
 from flatten.errors import FlatstepError, did_you_mean
 from flatten.store.stored import StoredWorkload
 
 FORMAT = 1
-MODES = tuple(_BY_NAME)
 CONFIDENCE = 0.95
 
 

@@ -18,14 +18,14 @@ from bench.gate.survey import Survey, survey
 from bench.gate.trial import Trial
 from bench.gate.waits import Unchecked, require_waits
 from bench.options import GateOptions
-from bench.result import Rejection, Result, Verdict, mebibytes
+from bench.result import Profile, Rejection, Result, Verdict, mebibytes
 from bench.side import SIDE_MODULE, Allowance, Draw, Side
 from flatten.control.baseline import ensure_baseline, flatten, has_own_work, restart_if_changed
 from flatten.control.launcher import new_seed
 from flatten.control.session import Session
 from flatten.errors import FlatstepError
 from flatten.store.manifest import changed_conditions
-from flatten.store.rank_files import RankFiles, manifest_name
+from flatten.store.rank_files import RankFiles
 from flatten.workers.team import TeamFailure
 
 _CLOCK_TOLERANCE_S = 2e-4
@@ -178,26 +178,26 @@ class Gate:
         manifest = self.manifest.model_copy(update={"conditions": self.survey.conditions})
         if self.survey.peak.source == "measured":
             manifest.measured_peak_tflops = self.survey.peak.tflops
-        return replace(files, support=files.support | {manifest_name(files.name): manifest.text().encode()})
+        return manifest.within(files)
 
-    def profile(self, files: RankFiles) -> str:
+    def profile(self, files: RankFiles) -> Profile:
         """Where rank 0's time goes."""
         if (known := self._remembered.known(files)) and known.profile:
             return known.profile
         with self._session.staged(files) as folder, Side(self._session, self._allowance) as side:
             side.load(folder)
-            text = self._profile(side)
+            profile = self._profile(side)
         if known:
-            self._remembered.keep(files, profile=text)
-        return text
+            self._remembered.keep(files, profile=profile)
+        return profile
 
-    def _profile(self, side: Side) -> str:
+    def _profile(self, side: Side) -> Profile:
         self._session.status("Profiling the step")
         if side.calls:
             side.team.call("prepare", side.allowance.setup_s, seed=new_seed(), stress="ordinary")
         else:
             side.call(Draw(new_seed()))
-        return side.profile((self.opening.step_time_ms or 1) / 1e3, self.manifest.is_costly).text
+        return side.profile((self.opening.step_time_ms or 1) / 1e3, self.manifest.is_costly)
 
     def _survey(self, files: RankFiles) -> Survey:
         """It is made once for a baseline, and proves the optimized `files` too if they are that baseline."""
@@ -221,7 +221,7 @@ class Gate:
 
     def _measure(self, files: RankFiles, timings: int, most_pairs: float, profiles: bool = False) -> Result:
         """With `profiles`, the files are profiled too, while their processes are still warm."""
-        known, learnt = self._remembered.known(files), dict[str, Result | str]()
+        known, learnt = self._remembered.known(files), dict[str, Result | Profile]()
 
         def take_profile(side: Side) -> None:
             if profiles and not (known and known.profile) and not learnt:

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 import flatstep
 from bench.gate.survey import Findings
-from bench.result import Result
+from bench.result import Profile, Result
 from bench.side import Allowance, Side
 from flatten.config.model_names import RECORDED
 from flatten.config.stresses import STRESSES, UPDATE_STRESSES
@@ -31,7 +31,7 @@ class Known(BaseModel):
     """What is known of files that have passed the checks."""
 
     against_eager: Result | None = None
-    profile: str | None = None
+    profile: Profile | None = None
 
 
 class _Record(BaseModel):
@@ -72,7 +72,7 @@ class Remembered:
         """None unless these files have passed the checks."""
         return self._record.files.get(_identity(files))
 
-    def keep(self, files: RankFiles, **learnt: Result | str) -> None:
+    def keep(self, files: RankFiles, **learnt: Result | Profile) -> None:
         """For files that have passed the checks. Those that were met last are kept."""
         known = self._record.files.pop(_identity(files), Known()).model_copy(update=learnt)
         self._record.files = dict(list(self._record.files.items())[1 - _MOST_FILES :]) | {_identity(files): known}
@@ -100,7 +100,7 @@ def _key(session: Session, manifest: Manifest, fingerprints: list[str]) -> str:
         *(flatstep.__version__, *STRESSES, *UPDATE_STRESSES),
         *(fingerprints, find_compiler(), os.environ.get("CXX"), stored.machines.nnodes, bool(session.sandbox)),
         *(stored.settings.model_dump_json(), _identity(session.read(stored.flattened)), manifest.is_costly),
-        manifest.model_dump_json(exclude={"conditions", "measured_peak_tflops"}),
+        manifest.model_dump_json(exclude={"conditions", "measured_peak_tflops", "origins"}),
         *((file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in recording),
     ]
     return sha256(repr(parts).encode()).hexdigest()[:32]

@@ -47,8 +47,9 @@ class Point(BaseModel):
 
 
 def folder_name(name: str, method: Method, points: list[dict[str, Any]]) -> str:
-    """The same command finds the same folder."""
-    question = json.dumps([method.model_dump(), sorted(json.dumps(point) for point in points)])
+    """The same command finds the same folder, also one from before there were named sizes."""
+    stated = ({key: value for key, value in point.items() if key != "sizes" or value} for point in points)
+    question = json.dumps([method.model_dump(), sorted(map(json.dumps, stated))])
     return f"{method.target}-{name}-{sha256(question.encode()).hexdigest()[:8]}"
 
 

@@ -160,7 +160,7 @@ class SideJob:
             self._whole_step()
         on_gpu = self.setup.mesh.device.type == "cuda"
         found = self._profile_gpu(steps) if on_gpu else CpuProfile(self._whole_step, steps, self.rank.module, is_costly)
-        return {"text": found.text(), "floor_share": found.floor_share}
+        return {"text": found.text(), "floor_share": found.floor_share, "line_seconds": found.line_seconds}
 
     def _profile_gpu(self, steps: int) -> GpuProfile:
         found = GpuProfile(self._whole_step, steps)

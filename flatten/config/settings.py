@@ -2,12 +2,11 @@
 
 import codecs
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import tomlkit
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator, model_serializer
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 from tomlkit.exceptions import TOMLKitError
 
 from flatten.config.conflicts import require_no_conflict
@@ -87,11 +86,6 @@ class Settings(BaseModel):
         if sizes is not None and not (isinstance(sizes, list | tuple) and len(sizes) == 4):
             raise ValueError("give four sizes, as MxKxNxG")
         return sizes
-
-    @model_serializer(mode="wrap")
-    def _without_unset_sizes(self, dump: Callable[["Settings"], dict[str, Any]]) -> dict[str, Any]:
-        """So what was stored with fixed sizes is written back just as it was."""
-        return {key: value for key, value in dump(self).items() if key != "sizes" or value}
 
     def differences(self, other: "Settings") -> list[str]:
         """What would make a trace under `other` another trace, as `key: ours -> theirs`."""

@@ -1,7 +1,6 @@
 """Trace a workload, and prove the written files against the untouched eager model."""
 
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from typing import Any
 
 from flatten.control.launcher import new_seed
@@ -112,7 +111,7 @@ class _Proof:
                 manifest.sizes = proven_sizes(self._session, files, manifest.sizes, self._tracings.plan, skipped)
             except Unsized as refusal:
                 raise _Unproven(refusal) from None
-        files = replace(files, support=support | {manifest_name(name): manifest.text().encode()})
+        files = manifest.within(files)
         if changing := manifest.assumed.changing:
             self._session.say(f"The eager step changes {some_of(changing)}. The flat step leaves that as it is")
         for line in traced.unguarded:

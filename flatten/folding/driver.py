@@ -127,8 +127,6 @@ class _Driver:
         before = loop.calls[-1]
         if not (call.segment.prefix and before.segment.prefix) or call.function != before.function:
             return False
-        if call.segment.numbers != before.segment.numbers:
-            return False
         if self._sharding(call, "layer") != self._sharding(before, "layer"):
             return False
         carried = {}
@@ -164,11 +162,11 @@ class _Driver:
             results[result] = arguments[position]
         for result, value in enumerate(last.segment.results):
             lone = "grad" if last.segment.backward else "x"
-            hint = lone if len(last.segment.results) == 1 and value != self._trace.loss else last.names[value]
+            hint = lone if len(last.result_names) == 1 and value != self._trace.loss else last.result_names[result]
             self.names[value] = results.get(result) or self._namer.new(hint)
 
         layer = "layer" if len(loop.calls) > 1 else f'"{first.segment.prefix}"'
-        context = [layer if name == "layer" else first.segment.numbers.get(name, name) for name in first.context]
+        context = [layer if name == "layer" else name for name in first.context]
         targets = ", ".join(self.names[value] for value in last.segment.results)
         statement = f"{targets}{' = ' if targets else ''}{first.function}({', '.join([*context, *arguments])})"
         before, after = self._sharding(first, layer)

@@ -7,7 +7,6 @@ from flatten.folding.driver import print_halves, print_step
 from flatten.folding.fsdp import print_fsdp
 from flatten.folding.functions import Functions
 from flatten.folding.ranks import merge_ranks
-from flatten.folding.sharing import shared_segments
 from flatten.folding.update import print_update
 from flatten.ir.trace import Trace
 from flatten.store.rank_files import CONSTANTS_BEGIN, CONSTANTS_END, FORMAT, constants_name, manifest_name
@@ -33,8 +32,7 @@ def expect(found, traced, where):
 def print_rank_files(traces: Sequence[Trace], name: str, target: str, update: Update | None = None) -> tuple[str, ...]:
     trace, rank_constants = merge_ranks(traces)
     has_stored, has_halves = any(constant.is_stored for constant in trace.constants), trace.loss is None
-    variants = [trace, trace.second.trace] if trace.second else [trace]
-    functions = Functions(zip(variants, shared_segments(variants), strict=True))
+    functions = Functions()
     entries = [*print_halves(trace, functions), halves.STEP] if has_halves else [print_step(trace, functions)]
 
     standard, imports, definitions = [], ["import torch"], ["aten = torch.ops.aten"]

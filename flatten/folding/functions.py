@@ -1,7 +1,5 @@
 """Print each segment as a function. Names follow from structure alone, so like layers print alike."""
 
-import string
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from flatten.folding.segments import Segment, cut_segments
@@ -14,48 +12,36 @@ _CONTEXT = ("weights", "layer", "batch", "groups", "saved", "outputs", "grad_out
 
 @dataclass
 class Call:
-    """One call that `step` or a block makes of a printed function."""
+    """One call that `step` makes of a printed function."""
 
     segment: Segment
     function: str
     context: list[str]
-    """The leading arguments, which have the same names in the caller."""
-    names: dict[int, str]
-    """What the function calls its values."""
+    """The leading arguments, which have the same names in `step`."""
+    result_names: list[str]
 
 
 class Functions:
     """The distinct functions of a file. Its variants share those that print alike."""
 
-    def __init__(self, variants: Iterable[tuple[Trace, list[Segment]]] = ()) -> None:
-        """`variants` gives the segments of the traces that are not simply cut at the borders of their blocks."""
-        self._variants = list(variants)
-        self._names, self._by_text, self._lengths = Names(), dict[str, str](), dict[str, int]()
-        self._calls: dict[Segment, Call] = {}
+    def __init__(self) -> None:
+        self._names, self._by_text = Names(), dict[str, str]()
 
     def calls(self, trace: Trace, name: str | None = None) -> list[Call]:
         """The call that stands for each segment of the trace. Without `name`, functions are named by their region."""
-        segments = next((its for variant, its in self._variants if variant is trace), None) or cut_segments(trace)
-        return [self.call(trace, segment, name) for segment in segments]
-
-    def call(self, trace: Trace, segment: Segment, name: str | None = None) -> Call:
-        if segment not in self._calls:
-            forward = self.call(trace, segment.forward) if segment.forward else None
-            printer = _Printer(trace, segment, forward, {part: self.call(trace, part) for part in segment.parts})
+        printers: dict[Segment, _Printer] = {}
+        calls = []
+        for segment in cut_segments(trace):
+            printer = _Printer(trace, segment, printers[segment.forward] if segment.forward else None)
+            printers[segment] = printer
             text = printer.text()
             if text not in self._by_text:
-                stem, phase = (
-                    segment.name or _region_name(trace, segment.region),
-                    "backward" if segment.backward else "forward",
-                )
-                self._by_text[text] = self._names.new(name or f"{stem}_{phase}")
-                self._lengths[self._by_text[text]] = len(text) - sum(map(text.count, string.digits))
-            self._calls[segment] = Call(segment, self._by_text[text], printer.context, printer.names)
-        return self._calls[segment]
-
-    def length(self, function: str) -> int:
-        """Of its text, without the digits."""
-        return self._lengths[function]
+                phase = "backward" if segment.backward else "forward"
+                self._by_text[text] = self._names.new(name or f"{_region_name(trace, segment.region)}_{phase}")
+            calls.append(
+                Call(segment, self._by_text[text], printer.context, [printer.names[v] for v in segment.results])
+            )
+        return calls
 
     def texts(self) -> list[str]:
         return [f"def {name}{text}" for text, name in self._by_text.items()]
@@ -76,38 +62,30 @@ def _region_name(trace: Trace, region: int) -> str:
 
 
 class _Printer:
-    def __init__(self, trace: Trace, segment: Segment, forward: Call | None, parts: Mapping[Segment, Call]) -> None:
-        self._trace, self._segment, self._parts = trace, segment, parts
-        self._is_in_layer = segment.prefix is not None
+    def __init__(self, trace: Trace, segment: Segment, forward: "_Printer | None") -> None:
+        self._trace, self._segment = trace, segment
         self._restored = segment.forward.saves if segment.forward else []
         # A saved value keeps its name, so that a reader can follow it from forward to backward.
         self.names: dict[int, str] = {value: forward.names[value] for value in self._restored if forward}
-        self._namer = Names(
-            [*self.names.values(), *trace.sizes, *segment.numbers, *(call.function for call in parts.values())]
-        )
+        self._namer = Names([*self.names.values(), *trace.sizes])
         self._uses: set[str] = set()
         self._views_of_inputs: set[int] = set()
-        nodes = (each for each in segment.body if isinstance(each, Node))
-        self._gradients = {node.inputs[0]: node.key for node in nodes if node.kind == "grad"}
+        self._gradients = {node.inputs[0]: node.key for node in segment.nodes if node.kind == "grad"}
 
     @property
     def context(self) -> list[str]:
-        tables, numbers = (filter(self._uses.__contains__, names) for names in (_CONTEXT, self._segment.numbers))
-        return [*tables, *self._trace.sizes, *numbers]
+        return [*(name for name in _CONTEXT if name in self._uses), *self._trace.sizes]
 
     def text(self) -> str:
         """Everything after the function's name."""
         segment, names = self._segment, self.names
         for value in segment.arguments:
-            is_gradient = segment.backward and value not in segment.activations
-            hint = "grad_loss" if value == self._trace.grad_loss else "grad" if is_gradient else "x"
+            hint = "grad_loss" if value == self._trace.grad_loss else "grad" if segment.backward else "x"
             names[value] = self._namer.new(hint)
         lines = []
         if restored := [names[value] for value in self._restored]:
             lines.append(Line(f"[{', '.join(restored)}] = saved.pop({self._saved_key()})", writes=restored))
-        lines += filter(
-            None, (self._line(each) if isinstance(each, Node) else self._call(each) for each in segment.body)
-        )
+        lines += filter(None, map(self._line, segment.nodes))
         if saved := [names[value] for value in segment.saves]:
             lines.append(Line(f"saved[{self._saved_key()}] = [{', '.join(saved)}]", reads=saved))
         if results := [names[value] for value in segment.results]:
@@ -120,19 +98,6 @@ class _Printer:
             layouts = (f"{names[value]}: {self._trace.values[value].layout}" for value in segment.arguments)
             body.insert(0, f"{INDENT}# {'; '.join(layouts)}")
         return "\n".join([f"({', '.join([*self.context, *arguments])}):", *body])
-
-    def _call(self, part: Segment) -> Line:
-        call, values = self._parts[part], self._trace.values
-        self._uses.update(name for name in call.context if name != "layer" or self._is_in_layer)
-        inner = self._relative(part.prefix or "")
-        layer = self._key(part.prefix or "") if inner or not self._is_in_layer else "layer"
-        context = [layer if name == "layer" else name for name in call.context]
-        reads = [self.names[value] for value in part.arguments]
-        for value in part.results:
-            self.names[value] = self._namer.new("loss" if value == self._trace.loss else values[value].hint)
-        writes = [self.names[value] for value in part.results]
-        code = f"{', '.join(writes)}{' = ' if writes else ''}{call.function}({', '.join([*context, *reads])})"
-        return Line(code, reads, writes, ", ".join(values[value].layout for value in part.results))
 
     def _line(self, node: Node) -> Line | None:
         reads = [self.names[value] for value in node.inputs]
@@ -155,9 +120,7 @@ class _Printer:
             expression = f"{table}[{_quote(node.key)}]"
         else:
             expression = node.template.format(v=reads, c=node.literals)
-            self._uses.update(
-                ["groups"] if node.axis else [], filter(self._segment.numbers.__contains__, node.literals)
-            )
+            self._uses.update(["groups"] if node.axis else [])
         of_input = node.kind != "op" and all(value in self._views_of_inputs for value in node.inputs)
         for value in outputs:
             self.names[value] = self._namer.new(self._hint(node, value, of_input))
@@ -185,16 +148,16 @@ class _Printer:
         return name.removeprefix(self._segment.prefix or "")
 
     def _key(self, name: str) -> str:
-        if not (self._is_in_layer and name.startswith(self._segment.prefix or "")):
+        if not (self._segment.prefix and name.startswith(self._segment.prefix or "")):
             return _quote(name)
         self._uses.add("layer")
         return f"layer + {_quote(self._relative(name))}"
 
     def _saved_key(self) -> str:
         self._uses.add("saved")
-        if self._is_in_layer:
+        if self._segment.prefix:
             self._uses.add("layer")
-            return f"layer + {_quote(':' + self._segment.label)}" if self._segment.label else "layer"
+            return "layer"
         region = self._segment.region
         name = _region_name(self._trace, region)
         return _quote(name if region in (0, len(self._trace.regions) - 1) else f"{name}_{region}")

@@ -63,10 +63,6 @@ class Node(BaseModel):
     backward: bool = False
     line: str = ""
     """Of the model's code."""
-    span: int = 0
-    """The run of forward ops that holds it, or that made its autograd node. They count from 0 in each region."""
-    module: str = ""
-    """The innermost module that ran that span, as a prefix within the block, or else within the model."""
 
 
 class Constant(BaseModel):
@@ -122,8 +118,6 @@ class Trace(BaseModel):
     """The trace of a recorded workload has outputs in place of these two."""
     constants: list[Constant]
     packings: list[Packing] = []
-    classes: dict[str, str] = {}
-    """The name of each module's class, by its prefix."""
     sizes: dict[str, str] = {}
     """The named sizes, each with the expression that reads it from `batch`. Literals and layouts may use them."""
     second: "Variant | None" = None

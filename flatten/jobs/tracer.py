@@ -68,7 +68,7 @@ class Tracer:
             parallel.expert_modules(self._workload, self._mesh),
         )
         units = [*blocks.values(), *experts.values()] if self._mesh.dense else []
-        self._recorder = Recorder(model, blocks, units, results.named(params, buffers, inputs["batch"]))
+        self._recorder = Recorder(blocks, units, results.named(params, buffers, inputs["batch"]))
         with examples.shared_by_layout():
             module = make_fx(
                 lambda *tensors: self._step(*tensors),
@@ -82,7 +82,7 @@ class Tracer:
         rng.drop_if_nothing_is_drawn(module.graph)
         drop_scaffolding(module.graph)
         exporter = Exporter(module, self._mesh.groups, {"weight": [*params, *buffers], **inputs})
-        trace = exporter.export(self._recorder.regions, self._recorder.classes)
+        trace = exporter.export(self._recorder.regions)
         if constants_file and exporter.large_constants and dist.get_rank() == 0:
             torch.save(exporter.large_constants, Path(constants_file))
         self._add_packings(trace, params)

@@ -1,6 +1,7 @@
 """What was recorded beside the rank files when they were traced."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from flatten.errors import FlatstepError
 from flatten.ir.layout import Layout
 from flatten.ir.size import Point
 from flatten.store.damage import how_to_restore, require_format
+from flatten.store.rank_files import RankFiles, manifest_name
 from flatten.store.sizes import Sizes, volume
 from flatten.store.update import Update
 
@@ -61,6 +63,17 @@ class Halves(BaseModel):
     """The keys of `backward`'s gradients. Those of one tensor are in the order in which autograd adds them up."""
 
 
+class Origin(BaseModel):
+    """Where one promotion came from."""
+
+    key: str
+    """What its last patch is known by, in every file that this patch is carried to."""
+    idea: str
+    """That patch's idea."""
+    patches: int
+    """How many patches it holds. Built-in rewrites count as none."""
+
+
 class Manifest(BaseModel):
     """What the rank files take and assume, and the conditions under which they were proven."""
 
@@ -97,6 +110,8 @@ class Manifest(BaseModel):
     """Where some sizes change from call to call."""
     update: Update | None = None
     """Where an optimizer was recorded with the model."""
+    origins: dict[str, Origin] | None = None
+    """Of the optimized files' promotions, by their line in the header."""
 
     @property
     def is_costly(self) -> bool:
@@ -107,6 +122,14 @@ class Manifest(BaseModel):
     def cheap_sizes(self) -> Point | None:
         """For a costly step, the smallest sizes that were traced to the ops of the typical ones. None is those."""
         return min(self.sizes.samples, key=volume) if self.sizes and self.is_costly else None
+
+    @classmethod
+    def of(cls, files: RankFiles) -> "Manifest":
+        return cls.model_validate_json(files.support[manifest_name(files.name)])
+
+    def within(self, files: RankFiles) -> RankFiles:
+        """`files` with this manifest in place of their own."""
+        return replace(files, support=files.support | {manifest_name(files.name): self.text().encode()})
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":

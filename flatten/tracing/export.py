@@ -1,6 +1,5 @@
 """Turn an fx graph into a `Trace`: each node's expression as text that means the same in any process."""
 
-import bisect
 import math
 import operator
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,9 +14,8 @@ from flatten.ir.layout import Layout
 from flatten.ir.trace import Constant, Node, Trace, Value
 from flatten.tracing import rng
 
-PLACE = ("region", "backward", "line", "span", "module")
+PLACE = ("region", "backward", "line")
 """The fields of a `Node` that the recorder puts into the `meta` of an fx node."""
-_UNPLACED = ("weight", "batch", "constant", "grad_output")
 _NAMESPACES = {"aten": "aten", "_c10d_functional": "c10d"}
 _DEFAULT_KEYWORDS = {"pin_memory": False, "layout": torch.strided}
 _READS_GRAD_MODE = ("mkldnn_rnn_layer",)  # it keeps its workspace for backward only in grad mode
@@ -43,9 +41,9 @@ class Exporter:
         self._numbers: dict[fx.Node, int] = {}
         self._trace = Trace(values=[], nodes=[], regions=[], constants=[])
 
-    def export(self, regions: list[str | None], classes: dict[str, str]) -> Trace:
+    def export(self, regions: list[str | None]) -> Trace:
         trace = self._trace
-        trace.regions, trace.classes = regions, classes
+        trace.regions = regions
         for node in self._module.graph.nodes:
             if node.op == "placeholder":
                 kind, key = next(self._placeholders)
@@ -69,7 +67,6 @@ class Exporter:
                 self._arithmetic(node)
             elif node.target is not operator.getitem and getattr(node.target, "namespace", "") != "profiler":
                 self._call(node)
-        _renumber_spans(trace)
         return trace
 
     def _value(self, node: fx.Node, hint: str) -> int:
@@ -190,19 +187,6 @@ class Exporter:
 
 def _place(node: fx.Node) -> dict[str, Any]:
     return {key: node.meta[key] for key in PLACE}
-
-
-def _renumber_spans(trace: Trace) -> None:
-    """From 0 in each region. One whose forward ops were all dropped joins the span before it."""
-    modules: dict[int, dict[int, str]] = {region: {} for region in range(len(trace.regions))}
-    for node in trace.nodes:
-        if node.kind not in _UNPLACED and not node.backward:
-            modules[node.region][node.span] = node.module
-    kept = {region: sorted(spans) for region, spans in modules.items()}
-    for node in trace.nodes:
-        spans = kept[node.region]
-        node.span = max(bisect.bisect_right(spans, node.span) - 1, 0)
-        node.module = modules[node.region][spans[node.span]] if spans else ""
 
 
 def is_dynamic(example: Any) -> bool:

@@ -18,7 +18,6 @@ from flatten.eager.source_lines import current_line
 from flatten.errors import FlatstepError
 from flatten.tracing.flop_counting import op_flops
 from flatten.tracing.scaffolding import is_on_meta
-from flatten.tracing.spans import Spans
 from flatten.tracing.without_ops import WithoutOps
 
 _ACCUMULATE_GRAD = 2**64 - 1  # the sequence number of every AccumulateGrad node
@@ -31,22 +30,18 @@ class Recorder(TorchDispatchMode):
     the order it makes them, so the number of the running node says whose backward this is.
     """
 
-    def __init__(
-        self, model: nn.Module, blocks: dict[str, nn.Module], units: Sequence[nn.Module], inputs: dict[str, Tensor]
-    ) -> None:
+    def __init__(self, blocks: dict[str, nn.Module], units: Sequence[nn.Module], inputs: dict[str, Tensor]) -> None:
         """`units` are the inner modules that `fully_shard` would wrap, and `inputs` the step's tensors by name."""
         super().__init__()
         self.written: set[str] = set()
         self._inputs = {tensor.untyped_storage(): name for name, tensor in inputs.items()}
         self.regions: list[str | None] = [None]
-        self.classes = {f"{name}.": type(module).__name__ for name, module in model.named_modules() if name}
         self.backward = False
         self.flops_by_dtype: Counter[torch.dtype] = Counter()
         self._blocks, self._units = blocks, units
         self._entered: set[str] = set()
         self._borders: list[int] = []
         self._region = 0
-        self._spans = Spans(model)
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -59,7 +54,7 @@ class Recorder(TorchDispatchMode):
                 enter = partial(self._enter_block, f"{name}.")
                 stack.enter_context(block.register_forward_pre_hook(enter, prepend=True))
                 stack.enter_context(block.register_forward_hook(lambda *_: self._begin_region(None)))
-            with self._spans.watching(), WithoutOps(self.require_own_memory), self:
+            with WithoutOps(self.require_own_memory), self:
                 yield
 
     def mark(self, tensor: torch.Tensor, **tags: Any) -> torch.Tensor:
@@ -96,7 +91,6 @@ class Recorder(TorchDispatchMode):
             self._borders.append(torch.autograd._get_sequence_nr())
             self._region = len(self.regions)
             self.regions.append(prefix)
-            self._spans.begin_region(self._blocks[prefix[:-1]] if prefix else None, self._borders[-1])
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(issubclass(kind, DTensor) for kind in types):
@@ -109,16 +103,11 @@ class Recorder(TorchDispatchMode):
         running = torch._C._current_autograd_node() if self.backward else None
         if running is not None and running._sequence_nr() != _ACCUMULATE_GRAD:
             self._region = bisect.bisect_right(self._borders, running._sequence_nr())
-            self._spans.follow_backward(running._sequence_nr())
         line = current_line()
-        if not self.backward:
-            self._spans.follow_forward(
-                func.is_view or func is torch.ops.aten._unsafe_view.default, line, torch.autograd._get_sequence_nr()
-            )
         for node in reversed(self._graph.nodes):
             if "region" in node.meta:
                 break
-            node.meta.update(region=self._region, backward=self.backward, line=line, **self._spans.tags())
+            node.meta.update(region=self._region, backward=self.backward, line=line)
             if node.target is func and not is_on_meta(node):
                 self._guard(node, args, result)
                 if not (self.backward and torch.is_grad_enabled()):  # recomputation does not count

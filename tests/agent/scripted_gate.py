@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 from bench.decision import PromotionRule
-from bench.result import Result
+from bench.result import Profile, Result
 
 
 def _seconds(files):
@@ -39,7 +39,7 @@ class ScriptedGate:
         return self.opening
 
     def profile(self, files):
-        return "The script has no profile."
+        return Profile(text="The script has no profile.")
 
 
 @contextmanager

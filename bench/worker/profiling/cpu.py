@@ -56,6 +56,10 @@ class CpuProfile:
         """The share of the step that matmuls, convolutions and attention take."""
         return sum(cost.seconds for cost in self._products.values()) / self._seconds
 
+    @property
+    def line_seconds(self) -> dict[int, float]:
+        return {number: s / self._steps for (_, number), s in self._times.lines.items()} if self._times else {}
+
     def text(self) -> str:
         rows = Rows(self._steps, self._seconds)
         lines = [rows.headline(), *rows.all(self._overview().items())]

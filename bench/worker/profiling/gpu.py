@@ -48,6 +48,11 @@ class GpuProfile:
         floor = [each for each in self._launches if each.name in with_flops or _FLOOR.search(each.name)]
         return busy_seconds(floor) / self._rows.seconds
 
+    @property
+    def line_seconds(self) -> dict[int, float]:
+        by_label = _sums((each.label, each.seconds) for each in self._labelled if each.label)
+        return {int(label.removeprefix(LABEL)): seconds / self._rows.steps for label, seconds in by_label.items()}
+
     def text(self) -> str:
         rows, launches = self._rows, self._launches
         if not launches:

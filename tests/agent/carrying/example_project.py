@@ -9,29 +9,13 @@ from tests.commands import PROJECT, git
 
 EXAMPLE = PROJECT / "runs/example"
 
-MODEL = """\
-from dataclasses import replace
 
-from flatten.config.presets import PRESETS
-from flatten.models.llama import llama_workload
-
-
-def build(seq_len, batch_size):
-    return llama_workload(replace(PRESETS["llama3_tiny"].config, **{changes!r}), seq_len=seq_len, batch_size=batch_size)
-"""
-
-
-def example_project(root, **changes):
-    """`changes` are to the model's sizes, such as `layers`."""
+def example_project(root):
     log, folder = RunLog.open(shutil.copytree(EXAMPLE, root / "runs/example")), root / "targets/cpu"
     shutil.copytree(EXAMPLE / "baseline", folder)
     *_, result = promoted_files(log)
     result.write(folder / "optimized_models")
-    settings, file = log.started.settings, folder / "llama3_tiny.toml"
-    if changes:
-        (root / "model.py").write_text(MODEL.format(changes=changes))
-        settings = settings.model_copy(update={"model": "model.py:build"})
-    file.write_text(settings_text(settings, file))
+    (file := folder / "llama3_tiny.toml").write_text(settings_text(log.started.settings, file))
     git(root, "init")
     git(root, "add", "targets")
     git(root, "commit", "-m", "Squashed")

@@ -8,8 +8,8 @@ SLEEPS = [f"    time.sleep(0.0{digit})  # {name}\n" for digit, name in ((4, "fir
 
 # Each as its idea, the old text and the new.
 PATCHES = [
-    ("check the rows", SLEEPS[0], '    rows = batch["x"].view(6, 5)\n'),
-    ("use the rows", SLEEPS[1], "    rows.view(30)\n"),
+    ("check the rows", SLEEPS[0], '    rows = batch["x"].view(-1, 5)\n'),
+    ("use the rows", SLEEPS[1], "    rows.view(-1)\n"),
     ("spell the size out", SLEEPS[2], '    assert len(batch["x"]) == len("sixsix"), "not six rows"\n'),
 ]
 

@@ -6,7 +6,7 @@ from torch import nn
 
 import flatstep
 from agent import Exhausted, Optimizer
-from agent.carrying.predecessors import keys_held, predecessors
+from agent.carrying.predecessors import keys_held, patches_in, predecessors
 from agent.choosing import resumed_keywords
 from agent.commands.display import Display
 from agent.commands.report.page import page
@@ -41,7 +41,7 @@ def test_another_batch_size_keeps_what_holds_and_tells_the_llm_of_the_rest(proje
     assert snapshot(project / "targets/cpu/superseded/stack_1") == before
     assert held(log) == list(zip(IDEAS, [True, True, False], strict=True))
     text = (project / FILE).read_text()
-    assert "view(7, 5)" in text and "view(35)" in text and text.count("# MFU") == 2 and SLEEPS[2] in text
+    assert "view(-1, 5)" in text and "rows.view(-1)" in text and text.count("# MFU") == 2 and SLEEPS[2] in text
     assert len(llm.prompts) == 1, "the budget is the LLM's alone"
     left = llm.prompts[0].partition("# Patches that did not carry over")[2].partition("# This run")[0]
     assert "- spell the size out. " in left and f"+{PATCHES[2][2]}" in left and IDEAS[0] not in left
@@ -73,8 +73,8 @@ def test_a_deeper_and_edited_model_keeps_everything_in_one_attempt_in_a_fresh_cl
     text = (clone / FILE).read_text()
     assert "range(5)" in text and "silu" in text and "gelu" not in text and "sleep" not in text
     with open_session("cpu", clone) as session:
-        header = session.read(session.stored.optimized).header
-        assert keys_held(header, predecessors(session)) == {(idea, 0) for idea in IDEAS}
+        promoted = patches_in(session.read(session.stored.optimized))
+        assert keys_held(promoted, predecessors(session)) == {(idea, 0) for idea in IDEAS}
 
 
 @pytest.mark.slow
@@ -107,8 +107,8 @@ def test_after_a_restart_the_next_loop_carries_unless_it_is_told_not_to(project,
 def test_a_patch_that_gains_nothing_alone_comes_along_with_one_that_needs_it(project, open_session):
     with open_session("cpu", project, name="other", batch_size=9) as session:
         flatten(session)
-        promote_edit(session, "prepare", SLEEPS[0], f'    rows = batch["x"].view(9, 5)\n{SLEEPS[0]}')
-        promote_edit(session, "gain", "".join(SLEEPS), "    rows.view(45)\n")
+        promote_edit(session, "prepare", SLEEPS[0], f'    rows = batch["x"].view(-1, 5)\n{SLEEPS[0]}')
+        promote_edit(session, "gain", "".join(SLEEPS), "    rows.view(-1)\n")
     for path in project.glob("targets/cpu/**/stack[._]*"):
         path.unlink()
     log = loop(project, name="other", batch_size=7, min_speedup=2)

@@ -4,6 +4,7 @@ import pytest
 
 from agent import FlatstepError, Optimizer
 from agent.events import Judged, Proposed
+from agent.llm.abridging import abridged
 from agent.llm.templates import Templates
 from bench.result import Result
 from tests.agent.patches import FILE, WRONG, Scripted
@@ -52,8 +53,18 @@ def test_the_prompt_is_stable_in_front_bounded_behind_and_cut_to_fit(root, scrip
         cut = prompt(context)
         assert [f"+patch {n}" in cut.text for n in (499, 500)] == [False, True] and "was cut" in said[-1]
         assert cut.tokens + cut.output_tokens == context
+        assert "# not shown" in prompt((first.tokens - 300) * 4 // 3).text and "# not shown" not in cut.text
         with pytest.raises(FlatstepError, match="too large for the model"):
             prompt(first.tokens // 2)
+
+
+def test_the_functions_that_take_the_least_time_are_the_first_to_be_shown_by_name():
+    names = ("costly", "cheap", "middling", "step")
+    text = "".join(f"def {name}(x):\n    y = x\n    return {name}\n" for name in names)
+    versions = list(abridged(text, {2: 3.0, 5: 1.0, 8: 1.0, 9: 1.0}))
+    shown = [[name for name in names if f"return {name}" in version] for version in versions]
+    assert shown == [["costly", "middling", "step"], ["costly", "step"]]
+    assert "def cheap(x):\n    ...  # not shown\ndef middling(x):" in versions[-1]
 
 
 @pytest.mark.parametrize(

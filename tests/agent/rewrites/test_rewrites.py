@@ -141,7 +141,7 @@ def test_real_files_stay_byte_equal_to_eager_and_folded(open_session, tmp_path, 
         in_parallel = ["bucket_gathers", "bucket_reductions", *GRAPH_REWRITES[:-1], "delay_waits", GRAPH_REWRITES[-1]]
         assert applied == (in_parallel if "fsdp" in target else list(GRAPH_REWRITES))
         gate.measure(files)  # raises unless they equal eager
-        profile = gate.profile(files)
+        profile = gate.profile(files).text
         files.write(session.stored.optimized)
     if target == "cpu":
         assert not differences_from_eager(tmp_path)

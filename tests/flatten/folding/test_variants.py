@@ -66,22 +66,17 @@ def test_each_variant_has_eagers_bits(traced, real_tokens):
         assert grads[name].equal(grad), name
 
 
-def test_only_the_attention_is_printed_twice(traced):
-    source = print_rank_files([traced[1]], "m", "cpu")[0]
-    functions = definitions(source)
-    for gradient in ("q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "input_layernorm", "up_proj", "down_proj"):
-        assert source.count(f'{gradient}.weight"] = ') == 1, gradient
-    assert source.count("aten.silu.default") == 1
+def test_the_variants_share_the_functions_that_print_alike(traced):
+    functions = definitions(print_rank_files([traced[1]], "m", "cpu")[0])
+    assert calls(functions["step"])["after_layers_forward"] == 2
     for name in ("layers_forward", "layers_forward_1", "layers_backward", "layers_backward_1"):
         called = calls(functions[name])
-        assert sum("flash_attention" in each for each in called) == 1
-        parts = [functions[each] for each in called.elements() if each in functions]
-        assert len(parts) == 2 and not any(calls(part).keys() & functions.keys() for part in parts)
+        assert sum("flash_attention" in each for each in called) == 1 and not called.keys() & functions.keys()
 
 
 def test_traces_at_two_lengths_differ_only_in_their_literals(traced):
     short, long = ([node.model_dump(exclude={"literals"}) for node in trace.nodes] for trace in traced[1:])
-    assert short == long and any(node["span"] and node["module"] for node in short)
+    assert short == long
 
 
 def test_every_function_takes_the_named_sizes(traced):
