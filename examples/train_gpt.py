@@ -112,6 +112,7 @@ def main() -> None:
     if is_first and options.save:
         torch.save(training.state(), options.save)
     if dist.is_initialized():
+        dist.barrier()  # gloo's threads must be done with Python before it ends
         dist.destroy_process_group()
 
 

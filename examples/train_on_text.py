@@ -80,6 +80,7 @@ def main() -> None:
             f"The final weights {'are byte-equal' if eager == optimized else 'differ'}: {sum(map(len, eager)):,} bytes"
         )
     if dist.is_initialized():
+        dist.barrier()  # gloo's threads must be done with Python before it ends
         dist.destroy_process_group()
     sys.exit(eager != optimized)
 

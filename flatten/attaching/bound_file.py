@@ -1,19 +1,20 @@
 """A rank file with two halves, bound to the script's model: whether it holds for a call, and its inputs."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from flatten.attaching import conditions
 from flatten.attaching.binding import Binding
 from flatten.attaching.flat_call import FlatCall
-from flatten.attaching.ledger import Eager, Ledger
+from flatten.attaching.forwarding import plain_forward
+from flatten.attaching.ledger import Eager, Ledger, RanEagerly
 from flatten.config.ranges import parse_ranges
-from flatten.eager.parts import Arguments, Parts, Skeleton
+from flatten.eager.parts import Arguments, Parts, Skeleton, call_with
 from flatten.errors import FlatstepError
 from flatten.ir.size import Point
 from flatten.runtime.flat_step import FlatStep
@@ -21,8 +22,11 @@ from flatten.runtime.loading import load_rank_file
 from flatten.store.damage import how_to_restore
 from flatten.store.manifest import Manifest
 from flatten.store.sizes import point_text
+from flatten.witnessing.placeholders import UnseenUse
+from flatten.witnessing.witness import Misled
 
 _LONGEST_REST = 256
+_REST_FOR_RECORDING = 12  # the model may be another one, and only a call that no file is tried on can be recorded
 _RECORD_SIZES = "To have such sizes served, train once with FLATSTEP=record until they have come."
 
 
@@ -35,8 +39,10 @@ class BoundFile:
         self._model, self._ledger, self.update = model, ledger, manifest.update
         self._binding: Binding | None = None
         self._calls: dict[tuple[int, ...], dict[str, str]] = {}
-        self._tries, self._unfit, self._is_tried = 0, "", False
-        self._failures, self._rest, self._unfit_kind = 0, 0, ""
+        self._tries, self._unfit = 0, ""
+        self.failures = 0
+        """How many of the latest calls in a row it has not served."""
+        self._rest, self._failure = 0, Eager("")
 
     def takes(self, parts: Parts, autocast: str | None) -> bool:
         return parts.texts == self._call_at(self._point(parts)) and autocast == self._halves.autocast
@@ -92,41 +98,45 @@ class BoundFile:
             raise Eager(str(reason)) from None
 
     def __call__(self, arguments: Arguments, parts: Parts) -> Any:
-        """The model's outputs. Raises `Eager`, with all as it was before, if the file does not hold for this call."""
+        """The model's outputs. If the file does not hold for this call, it raises `Eager` or `RanEagerly`."""
         binding = self._binding = self._binding or self._bind(arguments, parts)
         if binding.retired:
             raise Eager(binding.retired)
         conditions.require_repeatable(binding.device)
-        weights = self._guarded_weights(binding)
+        try:
+            weights = binding.step.weights()
+        except FlatstepError as reason:
+            raise Eager(str(reason)) from None
+        conditions.require_own_memory(binding.written, weights, parts.tensors)
         if self._rest:
             self._rest -= 1
-            raise Eager(self._unfit, kind=self._unfit_kind)
+            raise self._failure.with_traceback(None)
         call = FlatCall(binding, weights, parts.tensors, self._point(parts))
         try:
-            outputs = call.forward()
-        except Eager as reason:
-            if reason.kind == "size":  # it is not tried again
-                raise
-            # An attempt costs time, so after a few failures in a row they get ever rarer.
-            self._failures, self._unfit, self._unfit_kind = self._failures + 1, str(reason), reason.kind
-            self._rest = min(2 ** max(self._failures - 3, 0) - 1, _LONGEST_REST)
+            outputs = call.forward(partial(call_with, plain_forward(self._model), arguments))
+        except (Misled, UnseenUse) as problem:
+            raise binding.stop(str(problem)) from None
+        except RanEagerly as outcome:
+            self._count_failure(outcome.reason, has_run=True)
             raise
-        self._failures = 0
+        except Eager as reason:
+            self._count_failure(reason, has_run=False)
+            raise
+        self.failures = 0
         self._ledger.flat += 1
         if self._ledger.flat == 1:
             self._ledger.say(f"Training through {self._path}. {conditions.needs(binding.device)}")
         return outputs
 
-    def _guarded_weights(self, binding: Binding) -> dict[str, Tensor]:
-        try:
-            weights = binding.step.weights()
-        except FlatstepError as reason:
-            raise Eager(str(reason)) from None
-        # A value may be a cache that eager has yet to fill. The first call's check runs eager, and asks again.
-        change, is_first, self._is_tried = binding.guards.change(), not self._is_tried, True
-        if change and (change.is_of_code or not is_first):
-            raise Eager(change.text, kind=change.path)
-        return weights
+    def _count_failure(self, reason: Eager, has_run: bool) -> None:
+        """An attempt costs time, so after a few failures in a row they get ever rarer."""
+        if reason.kind == "size":  # it is not tried again
+            return
+        self.failures += 1
+        self._failure = Eager(str(reason), kind=reason.kind)
+        self._rest = min(2 ** max(self.failures - 3, 0) - 1, _LONGEST_REST)
+        if has_run and self.failures == 2 and not self._ledger.flat:
+            self._rest = _REST_FOR_RECORDING
 
     def _bind(self, arguments: Arguments, parts: Parts) -> Binding:
         """A model that does not fit may come to, as when it is unfrozen. Asking is slow, so it gets ever rarer."""

@@ -4,12 +4,15 @@ import os
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from flatten.attaching.ledger import Eager
 from flatten.config.target import Target
 from flatten.eager.conditions import current_conditions
+from flatten.eager.memory import overlap
 from flatten.store.manifest import Manifest, changed_conditions
+from flatten.witnessing.scopes import is_being_watched
 from flatten.workers.hardware import Card
 
 _HARDWARE = ("device", "cpu_capability")
@@ -63,12 +66,23 @@ def require_repeatable(device: torch.device) -> None:
 def require_plain_autograd() -> None:
     """A rank file runs below autograd, where none of these would see it."""
     torch_c: Any = torch._C
+    if is_being_watched():
+        raise Eager("The call is made by another attached model.")
     if torch_c._autograd._top_saved_tensors_default_hooks(True) is not None:
         raise Eager("The call runs under hooks on saved tensors, as inside a checkpoint or with offloading.")
     if torch_c._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
         raise Eager("The call runs under torch.func or forward-mode differentiation.")
     if torch_c._len_torch_dispatch_stack() or torch_c._get_tracing_state() or torch.is_anomaly_enabled():
         raise Eager("The call runs under a dispatch mode, a tracer or anomaly detection.")
+
+
+def require_own_memory(written: list[str], weights: dict[str, Tensor], arguments: dict[str, Tensor]) -> None:
+    """A file takes for granted that a write to one of its inputs shows in no other, and in no tensor's history."""
+    for name in (name for name in written if name in arguments and arguments[name].requires_grad):
+        raise Eager(f"The model writes to its argument `{name}`, which requires a gradient.")
+    inputs = weights | arguments
+    if written and overlap([inputs.pop(name) for name in written if name in inputs], inputs.values()):
+        raise Eager("The model writes to a tensor that shares its memory with another weight or argument.")
 
 
 def is_ordering_buckets() -> bool:

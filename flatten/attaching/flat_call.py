@@ -1,28 +1,28 @@
 """One call through a file's two halves, behind one node of autograd."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
-from operator import attrgetter, ne
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, _cur_sdpa_kernel_backends, sdpa_kernel
 
 from flatten.attaching.binding import Binding, Tensors
+from flatten.attaching.check import Check
+from flatten.attaching.eager_graph import EagerGraph, edge_of, stand_in
+from flatten.attaching.entangled import Outputs, Relations
 from flatten.attaching.ledger import Eager
-from flatten.attaching.rerun import Rerun
-from flatten.config.room import says_out_of_memory
-from flatten.eager.conditions import without_filling
-from flatten.eager.digest import Digester, rng_states
-from flatten.eager.parts import Parts
-from flatten.errors import FlatstepError, some_of
+from flatten.attaching.model_python import ModelPython, SkippedPython, WitnessedPython
+from flatten.eager.casting import casting
+from flatten.eager.parts import is_plain, laid_out
+from flatten.eager.uses import cached_casts
 from flatten.ir.layout import Layout
-from flatten.ir.results import OUTPUT, differing, gradient_of
+from flatten.ir.results import OUTPUT
 from flatten.ir.size import Point
+from flatten.ir.uses import ARGUMENT
 from flatten.runtime.rewind import Snapshot
-from flatten.runtime.schedule import current_settings
+from flatten.witnessing.placeholders import become
 
 _VERSION = attrgetter("_version")
 _CHANGED_IN_PLACE = "one of the variables needed for gradient computation has been modified by an inplace operation"
@@ -30,246 +30,308 @@ _TWICE = "Trying to backward through the graph a second time. Specify retain_gra
 
 
 class FlatCall:
-    """Its backward pass is flat if the script's gradients are like the recorded ones. Otherwise it reruns eagerly."""
+    """The file computes the call, unless it is checked. An unusual backward pass takes eager's own graph."""
 
-    def __init__(self, binding: Binding, weights: Tensors, batch: Tensors, point: Point | None) -> None:
+    def __init__(self, binding: Binding, weights: Tensors, arguments: Tensors, point: Point | None) -> None:
         """`point` has the call's named sizes. Raises `Eager` if the file is known to differ there."""
-        self._binding, self._weights, self._arguments = binding, weights, batch
-        self._settings = current_settings()
-        self._backends = _backends_under(self._settings, torch._C._get_math_sdp_enabled())
-        self._case = binding.size_checks.case(point, batch, self._settings) if binding.size_checks and point else None
-        if self._case and (problem := self._case.problem):
-            raise Eager(problem, kind="size")
+        self._binding, self._weights, self._tensors, self._arguments = (
+            binding,
+            weights,
+            binding.step.tensors(),
+            arguments,
+        )
+        self._batch = {name: tensor.detach() for name, tensor in arguments.items()}
+        self._check = Check.if_due(binding, point, arguments)
         self._grad_outputs = binding.grad_outputs(point)
-        self._is_checked = binding.schedule.count_call() or bool(self._case and self._case.is_new)
-        self._is_counted = True
+        self._python: ModelPython = (
+            WitnessedPython(binding, self._tensors, arguments, point) if binding.tape_at else SkippedPython(binding)
+        )
+        self._graph: EagerGraph | None = None
+        self._spent: set[str] = set()
+        """The outputs that a backward pass without `retain_graph` has gone through."""
+        self._is_counted, self._grounding = True, ""
 
-    def forward(self) -> Any:
-        binding, tensors = self._binding, self._binding.step.tensors()
-        self._batch = {name: tensor.detach() for name, tensor in self._arguments.items()}
-        self._start = self._snapshot()
+    def forward(self, model_forward: Callable[[], Any]) -> Any:
+        """What the model returns. Raises `Eager` with all as it was before, or else `RanEagerly`."""
+        binding, self._start = self._binding, self._snapshot()
+        self._python.start(model_forward)
         try:
-            expected = self._eager_forward() if self._is_checked else None
-            casts = binding.casts(tensors)
+            casts = binding.casts(self._tensors)
             self._weights |= {key: cast.detach() for key, cast in casts.items()}
-            with torch._C._DisableAutocast():
-                outputs, self._saved = without_filling(binding.file.forward, self._weights, self._batch)
-            if expected:
-                self._require_equal(expected, self._digests(outputs, OUTPUT) | self._state())
+            outputs = self._checked_forward(self._check) if self._check else self._flat_forward()
         except Exception as error:
             self._start.rewind()
-            if isinstance(error, Eager):
-                raise
-            raise Eager(f"The flat call has stopped: {str(error).rstrip('.')}.", kind="values") from None
+            self._python.give_up(binding.reason_for(error))
         # A view that is made inside a Function could not be written to.
         outputs = {name: outputs[name].detach() for name in binding.halves.outputs}
-        self._watched = tensors | self._batch | {OUTPUT + x: outputs[x].detach() for x in binding.halves.saved_outputs}
-        for name in binding.written:
-            self._watched.pop(name, None)
+        self._keep_for_backward(outputs)
+        sources = binding.sources(self._tensors | casts, self._arguments)
+        self._casts = binding.casts_among(sources)
+        *tied, _ = _Node.apply(self, outputs, self.outputs.anchor, *sources)
+        value, held = self._python.finish(dict(zip(outputs, tied, strict=True)))
+        self.outputs.hand_out(held)
+        return value
+
+    def _flat_forward(self) -> Tensors:
+        self.outputs = Outputs(self._binding.relations, self._ground)
+        outputs, self._saved = self._binding.forward(self._weights, self._batch)
+        return outputs
+
+    def _checked_forward(self, check: Check) -> Tensors:
+        """The script gets eager's results. The file has its turn once the backward pass has shown its seeds."""
+        binding = self._binding
+        outputs, sources = self._eager_forward(self._arguments)
+        self._graph = EagerGraph(outputs, sources)
+        if (list(outputs), list(self._graph.uses)) != (binding.halves.outputs, binding.halves.uses):
+            raise check.difference("its outputs or the weights that it uses")
+        binding.relations = Relations.of(outputs, [*self._tensors.values(), *self._arguments.values()])
+        self.outputs = Outputs(binding.relations, self._ground)
+        self._follow(outputs)
+        check.note_forward(outputs, self._start)
+        return outputs
+
+    def _keep_for_backward(self, outputs: Tensors) -> None:
+        """What it takes to notice a later write, and to compute the call again."""
+        binding = self._binding
+        saved = {OUTPUT + name: outputs[name] for name in binding.halves.saved_outputs}
+        self._watched = {k: x for k, x in (self._tensors | self._batch | saved).items() if k not in binding.written}
         self._versions = list(map(_VERSION, self._watched.values()))
-        tied = _Node.apply(self, outputs, *binding.sources(tensors | casts, self._arguments))
-        assert binding.outputs
-        return binding.outputs.filled(dict(zip(outputs, tied, strict=True)))
+        data = (name for name, x in self._arguments.items() if not (x.requires_grad or name in binding.written))
+        self._copies = {name: _copy(self._batch[name]) for name in data}  # a script may refill its buffers
+        self._samples = {name: _sample(outputs[name]).clone() for name in self._grad_outputs}
+
+    def backward(self, node: Any, grads: tuple[Tensor | None, ...]) -> list[Tensor | None]:
+        """The gradient of each use."""
+        binding = self._binding
+        seeds = {name: grad for name, grad in zip(binding.halves.outputs, grads, strict=True) if grad is not None}
+        if not (seeds or (self._graph and self._graph.waiting)):
+            return [None] * len(binding.halves.uses)
+        self._require_usable(seeds)
+        if reason := self._unlike_the_recording(seeds):
+            self._count_as_eager(reason)
+            uses = self._eager_backward(node, seeds, reason)
+        elif self._graph:
+            uses = self._checked_backward(node, seeds)
+        else:
+            uses = self._guarded_backward(node, seeds)
+        if not (_keeps_graph() or self.outputs.observers.asked):
+            self._spent.update(*(self.outputs.relations.behind[name] for name in seeds))
+            self._saved = None
+        return list(map(uses.get, binding.halves.uses))
 
     @property
-    def fixed_outputs(self) -> list[str]:
-        return self._binding.halves.fixed_outputs
+    def is_spent(self) -> bool:
+        return self._spent >= self.outputs.relations.behind.keys()
 
-    def backward(self, grads: tuple[Tensor | None, ...]) -> list[Tensor | None]:
-        """The gradient of each use."""
-        halves = self._binding.halves
-        seeds = {name: grad for name, grad in zip(halves.outputs, grads, strict=True) if grad is not None}
-        changed, versions = [], list(map(_VERSION, self._watched.values()))
-        if versions != self._versions:
-            changed = [name for name, *both in zip(self._watched, versions, self._versions, strict=True) if ne(*both)]
-        if not seeds:
-            uses: Tensors = {}
-        elif reason := self._unlike_the_recording(seeds):
-            uses = self._detour(seeds, reason, changed)
-        else:
-            uses = self._guarded_backward(seeds, changed)
-        return list(map(uses.get, halves.uses))
-
-    def _guarded_backward(self, seeds: Tensors, changed: list[str]) -> Tensors:
-        """A file that has `expect` lines may find only now that it does not hold."""
-        before = self._snapshot() if self._is_checked or hasattr(self._binding.file, "expect") else None
-        try:
-            uses = self._flat_backward(seeds, changed)
-        except Exception as error:
-            if changed or not before:
-                raise
-            before.rewind()
-            return self._detour(seeds, f"The flat backward pass has stopped: {str(error).rstrip('.')}.", changed)
-        if before and self._is_checked and not changed and self._can_rerun():
-            return self._checked(uses, seeds, before)
-        return self._left_unchecked(uses) if self._is_checked else uses
-
-    def _left_unchecked(self, uses: Tensors) -> Tensors:
-        """The check stays due, which costs time."""
-        self._binding.count_setback("The model changes between forward and backward, so its calls cannot be checked.")
-        return uses
-
-    def _flat_backward(self, seeds: Tensors, changed: list[str]) -> Tensors:
-        """What has been written to since is left out. As in eager, that is an error only if it is needed."""
-        weights, batch, binding = self._weights, self._batch, self._binding
-        if changed:
-            weights, batch = ({name: x for name, x in each.items() if name not in changed} for each in (weights, batch))
-        for name, (_, shape, strides) in self._grad_outputs.items():
-            seeds[name] = seeds[name].as_strided(shape, strides)  # they may differ where a size is 1
-        saved = dict(self._saved) if _keeps_graph() else self._saved
-        try:
-            for name in (name for name in changed if name.startswith(OUTPUT)):
-                raise KeyError(name)
-            uses: Tensors = without_filling(binding.file.backward, weights, batch, saved, seeds)
-        except KeyError as error:
-            raise RuntimeError(f"{_CHANGED_IN_PLACE}: {error.args[0]}") if changed else error from None
-        return uses
-
-    def _checked(self, uses: Tensors, seeds: Tensors, before: Snapshot) -> Tensors:
-        """Eager's gradients, whether or not these are equal to them."""
-        found, after = self._digests(uses, gradient_of("")) | self._state(), self._snapshot()
-        try:
-            with self._rerun(before) as (rerun, outputs):
-                if self._digests(outputs, OUTPUT) != self._output_digests:  # a weight has been written through `.data`
-                    after.rewind()
-                    return self._left_unchecked(uses)
-                uses.clear()
-                uses = rerun.backward(outputs, seeds)
-        except Exception as error:
-            if not (uses and says_out_of_memory(repr(error))):  # without the flat gradients, it was eager's own need
-                raise
-            after.rewind()
-            self._binding.schedule.settle(self._settings)
-            self._binding.ledger.warn("A check of the backward pass does not fit in memory, so it is skipped.")
-            if self._case:
-                self._case.note_no_room()
-            return uses
-        try:
-            self._require_equal(self._digests(uses, gradient_of("")) | self._state(), found)
-            self._binding.schedule.settle(self._settings)
-            if self._case:
-                self._case.note_pass(uses.values())
-        except Eager as reason:
-            self._count_as_eager(reason)
-        return uses
+    def _require_usable(self, seeds: Tensors) -> None:
+        if not self._spent.isdisjoint(seeds):
+            raise RuntimeError(_TWICE)
+        if self._grounding:
+            raise self._binding.stop(f"{self._grounding} It had used an output of that call before.")
+        if name := self.outputs.written_unseen(seeds):
+            raise self._binding.stop(f"The script has written to the model's output `{name}`, which shares its memory.")
 
     def _unlike_the_recording(self, seeds: Tensors) -> str | None:
-        recorded, kind = self._grad_outputs, self._binding.device.type
-        if torch.is_grad_enabled():
-            return "The backward pass has create_graph=True, so this one call's gradients may be rounded otherwise."
-        if torch.is_autocast_enabled(kind):
+        recorded = self._grad_outputs
+        if observed := self.outputs.observed():
+            return f"The script wants the gradient of the output `{observed[0]}`, which the model goes on to use."
+        if torch.is_grad_enabled() or (self._graph and self._graph.waiting):
+            return "The backward pass has create_graph=True."
+        if torch.is_autocast_enabled(self._binding.device.type):
             return "The backward pass runs under autocast."
+        if not all(map(is_plain, seeds.values())):
+            return "The script sends gradients that are batched, sparse or lazily negated."
         layouts = {name: Layout.of(x) for name, x in seeds.items()}
         if layouts != recorded and _texts(layouts) != _texts(recorded):
             found, was = (
                 ", ".join(f"`{name}` ({layout})" for name, layout in each.items()) for each in (layouts, recorded)
             )
             return f"The script sends gradients into {found}, and sent them into {was} when it was recorded."
-        return None
+        return "The script makes a backward pass for each of several outputs." if self._spent else None
 
-    def _detour(self, seeds: Tensors, reason: str, changed: list[str]) -> Tensors:
-        """It costs a second forward pass, so a file that keeps needing it is given up."""
-        binding = self._binding
-        if changed or not self._can_rerun():
-            raise FlatstepError(
-                f"{reason} The call cannot be repeated eagerly, since the model has changed. Set FLATSTEP=off."
-            )
-        self._count_as_eager(Eager(reason))
-        binding.count_setback(reason)
-        if torch.is_grad_enabled():
-            binding.retired = reason
-        with self._rerun(self._snapshot(), stays_tied=torch.is_grad_enabled()) as (rerun, outputs):
-            return rerun.backward(outputs, seeds)
+    def _guarded_backward(self, node: Any, seeds: Tensors) -> Tensors:
+        """What has been written to since is left out. As in eager, that is an error only if it is needed."""
+        binding, changed = self._binding, self._changed()
+        before = self._snapshot() if binding.has_guards else None  # an `expect` line may fail only now
+        weights, batch = ({k: x for k, x in each.items() if k not in changed} for each in (self._weights, self._batch))
+        try:
+            if written := next((name for name in changed if name.startswith(OUTPUT)), None):
+                raise KeyError(written)
+            saved = dict(self._saved) if _keeps_graph() else self._saved
+            return binding.backward(weights, batch, saved, seeds, self._grad_outputs)
+        except Exception as error:
+            if changed and isinstance(error, KeyError):
+                raise RuntimeError(f"{_CHANGED_IN_PLACE}: {error.args[0]}") from None
+            if not before:
+                raise
+            before.rewind()
+            self._count_as_eager(reason := f"The flat backward pass has stopped: {str(error).rstrip('.')}.")
+            return self._eager_backward(node, seeds, reason)
 
-    def _eager_forward(self) -> dict[str, str]:
-        """Its digests. The state is put back."""
+    def _checked_backward(self, node: Any, seeds: Tensors) -> Tensors:
+        """Eager's gradients, whether or not the file's are equal to them."""
+        check, self._check = self._check, None
+        if not check:
+            return self._eager_backward(node, seeds)
+        if self._changed() - self._copies.keys():
+            self._binding.count_setback("The model changes between forward and backward, so it cannot be checked.")
+            return self._eager_backward(node, seeds)
+        copies, before = {name: _copy(seed) for name, seed in seeds.items()}, self._snapshot()
+        uses = self._eager_backward(node, seeds)
+        batch = {name: tensor.detach() for name, tensor in self._arguments_then().items()}
+        try:
+            check.compare(self._weights, batch, copies, uses, self._grad_outputs, before, self._snapshot())
+        except Eager as reason:
+            self._count_as_eager(reason)
+        return uses
+
+    def _eager_backward(self, node: Any, seeds: Tensors, reason: str = "") -> Tensors:
+        if not self._graph:
+            with self._as_at_the_start(reason):
+                outputs, sources = self._eager_forward(self._arguments_then())
+            self._require_same(outputs, reason)
+            self._graph, self._saved = EagerGraph(outputs, sources), None
+            self._follow(outputs)
+            del outputs
+        graph, observers = self._graph, self.outputs.observers
+        observers.totals.clear()
+        if not torch.is_grad_enabled():
+            uses = graph.backward(seeds, retain_graph=_keeps_graph() or bool(observers.asked))
+        else:
+            uses = self._differentiable_backward(graph, node, seeds)
+        self.outputs.retain()
+        return uses
+
+    def _differentiable_backward(self, graph: EagerGraph, node: Any, seeds: Tensors) -> Tensors:
+        """Under `create_graph=True`."""
+        token, *saved = node.saved_tensors
+        own = {name: stand_in(seed, is_leaf=True) if seed.requires_grad else seed for name, seed in seeds.items()}
+        uses, totals = graph.backward(own, retain_graph=True), self.outputs.observers.totals
+        outer = self._tensors | self._casts | {ARGUMENT + name: x for name, x in self._arguments.items()}
+        ties = {edge_of(source): outer[name] for name, source in graph.sources.items()}
+        ties |= {edge_of(own[name]): seed for name, seed in seeds.items() if seed.requires_grad}
+        for name, output in zip(self._binding.halves.saved_outputs, saved, strict=True):
+            ties |= {graph.edges[name][:2]: output} if name in graph.edges else {}
+        stop = self._binding.stop
+        tied = graph.tie(uses | {OUTPUT + name: total for name, total in totals.items()}, ties, token, stop)
+        totals |= {name: tied.pop(OUTPUT + name) for name in totals}
+        return tied
+
+    def _ground(self, reason: str) -> None:
+        """Give the script eager's own outputs in place of those that it holds."""
+        self._count_as_eager(reason)
+        self._binding.retire(reason)
+        held, self._grounding = self.outputs.held(), reason
+        self.outputs.release()
+        with self._as_at_the_start(reason), casting(self._binding.device.type, self._binding.halves.autocast):
+            outputs = self._python.eager_outputs({}, self._arguments_then())
+        self._require_same(outputs, reason)
+        for name, output in held.items():
+            if output is not outputs[name] and output.equal(outputs[name]):  # or the script has written to it
+                become(output, outputs[name])
+
+    def _eager_forward(self, arguments: Tensors) -> tuple[Tensors, Tensors]:
+        """Eager's outputs on stand-ins, and the stand-ins that get gradients."""
         binding = self._binding
-        with Rerun(binding, self._arguments) as rerun:
-            parts = Parts(value := rerun.forward())
-            uses = list(rerun.uses(parts.tensors))
-        self._output_digests = self._digests(parts.tensors, OUTPUT)
-        expected = self._output_digests | self._state()
-        self._start.rewind()
-        if change := binding.guards.change():
-            raise Eager(change.text, kind=change.path)
-        if uses != binding.halves.uses:  # the node would have no place for some of eager's gradients
-            raise self._difference("the weights that it uses")
-        if not binding.outputs:
-            binding.accept(value, parts)
-        if parts.texts_without_sizes != binding.output_texts:
-            binding.retired = "The model's outputs hold numbers or text that change from call to call."
-            raise Eager(binding.retired)
-        return expected
+        params = {name: stand_in(x, is_leaf=True) for name, x in self._tensors.items() if x.requires_grad}
+        needing = {name: stand_in(x, is_leaf=False) for name, x in arguments.items() if x.requires_grad}
+        with torch.enable_grad(), casting(binding.device.type, binding.halves.autocast):
+            outputs = self._python.eager_outputs(params, arguments | needing)
+            casts = dict(cached_casts({name: params[name] for name in binding.cast_weights}))
+        for name in (name for name, param in params.items() if param.data_ptr() != self._tensors[name].data_ptr()):
+            self._tensors[name].data = params[name].data  # the model has assigned to its `.data`
+        return outputs, params | casts | {ARGUMENT + name: x for name, x in needing.items()}
+
+    def _follow(self, eager_outputs: Tensors) -> None:
+        for name in self.outputs.relations.inner:
+            self.outputs.observers.follow(name, eager_outputs[name])
 
     @contextmanager
-    def _rerun(self, then: Snapshot, stays_tied: bool = False) -> Iterator[tuple[Rerun, Tensors]]:
-        """The eager forward pass as it would have been, with the state left as `then` has it."""
-        with Rerun(self._binding, self._arguments, stays_tied) as rerun:
-            self._start.rewind()
-            with sdpa_kernel(self._backends):  # a script may choose them for the forward pass alone
-                outputs = Parts(rerun.forward()).tensors
-            then.rewind()
-            yield rerun, outputs
-
-    def _can_rerun(self) -> bool:
+    def _as_at_the_start(self, reason: str) -> Iterator[None]:
+        """For computing the call again."""
+        inputs = self._changed() & (self._tensors.keys() | (self._batch.keys() - self._copies.keys()))
+        if inputs or not self._python.can_repeat():
+            raise self._binding.stop(f"{reason} That needs the call again, and the model has changed since.")
+        now = self._snapshot()
+        self._start.rewind()
         try:
-            self._binding.step.weights()
-        except FlatstepError:
-            return False
-        with sdpa_kernel(self._backends):
-            return current_settings() == self._settings and not self._binding.guards.change()
+            with torch.enable_grad(), _outside_vmap():
+                yield
+        finally:
+            now.rewind()
 
-    def _require_equal(self, expected: dict[str, str], found: dict[str, str]) -> None:
-        if wrong := list(differing([expected], [found])):
-            raise self._difference(some_of(wrong))
+    def _require_same(self, repeated: Tensors, reason: str) -> None:
+        """A write through `.data` leaves no other sign."""
+        for name, sample in self._samples.items():
+            if not torch.allclose(_sample(repeated[name].detach()), sample, rtol=0, atol=0, equal_nan=True):
+                raise self._binding.stop(f"{reason} That needs the call again, and it now gives another `{name}`.")
 
-    def _difference(self, wrong: str) -> Eager:
-        if self._case and self._case.takes_the_blame(wrong):
-            return Eager(str(self._case.problem), kind="size")
-        if self._case:
-            self._case.distrust_all()
-        return Eager(self._binding.retire_for(wrong))
+    def _arguments_then(self) -> Tensors:
+        copies = self._copies.items()
+        return self._arguments | {name: copy for name, copy in copies if not copy.equal(self._batch[name])}
 
-    def _count_as_eager(self, reason: Eager) -> None:
+    def _changed(self) -> set[str]:
+        versions = list(map(_VERSION, self._watched.values()))
+        if versions == self._versions:
+            return set()
+        return {name for name, now, then in zip(self._watched, versions, self._versions, strict=True) if now != then}
+
+    def _count_as_eager(self, reason: Eager | str) -> None:
+        """Such a call costs more than eager's, so a file that keeps needing that is given up."""
         if self._is_counted:
             self._is_counted = False
-            self._binding.ledger.recount_as_eager(reason)
+            self._binding.ledger.recount_as_eager(Eager(reason) if isinstance(reason, str) else reason)
+            if isinstance(reason, str):
+                self._binding.count_setback(reason)
 
     def _snapshot(self) -> Snapshot:
-        """A changed model may write to more buffers than the traced one, so a check takes them all."""
-        binding, manifest = self._binding, self._binding.step.manifest
-        buffers = [f"buffer {name}" for name in manifest.buffers] if self._is_checked else []
-        return Snapshot(binding.model, self._batch, [*(manifest.written or ()), *buffers], binding.device)
-
-    def _state(self) -> dict[str, str]:
-        return self._digests(self._start.current() | rng_states(self._binding.device), "")
-
-    def _digests(self, tensors: Mapping[str, Tensor], prefix: str) -> dict[str, str]:
-        digest = Digester(0, self._binding.device)
-        return {prefix + name: f"{Layout.of(tensor)} {digest(tensor)}" for name, tensor in tensors.items()}
+        return self._binding.snapshot(self._batch)
 
 
 class _Node(torch.autograd.Function):
+    """Its last output is only a token, through which later nodes can lead back to this one."""
+
     @staticmethod
-    def forward(ctx: Any, call: FlatCall, outputs: Tensors, *_sources: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, call: FlatCall, outputs: Tensors, _anchor: Tensor, *_sources: Tensor) -> tuple[Tensor, ...]:
+        halves, token = call._binding.halves, torch.empty(0)
+        tied = {name: output.detach() for name, output in outputs.items()}
         ctx.call = call
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*(outputs[name] for name in call.fixed_outputs))
-        return tuple(outputs.values())
+        ctx.mark_non_differentiable(*(tied[name] for name in halves.fixed_outputs))
+        ctx.save_for_backward(token, *(tied[name] for name in halves.saved_outputs))
+        return *tied.values(), token
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if (call := ctx.call) is None:
             raise RuntimeError(_TWICE)
-        if not _keeps_graph():
+        uses = call.backward(ctx, grads[:-1])
+        if call.is_spent:
+            call.outputs.release()
             ctx.call = None
-        return None, None, *call.backward(grads)
+        return None, None, None, *uses
 
 
-@cache
-def _backends_under(*_settings: object) -> list[SDPBackend]:
-    """Of attention. Asking takes long enough to show in a small step."""
-    return _cur_sdpa_kernel_backends()  # type: ignore[no-any-return]
+@contextmanager
+def _outside_vmap() -> Iterator[None]:
+    """A backward pass with `is_grads_batched=True` runs inside it, where nothing may be drawn."""
+    levels = range(torch._C._vmapmode_increment_nesting() - 1)
+    for _ in (0, *levels):
+        torch._C._vmapmode_decrement_nesting()
+    try:
+        yield
+    finally:
+        for _ in levels:
+            torch._C._vmapmode_increment_nesting()
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.clone() if tensor.is_contiguous() else laid_out(Layout.of(tensor), tensor)
+
+
+def _sample(output: Tensor) -> Tensor:
+    """Its last row."""
+    return output[(-1,) * (output.dim() - 1)] if output.numel() else output
 
 
 def _texts(layouts: Mapping[str, Layout]) -> dict[str, str]:

@@ -57,8 +57,8 @@ class KeptCalls:
         return any(arguments.items() <= each.items() for each in known)
 
     def chosen(self) -> list[Kept]:
-        """Those that take the commonest path through the model. The first has the typical size."""
-        paths = [tuple(uniform_integers(batch)) for _, batch in self.calls]
+        """Those that take the commonest path through the model, without a rare inf. The first has the typical size."""
+        paths = [(*uniform_integers(x), *(bool(each.isfinite().all()) for each in x.values())) for _, x in self.calls]
         commonest = Counter(paths).most_common(1)[0][0]
         calls = [each for each, path in zip(self.calls, paths, strict=True) if path == commonest]
         calls.sort(key=lambda each: sum(tensor.numel() for tensor in each[1].values()))

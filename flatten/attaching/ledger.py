@@ -31,10 +31,21 @@ class Counts:
 class Eager(Exception):
     """Why a call runs eagerly."""
 
-    def __init__(self, reason: str, *, kind: str | None = None, is_news: bool = True) -> None:
-        """Reasons of one `kind` count as one. One that `is_news` brings a warning."""
+    def __init__(self, reason: str, *, kind: str | None = None, is_news: bool = True, is_planned: bool = False) -> None:
+        """Reasons of one `kind` count as one. One that `is_news` brings a warning, unless it `is_planned`.
+
+        `FLATSTEP=strict` allows those that are planned.
+        """
         super().__init__(reason)
-        self.kind, self.is_news = kind or reason, is_news
+        self.kind, self.is_news, self.is_planned = kind or reason, is_news and not is_planned, is_planned
+
+
+class RanEagerly(Exception):
+    """A call that began flat has been finished eagerly, and the model has returned `value`."""
+
+    def __init__(self, reason: Eager, value: object) -> None:
+        super().__init__(reason)
+        self.reason, self.value = reason, value
 
 
 class Ledger:
@@ -47,17 +58,19 @@ class Ledger:
         self._reasons: Counter[str] = Counter()
         self._first_of_kind: dict[str, str] = {}
         self._said: set[str] = set()
+        self._warned: set[str] = set()
 
     def counts(self) -> Counts:
         return Counts(self.flat, self._reasons.total(), dict(self._reasons), self.evaluations)
 
-    def count_eager(self, reason: Eager, is_planned: bool = False) -> None:
-        if self.is_strict and not is_planned:
+    def count_eager(self, reason: Eager) -> None:
+        if self.is_strict and not reason.is_planned:
             raise FlatstepError(f"FLATSTEP is strict, and this call would run eagerly. {reason}") from None
         if reason.kind not in self._first_of_kind and len(self._first_of_kind) >= _MOST_REASONS:
             self._reasons["There are further reasons."] += 1
             return
-        if reason.kind not in self._first_of_kind and reason.is_news:
+        if reason.is_news and reason.kind not in self._warned:
+            self._warned.add(reason.kind)
             self.warn(f"{reason} Such calls run eagerly.")
         self._reasons[self._first_of_kind.setdefault(reason.kind, str(reason))] += 1
 

@@ -150,7 +150,7 @@ class Recorder:
     def _write(self, stored: StoredWorkload, kept: KeptCalls) -> None:
         folder, calls = _folder(stored), kept.chosen()
         with _replacing(folder / CALLS_FILE) as file:
-            snapshot.save((calls[0][0], [batch for _, batch in calls]), file)
+            snapshot.save(calls[0][0].as_data() | {"batches": [batch for _, batch in calls]}, file)
         if self._recording:
             return self._write_facts(stored, kept)
         own = (Path(each).resolve() for each in sys.path if Path(each).is_dir() and not is_installed(f"{each}/"))

@@ -1,6 +1,7 @@
 """Send each call of an attached model down the flat path or the eager one."""
 
 from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import nn
 from flatten.attaching import conditions
 from flatten.attaching.bound_file import BoundFile
 from flatten.attaching.forwarding import install, plain_forward
-from flatten.attaching.ledger import Eager, Ledger
+from flatten.attaching.ledger import Eager, Ledger, RanEagerly
 from flatten.attaching.recorder import Recorder
 from flatten.attaching.shelf import Shelf, files_for
 from flatten.attaching.snapshot import is_fsdp_unit
@@ -77,16 +78,22 @@ class Router:
             files = files_for(self.files_on(first.device), parts, first.device)
             if not conditions.is_ordering_buckets():
                 return self._flat(files, arguments, parts)
-            self.ledger.count_eager(Eager(_BUCKETS, is_news=False), is_planned=True)
+            self.ledger.count_eager(Eager(_BUCKETS, is_planned=True))
             parts = None
+        except RanEagerly as outcome:
+            self._count(outcome.reason)
+            return outcome.value
         except Eager as reason:
-            if self.model.training:
-                self.ledger.count_eager(reason)
-            else:
-                self.ledger.evaluations += 1
+            self._count(reason)
         if parts and not self.ledger.flat:
             return self.recorder.watch(arguments, parts, first.device)
         return self._eager(arguments)
+
+    def _count(self, reason: Eager) -> None:
+        if self.model.training:
+            self.ledger.count_eager(reason)
+        else:
+            self.ledger.evaluations += 1
 
     def _trained_parameter(self) -> nn.Parameter | None:
         """Under LoRA the search is long, so it starts where the last one has ended."""
@@ -102,7 +109,7 @@ class Router:
 
     def _flat(self, files: list[BoundFile], arguments: Arguments, parts: Parts) -> Any:
         reasons = []
-        for file in files:
+        for file in sorted(files, key=attrgetter("failures")):  # once the model's Python has run, no other gets a turn
             try:
                 return file(arguments, parts)
             except Eager as reason:

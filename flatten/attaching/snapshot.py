@@ -2,12 +2,13 @@
 
 import copyreg
 import io
+import marshal
 import pkgutil
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -59,6 +60,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 self._library_names[id(own[name])] = f"{own['__name__']}:{name}"
         if id(value) in self._library_names and not isinstance(value, ModuleType):
             return pkgutil.resolve_name, (self._library_names[id(value)],)
+        if isinstance(value, CodeType):  # cloudpickle would drop its file's name, which tells whose code it is
+            return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, SDPBackend):
             return pkgutil.resolve_name, (f"torch.nn.attention:SDPBackend.{value.name}",)
         is_parametrized = isinstance(value, nn.Module) and parametrize.is_parametrized(value)

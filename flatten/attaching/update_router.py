@@ -28,8 +28,8 @@ class UpdateRouter:
         self._flat: CheckedUpdate | None = None
         self._steps = self._recorded_steps = 0
         router.optimizers += 1
-        self._unbound = Eager(""), False
-        """Why there is no file, and whether that is as planned."""
+        self._unbound = Eager("")
+        """Why there is no file."""
 
     def step(self) -> Container[int]:
         self._steps += 1
@@ -38,7 +38,7 @@ class UpdateRouter:
         if not self._flat and self._steps.bit_count() == 1:  # asking is slow, so it gets ever rarer
             self._bind()
         if not self._flat:
-            self.ledger.count_eager(*self._unbound)
+            self.ledger.count_eager(self._unbound)
         elif self._flat.retired:
             self.ledger.count_eager(Eager(self._flat.retired))
         else:
@@ -59,8 +59,7 @@ class UpdateRouter:
         try:
             done = flat.step()
         except Unserved as reason:
-            is_planned = isinstance(reason, NoStateYet)
-            self.ledger.count_eager(Eager(str(reason), is_news=not is_planned), is_planned)
+            self.ledger.count_eager(Eager(str(reason), is_planned=isinstance(reason, NoStateYet)))
             return ()
         if flat.retired:
             self.ledger.count_eager(Eager(flat.retired))
@@ -81,9 +80,9 @@ class UpdateRouter:
             self._bind_to(self._describe())
         except Unserved as reason:
             self.ledger.say(f"The optimizer runs as it is. {reason}")
-            self._unbound = Eager(str(reason), is_news=False), True
+            self._unbound = Eager(str(reason), is_planned=True)
         except Eager as reason:
-            self._unbound = reason.with_traceback(None), False
+            self._unbound = reason.with_traceback(None)
 
     def _bind_to(self, wanted: Update) -> None:
         params = dict(self._router.model.named_parameters())

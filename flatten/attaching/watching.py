@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd import Variable
 from torch.autograd.graph import get_gradient_edge
 
-from flatten.eager.parts import laid_out
+from flatten.eager.parts import is_plain, laid_out
 from flatten.eager.uses import graph_nodes
 from flatten.ir.layout import Layout
 
@@ -39,7 +39,7 @@ class SeedWatcher:
         names = {(edge.node, edge.output_nr): name for name, edge in edges.items()}
         for name, edge in edges.items():  # on the node, since the script may yet write to the tensor
             self._handles.append(edge.node.register_prehook(partial(self._note_total, name, edge.output_nr)))
-        for node in graph_nodes(outputs.values(), until={x.grad_fn for x in arguments.values()}):
+        for node in graph_nodes((x.grad_fn for x in outputs.values()), until={x.grad_fn for x in arguments.values()}):
             for at, edge in enumerate(node.next_functions):
                 if edge in names:
                     self._handles.append(node.register_hook(partial(self._note_inner, names[edge], at)))
@@ -50,7 +50,7 @@ class SeedWatcher:
             Variable._execution_engine.queue_callback(self._finish)
             self._on_start()
         total, inner = grads[at], self._inner.pop(name, None)
-        if total is None:
+        if total is None or not is_plain(total):
             return
         if inner is not None and (output := self._outputs.get(name)) is not None:
             self._watched += [name] if output._backward_hooks or output.retains_grad else []
@@ -58,7 +58,7 @@ class SeedWatcher:
             self._seeds[name] = on_host(total if inner is None else (total - inner).contiguous())
 
     def _note_inner(self, name: str, at: int, grads: tuple[Tensor | None, ...], _: object) -> None:
-        if (grad := grads[at]) is not None:
+        if (grad := grads[at]) is not None and is_plain(grad):
             self._inner[name] = self._inner[name] + grad.detach() if name in self._inner else grad.detach()
 
     def _finish(self) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -26,19 +27,30 @@ _OUT_OF_MEMORY_TEXTS = (
 )
 _OUT_OF_MEMORY = re.compile("|".join(_OUT_OF_MEMORY_TEXTS))
 
+# By the controllers' names, which version 2 lacks: the file with the limit, and the count of what cannot be reclaimed.
+_CGROUP_FILES = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "total_rss")}
+
 
 def size_text(count: float) -> str:
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
 
 
 def free_host_bytes() -> int:
-    """What the machine has free, or the container if that has less."""
+    """What the machine has free, or less if a container or a Slurm job leaves this process less."""
     free: int = psutil.virtual_memory().available
-    with contextlib.suppress(OSError, ValueError, KeyError):  # no cgroup, or a limit of "max"
-        group = Path("/sys/fs/cgroup")
-        used = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())["anon"]
-        free = min(free, int((group / "memory.max").read_text()) - int(used))
-    return free
+    return min([free, *free_in_cgroups(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))])
+
+
+def free_in_cgroups(membership: Path, mount: Path) -> Iterator[int]:
+    """Under each limit of the process's groups and of those above them. Slurm sets its limit some levels up."""
+    with contextlib.suppress(OSError):
+        for _, controllers, group in (line.split(":", 2) for line in membership.read_text().splitlines()):
+            if files := _CGROUP_FILES.get(controllers):
+                (limit, used), own = files, Path(group.lstrip("/"))
+                for folder in (mount / controllers / each for each in (own, *own.parents)):
+                    with contextlib.suppress(OSError, ValueError, KeyError):  # no such group, or a limit of "max"
+                        counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                        yield int((folder / limit).read_text()) - int(counts[used])
 
 
 def require_room(target: Target, rank_bytes: int, free_bytes: int, what: str = "weights, gradients and checks") -> None:

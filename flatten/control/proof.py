@@ -1,6 +1,7 @@
 """Trace a workload, and prove the written files against the untouched eager model."""
 
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import Any
 
 from flatten.control.launcher import new_seed
@@ -17,8 +18,9 @@ from flatten.ir.size import Point
 from flatten.ir.trace import Basis, Trace
 from flatten.kit import kit_files
 from flatten.store.manifest import Assumed, Manifest
-from flatten.store.rank_files import RankFiles, constants_name, manifest_name
+from flatten.store.rank_files import RankFiles, constants_name, manifest_name, tape_name
 from flatten.store.sizes import point_text
+from flatten.store.tape import Tape
 from flatten.workers.team import Team, TeamFailure
 
 _LOSS_SCALES = (1.0, 0.3, 1.7, 1.0)  # one for each check
@@ -72,6 +74,7 @@ class _Proof:
         ]
         self._expected: list[Digests] = []
         self._layouts: dict[str, Any] = {}
+        self._tape_difference = "It was not tried on placeholders."
 
     def of(self, traced: Traced, basis: Basis) -> tuple[RankFiles, Manifest]:
         stored, name, traces = self._stored, self._stored.name, traced.traces
@@ -86,7 +89,7 @@ class _Proof:
             if eager:
                 eager.send("samples", draws=self._draws)
             if eager and not (traced.fits_twice and self._session.can_overlap):
-                self._finish_eager(eager, manifest)
+                self._finish_eager(eager, manifest, traced)
             try:
                 files = RankFiles(name, print_rank_files(traces, name, str(stored.target), manifest.update), support)
                 flat = self._start_flat(files, stack)
@@ -94,7 +97,7 @@ class _Proof:
                 raise self._unproven(failure) from None
             finally:  # a fault of the model itself comes before any of its trace
                 if eager and not self._expected:
-                    self._finish_eager(eager, manifest)
+                    self._finish_eager(eager, manifest, traced)
             try:
                 found = _by_draw(flat.receive())
             except TeamFailure as failure:
@@ -102,9 +105,14 @@ class _Proof:
         for ours, theirs in zip(self._expected, found, strict=True):
             if wrong := differing(ours, theirs):
                 raise self._explain(list(wrong), basis)
-        if isinstance(self._assumptions, TeamFailure):  # only now, since a failed proof can name a line
+        no_tape = self._tape_difference if isinstance(traced.tape, Tape) else traced.tape
+        if manifest.halves and isinstance(traced.tape, Tape) and not no_tape:
+            manifest.halves.has_tape = True
+            files = replace(files, support=files.support | {tape_name(name): traced.tape.text().encode()})
+        if isinstance(self._assumptions, Assumed):
+            manifest.assumed = self._assumptions
+        elif no_tape or not traced.tape:  # only now, since a failed proof can name a line
             raise self._assumptions
-        manifest.assumed = self._assumptions
         if manifest.sizes and self._tracings.plan:
             try:
                 skipped = skippable_layers(files.sources[0]) if manifest.is_costly else ()
@@ -112,13 +120,15 @@ class _Proof:
             except Unsized as refusal:
                 raise _Unproven(refusal) from None
         files = manifest.within(files)
-        if changing := manifest.assumed.changing:
+        if changing := manifest.assumed and manifest.assumed.changing:
             self._session.say(f"The eager step changes {some_of(changing)}. The flat step leaves that as it is")
         for line in traced.unguarded:
             self._session.say(f"{line} branches on the weights in eager, and the flat step cannot check that branch")
         ops = sum(node.kind in ("op", "view") for node in traces[0].nodes)
         size = f"{ops} ops in {len(files.sources[0]) / 1000:.0f} kB"
         self._session.say(f"Flattened to {size}, byte-equal to eager on {len(found)} new sets of weights and inputs")
+        if no_tape:
+            self._session.say(f"The model's Python will not run in flat calls, and guards will stand for it. {no_tape}")
         if sizes := manifest.sizes:
             variants = f", with and without padding in {sizes.mask[0]}" if sizes.mask else ""
             self._session.say(f"The files serve {sizes}{variants}")
@@ -131,7 +141,7 @@ class _Proof:
         self._layouts = eager.call("layouts")[0]
         return eager
 
-    def _finish_eager(self, eager: Team, manifest: Manifest) -> None:
+    def _finish_eager(self, eager: Team, manifest: Manifest, traced: Traced) -> None:
         """Take the samples that eager has been asked for, learn what its step assumes, and end it."""
         self._expected = _by_draw(eager.receive())
         if any(eager.call("has_drawn_in_python")):
@@ -142,6 +152,10 @@ class _Proof:
         if reason := next(filter(None, eager.call("unfit_as_reference")), None):
             raise FlatstepError(f"{self._stored} cannot serve as a reference: on its own inputs {reason}.")
         self._assumptions = _on_every_rank(eager, manifest.cheap_sizes)
+        if isinstance(traced.tape, Tape):
+            point, has_failed = manifest.sizes and manifest.sizes.mix[0], isinstance(self._assumptions, TeamFailure)
+            with self._session.start_rank(_SAMPLER) if has_failed else eager as team:
+                self._tape_difference = team.call("difference_from", tape=traced.tape.model_dump(), point=point)[0]
         eager.close()
 
     def _start_flat(self, files: RankFiles, stack: ExitStack) -> Team:

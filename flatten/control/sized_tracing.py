@@ -7,12 +7,14 @@ from flatten.control.launcher import Say
 from flatten.control.progress import counted
 from flatten.control.size_plans import Plan
 from flatten.folding.sizes import Unsized, first_difference, with_named_sizes
+from flatten.folding.tapes import joined_tape
 from flatten.folding.variants import tensors_that_decide, with_second
 from flatten.ir.fitting import Fitter
 from flatten.ir.layout import Layout
 from flatten.ir.size import Point
 from flatten.ir.trace import Basis, Trace
 from flatten.store.sizes import Form, Mask, Sizes, point_text
+from flatten.store.tape import Tape
 from flatten.workers.team import Team, TeamFailure, share_out
 
 _SAMPLES = 3
@@ -38,8 +40,8 @@ class SizedTracing:
         self._masks: dict[str, bool] = tracers[0].call("masks")[0]
         self._made: dict[tuple[str, Mask | None], Sample] = {(point_text(typical.point), None): typical}
 
-    def result(self) -> tuple[list[Trace], Sizes]:
-        """Raises `Unsized`."""
+    def result(self) -> tuple[list[Trace], Sizes, Tape | str | None]:
+        """Only a recorded workload has a tape, or a reason for having none. Raises `Unsized`."""
         samples = self._alike_samples()
         texts = self._typical.facts.get("output_texts", {})
         for name in (name for each in samples for name in texts if each.facts["output_texts"].get(name) != texts[name]):
@@ -62,7 +64,10 @@ class SizedTracing:
         joined = with_second(traces[0], second) if second else None
         plan, points = self._plan, [each.point for each in samples]
         sizes = Sizes(ranges=plan.ranges, mix=plan.mix, corners=plan.corners, samples=points, form=form)
-        return ([joined], sizes.model_copy(update={"mask": mask})) if joined else (traces, sizes)
+        variants = [samples, [self._sample(point, mask) for point in points]] if joined else [samples]
+        taped = [[sample.facts.get("taped") for sample in variant] for variant in variants]
+        tape = taped[0][0] and joined_tape(taped, fitter)
+        return ([joined], sizes.model_copy(update={"mask": mask}), tape) if joined else (traces, sizes, tape)
 
     def _alike_samples(self) -> list[Sample]:
         """At a rare size the ops differ by chance, as when a view changes nothing. More samples make up for that."""

@@ -14,10 +14,12 @@ from flatten.errors import FlatstepError
 from flatten.folding.branches import with_skipped_branches
 from flatten.folding.estimate import estimate
 from flatten.folding.sizes import Unsized
+from flatten.folding.tapes import joined_tape
 from flatten.ir.trace import Basis, Trace
 from flatten.store.manifest import COSTLY_FLOPS
 from flatten.store.rank_files import constants_name
 from flatten.store.stored import StoredWorkload
+from flatten.store.tape import Tape
 from flatten.workers.team import TeamFailure
 
 _SHARE_FOR_GROWTH = 8  # the gate holds two sides and an inspection
@@ -38,6 +40,8 @@ class Traced:
     constants: bytes | None
     fits_twice: bool
     """Whether the device has room for eager and the files at once."""
+    tape: Tape | str | None
+    """Of a recorded workload: its tape, or why it has none."""
     unguarded: Sequence[str] = ()
     """The lines where the model branches on real tensors, and this trace does not check the branch."""
 
@@ -97,6 +101,7 @@ class Tracings:
             fits_twice = _SHARE_FOR_GROWTH * needs.peak_bytes * stored.target.world_size < free_bytes * 2
             facts = tracer.call("facts")[0]
             facts["measured_peak_tflops"] = session.measured_peak_tflops(tracer, facts["compute_dtype"])
+            tape = joined_tape([[facts["taped"]]]) if "taped" in facts else None
             wanted = tracer.call("wanted_sizes")[0]
             if wanted and (plan := self._choose(Plan.of(**wanted))):
                 activations = needs.peak_bytes - needs.weight_bytes
@@ -105,13 +110,13 @@ class Tracings:
                 if fits_twice and session.can_overlap and facts["flops_per_rank"] >= COSTLY_FLOPS["cpu"]:
                     tracers.append(stack.enter_context(session.start(tracer_for(stored))))
                 try:
-                    traces, facts["sizes"] = SizedTracing(
+                    traces, facts["sizes"], tape = SizedTracing(
                         tracers, chosen, plan, Sample(plan.typical, traces, facts), session.status
                     ).result()
                 except (TeamFailure, Unsized) as failure:
                     self.reasons[chosen] = failure
                     return chosen, None
-        return chosen, Traced(traces, facts, constants.read_bytes() if constants.exists() else None, fits_twice)
+        return chosen, Traced(traces, facts, constants.read_bytes() if constants.exists() else None, fits_twice, tape)
 
 
 def _with_branches(symbolic: Traced, concrete: Traced) -> Traced:

@@ -1,9 +1,12 @@
 """A checksum of a tensor's bytes, made on its device."""
 
 import math
+from collections.abc import Mapping
 
 import torch
 import xxhash
+
+from flatten.ir.layout import Layout
 
 _ROW = 1 << 16
 _ROWS_AT_ONCE = 64  # 32 MiB of products, which a step that keeps its own pool of memory cannot share
@@ -49,9 +52,23 @@ class Checksum:
         return int(total) % 2**64
 
 
+def described_digests(tensors: Mapping[str, torch.Tensor], device: torch.device) -> dict[str, str]:
+    """Each tensor's layout and checksum, for a check against eager during training."""
+    digest = Digester(0, device)
+    return {name: f"{Layout.of(tensor)} {digest(tensor)}" for name, tensor in tensors.items()}
+
+
 def rng_states(device: torch.device) -> dict[str, torch.Tensor]:
     on_gpu = {"CUDA RNG state": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {}
-    return {"RNG state": torch.get_rng_state(), **on_gpu}
+    return {"RNG state": torch.default_generator.get_state(), **on_gpu}
+
+
+def set_rng_states(states: Mapping[str, torch.Tensor], device: torch.device) -> None:
+    """Takes some or all of what `rng_states` gives."""
+    if "RNG state" in states:
+        torch.default_generator.set_state(states["RNG state"])
+    if "CUDA RNG state" in states:
+        torch.cuda.set_rng_state(states["CUDA RNG state"], device)
 
 
 def canonical_nans(tensor: torch.Tensor) -> torch.Tensor:

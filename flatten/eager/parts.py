@@ -10,6 +10,7 @@ from typing import Any
 import numpy
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 from torch.nn.attention import SDPBackend
 
 from flatten.errors import FlatstepError
@@ -36,11 +37,12 @@ class Opaque(FlatstepError):
 class Parts:
     """`tensors` has each tensor once, by its dotted path. `texts` describes every part."""
 
-    def __init__(self, value: Any, lone_name: str = "output") -> None:
+    def __init__(self, value: Any, lone_name: str = "output", also: type = FakeTensor) -> None:
+        """Tensors of the class `also` count as plain ones."""
         self.tensors: dict[str, Tensor] = {}
         self.texts: dict[str, str] = {}
         self._names: dict[int, str] = {}
-        self._lone_name = lone_name
+        self._lone_name, self._also = lone_name, also
         self._add(value, "", 0)
 
     @property
@@ -62,17 +64,22 @@ class Parts:
                 self._add(item, f"{path}{key}.", depth + 1)
 
     def _describe(self, tensor: Tensor, name: str) -> str:
-        if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
-            self._require_stand_in(tensor, name)
+        if not (is_plain(tensor) or isinstance(tensor, self._also)):
+            raise Opaque(f"`{name}` is a {type(tensor).__name__} that is not a plain, dense tensor")
         if (first := self._names.setdefault(id(tensor), name)) != name:
             return f"the same tensor as {first}"
         self.tensors[name] = tensor
         facts = tensor.dtype, tensor.shape, tensor.stride(), tensor.device, tensor.requires_grad
         return _text_of(*facts) if type(tensor) is Tensor else _text_of.__wrapped__(*facts)
 
-    def _require_stand_in(self, tensor: Tensor, name: str) -> None:
-        if not isinstance(tensor, torch._subclasses.FakeTensor):
-            raise Opaque(f"`{name}` is a {type(tensor).__name__} that is not a plain, dense tensor")
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its layout and its memory say all that there is to say of its values."""
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or tensor.layout != torch.strided:
+        return False
+    is_own_class = type(tensor) in (Tensor, nn.Parameter) or getattr(tensor, "acts_plainly", False)
+    is_lazy = tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
+    return is_own_class and not (is_lazy or tensor.is_nested) and torch._C._has_storage(tensor)
 
 
 @lru_cache(maxsize=4096)
@@ -98,6 +105,10 @@ class Skeleton:
     def __init__(self, value: Any, tensors: Mapping[str, Tensor]) -> None:
         self._slots = {name: torch.empty(0) for name in tensors}
         self._value = copy.deepcopy(value, {id(tensor): self._slots[name] for name, tensor in tensors.items()})
+
+    def new_slots(self) -> dict[str, Tensor]:
+        """An empty tensor for each name."""
+        return {name: torch.empty(0) for name in self._slots}
 
     def filled(self, tensors: Mapping[str, Tensor]) -> Any:
         return copy.deepcopy(self._value, {id(slot): tensors[name] for name, slot in self._slots.items()})

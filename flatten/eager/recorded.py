@@ -1,6 +1,7 @@
 """A workload that `attach` has recorded: the model's call stands for the script's forward, loss and backward."""
 
-from collections.abc import Mapping
+import operator
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
@@ -38,11 +39,29 @@ class RecordedCall:
     found: dict[str, Tensor] = field(default_factory=dict)
     """What the last step gave besides a loss and the parameters' gradients."""
 
+    @classmethod
+    def from_data(cls, data: Mapping[str, Any]) -> "RecordedCall":
+        layouts = {name: Layout.from_json(fields) for name, fields in data["grad_outputs"].items()}
+        arguments = Skeleton(data["arguments"], data["slots"])
+        return cls(arguments, data["texts"], data["device_type"], data["autocast"], layouts, data["output_names"])
+
+    def as_data(self) -> dict[str, Any]:
+        """For a recording, which must open wherever flatstep's own classes have moved to."""
+        slots = self.arguments.new_slots()
+        return {
+            "arguments": self.arguments.filled(slots),
+            "slots": slots,
+            "texts": self.texts,
+            "device_type": self.device_type,
+            "autocast": self.autocast,
+            "grad_outputs": {name: list(layout) for name, layout in self.grad_outputs.items()},
+            "output_names": self.output_names,
+        }
+
     def __call__(self, model: nn.Module, given: Any) -> Tensor:
         self.found.clear()
-        tensors = dict(batch := batches.tensors(given))
+        batch, tensors = batches.tensors(given), self.tensors_in(given)
         for name in self.differentiable_arguments:
-            tensors[name] = batch[name].detach().requires_grad_().view_as(batch[name])  # autocast would cache a leaf
             tensors[name].register_hook(partial(self.found.__setitem__, gradient_of(ARGUMENT + name)))
         with self.casting():
             outputs = self.outputs(model, tensors)
@@ -51,6 +70,11 @@ class RecordedCall:
         loss: Tensor = _Seeded.apply(seeds, *(outputs[name] for name in self.grad_outputs))
         return loss
 
+    def tensors_in(self, given: Any) -> dict[str, Tensor]:
+        """Those of a batch, as the model gets them. Autocast would cache the cast of a leaf, so there is none."""
+        batch = batches.tensors(given)
+        return batch | {x: batch[x].detach().requires_grad_().view_as(batch[x]) for x in self.differentiable_arguments}
+
     @property
     def differentiable_arguments(self) -> list[str]:
         return [name for name, text in self.texts.items() if text.endswith(NEEDS_GRAD)]
@@ -58,8 +82,12 @@ class RecordedCall:
     def casting(self) -> AbstractContextManager[Any]:
         return casting(self.device_type, self.autocast)
 
-    def outputs(self, model: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        parts = Parts(call_with(model, self.arguments.filled(tensors)))
+    def bound(self, model: nn.Module, tensors: Mapping[str, Tensor]) -> Callable[[], Any]:
+        return partial(call_with, model, self.arguments.filled(tensors))
+
+    def outputs(self, model: nn.Module, tensors: Mapping[str, Tensor], run: Any = operator.call) -> dict[str, Tensor]:
+        """`run` gets the model's call, and makes it."""
+        parts = Parts(run(self.bound(model, tensors)))
         self.output_texts = parts.texts_without_sizes
         return parts.tensors
 

@@ -21,9 +21,9 @@ class Use(NamedTuple):
     edge: int
 
 
-def graph_nodes(outputs: Iterable[Tensor], until: Any = ()) -> list[Any]:
-    """In the order in which autograd runs them. The nodes in `until` are listed, and not what lies behind them."""
-    found = dict.fromkeys(filter(None, (output.grad_fn for output in outputs)))
+def graph_nodes(roots: Iterable[Any], until: Any = ()) -> list[Any]:
+    """All nodes from `roots` on, in the order in which autograd runs them. It does not look behind those in `until`."""
+    found = dict.fromkeys(filter(None, roots))
     pending: list[Any] = list(found)
     while pending:
         node = pending.pop()
@@ -39,7 +39,7 @@ def find_uses(outputs: Iterable[Tensor], sources: Mapping[str, Tensor]) -> dict[
     names = {get_gradient_edge(tensor).node: name for name, tensor in sources.items()}
     uses: dict[str, list[Use]] = defaultdict(list)
     order = []
-    for node in graph_nodes(outputs, until=names):
+    for node in graph_nodes((output.grad_fn for output in outputs), until=names):
         if names.get(node, "").endswith(CAST):
             order += [(names[node], number) for number in range(len(uses[names[node]]))]
         for edge, (following, _) in enumerate(() if node in names else node.next_functions):
@@ -50,15 +50,19 @@ def find_uses(outputs: Iterable[Tensor], sources: Mapping[str, Tensor]) -> dict[
 
 
 def backward_by_use(
-    outputs: Sequence[Tensor],
+    outputs: Sequence[Any],
     seeds: Sequence[Tensor],
-    sources: Iterable[Tensor],
-    uses: Mapping[str, Use],
-    take: Callable[[str, Tensor], object],
+    sources: Iterable[Any],
+    uses: Mapping[Any, Use],
+    take: Callable[[Any, Tensor], object],
+    **options: Any,
 ) -> None:
-    """Run the backward pass, and hand each use's gradient to `take`. Nothing is added up, and no `.grad` changes."""
+    """Run the backward pass, and hand each use's gradient to `take`. Nothing is added up, and no `.grad` changes.
 
-    def divert(key: str, edge: int, grads: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...]:
+    The outputs and the sources are tensors or edges, and the `options` are those of `torch.autograd.grad`.
+    """
+
+    def divert(key: Any, edge: int, grads: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...]:
         if (grad := grads[edge]) is not None:
             take(key, grad)
         return (*grads[:edge], None, *grads[edge + 1 :])
@@ -66,7 +70,7 @@ def backward_by_use(
     with ExitStack() as stack:
         for key, use in uses.items():
             stack.enter_context(use.node.register_hook(partial(divert, key, use.edge)))
-        torch.autograd.grad(outputs, list(sources), seeds, allow_unused=True)
+        torch.autograd.grad(outputs, list(sources), seeds, allow_unused=True, **options)
 
 
 def cached_casts(weights: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:

@@ -51,6 +51,11 @@ class Workload:
         return {names[block]: block for block in self.blocks}
 
 
+def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    """The model's parameters and buffers."""
+    return dict([*model.named_parameters(), *model.named_buffers()])
+
+
 def tied_parameters(model: nn.Module) -> dict[str, str]:
     """Each further name of a parameter, with its first."""
     first = {param: name for name, param in model.named_parameters()}

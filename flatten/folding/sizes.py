@@ -54,17 +54,18 @@ def _literal(texts: Sequence[str], fitter: Fitter, node: Node) -> str:
     if len(set(texts)) == 1:
         return texts[0]
     try:
-        return _formula([ast.literal_eval(text) for text in texts], fitter)
+        return formula_for([ast.literal_eval(text) for text in texts], fitter)
     except ValueError:
         raise Unsized(
             f"{node.line} passes {node.op} a value that no simple formula of the sizes gives: {', '.join(texts)}."
         ) from None
 
 
-def _formula(values: Sequence[Any], fitter: Fitter) -> str:
+def formula_for(values: Sequence[Any], fitter: Fitter) -> str:
+    """Python that gives each sample's value from its sizes. Raises `ValueError`."""
     kinds = set(map(type, values))
     if kinds == {list}:
-        return f"[{', '.join(_formula(items, fitter) for items in zip(*values, strict=True))}]"
+        return f"[{', '.join(formula_for(items, fitter) for items in zip(*values, strict=True))}]"
     if len(set(values)) == 1:
         return repr(values[0])
     if kinds == {int} and (size := fitter.fit(values, may_derive=True)):

@@ -1,5 +1,6 @@
 """The worker job that traces a recorded workload: the model's outputs, and then a gradient for each use."""
 
+import operator
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from flatten.eager.casting import is_cached_by_autocast
 from flatten.eager.recorded import Recorded, RecordedCall
 from flatten.eager.uses import backward_by_use, cached_casts, find_uses
+from flatten.eager.workload import named_tensors
 from flatten.errors import FlatstepError, some_of
 from flatten.ir.layout import Layout
 from flatten.ir.trace import Basis, Trace
@@ -16,6 +18,8 @@ from flatten.jobs.inputs import draw_batch
 from flatten.jobs.tracer import Tracer
 from flatten.store.manifest import Halves
 from flatten.tracing.stand_ins import StandIns
+from flatten.witnessing.keys import inputs_by_name
+from flatten.witnessing.taping import Taper
 
 
 class HalvesTracer(Tracer):
@@ -26,7 +30,11 @@ class HalvesTracer(Tracer):
         self._call, self._basis = self._workload.loss, basis
         self._halves = self._observe(draw_batch(self._workload, self._mesh, seed, **form))
         traced = super().trace(basis, constants_file, seed, **form)
-        self._halves.saved_outputs = _saved_outputs(Trace.model_validate(traced))
+        trace = Trace.model_validate(traced)
+        self._halves.saved_outputs = _saved_outputs(trace)
+        is_loose = basis != "real" or any(node.is_check and not node.is_branch for node in trace.nodes)
+        self._taped = "Its ops or its shapes depend on a tensor's values." if is_loose else self._taper.result()
+        del self._taper  # it holds the trace's tensors
         return traced
 
     def facts(self) -> dict[str, Any]:
@@ -36,6 +44,7 @@ class HalvesTracer(Tracer):
             "halves": self._halves.model_dump(),
             "output_texts": self._output_texts,
             "update": update,
+            "taped": self._taped,
         }
 
     def _observe(self, batch: dict[str, Tensor]) -> Halves:
@@ -93,7 +102,10 @@ class HalvesTracer(Tracer):
             ):
                 recorder.tag_last(weight=key)
                 sources[key] = cast
-            outputs = self._call.outputs(self._workload.model, batch | arguments)
+            model = self._workload.model
+            self._taper = Taper(inputs_by_name(named_tensors(model), batch | arguments), self._mesh.device)
+            run = self._taper.run if self._basis == "real" else operator.call
+            outputs = self._call.outputs(model, batch | arguments, run)
         uses = find_uses(outputs.values(), sources)
         if uses.keys() != set(self._halves.uses) or list(outputs) != self._halves.outputs:
             raise FlatstepError("The model's outputs, or the weights that it uses, change from call to call.")

@@ -14,7 +14,7 @@ from flatten.eager.source_lines import line_that_sets
 from flatten.eager.workload import Workload
 from flatten.errors import FlatstepError
 from flatten.jobs.surroundings import find_surroundings
-from flatten.runtime.assumptions import Reading
+from flatten.runtime.assumptions import GENERATORS, Reading
 from flatten.store.manifest import Assumed
 
 _LATE_CALL = 10**9 - 1
@@ -60,6 +60,8 @@ def _require_unchanged(model: nn.Module, before: Reading, after: Reading) -> Non
 
 def _require_harmless(path: str, table: Any, key: Any, repeats: Callable[[], bool]) -> None:
     """A number that the step changes may count calls. Wind it forward, and see whether the results depend on it."""
+    if isinstance(table[key], GENERATORS):
+        raise FlatstepError(f"The step draws from {path}, and a trace would fix one draw. Use torch's generator.")
     if type(number := table[key]) not in (int, float):
         return
     with suppress(TypeError):  # a class's own attributes cannot be set this way

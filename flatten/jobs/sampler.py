@@ -5,6 +5,8 @@ from functools import partial
 from typing import Any
 
 from flatten.eager import sharding
+from flatten.eager.recorded import RecordedCall
+from flatten.eager.workload import named_tensors
 from flatten.ir.layout import Layout
 from flatten.ir.results import OUTPUT, is_gradient
 from flatten.ir.size import Point
@@ -13,6 +15,9 @@ from flatten.jobs.python_random import line_that_draws, python_random_state
 from flatten.jobs.python_state import find_assumptions
 from flatten.jobs.rank import Rank
 from flatten.jobs.setup import Setup
+from flatten.store.tape import Tape
+from flatten.witnessing.keys import inputs_by_name
+from flatten.witnessing.witness import Witness, tapes_by_size
 
 
 class Sampler:
@@ -45,6 +50,24 @@ class Sampler:
     def assumptions(self, sizes: Point | None = None) -> dict[str, Any]:
         sample = partial(self.sample, part="model", sizes=sizes)
         return find_assumptions(self.setup.workload, sample, self.rank.run_model).model_dump()
+
+    def difference_from(self, tape: dict[str, Any], point: Point | None) -> str:
+        """How a recorded model's Python parts from the tape when it runs on placeholders. It may fill caches first."""
+        call, model, device = self.setup.workload.loss, self.rank.model, self.setup.mesh.device
+        assert isinstance(call, RecordedCall)
+        sized = tapes_by_size(Tape.model_validate(tape), device)(point)
+        self.rank.prepare(1, part="model")
+        arguments = call.tensors_in(self.rank.batch)
+        for _ in range(2):
+            try:
+                with call.casting():
+                    witness = Witness(sized, model, inputs_by_name(named_tensors(model), arguments), device)
+                    witness.run(call.bound(model, arguments))
+            except Exception as error:
+                return f"On placeholders it fails: {str(error).strip().splitlines()[-1]}"
+            if not witness.difference:
+                break
+        return witness.difference
 
     def has_drawn_in_python(self) -> bool:
         return self._has_drawn

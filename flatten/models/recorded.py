@@ -18,6 +18,7 @@ from flatten.eager.resizing import SizedBatches, like_in_variety, stretched, uni
 from flatten.errors import FlatstepError
 from flatten.ir.layout import Layout
 from flatten.ir.uses import SEED
+from flatten.models import first_recordings
 from flatten.models.own_imports import own_imports
 from flatten.store.recording import CALLS_FILE, MODEL_FILE, RECORD_AGAIN, Recording
 from flatten.store.sizes import Form
@@ -33,9 +34,10 @@ def recorded_workload(folder: Path) -> Recorded:
     sys.path[:0] = [each for each in folders if each not in sys.path]
     try:
         with own_imports(Path(folders[0]) if folders else folder):
-            model, (call, batches) = (_load(folder / name) for name in (MODEL_FILE, CALLS_FILE))
+            model, calls = _load(folder / MODEL_FILE), _load_calls(folder / CALLS_FILE, recording.format)
     except (OSError, ImportError, AttributeError, EOFError, RuntimeError, pickle.UnpicklingError) as error:
         raise FlatstepError(f"The recording in {folder} does not load: {error}. {RECORD_AGAIN}") from None
+    call, batches = RecordedCall.from_data(calls), calls["batches"]
     _register_outputs(model)
     batch: Any = partial(_draw, call, batches, None)
     if (form := recording.form) and (typical := form.sizes_in(batches[0])):
@@ -66,11 +68,15 @@ def _register_outputs(model: nn.Module) -> None:
         registry[str(type(module)) if type(registry) is dict else module] = module._can_record_outputs
 
 
-def _load(file: Path) -> Any:
+def _load_calls(file: Path, version: int) -> Any:
+    return first_recordings.as_data(*_load(file, first_recordings.PICKLE_MODULE)) if version == 1 else _load(file)
+
+
+def _load(file: Path, pickle_module: Any = pickle) -> Any:
     def place(storage: Any, saved_on: str) -> Any:
         return storage if saved_on == "cpu" else storage.cuda()  # this rank's card, whichever the script had
 
-    return torch.load(file, map_location=place, weights_only=False)
+    return torch.load(file, map_location=place, pickle_module=pickle_module, weights_only=False)
 
 
 def _draw(

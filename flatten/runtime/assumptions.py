@@ -2,6 +2,8 @@
 
 import dis
 import os
+import pickle
+import random
 import sys
 import sysconfig
 import zlib
@@ -29,8 +31,13 @@ from flatten.store.manifest import Surroundings
 _STAND_INS_FOR_FORWARD = ("forward", "_compiled_call_impl")
 _BOOKKEEPING = frozenset(vars(nn.Module()))
 _HOOK_TABLES = [f"_{kind}" for kind in hooks.OF_MODULES]
-_LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]), "<")
+_LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]), "<frozen ", "<built in>")
 _DEEPEST = 8
+_RUN_BY_PYTHON = ("__init__", "__call__")
+_PYTHON = sysconfig.get_python_version()  # another one has other bytecode
+
+CODE_OF = "The code of "
+GENERATORS = (random.Random, numpy.random.Generator, numpy.random.RandomState)
 
 
 class Reading:
@@ -151,15 +158,19 @@ class Reading:
             is_apart = name in _BOOKKEEPING or name in _STAND_INS_FOR_FORWARD
             if not (is_apart and isinstance(holder, nn.Module)) and (name in also or self._is_read(name)):
                 self._value(f"{path}.{name}", own, name, depth, also)
-        if cls in self.classes:
-            return
-        self.classes.add(cls)
+        if cls not in self.classes:
+            self.classes.add(cls)
+            self._class(cls, self._is_read, depth)
+
+    def _class(self, cls: type, is_wanted: Callable[[str], bool], depth: int) -> None:
         for base in cls.__mro__:
-            if not base.__module__.startswith(("builtins", "torch.nn.modules.module")):
-                self._sized.append(members := vars(base))
-                for name in filter(self._is_read, members):
-                    if isinstance(members[name], (*PLAIN, FunctionType, Tensor)):
-                        self._value(f"{base.__name__}.{name}", members, name, depth)
+            if base.__module__.startswith(("builtins", "torch.nn.modules.module")):
+                continue
+            self._sized.append(members := vars(base))
+            is_own = _is_users(base)
+            for name in filter(is_wanted, members):
+                if is_own or isinstance(members[name], (*PLAIN, FunctionType, Tensor)):
+                    self._value(f"{base.__name__}.{name}", members, name, depth)
 
     def _is_read(self, name: str) -> bool:
         return not name.startswith("_") if self._names is None else name in self._names
@@ -182,6 +193,16 @@ class Reading:
         elif isinstance(value, FunctionType | MethodType | partial) or _is_builtin(value):
             self.texts[path] = _name_of(value)
             self._function(path, value, depth + 1)
+        elif isinstance(value, staticmethod | classmethod | property):
+            self._function(path, value.fget if isinstance(value, property) else value.__func__, depth + 1)
+        elif isinstance(value, type):
+            self.texts[path] = value.__qualname__
+            if id(value) not in self._seen and _is_users(value):
+                self._seen[id(value)] = value
+                self._class(value, lambda name: not name.startswith("_") or name in (*also, *_RUN_BY_PYTHON), depth + 1)
+        elif isinstance(value, GENERATORS):
+            self._outside.append((read := partial(pickle.dumps, value), state := read()))
+            self.texts[path] = f"a random generator with the checksum {zlib.crc32(state):08x}"
         elif isinstance(value, set | frozenset):
             self._sized.append(value)
             self.texts[path] = repr(sorted(repr(item) for item in value if isinstance(item, PLAIN)))
@@ -189,7 +210,7 @@ class Reading:
             self.texts[path] = f"a collection of {len(value)}"
             self._sized.append(value)
             for item in list(value) if isinstance(value, dict) else range(len(value)):
-                if isinstance(item, PLAIN):
+                if all(isinstance(part, PLAIN) for part in (item if isinstance(item, tuple) else [item])):
                     self._value(f"{path}[{item!r}]", value, item, depth + 1, also)
         elif id(value) not in self._seen and _holds_settings(value):
             self._seen[id(value)] = value
@@ -210,11 +231,11 @@ class Reading:
             self.code[path] = function.__code__
             if id(function) not in self._seen:
                 self._seen[id(function)] = function
-                self._variables(function, depth)
+                self._variables(path, function, depth)
         elif function is not None and not _is_builtin(function):
             self._value(path, (function,), 0, depth)
 
-    def _variables(self, function: FunctionType, depth: int) -> None:
+    def _variables(self, path: str, function: FunctionType, depth: int) -> None:
         code = function.__code__
         cells = dict(zip(code.co_freevars, map(_Cell, function.__closure__ or ()), strict=True))
         if is_installed(code.co_filename):  # a decorator of a library may still hold a function of the user's
@@ -222,6 +243,9 @@ class Reading:
                 if cell.is_set and isinstance(cell[name], FunctionType):
                     self._function(f"{name} in {code.co_qualname}", cell[name], depth + 1)
             return
+        self.texts[f"{CODE_OF}{path} in Python {_PYTHON}"] = (
+            f"one with the checksum {zlib.crc32(text_of(code).encode()):08x}"
+        )
         global_names, attributes = _loaded(code, "LOAD_GLOBAL"), _loaded(code, "LOAD_ATTR")
         for name, cell in cells.items():
             if cell.is_set:
@@ -290,6 +314,22 @@ def _name_of(function: Any) -> str:
 
 def is_installed(file: str) -> bool:
     return file.startswith(_LIBRARIES) or "-packages/" in file
+
+
+def _is_users(cls: type) -> bool:
+    """Whether it is no part of Python or of an installed library."""
+    module = sys.modules.get(cls.__module__)
+    return (
+        not module
+        or module.__name__ == "__main__"
+        or not is_installed(getattr(module, "__file__", None) or "<built in>")
+    )
+
+
+def text_of(code: CodeType) -> str:
+    """All that decides what it does. Comments and the places of its lines are no part of that."""
+    numbers = [text_of(x) if isinstance(x, CodeType) else x for x in code.co_consts if not isinstance(x, frozenset)]
+    return repr((code.co_code, code.co_names, numbers))
 
 
 def _holds_settings(value: object) -> bool:

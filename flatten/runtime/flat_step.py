@@ -2,7 +2,8 @@
 
 import ast
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from operator import attrgetter
 from pathlib import Path
@@ -203,6 +204,18 @@ class FlatStep:
         if not any(slot.is_sharded for slot in slots):
             self._unchanged = _Unchanged([module for _, module, *_ in self._modules], slots, dict(weights))
         return weights
+
+    @contextmanager
+    def in_traced_modes(self) -> Iterator[None]:
+        """Within this, each module is in train or in eval mode as it was when it was traced."""
+        now = [(module, module.training) for _, module, *_ in self._modules]
+        try:
+            for _, module, training, _ in self._modules:
+                module.training = training
+            yield
+        finally:
+            for module, training in now:
+                module.training = training
 
     def tensors(self) -> dict[str, Tensor]:
         """The parameters and buffers themselves, as autograd knows them. Call `weights` first."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import nn
 
 from flatten.config.variables import for_start_up
-from flatten.runtime.assumptions import Reading, path_of_variable
+from flatten.runtime.assumptions import CODE_OF, Reading, path_of_variable
 from flatten.runtime.hooks import ACCUMULATION
 from flatten.store.manifest import Assumed
 
@@ -70,6 +70,9 @@ class Guards:
             found, traced = now.hooks.get(place, "none"), hooks.get(place, "none")
             return Change(place, f"{place} is {found}, and was {traced} when the step was flattened.", True)
         for path in (path for path, text in now.texts.items() if values.get(path, text) != text):
+            if path.startswith(CODE_OF):
+                name = path.removeprefix(CODE_OF).rpartition(" in Python")[0]
+                return Change(path, f"{name} has been edited since the step was flattened, so flatten it again.", True)
             found, traced = now.texts[path][:_LONGEST_TEXT], values[path][:_LONGEST_TEXT]
             return Change(path, f"{path} is {found}, and was {traced} when the step was flattened.", False)
         if not before:

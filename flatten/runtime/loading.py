@@ -68,6 +68,8 @@ def load_step(
         or any(key.startswith(ARGUMENT) for key in manifest.halves.uses)
     ):
         raise FlatstepError(f"The model of {stored} does not make a whole step by itself, so use flatstep.attach.")
+    if manifest.halves and not manifest.assumed:
+        raise FlatstepError(f"The Python of the model of {stored} must run in each call, so use flatstep.attach.")
     module = load_rank_file(file)
     make_loss = partial(_loss, replace(stored, settings=manifest.settings), model, loss)
     return TrainingStep(module, manifest, model, make_loss, check, check_every)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from flatten.eager import batches, results, sharding
-from flatten.eager.digest import rng_states
+from flatten.eager.digest import rng_states, set_rng_states
 from flatten.eager.step import Results
 from flatten.runtime.peers import Peers
 
@@ -27,7 +27,7 @@ class Snapshot:
     def __init__(self, model: nn.Module, batch: Any, names: Names, device: torch.device) -> None:
         self._model, self._batch, self._names, self._device = model, batch, names, device
         self.saved = {name: tensor.clone() for name, tensor in self.current().items()}
-        self._random_states = list(rng_states(device).values())
+        self._random_states = rng_states(device)
 
     def current(self) -> dict[str, Tensor]:
         """Looked up anew each time, since eager may assign a new tensor to a name."""
@@ -39,9 +39,7 @@ class Snapshot:
         for name, tensor in self.current().items():
             if 0 not in tensor.stride():  # nothing can write to an expanded tensor
                 tensor.data.copy_(self.saved[name])
-        torch.set_rng_state(self._random_states[0])
-        if self._device.type == "cuda":
-            torch.cuda.set_rng_state(self._random_states[1], self._device)
+        set_rng_states(self._random_states, self._device)
 
     def _find(self, kind: str, name: str) -> Tensor:
         tensor = batches.tensors(self._batch)[name] if kind == "batch" else attrgetter(name)(self._model)

@@ -9,6 +9,7 @@ import psutil
 import torch
 
 from flatten.config.room import free_host_bytes
+from flatten.eager.settings import kernel_settings
 
 
 class Schedule:
@@ -19,7 +20,7 @@ class Schedule:
 
     def __init__(self, is_on: bool, every: int | None, device: torch.device, needed_bytes: int = 0) -> None:
         self._is_on, self._every, self._device = is_on, every, device
-        self._calls, self._is_owed, self._needed_bytes = 0, False, needed_bytes
+        self._calls, self.is_owed, self._needed_bytes = 0, False, needed_bytes
         self._checked: set[tuple[Any, ...]] = set()
 
     def count_call(self) -> bool:
@@ -28,13 +29,13 @@ class Schedule:
             return False
         self._calls += 1
         if self.checks_recur:
-            self._is_owed |= self._calls.bit_count() == 1 or bool(self._every and self._calls % self._every == 0)
-        return self._is_owed or current_settings() not in self._checked
+            self.is_owed |= self._calls.bit_count() == 1 or bool(self._every and self._calls % self._every == 0)
+        return self.is_owed or kernel_settings() not in self._checked
 
     def settle(self, settings: tuple[Any, ...] | None = None) -> None:
         """`settings` are those of the call that was checked, if they may have changed since."""
-        self._is_owed = False
-        self._checked.add(settings or current_settings())
+        self.is_owed = False
+        self._checked.add(settings or kernel_settings())
 
     def has_room(self) -> bool:
         """By what the first check took. A host that runs out kills the process, and ranks cannot recover together."""
@@ -55,24 +56,3 @@ class Schedule:
         if self._device.type == "cpu":
             return psutil.Process().memory_info().rss, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
         return torch.cuda.memory_allocated(self._device), torch.cuda.max_memory_allocated(self._device)
-
-
-def current_settings() -> tuple[Any, ...]:
-    """What may change eager's kernels or ops between two calls. This runs on each, so it asks torch's C++ directly."""
-    torch_c: Any = torch._C
-    return (
-        torch.get_num_threads(),
-        torch.get_default_dtype(),
-        torch_c._get_deterministic_algorithms(),
-        torch_c._get_flash_sdp_enabled(),
-        torch_c._get_mem_efficient_sdp_enabled(),
-        torch_c._get_cudnn_sdp_enabled(),
-        torch_c._get_mkldnn_enabled(),
-        torch_c._get_cudnn_enabled(),
-        torch_c._get_fp32_precision_getter("cuda", "matmul"),
-        torch_c._get_fp32_precision_getter("cuda", "conv"),
-        torch_c._get_fp32_precision_getter("mkldnn", "matmul"),
-        torch_c._len_torch_function_stack(),
-        torch_c._len_torch_dispatch_stack(),
-        torch_c._autograd._top_saved_tensors_default_hooks(True) is None,
-    )

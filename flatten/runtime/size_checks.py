@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from hashlib import sha256
 from pathlib import Path
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from flatten.eager.conditions import current_conditions
 from flatten.eager.resizing import is_uniform
 from flatten.ir.size import Point
-from flatten.runtime.assumptions import is_installed
+from flatten.runtime.assumptions import is_installed, text_of
 from flatten.store.checked_sizes import Case, CheckedSizes, case_of
 from flatten.store.sizes import Sizes
 
@@ -106,9 +106,4 @@ def _code_of(cls: type) -> list[str]:
     members = (each.fget if isinstance(each, property) else each for each in vars(cls).values())
     methods: list[Any] = [each for each in members if isinstance(each, FunctionType | staticmethod | classmethod)]
     functions = map(inspect.unwrap, methods)
-    return [_text_of(each.__code__) for each in functions if isinstance(each, FunctionType)]
-
-
-def _text_of(code: CodeType) -> str:
-    numbers = [_text_of(x) if isinstance(x, CodeType) else x for x in code.co_consts if not isinstance(x, frozenset)]
-    return repr((code.co_code, code.co_names, numbers))
+    return [text_of(each.__code__) for each in functions if isinstance(each, FunctionType)]

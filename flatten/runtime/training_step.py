@@ -15,9 +15,10 @@ from flatten.config.room import says_out_of_memory
 from flatten.config.target import Target
 from flatten.eager import results, sharding
 from flatten.eager.conditions import current_conditions, without_filling
-from flatten.eager.digest import Digester, rng_states
+from flatten.eager.digest import described_digests, rng_states
 from flatten.eager.host_reads import HiddenReads
 from flatten.eager.mesh import Mesh
+from flatten.eager.settings import kernel_settings
 from flatten.eager.step import Loss, Results, as_flattened, eager_results
 from flatten.eager.torch_versions import fsdp_parameter_groups
 from flatten.errors import FlatstepError, some_of
@@ -27,7 +28,7 @@ from flatten.runtime.flat_step import FlatStep, OtherBatch, Unlike, add_gradient
 from flatten.runtime.guards import Guards
 from flatten.runtime.peers import Peers
 from flatten.runtime.rewind import Attempts, Snapshot, Unserved
-from flatten.runtime.schedule import Schedule, current_settings
+from flatten.runtime.schedule import Schedule
 from flatten.runtime.size_checks import SizeCase, SizeChecks
 from flatten.store.manifest import Manifest, changed_conditions
 
@@ -52,7 +53,7 @@ class TrainingStep:
         self._reshard()
         wrappers.require_unwrapped(model, set(manifest.params))
         self._flat = FlatStep(file.step, manifest, model, {})
-        self.require_traced_model()
+        self._flat.require_traced_model()
         self.device, target = self._flat.device, Target.parse(manifest.target)
         if target.world_size > 1:
             self._flat.groups = Mesh(target).groups
@@ -82,13 +83,6 @@ class TrainingStep:
                 self._warned.add(kind)
                 warnings.warn(text, stacklevel=2)
         return loss
-
-    def compute(self, batch: Any, loss_scale: float | Tensor) -> Results:
-        """The loss and this rank's gradients. Buffers and the random state advance; `.grad` is left alone."""
-        return eager_results(self.model, partial(self, batch, loss_scale))
-
-    def require_traced_model(self) -> None:
-        self._flat.require_traced_model()
 
     def _step(self, batch: Any, loss_scale: float | Tensor) -> Tensor:
         wrappers.require_no_ddp(self.model)
@@ -133,7 +127,7 @@ class TrainingStep:
             self._note_eager(change.path, change.text)
             return None
         if self._size_checks and self.manifest.sizes and (point := self.manifest.sizes.form.sizes_in(tensors)):
-            self._case = self._size_checks.case(point, tensors, current_settings())
+            self._case = self._size_checks.case(point, tensors, kernel_settings())
             if problem := self._case.problem:
                 self._note_eager("size", problem)
                 return None
@@ -238,8 +232,7 @@ class TrainingStep:
         return loss
 
     def _digests(self, found: Results, start: Snapshot) -> dict[str, str]:
-        digest, tensors = Digester(0, self.device), results.outputs(*found) | start.current() | rng_states(self.device)
-        return {name: digest(tensor) for name, tensor in tensors.items()}
+        return described_digests(results.outputs(*found) | start.current() | rng_states(self.device), self.device)
 
     def _reshard(self) -> None:
         """A forward pass alone, as in evaluation, leaves `fully_shard`'s root gathered."""

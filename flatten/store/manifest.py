@@ -61,6 +61,8 @@ class Halves(BaseModel):
     """The outputs that the script sends a gradient into, with that gradient's layout."""
     uses: list[str]
     """The keys of `backward`'s gradients. Those of one tensor are in the order in which autograd adds them up."""
+    has_tape: bool = False
+    """Whether the model's Python can run on placeholders. Otherwise the guards of `Manifest.assumed` stand for it."""
 
 
 class Origin(BaseModel):

@@ -44,9 +44,13 @@ def constants_name(name: str) -> str:
     return f"{name}_constants.pt"
 
 
+def tape_name(name: str) -> str:
+    return f"{name}_tape.json"
+
+
 def support_names(name: str) -> list[str]:
     """Of the files that may lie beside the rank files."""
-    return [spell(name) for spell in (manifest_name, kit_name, kit_header_name, constants_name)]
+    return [spell(name) for spell in (manifest_name, kit_name, kit_header_name, constants_name, tape_name)]
 
 
 def kit_beside(rank_file: str) -> str:
@@ -56,6 +60,10 @@ def kit_beside(rank_file: str) -> str:
 
 def manifest_beside(rank_file: Path) -> Path:
     return rank_file.with_name(manifest_name(rank_file.name.rpartition("_rank")[0]))
+
+
+def tape_beside(rank_file: Path) -> Path:
+    return rank_file.with_name(tape_name(rank_file.name.rpartition("_rank")[0]))
 
 
 def read_source(path: Path) -> tuple[str, str]:
@@ -82,7 +90,7 @@ class RankFiles:
     sources: tuple[str, ...]
     """Each rank's code, without the header."""
     support: dict[str, bytes]
-    """The manifest, the kernel kit and any tensor constants, by file name."""
+    """The manifest, the kernel kit, and any tensor constants and tape, by file name."""
     header: str = ""
     """One MFU line for each promotion, newest first."""
 

@@ -11,7 +11,7 @@ from flatten.store.damage import require_format
 from flatten.store.sizes import Form
 from flatten.store.update import Update
 
-FORMAT = 1
+FORMAT = 2
 MODEL_FILE, CALLS_FILE, FACTS_FILE = "model.pt", "calls.pt", "recording.json"
 RECORD_AGAIN = "Run your training script with FLATSTEP=record to make it again."
 

@@ -58,13 +58,13 @@ class Form(BaseModel):
         """With the derived sizes."""
         values = {name: point[name] for name in self.places}
         for name, formula in self.derived.items():
-            values[name] = _evaluate(formula, values)
+            values[name] = evaluate(formula, values)
         return values
 
     def at(self, point: Point) -> dict[str, Layout]:
         values = self.completed(point)
         return {
-            key: Layout(dtype, *(tuple(_evaluate(each, values) for each in formulas) for formulas in numbers))
+            key: Layout(dtype, *(tuple(evaluate(each, values) for each in formulas) for formulas in numbers))
             for key, (dtype, *numbers) in self.layouts.items()
         }
 
@@ -110,8 +110,8 @@ def mix_of(seen: Sequence[tuple[Point, int]]) -> list[Point]:
     return [ordered[len(ordered) * (2 * number + 1) // (2 * _MIX)] for number in range(_MIX)]
 
 
-def _evaluate(formula: _Formula, values: Point) -> int:
-    return formula if isinstance(formula, int) else int(eval(_compiled(formula), {"__builtins__": {}}, values))
+def evaluate(formula: _Formula, values: Point) -> Any:
+    return formula if isinstance(formula, int) else eval(_compiled(formula), {"__builtins__": {"float": float}}, values)
 
 
 @cache

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from flatten.eager.memory import overlap
 from flatten.ir.layout import Layout
 from flatten.store.update import Update
 from flatten.updating.description import Unserved, flags_of, is_foreach, trained_in
@@ -66,7 +67,7 @@ class FlatUpdate:
             raise Unserved("Other parameters have a gradient, or are in other groups, than when they were recorded.")
         if self._device.type == "cuda" and self._device.index != torch.cuda.current_device():
             raise Unserved(f"Rank files use the current GPU. Call torch.cuda.set_device({self._device.index}) first.")
-        groups, written = [], []
+        groups, written = [], list[Tensor]()
         for (group, params), recorded in zip(found, update.groups, strict=True):
             if flags_of(group) != recorded.flags or is_foreach(group, self._device) != update.foreach:
                 raise Unserved("An option of the optimizer is on that was off when it was recorded, or the reverse.")
@@ -80,7 +81,7 @@ class FlatUpdate:
             self._require_fit(lists, counts.get("step", ()))
             groups.append(group | lists | counts)
             written += itertools.chain(*lists.values())
-        if _share_memory(written):
+        if overlap(written):
             raise Unserved("Two of the optimizer's parameters, gradients or tensors of state share memory.")
         return groups
 
@@ -113,8 +114,3 @@ def _fitting(layout: Layout, device: torch.device) -> Callable[[Any], bool]:
         )
 
     return fits
-
-
-def _share_memory(dense: Sequence[Tensor]) -> bool:
-    spans = sorted((tensor.data_ptr(), tensor.nbytes) for tensor in dense)
-    return any(start + length > following for (start, length), (following, _) in itertools.pairwise(spans))

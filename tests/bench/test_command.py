@@ -39,7 +39,10 @@ def test_promote_commits_all_ranks_at_once_under_a_header(slow, tmp_path):
     assert result["peak_memory_bytes"] > 0 and result["mfu"] > 0 and result["peak_source"] == "measured"
     assert git(tmp_path, "rev-parse", "HEAD", "HEAD~").split() == [result["commit"], before]
     names = [f"targets/cpu_fsdp2/optimized_models/stack_rank{rank}.py" for rank in range(2)]
-    assert git(tmp_path, "show", "--name-only", "--format=").split() == names
+    manifest = "targets/cpu_fsdp2/optimized_models/stack_manifest.json"
+    (origin,) = json.loads((tmp_path / manifest).read_text())["origins"].values()
+    assert origin == {"key": "stop sleeping", "idea": "stop sleeping", "patches": 1}
+    assert git(tmp_path, "show", "--name-only", "--format=").split() == [manifest, *names]
     for name, source in zip(names, baseline.sources, strict=True):
         header, _, code = (tmp_path / name).read_text().partition("\n")
         assert re.fullmatch(

@@ -152,7 +152,7 @@ def test_a_second_recording_inherits_from_the_first(sleeping_baselines, warm, op
         train(6)
         with open_session("cpu", tmp_path) as session:
             flatten(session)
-            promote_edit(session, "stay awake", "".join(SLEEPS), '    batch["0"].view(6, 5)\n')
+            promote_edit(session, "stay awake", "".join(SLEEPS), '    batch["0"].view(-1, 5)\n')
         with pytest.warns(match="run eagerly"):
             train(7)
         log = loop(tmp_path, name="sequential_2")

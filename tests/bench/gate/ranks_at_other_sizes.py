@@ -26,4 +26,5 @@ with warnings.catch_warnings(record=True) as caught:
     assert all(map(torch.equal, train(True), train(False)))
 assert any("At T=27" in str(each.message) for each in caught) == (dist.get_rank() == 1)
 print("passed", flush=True)
+dist.barrier()  # gloo's threads must be done with Python before it ends
 dist.destroy_process_group()

@@ -29,4 +29,5 @@ tensors = [*(param.full_tensor().detach() for param in model.parameters()), torc
 if dist.get_rank() == 0:
     print(flatstep.counts(model))
     print("checksum", hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in tensors)).hexdigest())
+dist.barrier()  # gloo's threads must be done with Python before it ends
 dist.destroy_process_group()

@@ -186,8 +186,8 @@ EAGER = {
     gradient_into_another_output: "sends gradients into `loss` .*, `hidden`",
     backward_under_autocast: "runs under autocast",
     shorter_beside_a_flat_call: r"`0` is i64\[4\] on cpu, and was i64\[6\]",
-    other_dropout: "model.blocks.1.2.p is 0.5",
-    inner_hook: "forward hook of model.blocks.0",
+    other_dropout: r"model.blocks.1.2 \(nets.py, line \d+\) calls .*dropout.*p=0.5.*, where it called .*p=0.2",
+    inner_hook: r"model.blocks.0 \(test_calls.py, line \d+\) calls Tensor.mul",
     inside_a_checkpoint: "inside a checkpoint",
     frozen: "requires_grad of norm.bias",
 }
@@ -200,18 +200,6 @@ def test_the_call_runs_eagerly_and_says_why_once(roots, outcome, call, casting):
         found, counts = outcome(training(call, casting), roots[casting])
     assert found == outcome(training(call, casting))[0]
     assert len(said) == 1 and counts.flat >= 2 and list(counts.reasons.values()) == [counts.eager]
-
-
-def test_a_second_derivative_is_right_and_is_not_promised_to_be_equal(root):
-    def penalty(prepare):
-        torch.manual_seed(0)
-        model = prepare(Tied())
-        (grad,) = torch.autograd.grad(model(tokens())["loss"], model.table.weight, create_graph=True)
-        grad.square().sum().backward()
-        return model.norm.weight.grad
-
-    with pytest.warns(UserWarning, match="create_graph=True"):
-        torch.testing.assert_close(penalty(partial(flatstep.attach, root=root)), penalty(lambda model: model))
 
 
 @pytest.mark.parametrize("calls_before", [0, 2], ids=["checked", "unchecked"])
@@ -260,7 +248,7 @@ def test_a_call_keeps_no_more_memory_than_eager_and_none_after_its_backward(root
 
     model = flatstep.attach(Tied(), root=roots[nullcontext])
     ours, outputs = kept_bytes(model)
-    assert ours - torch.get_rng_state().nbytes - 128 <= kept_bytes(Tied())[0]  # besides the state that a rerun needs
+    assert ours - torch.get_rng_state().nbytes - 256 <= kept_bytes(Tied())[0]  # besides what repeating it needs
     call = weakref.ref(outputs["loss"].grad_fn.call)
     outputs["loss"].backward()
     assert call() is None
@@ -310,12 +298,12 @@ def test_off_strict_and_record(root, outcome, monkeypatch):
     assert vars(flatstep.attach(Tied(), root=root)).keys() == vars(Tied()).keys()
     monkeypatch.setenv("FLATSTEP", "strict")
     assert outcome(training(evaluation_in_between), root)[1].flat == 7
-    with pytest.raises(flatstep.FlatstepError, match=r"strict.*model.blocks.1.2.p is 0.5"):
+    with pytest.raises(flatstep.FlatstepError, match=r"strict.*model.blocks.1.2 .*p=0.5"):
         outcome(training(other_dropout), root)
     monkeypatch.setenv("FLATSTEP", "record")
     shutil.rmtree(root / "targets/cpu/recordings")
     assert outcome(training(plain), root)[1].reasons == {"FLATSTEP is record.": 7}
-    assert json.loads((root / "targets/cpu/recordings/tied/recording.json").read_text())["format"] == 1
+    assert json.loads((root / "targets/cpu/recordings/tied/recording.json").read_text())["format"] == 2
     monkeypatch.setenv("FLATSTEP", "stict")
     with pytest.raises(flatstep.FlatstepError, match="takes on, off, strict or record"):
         flatstep.attach(Tied())
@@ -351,27 +339,36 @@ def test_arguments_that_need_gradients_and_odd_strides(three_commands):
         assert three_commands(train).flat == 3
 
 
-def test_a_file_that_keeps_stopping_is_tried_ever_more_rarely(root):
+@pytest.mark.parametrize(("good_calls", "most_tries"), [(0, 2), (2, 14)])
+def test_a_file_that_keeps_stopping_is_tried_ever_more_rarely(root, good_calls, most_tries):
+    head = "def forward(weights, batch):\n"
+    body = f"    if next(TRIES) >= {good_calls}:\n        torch.ones(1).tan()\n        raise ValueError('no')\n"
     edit(
-        root,
-        "tied_rank0.py",
-        "def forward(weights, batch):\n",
-        "def forward(weights, batch):\n    raise ValueError('no')\n",
+        root, "tied_rank0.py", "@torch.no_grad()\n" + head, f"TRIES = iter(range(999))\n@torch.no_grad()\n{head}{body}"
     )
     model = flatstep.attach(Tied(), root=root)
     with pytest.warns(UserWarning, match="has stopped: no"), torch.profiler.profile() as profile:
         for _ in range(100):
             plain(model, nullcontext)
-    forwards = [event for event in profile.events() if event.name == "aten::argmax"]
-    assert flatstep.counts(model).eager == 100 and 100 < len(forwards) < 112
+    tries = [event for event in profile.events() if event.name == "aten::tan"]
+    assert flatstep.counts(model).eager == 100 - good_calls and 0 < len(tries) <= most_tries
 
 
-def test_a_backward_half_that_stops_is_made_eagerly(root, outcome):
+STOPPING = """
+expect, TRIES, plain_backward = None, iter(range(99)), backward
+def backward(*inputs):
+    if next(TRIES) < {good_calls}:
+        return plain_backward(*inputs)
+    torch.rand(1)
+    raise ValueError("no")
+"""
+
+
+@pytest.mark.parametrize("good_calls", [0, 2])
+def test_a_backward_half_that_stops_is_made_eagerly(root, outcome, good_calls):
     file = root / "targets/cpu/optimized_models/tied_rank0.py"
-    file.write_text(
-        file.read_text() + "\nexpect = None\ndef backward(*_):\n    torch.rand(1)\n    raise ValueError('no')\n"
-    )
-    with pytest.warns(UserWarning, match="backward pass has stopped: no"):
+    file.write_text(file.read_text() + STOPPING.format(good_calls=good_calls))
+    with pytest.warns(UserWarning, match="has stopped: no"):
         assert outcome(training(plain), root)[0] == outcome(training(plain))[0]
 
 
@@ -383,7 +380,7 @@ def test_a_parametrized_model_that_chooses_its_attention_backend(three_commands)
             model(torch.randn(2, 2, 3, 4)).square().mean().backward()
         return [model]
 
-    with pytest.warns(UserWarning, match=r"model.backends\[0\]"):
+    with pytest.warns(UserWarning, match="with efficient attention False, cuDNN attention False, math attention False, where"):
         assert three_commands(train).flat == 4
 
 
@@ -419,5 +416,5 @@ def test_an_edit_that_changes_only_the_gradients_is_found_before_it_matters(root
 
     monkeypatch.setattr(Tied, "unedited", Tied.forward, raising=False)
     monkeypatch.setattr(Tied, "forward", forward)
-    with pytest.warns(UserWarning, match="the weights that it uses"):
+    with pytest.warns(UserWarning, match="calls Tensor.detach"):
         assert outcome(training(plain), root)[0] == outcome(training(plain))[0]

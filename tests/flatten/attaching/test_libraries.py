@@ -92,7 +92,7 @@ def test_accelerate_with_a_cache_in_the_outputs_and_a_batch_without_padding(thre
         text = model.generate(batch["input_ids"], max_new_tokens=3, do_sample=False)
         return model, optimizer.state_dict()["state"], keys, text
 
-    with pytest.warns(UserWarning, match=r"masking_utils.py, line \d+ reads a value"):
+    with pytest.warns(UserWarning, match=r"masking_utils.py, line \d+(\) gets True| reads a value)"):
         counts = three_commands(train)
     assert (counts.flat, counts.eager, counts.evaluations) == (11, 1, 3)
 
@@ -123,8 +123,7 @@ def test_hidden_states_that_transformers_collects_with_hooks(three_commands):
             (outputs.loss + outputs.hidden_states[1].square().mean()).backward()
         return [model]
 
-    with pytest.warns(UserWarning, match="forward hook"):  # it puts them in during the first call
-        assert three_commands(train).flat == 3
+    assert three_commands(train).flat == 4
 
 
 def test_lightning_with_a_loss_outside_the_model(three_commands, tmp_path, caplog):

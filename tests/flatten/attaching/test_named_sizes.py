@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import flatstep
-from flatten.attaching.flat_call import FlatCall
+from flatten.attaching.binding import Binding
 from flatten.control.size_proof import check_sizes_ahead
 from flatten.store.manifest import Manifest
 from tests.sized_models import (
@@ -126,7 +126,7 @@ def test_a_check_of_other_code_does_not_count(outcome, root, monkeypatch):
         return original(self, tokens, mask) * 2 if tokens.shape[1] > 20 else original(self, tokens, mask)
 
     monkeypatch.setattr(Masked, "forward", forward)
-    with pytest.warns(UserWarning, match="T=30"):
+    with pytest.warns(UserWarning, match="calls Tensor.mul"):
         assert outcome(training(sizes), root)[0] == outcome(training(sizes))[0]
 
 
@@ -204,9 +204,12 @@ def test_a_check_on_gradients_that_overflow_does_not_count(root):
 def test_a_difference_at_a_size_that_had_passed_makes_all_sizes_new(outcome, root, monkeypatch):
     sizes = [(2, 5)] * 2 + [(2, 9), (2, 7), (2, 7)]
     outcome(training(sizes), root)
-    silu = torch.nn.functional.silu
-    monkeypatch.setattr("torch.nn.functional.silu", lambda x: silu(x) * (1 + (x.shape[1] == 7)))
-    monkeypatch.setattr("flatten.runtime.guards.Guards.change", lambda _: None)  # as for code that no guard sees
+
+    def wrong_at_one_size(binding, weights, batch, original=Binding.forward):
+        outputs, saved = original(binding, weights, batch)
+        return {name: output + (batch["0"].shape[1] == 7) for name, output in outputs.items()}, saved
+
+    monkeypatch.setattr(Binding, "forward", wrong_at_one_size)
     with pytest.warns(UserWarning, match="A check found that the file differs"):
         outcome(training(sizes), root)
     with pytest.warns(UserWarning, match="At B=2, T=7"):
@@ -214,12 +217,13 @@ def test_a_difference_at_a_size_that_had_passed_makes_all_sizes_new(outcome, roo
 
 
 def test_a_check_that_does_not_fit_in_memory_leaves_its_size_eager(outcome, root, monkeypatch):
-    def rerun(self, *args, original=FlatCall._rerun):
-        if self._arguments["0"].shape[1] == 9:
-            raise torch.OutOfMemoryError("CUDA out of memory")
-        return original(self, *args)
+    tries = []
 
-    monkeypatch.setattr(FlatCall, "_rerun", rerun)
+    def has_room(_):
+        tries.append(True)
+        return len(tries) != 3
+
+    monkeypatch.setattr("flatten.runtime.schedule.Schedule.has_room", has_room)
     sizes = [(2, 5), (2, 5), (2, 9), (2, 9), (2, 5)]
     with pytest.warns(UserWarning, match="does not fit in memory"):
         found, counts = outcome(training(sizes), root)

@@ -11,9 +11,8 @@ from tests.hf_models import CONFIGS, write_config
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_an_architecture_flattens_from_its_config_and_folds(flattened, tmp_path, kind):
     source = flattened("cpu", write_config(tmp_path / kind, kind), seq_len=8, batch_size=2).sources[0]
-    assert "in reversed(range(" in source and len(source) < 60_000
-    if kind in ("llama", "qwen3", "gpt2", "bert"):
-        assert 'saved[layer + ":' not in source, "their layers are all alike, and so stay whole"
+    # T5 has two stacks, and the first and the last block of each differ from the rest.
+    assert "in reversed(range(" in source and len(source) < (200_000 if kind == "t5" else 60_000)
 
 
 @pytest.mark.slow

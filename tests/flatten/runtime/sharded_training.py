@@ -91,4 +91,5 @@ for each in (step, load_step("cpu", wrapper.module)):
 with wrapper.no_sync():
     step(batch)
 sys.stdout.write("passed\n")
+dist.barrier()  # gloo's threads must be done with Python before it ends
 dist.destroy_process_group()

@@ -2,13 +2,14 @@ import copy
 import json
 import pickle
 import shutil
+from functools import partial
 
 import pytest
 import torch
 
 from flatten import FlatstepError, load_step, load_workload
 from flatten.control.baseline import flatten
-from flatten.eager.step import as_flattened
+from flatten.eager.step import as_flattened, eager_results
 from flatten.runtime import training_step
 from tests.commands import workload
 
@@ -64,7 +65,7 @@ def test_compute_returns_the_gradients_and_accumulates_none(loaded):
     (expected := work.loss(work.model, batch)).backward()
     held = {name: param.grad.clone() for name, param in work.model.named_parameters()}
     for _ in range(3):  # the third call is not checked against eager
-        loss, grads = step.compute(batch, 1.0)
+        loss, grads = eager_results(step.model, partial(step, batch))
         assert as_bytes([loss, *map(grads.get, held)]) == as_bytes([expected, *held.values()])
     assert as_bytes(param.grad for param in work.model.parameters()) == as_bytes(held.values())
 
