@@ -43,9 +43,9 @@ test-exhaustive: $(INSTALLED)
 # That torch is a CUDA wheel, which tests/null_device needs.
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/python $(PYTEST) -m "not slow and not exhaustive" tests/null_device \
-		tests/flatten/tracing/test_flattening.py tests/flatten/models/test_hugging_face.py tests/flatten/tracing/test_parallelism.py \
+		tests/flatten/tracing/test_flattening.py tests/flatstep/models/test_hugging_face.py tests/flatten/tracing/test_parallelism.py \
 		tests/bench/recipes/test_recipes.py tests/agent/rewrites/test_rewrites.py tests/cuda/test_graph.py tests/cuda/test_fusion.py \
-		tests/flatten/attaching/test_calls.py tests/flatten/attaching/test_optimizer.py tests/flatten/attaching/test_libraries.py
+		tests/flatstep/attaching/test_calls.py tests/flatstep/attaching/test_optimizer.py tests/flatstep/attaching/test_libraries.py
 
 $(OLDEST)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(OLDEST)

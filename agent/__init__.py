@@ -3,23 +3,22 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-import flatstep
+from flatstep.errors import FlatstepError
+from flatstep.home import pin_packages
 
-flatstep.pin_packages()
-
-from flatten.errors import FlatstepError  # noqa: E402
+pin_packages()
 
 if TYPE_CHECKING:
-    from agent.limits import Exhausted
+    from agent.choices.limits import Exhausted
+    from agent.choices.usage import Usage
+    from agent.log.run_log import Attempt
     from agent.optimizer import Optimizer
-    from agent.proposal import Context, Proposal, Proposer
-    from agent.run_log import Attempt
-    from agent.usage import Usage
+    from agent.proposing.proposal import Context, Proposal, Proposer
 
 __all__ = ["Attempt", "Context", "Exhausted", "FlatstepError", "Optimizer", "Proposal", "Proposer", "Usage"]
 
-_MODULES = {"Attempt": "run_log", "Exhausted": "limits", "Optimizer": "optimizer", "Usage": "usage"}
-_MODULES |= dict.fromkeys(["Context", "Proposal", "Proposer"], "proposal")
+_MODULES = {"Attempt": "log.run_log", "Exhausted": "choices.limits", "Optimizer": "optimizer", "Usage": "choices.usage"}
+_MODULES |= dict.fromkeys(["Context", "Proposal", "Proposer"], "proposing.proposal")
 
 
 def __getattr__(name: str) -> Any:

@@ -7,34 +7,34 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from agent.applying import candidate_of, check_before_rewrite, files_after, rejection_of
+from agent.attempts.applying import candidate_of, check_before_rewrite, files_after, rejection_of
+from agent.attempts.history import History
+from agent.choices.limits import Exhausted
 from agent.choosing import Chosen, asking_keywords
-from agent.events import Event, Judged, Received, Resumed, Stopped, Surveyed
-from agent.guard import Guard
-from agent.history import History
-from agent.inbox import Inbox
-from agent.limits import Exhausted
 from agent.llm import providers
 from agent.llm.edits import BadReply
 from agent.llm.facts import facts_of
 from agent.llm.prompt import Prompter
 from agent.llm.proposer import LLM
 from agent.llm.providers.retrying import Retrier
+from agent.log.events import Event, Judged, Received, Resumed, Stopped, Surveyed
+from agent.log.run_lock import lock_run
+from agent.log.run_log import RunLog
 from agent.precheck.checker import Precheck
-from agent.proposal import Context
-from agent.run_lock import lock_run
-from agent.run_log import RunLog
+from agent.proposing.budget import Guard
+from agent.proposing.inbox import Inbox
+from agent.proposing.proposal import Context
 from bench.decision import PromotionRule
 from bench.result import Rejection
-from flatten.config.machines import Machines
-from flatten.config.redaction import redact_typed
-from flatten.config.target import Target
+from flatstep.errors import FlatstepError
+from flatstep.files.machines import Machines
+from flatstep.files.manifest import Manifest
+from flatstep.files.rank_files import RankFiles, manifest_name
+from flatstep.files.stored import StoredWorkload
+from flatstep.files.target import Target
 from flatten.control.launcher import Say
 from flatten.control.sandboxing import require_bubblewrap, sandbox_without_workload
-from flatten.errors import FlatstepError
-from flatten.store.manifest import Manifest
-from flatten.store.rank_files import RankFiles, manifest_name
-from flatten.store.stored import StoredWorkload
+from flatten.store.redaction import redact_typed
 from flatten.workers.pool import Pool, Sandbox
 
 

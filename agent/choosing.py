@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from agent.events import Choices
-from agent.limits import Limits
+from agent.choices.limits import Limits
+from agent.choices.options import LLMOptions
+from agent.choices.usage import Tariff, Usage
 from agent.llm import providers
 from agent.llm.providers.exchange import Provider
 from agent.llm.templates import Templates
-from agent.options import LLMOptions
-from agent.run_log import RunLog
-from agent.usage import Tariff, Usage
+from agent.log.events import Choices
+from agent.log.run_log import RunLog
 from bench.options import GateOptions
-from flatten.config.machines import Machines
-from flatten.config.redaction import REDACTED, redact_typed
-from flatten.errors import FlatstepError, did_you_mean
+from flatstep.errors import FlatstepError, did_you_mean
+from flatstep.files.machines import Machines
+from flatten.store.redaction import REDACTED, redact_typed
 
 
 @dataclass

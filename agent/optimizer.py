@@ -7,9 +7,20 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
-from agent.applying import candidate_of, check_before_rewrite, rejection_of
+from agent.attempts.applying import candidate_of, check_before_rewrite, rejection_of
+from agent.attempts.file_mfu import with_known_mfu
+from agent.attempts.history import History
+from agent.attempts.patching import patch_in_worktree, through_worktree
+from agent.attempts.profiler import Profiler
+from agent.choices.limits import DEFAULT_BUDGET, Exhausted, Limits
 from agent.choosing import Chosen, require_no_redaction, resumed_keywords
-from agent.events import (
+from agent.llm import providers
+from agent.llm.edits import BadReply
+from agent.llm.facts import facts_of, survey_machine
+from agent.llm.prompt import Prompter
+from agent.llm.proposer import LLM
+from agent.llm.providers.retrying import Retrier
+from agent.log.events import (
     Event,
     Judged,
     Limited,
@@ -21,41 +32,30 @@ from agent.events import (
     Stopped,
     Surveyed,
 )
-from agent.file_mfu import with_known_mfu
-from agent.guard import Guard
-from agent.history import History
-from agent.inbox import Inbox
-from agent.limits import DEFAULT_BUDGET, Exhausted, Limits
-from agent.llm import providers
-from agent.llm.edits import BadReply
-from agent.llm.facts import facts_of, survey_machine
-from agent.llm.prompt import Prompter
-from agent.llm.proposer import LLM
-from agent.llm.providers.retrying import Retrier
-from agent.patching import patch_in_worktree, through_worktree
+from agent.log.run_lock import lock_run
+from agent.log.run_log import Attempt, RunLog
 from agent.precheck.checker import Precheck
-from agent.profiler import Profiler
-from agent.proposal import Context, Proposer
 from agent.proposers.built_in import Rewrites, call_by_name
 from agent.proposers.carried import Carrier
 from agent.proposers.lineup import Lineup, Source
 from agent.proposers.near_misses import NearMisses
-from agent.run_lock import lock_run
-from agent.run_log import Attempt, RunLog
+from agent.proposing.budget import Guard
+from agent.proposing.inbox import Inbox
+from agent.proposing.proposal import Context, Proposer
 from bench.decision import is_unproven_gain
 from bench.gate import Gate, open_gate
 from bench.promotion import promote
 from bench.result import Rejection, Result
 from bench.summary import describe_gate
-from flatten.config.machines import Machines
-from flatten.config.redaction import redact_typed
-from flatten.config.settings import Settings
+from flatstep.errors import FlatstepError
+from flatstep.files.machines import Machines
+from flatstep.files.rank_files import RankFiles
+from flatstep.files.settings import Settings
+from flatstep.files.stored import StoredWorkload
 from flatten.control.launcher import Say
 from flatten.control.session import Session
 from flatten.control.size_proof import check_sizes_ahead
-from flatten.errors import FlatstepError
-from flatten.store.rank_files import RankFiles
-from flatten.store.stored import StoredWorkload
+from flatten.store.redaction import redact_typed
 from flatten.workers.closing import Closing
 from flatten.workers.team import TeamFailure
 

@@ -8,20 +8,20 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from agent.attempts.patching import patch_in_worktree
 from agent.llm.edits import BadReply
-from agent.patching import patch_in_worktree
-from agent.run_log import Attempt, RunLog
+from agent.log.run_log import Attempt, RunLog
 from bench.gate import Gate, Stale
 from bench.options import GateOptions
 from bench.result import BYTE_EQUAL, Result
-from flatten.config.machines import Machines
-from flatten.config.model_names import locate_model
-from flatten.config.target import Target
+from flatstep.errors import FlatstepError
+from flatstep.files.machines import Machines
+from flatstep.files.model_names import locate_model
+from flatstep.files.stored import StoredWorkload
+from flatstep.files.target import Target
 from flatten.control.launcher import Say, ignore
 from flatten.control.session import Session
-from flatten.errors import FlatstepError
 from flatten.kit.library import cpu_info
-from flatten.store.stored import StoredWorkload
 
 _CAPABILITY = "ATEN_CPU_CAPABILITY"
 

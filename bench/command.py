@@ -7,11 +7,11 @@ from typing import Annotated, Any
 import typer
 
 from bench.options import GateOptions
+from flatstep.errors import FlatstepError
+from flatstep.files.rank_files import UNVERIFIED, RankFiles, rank_file_name, read_source
+from flatstep.files.stored import StoredWorkload, only_target
 from flatten.control import command_line as flags
 from flatten.control.output import Output
-from flatten.errors import FlatstepError
-from flatten.store.rank_files import UNVERIFIED, RankFiles, rank_file_name, read_source
-from flatten.store.stored import StoredWorkload, only_target
 
 
 def _gate_flag(text: str) -> Any:

@@ -3,10 +3,10 @@
 import re
 from typing import NamedTuple
 
-from flatten.config.target import Target
-from flatten.store.manifest import Manifest
+from flatstep.files.cards import name_words
+from flatstep.files.manifest import Manifest
+from flatstep.files.target import Target
 from flatten.workers.cpu_peak import cpu_peak_tflops
-from flatten.workers.hardware import name_words
 
 # Dense bf16 TFLOPS. A card matches when its name has all the words, and the first match wins.
 _PUBLISHED_BF16 = {

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
-from flatten.config.options import Options
+from flatstep.files.options import Options
 
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from bench.mfu import mfu_text
 from bench.result import Result
-from flatten.config.redaction import redact
+from flatstep.errors import FlatstepError
+from flatstep.files.manifest import Manifest, Origin
+from flatstep.files.rank_files import RankFiles
 from flatten.control.session import Session
-from flatten.errors import FlatstepError
-from flatten.store.manifest import Manifest, Origin
-from flatten.store.rank_files import RankFiles
+from flatten.store.redaction import redact
 
 _IDEA_LENGTH = 100
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from flatten.config.redaction import redact
+from flatten.store.redaction import redact
 
 Verdict = Literal[
     "faster", "inconclusive", "slower", "mismatch", "over_memory", "crash", "timeout", "refused", "bad_reply"

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bench.result import Profile
-from flatten.config.stresses import Aim, Part, describe
+from flatstep.errors import FlatstepError
+from flatstep.files.rank_files import rank_file_name
+from flatstep.files.results import Digests
+from flatstep.files.size import Point
+from flatstep.files.sizes import Mask, point_text
 from flatten.control.launcher import Launcher
-from flatten.errors import FlatstepError
-from flatten.ir.results import Digests
-from flatten.ir.size import Point
-from flatten.store.rank_files import rank_file_name
-from flatten.store.sizes import Mask, point_text
+from flatten.ir.stresses import Aim, Part, describe
 from flatten.workers.closing import Closing
 
 SIDE_MODULE = "bench.worker.side"

@@ -9,12 +9,12 @@ import time
 from pathlib import Path
 from typing import Any
 
-from flatten.config.target import Target
+from flatstep.errors import FlatstepError
+from flatstep.files.stored import StoredWorkload
+from flatstep.files.target import Target
 from flatten.control.baseline import flatten
 from flatten.control.launcher import HF_PRELOADS, PRELOADS
 from flatten.control.session import Session
-from flatten.errors import FlatstepError
-from flatten.store.stored import StoredWorkload
 from flatten.workers.pool import Pool
 
 TEXT = {"hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 4, "intermediate_size": 48, "vocab_size": 99}

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 
 import flatstep
 from bench.decision import Pair, speedup
-from flatten.config.presets import DEFAULTS, PRESETS
-from flatten.eager.materialize import materialize
-from flatten.models.llama import llama_workload
+from flatstep.files.presets import DEFAULTS, PRESETS
+from flatstep.workloads.materialize import materialize
+from flatstep.workloads.models.llama import llama_workload
 
 
 class WithLoss(nn.Module):

@@ -17,7 +17,7 @@ import torch
 from torch._dynamo.utils import counters
 
 import flatstep
-from flatten.attaching.ledger import Counts
+from flatstep.training.attaching.ledger import Counts
 
 Way = Literal["eager", "compile", "flatstep"]
 Answer = TypeVar("Answer")

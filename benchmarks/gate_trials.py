@@ -22,9 +22,9 @@ from agent import Optimizer
 from bench.gate import Gate, open_gate
 from bench.options import GateOptions
 from bench.promotion import promote
+from flatstep.files.rank_files import RankFiles
+from flatstep.files.stored import StoredWorkload
 from flatten.control.session import Session
-from flatten.store.rank_files import RankFiles
-from flatten.store.stored import StoredWorkload
 
 SLOWED = """
 import time

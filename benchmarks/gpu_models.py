@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from flatstep.files.presets import PRESETS
+from flatstep.workloads.models.llama import llama_workload
 from flatten import Workload
-from flatten.config.presets import PRESETS
-from flatten.models.llama import llama_workload
 
 
 def llama3_8b_4_layers(seq_len: int, batch_size: int) -> Workload:

@@ -17,19 +17,19 @@ from racing import ratio_of_times, table_head
 
 from agent.compiler.program import Program
 from agent.rewrites import fuse_update
+from flatstep.files.layout import Layout
+from flatstep.files.model_names import default_settings
+from flatstep.files.settings import Settings
+from flatstep.files.target import Target
+from flatstep.files.update import ParamGroup, Update
+from flatstep.training.runtime.flat_step import import_rank_file
+from flatstep.workloads.digest import Digester
+from flatstep.workloads.materialize import parameters_on_meta
+from flatstep.workloads.models.build import build_workload
 from flatten import FlatstepError
-from flatten.config.model_names import default_settings
-from flatten.config.settings import Settings
-from flatten.config.target import Target
-from flatten.eager.digest import Digester
-from flatten.eager.materialize import parameters_on_meta
 from flatten.folding.update import print_update
-from flatten.ir.layout import Layout
 from flatten.jobs.drawn_update import DrawnUpdate
 from flatten.kit import kit_files
-from flatten.models.build import build_workload
-from flatten.runtime.flat_step import import_rank_file
-from flatten.store.update import Group, Update
 
 HEADINGS = "Parameters | Device | Fused update, ms | Over torch's loop | Over `foreach` | Over `fused=True`"
 _WARM_UP, _ROUNDS = 2, 40
@@ -42,7 +42,7 @@ def update_of(model: str, dtype: str | None, device: torch.device) -> Update:
     with parameters_on_meta():
         params = dict(build_workload(model, settings, Target("cpu")).model.named_parameters())
     layouts = {name: Layout.of(param) for name, param in params.items()}
-    group = Group(params=layouts, flags=["decoupled_weight_decay", "weight_decay"])
+    group = ParamGroup(params=layouts, flags=["decoupled_weight_decay", "weight_decay"])
     return Update(algorithm="AdamW", foreach=device.type == "cuda", groups=[group])
 
 

@@ -12,9 +12,9 @@ from bench.compare import timing
 from bench.compare.results import Comparison, ModeResult
 from bench.decision import Pair, speedup
 from bench.result import BYTE_EQUAL
+from flatstep.errors import FlatstepError
+from flatstep.files.stored import StoredWorkload
 from flatten.control.session import Session
-from flatten.errors import FlatstepError
-from flatten.store.stored import StoredWorkload
 
 
 def hf_model(folder: Path, config: dict[str, Any]) -> str:

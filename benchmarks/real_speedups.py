@@ -22,9 +22,9 @@ from unittest import mock
 from contenders import Contender, Step, Training, Way
 from racing import empty_caches, ratio_of_times, table_head, table_row
 
-from agent.events import Judged, Proposed
-from agent.run_log import RunLog
-from flatten.errors import FlatstepError
+from agent.log.events import Judged, Proposed
+from agent.log.run_log import RunLog
+from flatstep.errors import FlatstepError
 
 _ROWS = ("minilm", "distilgpt2", "smollm2", "smollm2_lora", "t5", "resnet", "dinov2")
 _BATCHES = 8

@@ -18,9 +18,9 @@ from racing import table_head, table_row
 
 from bench.gate import Gate, open_gate
 from bench.options import GateOptions
+from flatstep.files.rank_files import RankFiles
+from flatstep.files.stored import StoredWorkload
 from flatten.control.session import Session
-from flatten.store.rank_files import RankFiles
-from flatten.store.stored import StoredWorkload
 
 _HEADINGS = "Workload | Rejecting a wrong candidate | Promoting a gain of 10% | A second command, s"
 

@@ -6,9 +6,9 @@ import shutil
 import pytest
 from filelock import FileLock
 
+from flatstep.files.stored import StoredWorkload
 from flatten.control.baseline import flatten
 from flatten.control.session import Session
-from flatten.store.stored import StoredWorkload
 from tests.pools import Pools
 
 # OpenMP reads this when torch is imported. Threads that spin while they wait make a test ten times slower

@@ -2,9 +2,9 @@
 
 import torch
 
+from flatstep.files.stored import StoredWorkload
+from flatstep.workloads.parallel import apply_checkpointing
 from flatten import load_step, load_workload
-from flatten.eager.parallel import apply_checkpointing
-from flatten.store.stored import StoredWorkload
 
 
 def _after_two_calls(root, is_flat):

@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.file_baton import FileBaton
 
-from flatten.eager import sharding
+from flatstep.workloads import sharding
 from flatten.jobs.sampler import Sampler
 
 

@@ -24,9 +24,9 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import flatstep
+from flatstep.files.stored import StoredWorkload
 from flatten.control.baseline import flatten
 from flatten.control.session import Session
-from flatten.store.stored import StoredWorkload
 
 STEPS, WIDTH = 10, 8
 GLOBALS = {"scale": 1.5, "strength": 0.5}
@@ -327,7 +327,7 @@ def _bytes(tensor):
 
 def forgetting_stops():
     """All scripts share a line and a file, so one that has stopped would make the later ones eager."""
-    return mock.patch("flatten.attaching.binding.CheckedSizes", lambda *_: mock.Mock(outcomes={}))
+    return mock.patch("flatstep.training.attaching.binding.CheckedSizes", lambda *_: mock.Mock(outcomes={}))
 
 
 def make_file(kind, root, open_session):

@@ -1,10 +1,10 @@
 """Take real files through the built-in rewrites, with no gate between them."""
 
-from agent.events import Judged, Proposed, Started
 from agent.llm.edits import apply_reply
-from agent.proposal import Context
+from agent.log.events import Judged, Proposed, Started
+from agent.log.run_log import RunLog
 from agent.proposers.built_in import Rewrites
-from agent.run_log import RunLog
+from agent.proposing.proposal import Context
 from bench.options import GateOptions
 from bench.result import Result
 

@@ -2,8 +2,8 @@
 
 import pytest
 
+from flatstep.errors import FlatstepError
 from flatten.control.sandboxing import require_bubblewrap
-from flatten.errors import FlatstepError
 
 try:
     require_bubblewrap()

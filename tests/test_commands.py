@@ -129,4 +129,4 @@ def test_the_wheel_runs_in_a_project_with_its_own_bench_and_agent(tmp_path):
     assert Path(flatstep("report", summary["run"]).strip()).exists()
     (wheel,) = tmp_path.glob("flatstep-*.whl")
     assert flatstep("--version").split() == wheel.name.split("-")[:2]
-    assert all((site / name).exists() for name in ("prompts/INSTRUCTIONS.md", "flatten/kit/base.h", "flatstep.py"))
+    assert all((site / name).exists() for name in ("prompts/INSTRUCTIONS.md", "flatten/kit/base.h", "flatstep/home.py"))

@@ -4,12 +4,12 @@ import json
 
 import torch
 
-from flatten.config.stresses import UPDATE_STRESSES
-from flatten.eager.digest import Digester
+from flatstep.files.layout import Layout
+from flatstep.files.update import ParamGroup, Update
+from flatstep.workloads.digest import Digester
 from flatten.folding.update import print_update
-from flatten.ir.layout import Layout
+from flatten.ir.stresses import UPDATE_STRESSES
 from flatten.jobs.drawn_update import DrawnUpdate
-from flatten.store.update import Group, Update
 
 CPU = torch.device("cpu")
 ADAMW = ["decoupled_weight_decay", "weight_decay"]
@@ -25,7 +25,7 @@ def update_of(algorithm, foreach, *dtypes, largest=40_003):
     shapes = [((), ()), ((7,), (1,)), ((2, 3, 2, 2), (12, 1, 6, 3)), ((5, 6), (6, 1)), ((largest,), (1,))]
     layouts = [Layout(dtype, *each) for dtype in dtypes for each in shapes]
     groups = [
-        Group(params={f"{number}.{n}": layout for n, layout in enumerate(layouts)}, flags=flags)
+        ParamGroup(params={f"{number}.{n}": layout for n, layout in enumerate(layouts)}, flags=flags)
         for number, flags in enumerate(ALL_OPTIONS[algorithm])
     ]
     return Update(algorithm=algorithm, foreach=foreach, groups=groups)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from agent.carrying.porting import port
 from agent.carrying.predecessors import Patch, Predecessor
 from agent.llm.edits import BadReply
-from flatten.store.rank_files import RankFiles
+from flatstep.files.rank_files import RankFiles
 
 
 class Ground(NamedTuple):

@@ -2,7 +2,7 @@
 
 import re
 
-from flatten.store.manifest import Manifest, Origin
+from flatstep.files.manifest import Manifest, Origin
 
 # A manifest of format 1 has no origins, so they are read from the ideas in the header. These are that format's words.
 _JOINED = re.compile(r"with (\d+) earlier: ")

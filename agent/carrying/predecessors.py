@@ -9,17 +9,14 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
+from agent.attempts.history import promoted_files, runs_of
 from agent.carrying.origins import origins
 from agent.carrying.porting import outline
-from agent.history import promoted_files, runs_of
 from agent.llm.edits import BadReply
-from flatten.config.model_names import RECORDED
-from flatten.control.baseline import superseded
-from flatten.control.session import Session
-from flatten.errors import FlatstepError
-from flatten.store.earlier_versions import committed_versions
-from flatten.store.manifest import Manifest, Origin
-from flatten.store.rank_files import (
+from flatstep.errors import FlatstepError
+from flatstep.files.manifest import Manifest, Origin
+from flatstep.files.model_names import RECORDED
+from flatstep.files.rank_files import (
     RankFiles,
     manifest_name,
     rank_file_name,
@@ -27,7 +24,10 @@ from flatten.store.rank_files import (
     split_header,
     support_names,
 )
-from flatten.store.stored import settings_files
+from flatstep.files.stored import settings_files
+from flatten.control.baseline import superseded
+from flatten.control.session import Session
+from flatten.store.earlier_versions import committed_versions
 
 Key = tuple[str, int]
 """What a patch is known by in any file that it has been carried to, and how many earlier ones there have that too."""

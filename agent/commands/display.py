@@ -4,9 +4,9 @@ from textwrap import shorten
 
 from rich.text import Text
 
-from agent.events import Carrying, Event, Judged, Promoted, Proposed, Received, Skipped, Stopped, Wasted
-from agent.run_log import RunLog
-from agent.usage import Usage, total
+from agent.choices.usage import Usage, total
+from agent.log.events import Carrying, Event, Judged, Promoted, Proposed, Received, Skipped, Stopped, Wasted
+from agent.log.run_log import RunLog
 from bench.mfu import mfu_text
 from bench.promotion import one_line
 from bench.result import BYTE_EQUAL, Result

@@ -8,15 +8,15 @@ import typer
 
 from agent.commands.replay import NoBenchFlag, RootFlag, open_run, replay_run
 from bench.command import GATE
+from flatstep.errors import FlatstepError
+from flatstep.files.stored import StoredWorkload, only_target
 from flatten.control import command_line as flags
 from flatten.control.output import Output
-from flatten.errors import FlatstepError
-from flatten.store.stored import StoredWorkload, only_target
 
 if TYPE_CHECKING:
     from agent.commands.display import Display
+    from agent.log.run_log import RunLog
     from agent.optimizer import Optimizer
-    from agent.run_log import RunLog
 
 
 def _loop_flag(text: str, *names: str) -> Any:
@@ -136,7 +136,7 @@ def _show_prompt(target: str, log: "RunLog | None", keywords: dict[str, Any], as
 
 
 def _require_same_workload(log: "RunLog", target: str | None, workload: dict[str, Any]) -> None:
-    from flatten.config.target import Target
+    from flatstep.files.target import Target
 
     logged = log.started.settings.model_dump() | {"name": log.started.name, "target": log.started.target}
     for key, value in (workload | {"target": target and str(Target.parse(target))}).items():

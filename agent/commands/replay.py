@@ -9,7 +9,7 @@ from flatten.control import command_line as flags
 
 if TYPE_CHECKING:
     from agent.commands.display import Display
-    from agent.run_log import RunLog
+    from agent.log.run_log import RunLog
 
 RunArgument = Annotated[Path, typer.Argument(help="The run's folder, runs/ID.")]
 RootFlag = Annotated[Path | None, flags.workload_flag(flags.ROOT_HELP)]
@@ -30,7 +30,7 @@ def replay_command(
 
 def open_run(run: Path, root: Path | None) -> "RunLog":
     """As typed, or else under the root."""
-    from agent.run_log import RunLog
+    from agent.log.run_log import RunLog
 
     places = [run, (root or Path()) / run, (root or Path()) / "runs" / run]
     found = next((place for place in places if place.exists()), run)
@@ -48,7 +48,7 @@ def replay_run(run: Path, no_bench: bool, root: Path | None, given: dict[str, An
 
 
 def _show(log: "RunLog", display: "Display") -> dict[str, Any]:
-    from agent.events import Measured
+    from agent.log.events import Measured
 
     started = log.started
     display.say(f"{started.name} on {started.target}, {started.time:%Y-%m-%d %H:%M} UTC. LLM: {started.llm}")
@@ -62,7 +62,7 @@ def _show(log: "RunLog", display: "Display") -> dict[str, Any]:
 
 def _judge_again(log: "RunLog", root: Path | None, given: dict[str, Any], display: "Display") -> dict[str, Any]:
     from agent.replay import Diverged, replay
-    from flatten.config.machines import Machines
+    from flatstep.files.machines import Machines
 
     root = root or (log.folder.parents[1] if log.folder.parent.name == "runs" else Path())
     options, rows, divergences = log.choices.options.taking(dict(given)), [], []

@@ -3,15 +3,15 @@
 from pathlib import Path
 from typing import Any
 
+from agent.attempts.history import History
 from agent.choosing import Chosen
-from agent.history import History
 from agent.llm.facts import facts_of, survey_machine
 from agent.llm.prompt import Prompt, Prompter
-from agent.run_log import RunLog
+from agent.log.run_log import RunLog
 from bench.gate import Gate, open_gate
+from flatstep.files.stored import StoredWorkload
 from flatten.control.launcher import Say, ignore
 from flatten.control.session import Session
-from flatten.store.stored import StoredWorkload
 
 
 def next_prompt(

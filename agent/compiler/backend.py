@@ -9,7 +9,7 @@ import torch
 from agent.compiler.ops import Op
 from agent.compiler.probing import Call, Probe
 from agent.compiler.trees import Kernel, Rule
-from flatten.ir.layout import Layout
+from flatstep.files.layout import Layout
 
 
 class Rendered(NamedTuple):

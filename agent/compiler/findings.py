@@ -8,10 +8,10 @@ from torch import Tensor
 from agent.compiler.backend import Backend, Times
 from agent.compiler.kernels import Unbuilt
 from agent.compiler.probing import Call, Probe
-from flatten.eager.digest import canonical_nans
+from flatstep.workloads.digest import canonical_nans
 
 
-class Findings:
+class ProbeNotes:
     """Puts kernels to their probes, and adds what it finds to a program's `notes`."""
 
     def __init__(self, backend: Backend, notes: list[str]) -> None:

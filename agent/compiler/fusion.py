@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from agent.compiler.backend import Backend
-from agent.compiler.findings import Findings
+from agent.compiler.findings import ProbeNotes
 from agent.compiler.groups import Group, Grouper
 from agent.compiler.kernels import Kernels, Unbuilt, function_signature
 from agent.compiler.probing import Call, Probe
@@ -39,7 +39,7 @@ class _Trials:
     def __init__(self, program: Program, backend: Backend, kernels: Kernels) -> None:
         self._program, self._backend, self._kernels = program, backend, kernels
         self._matching: dict[tuple[Statement, ...], tuple[Probe, Call] | None] = {}
-        self.findings = Findings(backend, program.notes)
+        self.findings = ProbeNotes(backend, program.notes)
 
     def with_other_bits(self, found: _Found) -> _Found:
         new = [(function, group) for function, group in found if group.members not in self._matching]

@@ -12,7 +12,7 @@ from agent.compiler.ops import Op
 from agent.compiler.program import Function, Statement
 from agent.compiler.trees import Kernel, Rule, Unfusable
 from agent.compiler.views import find_views
-from flatten.ir.size import Inexact
+from flatstep.files.size import Inexact
 
 
 @dataclass(eq=False)

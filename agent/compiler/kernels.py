@@ -10,10 +10,10 @@ from agent.compiler import NotApplicable
 from agent.compiler.backend import Rendered
 from agent.compiler.probing import Call
 from agent.compiler.program import Function, Program
-from flatten.ir.layout import Layout
+from flatstep.files.layout import Layout
+from flatstep.files.rank_files import kit_beside
 from flatten.kit import LIBRARY_CLASSES, library_lines
 from flatten.kit.library import INCLUDE, find_compiler
-from flatten.store.rank_files import kit_beside
 
 
 def signature(inputs: Iterable[Layout], outputs: Iterable[Layout], sizes: Iterable[str] = ()) -> str:

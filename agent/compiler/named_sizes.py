@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from flatten.ir.fitting import Fitter
-from flatten.ir.layout import Layout
-from flatten.ir.size import Point, Size
-from flatten.store.sizes import Sizes
+from flatstep.files.fitting import Fitter
+from flatstep.files.layout import Layout
+from flatstep.files.size import Point, Size
+from flatstep.files.sizes import Sizes
 
 
 class NamedSizes:

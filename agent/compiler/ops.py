@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from flatten.ir.size import Size
+from flatstep.files.size import Size
 
 # Views of the same elements from the same first address, when they keep the number of elements.
 RELAYOUTS = frozenset(
@@ -28,7 +28,7 @@ class Variable:
 
 
 @dataclass(frozen=True)
-class Constant:
+class Invariant:
     """An expression such as `RANK` or `torch.float32`, which is the same on every call."""
 
     text: str
@@ -40,7 +40,7 @@ class Op:
 
     name: str
     args: list[Any]
-    """Python values, `Variable`s for the function's tensors, `Constant`s, and lists of these."""
+    """Python values, `Variable`s for the function's tensors, `Invariant`s, and lists of these."""
     kwargs: dict[str, Any]
 
     @property
@@ -102,7 +102,7 @@ def _text(argument: Any) -> str:
         return f"[{', '.join(map(_text, argument))}]"
     if isinstance(argument, Variable):
         return argument.name
-    return argument.text if isinstance(argument, Constant) else repr(argument)
+    return argument.text if isinstance(argument, Invariant) else repr(argument)
 
 
 def parse_op(node: ast.expr, tensors: Container[str], sizes: Mapping[str, Size] | None = None) -> Op | None:
@@ -133,9 +133,9 @@ def _argument(node: ast.expr, tensors: Container[str], sizes: Mapping[str, Size]
         case ast.Name(name) if name in tensors:
             return Variable(name)
         case ast.Name(name) if name.isupper():
-            return Constant(name)
+            return Invariant(name)
         case ast.Attribute(ast.Name("torch")) | ast.Call(ast.Name("float"), [ast.Constant()]):
-            return Constant(ast.unparse(node))
+            return Invariant(ast.unparse(node))
         case ast.List(items) | ast.Tuple(items):
             return [_argument(item, tensors, sizes) for item in items]
     return ast.literal_eval(node)

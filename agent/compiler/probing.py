@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from agent.compiler.program import Statement
-from flatten.eager.digest import canonical_nans
-from flatten.ir.layout import Layout
+from flatstep.files.layout import Layout
+from flatstep.files.size import Point
+from flatstep.workloads.digest import canonical_nans
 from flatten.ir.listing import Line, print_lines
-from flatten.ir.size import Point
 
 _SPECIAL_VALUES = (0.0, -0.0, math.inf, -math.inf, math.nan, 1e-40, 3e38)
 _ENOUGH_RESULTS = 4096  # two orders of summing can agree on a few by chance

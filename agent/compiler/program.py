@@ -11,7 +11,7 @@ from typing import Any
 from agent.compiler import NotApplicable
 from agent.compiler.named_sizes import NamedSizes
 from agent.compiler.ops import Op, parse_op
-from flatten.ir.layout import Layout
+from flatstep.files.layout import Layout
 from flatten.ir.listing import Line, print_lines
 from flatten.ir.names import Names
 

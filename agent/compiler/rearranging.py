@@ -7,7 +7,7 @@ from functools import partial
 from agent.compiler.expressions import Expression, Index
 from agent.compiler.ops import Op, Variable
 from agent.compiler.trees import Rule, Tree
-from flatten.ir.layout import Layout
+from flatstep.files.layout import Layout
 
 
 def rearrangement(op: Op, result: Layout, layouts: Mapping[str, Layout], zero: str) -> Rule | None:

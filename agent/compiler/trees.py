@@ -17,7 +17,7 @@ from agent.compiler.expressions import (
     address_of,
 )
 from agent.compiler.views import Address
-from flatten.ir.layout import Layout
+from flatstep.files.layout import Layout
 
 _MOST_ELEMENTS = 4000
 

@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 from agent.compiler.program import Function, Statement
-from flatten.ir.layout import Layout
-from flatten.ir.size import Point
+from flatstep.files.layout import Layout
+from flatstep.files.size import Point
 
 
 class Address(NamedTuple):

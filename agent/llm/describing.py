@@ -3,9 +3,9 @@
 from typing import Any
 
 from agent.llm.edits import idea_of
-from agent.proposal import Proposal
+from agent.proposing.proposal import Proposal
 from bench.promotion import one_line
-from flatten.config.redaction import redact
+from flatten.store.redaction import redact
 
 
 def logged_fields(proposal: Proposal) -> dict[str, Any]:

@@ -4,15 +4,15 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from agent.events import Surveyed
+from agent.log.events import Surveyed
 from agent.rewrites import rewrites_for
 from bench.decision import PromotionRule
 from bench.gate import Gate
 from bench.result import mebibytes
+from flatstep.files.manifest import Manifest
+from flatstep.files.rank_files import kit_name, rank_file_name
+from flatstep.files.stored import StoredWorkload
 from flatten.kit import cuda_library, library
-from flatten.store.manifest import Manifest
-from flatten.store.rank_files import kit_name, rank_file_name
-from flatten.store.stored import StoredWorkload
 
 
 def survey_machine(gate: Gate) -> Surveyed:

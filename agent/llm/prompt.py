@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from itertools import accumulate, chain, repeat
 from typing import Any, NamedTuple
 
-from agent.events import Carried
+from agent.choices.options import LLMOptions
+from agent.choices.usage import Usage
 from agent.llm.abridging import abridged
 from agent.llm.templates import Templates
-from agent.options import LLMOptions
-from agent.run_log import Attempt, RunLog
-from agent.usage import Usage
+from agent.log.events import Carried
+from agent.log.run_log import Attempt, RunLog
 from bench.result import Profile
-from flatten.config.redaction import redact
-from flatten.errors import FlatstepError
-from flatten.store.rank_files import RankFiles, estimate_tokens
+from flatstep.errors import FlatstepError
+from flatstep.files.rank_files import RankFiles, estimate_tokens
+from flatten.store.redaction import redact
 
 _PATCH_CHARACTERS = 60_000
 

@@ -5,20 +5,20 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 
-from agent.events import Received, Wasted
-from agent.guard import Guard
-from agent.inbox import Inbox
-from agent.limits import Exhausted
+from agent.choices.limits import Exhausted
+from agent.choices.usage import Usage
 from agent.llm.batch import Batch
 from agent.llm.describing import logged_fields
 from agent.llm.prompt import Prompt, Prompter
 from agent.llm.providers.exchange import Request
 from agent.llm.providers.retrying import AFTER_A_REFUSAL, Retrier
-from agent.proposal import Context, Proposal
-from agent.run_log import RunLog
-from agent.usage import Usage
-from flatten.config.redaction import redact
-from flatten.errors import FlatstepError
+from agent.log.events import Received, Wasted
+from agent.log.run_log import RunLog
+from agent.proposing.budget import Guard
+from agent.proposing.inbox import Inbox
+from agent.proposing.proposal import Context, Proposal
+from flatstep.errors import FlatstepError
+from flatten.store.redaction import redact
 
 
 class LLM:

@@ -5,7 +5,7 @@ from typing import Any
 
 import jinja2
 
-from flatten.errors import FlatstepError
+from flatstep.errors import FlatstepError
 
 # By path and not by import: a user's project may well have a `prompts` of its own.
 PROMPTS = Path(__file__).resolve().parents[2] / "prompts"

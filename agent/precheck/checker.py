@@ -5,13 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from agent.events import Choices
+from agent.log.events import Choices
 from agent.precheck.sources import KernelSource, kernel_sources
 from bench.gate import static_check
 from bench.result import Rejection
-from flatten.config.target import Target
+from flatstep.files.rank_files import RankFiles, kit_name
+from flatstep.files.target import Target
 from flatten.control.launcher import Say
-from flatten.store.rank_files import RankFiles, kit_name
 from flatten.workers.pool import Pool, Sandbox
 from flatten.workers.team import Team, TeamFailure
 

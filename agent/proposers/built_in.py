@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from agent.llm.edits import BadReply, apply_reply
-from agent.proposal import Context, Proposal
+from agent.log.run_log import Attempt, RunLog
+from agent.proposing.proposal import Context, Proposal
 from agent.rewrites import JUDGED_ALONE, NEED_NO_LAYOUTS, RIDE_ALONG, NotApplicable, rewrites_for
-from agent.run_log import Attempt, RunLog
+from flatstep.files.rank_files import RankFiles, split_header
+from flatstep.files.size import Point
+from flatstep.files.sizes import Sizes
 from flatten.control.launcher import new_seed
 from flatten.control.session import Session
-from flatten.ir.size import Point
-from flatten.store.rank_files import RankFiles, split_header
-from flatten.store.sizes import Sizes
 from flatten.workers.team import Team, TeamFailure, share_out
 
 _PREFIX = "rewrite:"

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from agent.attempts.history import History, before_and_after
 from agent.carrying.candidates import Ground, Porter
 from agent.carrying.porting import port
 from agent.carrying.predecessors import (
@@ -17,15 +18,14 @@ from agent.carrying.predecessors import (
     predecessors,
     to_offer,
 )
-from agent.events import Carried, Carrying, Inherited
-from agent.history import History, before_and_after
 from agent.llm.edits import BadReply
-from agent.proposal import Context, Proposal, Proposer
-from agent.run_log import CARRIED, Attempt, RunLog
+from agent.log.events import Carried, Carrying, Inherited
+from agent.log.run_log import CARRIED, Attempt, RunLog
+from agent.proposing.proposal import Context, Proposal, Proposer
 from bench.result import BYTE_EQUAL
+from flatstep.files.manifest import Manifest
+from flatstep.files.rank_files import RankFiles
 from flatten.control.session import Session
-from flatten.store.manifest import Manifest
-from flatten.store.rank_files import RankFiles
 
 _AT_ONCE = "all"
 _ALREADY = "The file has it already."

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from agent.events import Proposed, Received
-from agent.guard import Guard
-from agent.inbox import Inbox
-from agent.limits import Exhausted, Limits
+from agent.choices.limits import Exhausted, Limits
 from agent.llm.describing import logged_fields
-from agent.proposal import Context, Proposal
-from agent.run_log import RunLog
+from agent.log.events import Proposed, Received
+from agent.log.run_log import RunLog
+from agent.proposing.budget import Guard
+from agent.proposing.inbox import Inbox
+from agent.proposing.proposal import Context, Proposal
 
 
 class Source(Protocol):

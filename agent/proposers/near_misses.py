@@ -2,11 +2,11 @@
 
 import contextlib
 
-from agent.history import before_and_after
+from agent.attempts.history import before_and_after
 from agent.llm.edits import BadReply
 from agent.llm.edits.merging import bases_of, merge
-from agent.proposal import Context, Proposal
-from agent.run_log import NEAR_MISSES, Attempt, RunLog
+from agent.log.run_log import NEAR_MISSES, Attempt, RunLog
+from agent.proposing.proposal import Context, Proposal
 
 _MOST = 8
 

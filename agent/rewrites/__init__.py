@@ -5,7 +5,7 @@ its result is a candidate like any other.
 """
 
 from agent.compiler import NotApplicable
-from flatten.config.target import Target
+from flatstep.files.target import Target
 
 __all__ = ["JUDGED_ALONE", "NEED_NO_LAYOUTS", "REWRITES", "RIDE_ALONG", "NotApplicable", "rewrites_for"]
 

@@ -10,15 +10,15 @@ from torch import Tensor
 from agent.compiler.cuda.backend import Cuda
 from agent.compiler.cuda.cross_entropy import IGNORED, Loss
 from agent.compiler.cuda.numerics import FLOATS
-from agent.compiler.findings import Findings
+from agent.compiler.findings import ProbeNotes
 from agent.compiler.handovers import Handover, find_handovers
 from agent.compiler.kernels import Kernels, Unbuilt, signature
 from agent.compiler.ops import Op, Variable
 from agent.compiler.probing import Call, Probe
 from agent.compiler.program import Function, Program, Statement
 from agent.compiler.trees import Kernel
-from flatten.ir.layout import Layout
-from flatten.ir.size import Point, Size
+from flatstep.files.layout import Layout
+from flatstep.files.size import Point, Size
 
 aten = torch.ops.aten
 _OWN_VALUES = ("logits", "picked", "classes", "top", "log_sum")
@@ -26,7 +26,7 @@ _OWN_VALUES = ("logits", "picked", "classes", "top", "log_sum")
 
 def rewrite(program: Program) -> str:
     kernels, backend = Kernels(program, "cuda"), Cuda()
-    findings = Findings(backend, program.notes)
+    findings = ProbeNotes(backend, program.notes)
     for handover in find_handovers(program):
         for use in list(_uses(handover)):
             halves = [(backend.render(each), _signature(each)) for each in (use.loss.forward(), use.loss.backward())]

@@ -14,13 +14,13 @@ from agent.compiler.cuda.backend import Cuda
 from agent.compiler.kernels import Kernels
 from agent.compiler.program import Program
 from agent.compiler.updates import entries, formulas, loops
-from flatten.config.stresses import UPDATE_STRESSES
-from flatten.eager.digest import Digester
+from flatstep.files.layout import Layout
+from flatstep.files.rank_files import manifest_beside
+from flatstep.files.update import ParamGroup, Update
+from flatstep.workloads.digest import Digester
 from flatten.folding.update import print_group_update
-from flatten.ir.layout import Layout
+from flatten.ir.stresses import UPDATE_STRESSES
 from flatten.jobs.drawn_update import DrawnUpdate
-from flatten.store.rank_files import manifest_beside
-from flatten.store.update import Group, Update
 
 # Of the probe's tensors. They end in each way that a vector can, and one has several chunks.
 _SIZES = (1, 2, 3, 4, 13, 14, 15, 64, 2 * loops.CHUNK + 37)
@@ -74,7 +74,7 @@ def _shrunk(update: Update) -> Update:
     by_flags = {tuple(group.flags): group for group in update.groups}
     layouts = [Layout(dtype, (size,), (1,)) for dtype in update.dtypes for size in _SIZES]
     groups = [
-        Group(params={f"{number}.{n}": layout for n, layout in enumerate(layouts)}, flags=list(flags))
+        ParamGroup(params={f"{number}.{n}": layout for n, layout in enumerate(layouts)}, flags=list(flags))
         for number, flags in enumerate(by_flags)
     ]
     return update.model_copy(update={"groups": groups})

@@ -13,11 +13,11 @@ from agent.compiler.named_sizes import NamedSizes
 from agent.compiler.program import Program
 from agent.rewrites import NotApplicable
 from bench.worker.values import Place, watching
-from flatten.ir.layout import Layout
+from flatstep.files.layout import Layout
+from flatstep.training.runtime.flat_step import FlatStep
 from flatten.jobs.allocator import avoid_page_faults
 from flatten.jobs.rank import Rank
 from flatten.jobs.setup import Setup
-from flatten.runtime.flat_step import FlatStep
 
 PLAIN_TYPES = (torch.Tensor,)
 """A subclass may do anything in an op, so no rewrite touches it."""

@@ -38,7 +38,7 @@ def rewrite(program: Program) -> str:
             elif len(each.members) == 1 and not function.op(each.members[0]):
                 statements += each.members  # already one call
             else:
-                drivers.append(_Driver(function, each, views))
+                drivers.append(_NativeDriver(function, each, views))
                 statements.append(drivers[-1].call)
         if not drivers:
             continue
@@ -65,7 +65,7 @@ def _has_c_types(function: Function, statement: Statement) -> bool:
     return all(function.layouts[name].dtype in C_TYPES for name in names)
 
 
-class _Driver:
+class _NativeDriver:
     def __init__(self, function: Function, bundle: Bundle, views: dict[str, Address]) -> None:
         self._function, self._layouts, self.bundle, self._views = function, function.layouts, bundle, views
         bases = (

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 import typer
 
 from bench.compare.modes import MODES
+from flatstep.errors import FlatstepError
+from flatstep.files.stored import StoredWorkload, only_target
 from flatten.control import command_line as flags
 from flatten.control.output import Output
-from flatten.errors import FlatstepError
-from flatten.store.stored import StoredWorkload, only_target
 
 WarmupFlag = Annotated[int, typer.Option(min=0, help="Untimed steps first.")]
 StepsFlag = Annotated[int, typer.Option(min=1, help="Timed steps.")]

@@ -4,8 +4,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from flatstep.files.results import Digests
 from flatten.control.session import Session
-from flatten.ir.results import Digests
 
 JOB_MODULE = "bench.worker.contender"
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from bench.compare.modes import MODES
-from flatten.config.settings import Settings
-from flatten.errors import FlatstepError, did_you_mean
-from flatten.store.stored import StoredWorkload
+from flatstep.errors import FlatstepError, did_you_mean
+from flatstep.files.settings import Settings
+from flatstep.files.stored import StoredWorkload
 
 FORMAT = 1
 CONFIDENCE = 0.95

@@ -12,11 +12,11 @@ from bench import decision, mfu
 from bench.compare.contender import JOB_MODULE, Contender, Step
 from bench.compare.modes import MODES
 from bench.compare.results import CONFIDENCE, Comparison, Figures, ModeResult
+from flatstep.errors import FlatstepError
+from flatstep.files.results import LOSS, differing, is_gradient
 from flatten.control.baseline import ensure_baseline
 from flatten.control.launcher import new_seed
 from flatten.control.session import Session
-from flatten.errors import FlatstepError
-from flatten.ir.results import LOSS, differing, is_gradient
 from flatten.workers.team import TeamFailure
 
 PRELOADS = (JOB_MODULE,)

@@ -20,12 +20,12 @@ from bench.gate.waits import Unchecked, require_waits
 from bench.options import GateOptions
 from bench.result import Profile, Rejection, Result, Verdict, mebibytes
 from bench.side import SIDE_MODULE, Allowance, Draw, Side
+from flatstep.errors import FlatstepError
+from flatstep.files.manifest import changed_conditions
+from flatstep.files.rank_files import RankFiles
 from flatten.control.baseline import ensure_baseline, flatten, has_own_work, restart_if_changed
 from flatten.control.launcher import new_seed
 from flatten.control.session import Session
-from flatten.errors import FlatstepError
-from flatten.store.manifest import changed_conditions
-from flatten.store.rank_files import RankFiles
 from flatten.workers.team import TeamFailure
 
 _CLOCK_TOLERANCE_S = 2e-4

@@ -8,11 +8,11 @@ from bench.gate.duel import Duel, Unexplained
 from bench.gate.survey import Survey
 from bench.result import Rejection
 from bench.side import Allowance, Draw, Side, load_together
+from flatstep.errors import FlatstepError
+from flatstep.files.manifest import Manifest
+from flatstep.files.rank_files import RankFiles
 from flatten.control.launcher import new_seed
 from flatten.control.session import Session
-from flatten.errors import FlatstepError
-from flatten.store.manifest import Manifest
-from flatten.store.rank_files import RankFiles
 from flatten.workers.team import TeamFailure
 
 

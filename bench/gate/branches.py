@@ -4,11 +4,11 @@ from contextlib import suppress
 
 from bench.result import Rejection
 from bench.side import Allowance, Draw, Side
-from flatten.config.stresses import describe
+from flatstep.errors import some_of
+from flatstep.files.rank_files import RankFiles
+from flatstep.files.results import differing
 from flatten.control.session import Session
-from flatten.errors import some_of
-from flatten.ir.results import differing
-from flatten.store.rank_files import RankFiles
+from flatten.ir.stresses import describe
 from flatten.workers.team import TeamFailure
 
 

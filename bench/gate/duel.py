@@ -11,13 +11,13 @@ from bench.gate.mismatch import explain_mismatch
 from bench.gate.safety import INSPECTED, Sample
 from bench.result import Rejection, Verdict
 from bench.side import Call, Draw, Side, call_together
-from flatten.config.stresses import has_reached
+from flatstep.errors import some_of
+from flatstep.files.results import differing
+from flatstep.files.size import Point
 from flatten.control.launcher import new_seed
 from flatten.control.progress import counted, time_left
 from flatten.control.session import Session
-from flatten.errors import some_of
-from flatten.ir.results import differing
-from flatten.ir.size import Point
+from flatten.ir.stresses import has_reached
 
 _TURN_CALLS = 4
 _HELD_CALLS = 3

@@ -5,8 +5,8 @@ from collections import Counter
 from typing import Any
 
 from bench.side import Draw, Side
-from flatten.errors import some_of
-from flatten.ir.results import LOSS, Digests, differing, is_gradient
+from flatstep.errors import some_of
+from flatstep.files.results import LOSS, Digests, differing, is_gradient
 from flatten.workers.team import TeamFailure
 
 _DETAILED = 4

@@ -14,14 +14,14 @@ import flatstep
 from bench.gate.survey import Findings
 from bench.result import Profile, Result
 from bench.side import Allowance, Side
-from flatten.config.model_names import RECORDED
-from flatten.config.stresses import STRESSES, UPDATE_STRESSES
+from flatstep.errors import FlatstepError
+from flatstep.files.manifest import Manifest
+from flatstep.files.model_names import RECORDED
+from flatstep.files.rank_files import RankFiles, manifest_name
+from flatstep.files.writing import write_files
 from flatten.control.session import Session
-from flatten.errors import FlatstepError
+from flatten.ir.stresses import STRESSES, UPDATE_STRESSES
 from flatten.kit.library import cache_folder, find_compiler
-from flatten.store.manifest import Manifest
-from flatten.store.rank_files import RankFiles, manifest_name
-from flatten.store.writing import write_files
 from flatten.workers.team import TeamFailure
 
 _MOST_FILES = 8

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 from bench.faults import FAULT_STATUS, tensor_of
 from bench.result import Rejection
 from bench.side import Allowance, Draw, Side
+from flatstep.errors import some_of
+from flatstep.files.rank_files import RankFiles
+from flatstep.files.results import Digests, differing
 from flatten.control.launcher import new_seed
 from flatten.control.progress import counted
 from flatten.control.session import Session
-from flatten.errors import some_of
-from flatten.ir.results import Digests, differing
-from flatten.store.rank_files import RankFiles
 from flatten.workers.closing import Closing
 from flatten.workers.team import TeamFailure
 

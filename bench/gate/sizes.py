@@ -3,9 +3,9 @@
 import random
 
 from bench.side import Draw
+from flatstep.files.size import Point
+from flatstep.files.sizes import Sizes, volume
 from flatten.control.launcher import new_seed
-from flatten.ir.size import Point
-from flatten.store.sizes import Sizes, volume
 
 _UNSEEN = 4
 

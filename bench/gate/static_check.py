@@ -7,8 +7,8 @@ import ast
 from collections.abc import Iterator
 
 from bench.result import Rejection
-from flatten.config.redaction import redact
-from flatten.store.rank_files import UNVERIFIED, RankFiles, rank_file_name
+from flatstep.files.rank_files import UNVERIFIED, RankFiles, rank_file_name
+from flatten.store.redaction import redact
 
 _MODULES = {
     **dict.fromkeys(("flatstep", "flatten", "bench", "agent"), "a rank file must run without flatstep"),

@@ -10,7 +10,13 @@ import psutil
 from bench import mfu
 from bench.gate.sizes import largest_draw, proven_draws
 from bench.side import Allowance, Draw, Side, call_together
-from flatten.config.stresses import (
+from flatstep.files.manifest import Manifest
+from flatstep.files.results import differing
+from flatstep.files.size import Point
+from flatten.control.launcher import new_seed
+from flatten.control.progress import counted
+from flatten.control.session import Session
+from flatten.ir.stresses import (
     LEAST_LOSS,
     NOT_FINITE,
     SCALES,
@@ -22,12 +28,6 @@ from flatten.config.stresses import (
     is_aimed,
     part_under,
 )
-from flatten.control.launcher import new_seed
-from flatten.control.progress import counted
-from flatten.control.session import Session
-from flatten.ir.results import differing
-from flatten.ir.size import Point
-from flatten.store.manifest import Manifest
 from flatten.workers.team import TeamFailure
 
 _MEMORY_MARGIN_BYTES = 256 << 20

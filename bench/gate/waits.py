@@ -7,10 +7,10 @@ from bench.faults import FAULT_STATUS
 from bench.gate.sizes import proven_draws
 from bench.result import Rejection
 from bench.side import Allowance, Draw, Side
+from flatstep.files.rank_files import RankFiles
+from flatstep.files.sizes import Sizes
 from flatten.control.launcher import new_seed
 from flatten.control.session import Session
-from flatten.store.rank_files import RankFiles
-from flatten.store.sizes import Sizes
 from flatten.workers.team import TeamFailure
 
 _WORDS = ("stream", "async", "wait", "future", "c10d", "functional_collectives", "isend", "irecv")

@@ -4,12 +4,12 @@ from pathlib import Path
 from typing import Annotated
 
 from bench.compare.command import StepsFlag, WarmupFlag
-from flatten.config.presets import LAYERS
-from flatten.config.target import Target
+from flatstep.errors import FlatstepError
+from flatstep.files.presets import LAYERS
+from flatstep.files.stored import StoredWorkload
+from flatstep.files.target import Target
 from flatten.control import command_line as flags
 from flatten.control.output import Output
-from flatten.errors import FlatstepError
-from flatten.store.stored import StoredWorkload
 
 _SHAPES = {
     "cpu": ["64x64x64x2", "256x128x256x4", "512x256x256x8"],

@@ -11,8 +11,8 @@ from bench import decision
 from bench.compare.results import CONFIDENCE
 from bench.side import SIDE_MODULE, Allowance, Draw, Side
 from bench.tables import cell, table
+from flatstep.files.stored import StoredWorkload
 from flatten.control.launcher import Launcher, Say, new_seed
-from flatten.store.stored import StoredWorkload
 from flatten.workers.pool import Pool
 from flatten.workers.team import TeamFailure
 
@@ -22,7 +22,7 @@ RECIPE = "fp8_rowwise"
 _ALLOWANCE = Allowance(call_s=3600, setup_s=3600)
 
 
-class Row(BaseModel):
+class RecipeRow(BaseModel):
     """Both recipes' times and errors on one shape."""
 
     shape: tuple[int, ...]
@@ -37,8 +37,8 @@ class Row(BaseModel):
     """Why the shape did not run."""
 
 
-def measure(stored: StoredWorkload, pool: Pool, say: Say, warmup: int, steps: int) -> Row:
-    row, sides = Row(shape=stored.settings.shape or ()), []
+def measure(stored: StoredWorkload, pool: Pool, say: Say, warmup: int, steps: int) -> RecipeRow:
+    row, sides = RecipeRow(shape=stored.settings.shape or ()), []
     try:
         with ExitStack() as stack:
             for recipe in ("bf16", RECIPE):
@@ -62,8 +62,8 @@ def measure(stored: StoredWorkload, pool: Pool, say: Say, warmup: int, steps: in
     return row
 
 
-def describe(rows: list[Row]) -> str:
-    def cells(row: Row) -> list[str]:
+def describe(rows: list[RecipeRow]) -> str:
+    def cells(row: RecipeRow) -> list[str]:
         gain = "did not run" if row.speedup is None else f"{row.speedup:.3g}x"
         gain += " ({:.3g} to {:.3g})".format(*row.interval) if row.interval else ""
         gain += f", {1 / row.speedup:.3g} times slower" if row.speedup and row.speedup < 1 else ""

@@ -9,9 +9,9 @@ from bench.compare.command import StepsFlag, WarmupFlag
 from bench.options import GateOptions
 from bench.sweep.grid import MOST_POINTS, read_grid, workloads
 from bench.sweep.results import Method, folder_name
+from flatstep.errors import FlatstepError, did_you_mean
 from flatten.control import command_line as flags
 from flatten.control.output import Output
-from flatten.errors import FlatstepError, did_you_mean
 
 _MODES = ("eager", "eager-default", "compile", "compile-outer")
 

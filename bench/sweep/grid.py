@@ -6,10 +6,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from flatten.config.model_names import locate_model
-from flatten.config.settings import Settings, parse_toml, spell_key
-from flatten.errors import FlatstepError, did_you_mean
-from flatten.store.stored import StoredWorkload
+from flatstep.errors import FlatstepError, did_you_mean
+from flatstep.files.model_names import locate_model
+from flatstep.files.settings import Settings, parse_toml, spell_key
+from flatstep.files.stored import StoredWorkload
 
 MOST_POINTS = 256
 

@@ -8,10 +8,10 @@ from typing import Any
 from bench import mfu
 from bench.result import mebibytes
 from bench.sweep.results import Method, Point
-from flatten.config.redaction import redact
-from flatten.config.room import free_host_bytes
+from flatstep.files.room import free_host_bytes
+from flatstep.files.stored import StoredWorkload
 from flatten.control.launcher import Launcher, Say, new_pool, new_seed
-from flatten.store.stored import StoredWorkload
+from flatten.store.redaction import redact
 from flatten.workers.pool import Pool
 from flatten.workers.team import TeamFailure
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from flatten.errors import FlatstepError
+from flatstep.errors import FlatstepError
 from flatten.store.json_lines import JsonLines
 
 FORMAT = 1

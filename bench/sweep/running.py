@@ -9,10 +9,10 @@ from bench.promotion import one_line
 from bench.sweep.measuring import Measurer
 from bench.sweep.results import Method, Point, Results, best, label, spelt
 from bench.tables import cell, table
+from flatstep.errors import FlatstepError
+from flatstep.files.stored import StoredWorkload
 from flatten.control.output import Output
 from flatten.control.progress import counted
-from flatten.errors import FlatstepError
-from flatten.store.stored import StoredWorkload
 
 
 def run_sweep(

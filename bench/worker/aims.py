@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from flatten.config.stresses import BATCH_SCALES, Aim
+from flatten.ir.stresses import BATCH_SCALES, Aim
 
 _CHOICES = ("topk", "argmax", "argmin", "sort", "argsort", "max", "kthvalue")
 _SIGN_TESTS = {("lt", 0), ("ge", 0), ("le", -1), ("gt", -1)}

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch._C import _distributed_c10d as c10d
 
-from flatten.eager.conditions import current_conditions
-from flatten.ir.results import OUTPUT, gradient_of
-from flatten.ir.uses import ARGUMENT
-from flatten.store.manifest import changed_conditions
+from flatstep.files.manifest import changed_conditions
+from flatstep.files.results import OUTPUT, gradient_of
+from flatstep.files.uses import ARGUMENT
+from flatstep.workloads.conditions import current_conditions
 
 _COLLECTIVE = re.compile("gather|reduce|broadcast|scatter|to_?all|send|recv")
 WAITS = ("wait", "get_future", "block_current_stream")

@@ -15,16 +15,16 @@ from bench.worker.memory import Meter
 from bench.worker.profiling.cpu import CpuProfile
 from bench.worker.profiling.gpu import GpuProfile
 from bench.worker.profiling.gpu_trace import chrome_trace
-from flatten.attaching.in_place import attach, counts
-from flatten.config.target import Target
-from flatten.eager.recorded import Recorded
-from flatten.errors import FlatstepError
+from flatstep.errors import FlatstepError
+from flatstep.files.target import Target
+from flatstep.training.attaching.in_place import attach, counts
+from flatstep.training.runtime.flat_step import FlatStep
+from flatstep.training.runtime.loading import load_step
+from flatstep.training.runtime.schedule import Schedule
+from flatstep.training.runtime.training_step import TrainingStep
+from flatstep.workloads.recorded import Recorded
 from flatten.jobs.allocator import steady_allocator
 from flatten.jobs.rank import Rank
-from flatten.runtime.flat_step import FlatStep
-from flatten.runtime.loading import load_step
-from flatten.runtime.schedule import Schedule
-from flatten.runtime.training_step import TrainingStep
 
 
 class ContenderJob:

@@ -2,7 +2,7 @@
 
 import torch
 
-from flatten.eager.digest import canonical_nans
+from flatstep.workloads.digest import canonical_nans
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ROUNDING = 64  # times the dtype's epsilon, relative to the tensor's largest element

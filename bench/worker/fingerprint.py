@@ -6,7 +6,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from flatten.eager.digest import Digester
+from flatstep.workloads.digest import Digester
 from flatten.jobs.rank import Rank
 from flatten.jobs.setup import Setup
 

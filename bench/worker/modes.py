@@ -8,8 +8,8 @@ import torch
 from torch._dynamo.utils import counters
 
 from bench.compare.modes import MODES
-from flatten.eager.recorded import Recorded
-from flatten.eager.step import Loss
+from flatstep.workloads.recorded import Recorded
+from flatstep.workloads.step import Loss
 from flatten.jobs.setup import Setup
 
 

@@ -8,9 +8,9 @@ import torch
 
 from bench.worker import modes
 from bench.worker.memory import Meter
-from flatten.config.target import Target
-from flatten.eager import batches
-from flatten.eager.step import eager_step
+from flatstep.files.target import Target
+from flatstep.workloads import batches
+from flatstep.workloads.step import eager_step
 from flatten.jobs.allocator import steady_allocator
 from flatten.jobs.inputs import draw_batch
 from flatten.jobs.rank import give_weights

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from flatten.ir.results import is_gradient
+from flatstep.files.results import is_gradient
 from flatten.jobs.rank import Rank
 from flatten.jobs.setup import Setup
 

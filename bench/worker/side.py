@@ -20,17 +20,17 @@ from bench.worker.profiling.gpu import GpuProfile
 from bench.worker.safety.inspector import Inspector
 from bench.worker.values import Place, watching
 from bench.worker.waits.checker import WaitChecker
-from flatten.config.stresses import Aim, Part
-from flatten.config.target import Target
-from flatten.eager import batches, sharding
-from flatten.eager.conditions import fill_empty_tensors
-from flatten.eager.recorded import Recorded
+from flatstep.files.target import Target
+from flatstep.training.runtime.flat_step import FlatStep
+from flatstep.training.runtime.rewind import Snapshot
+from flatstep.workloads import batches, sharding
+from flatstep.workloads.conditions import fill_empty_tensors
+from flatstep.workloads.recorded import Recorded
+from flatten.ir.stresses import Aim, Part
 from flatten.jobs.allocator import avoid_page_faults, steady_allocator
 from flatten.jobs.inputs import draw_batch
 from flatten.jobs.rank import Rank
 from flatten.jobs.setup import Setup
-from flatten.runtime.flat_step import FlatStep
-from flatten.runtime.rewind import Snapshot
 
 _SAMPLED_BATCHES = 8
 

@@ -5,15 +5,15 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from flatten.config.settings import settings_text
+from flatstep.errors import FlatstepError
+from flatstep.files.damage import require_whole_rank_file
+from flatstep.files.manifest import Manifest
+from flatstep.files.rank_files import RankFiles, constants_name, manifest_name, rank_file_name, support_names
+from flatstep.files.settings import settings_text
+from flatstep.files.stored import StoredWorkload
 from flatten.control.proof import proven_files
 from flatten.control.session import Session
-from flatten.errors import FlatstepError
 from flatten.kit import kit_files
-from flatten.store.damage import require_whole_rank_file
-from flatten.store.manifest import Manifest
-from flatten.store.rank_files import RankFiles, constants_name, manifest_name, rank_file_name, support_names
-from flatten.store.stored import StoredWorkload
 
 
 def ensure_baseline(session: Session, *, may_restart: bool = False) -> None:

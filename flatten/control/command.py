@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
+from flatstep.files.stored import StoredWorkload, only_target
 from flatten.control import command_line as flags
 from flatten.control.output import Output
-from flatten.store.stored import StoredWorkload, only_target
 
 
 @flags.grouped(workload=flags.WORKLOAD)
@@ -21,9 +21,9 @@ def flatten_command(
     as_json: flags.JsonFlag = False,
 ) -> None:
     """Trace a workload into one file per rank, check it against eager, and commit it."""
+    from flatstep.files.rank_files import rank_file_name
     from flatten.control.baseline import flatten
     from flatten.control.session import Session
-    from flatten.store.rank_files import rank_file_name
 
     output = Output(as_json)
     stored = StoredWorkload.select(target or only_target(root), root=root, **workload)
@@ -47,7 +47,7 @@ def worker_command(
     root: Annotated[Path, typer.Option(help="Where a relative path to a model's weights starts.")] = Path(),
 ) -> None:
     """Lend this machine to a command that was started with --nnodes. Both need the same FLATSTEP_SECRET."""
-    from flatten.config.machines import Machines
+    from flatstep.files.machines import Machines
     from flatten.workers.lender import Lender
 
     Lender(Machines().updated(rdzv_endpoint=rdzv_endpoint), root.resolve(), Output(as_json=False).say).serve()

@@ -10,8 +10,8 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
+from flatstep.errors import FlatstepError
 from flatten.control.output import Output
-from flatten.errors import FlatstepError
 
 
 def workload_flag(text: str, *names: str) -> Any:

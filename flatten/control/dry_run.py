@@ -3,16 +3,16 @@
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from flatten.config.model_names import RECORDED, locate_model
-from flatten.config.room import size_text
-from flatten.config.target import Target
+from flatstep.errors import FlatstepError
+from flatstep.files.model_names import RECORDED, locate_model
+from flatstep.files.rank_files import UNVERIFIED, estimate_tokens, rank_file_name
+from flatstep.files.room import size_text
+from flatstep.files.stored import StoredWorkload
+from flatstep.files.target import Target
 from flatten.control.launcher import Say
-from flatten.errors import FlatstepError
 from flatten.folding.estimate import estimate
 from flatten.folding.file import print_rank_files
 from flatten.ir.trace import Trace
-from flatten.store.rank_files import UNVERIFIED, estimate_tokens, rank_file_name
-from flatten.store.stored import StoredWorkload
 from flatten.workers.hardware import require_hardware
 from flatten.workers.pool import Pool
 from flatten.workers.team import TeamFailure

@@ -10,12 +10,12 @@ from typing import Any
 
 from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt
 
-from flatten.config.machines import read_secret
-from flatten.config.model_names import HF, RECORDED, locate_model
-from flatten.config.redaction import redact
+from flatstep.files.machines import read_secret
+from flatstep.files.model_names import HF, RECORDED, locate_model
+from flatstep.files.recording import Recording
+from flatstep.files.stored import StoredWorkload
 from flatten.control.shipping import model_by_machine
-from flatten.store.recording import Recording
-from flatten.store.stored import StoredWorkload
+from flatten.store.redaction import redact
 from flatten.workers.closing import Closing
 from flatten.workers.hardware import require_hardware
 from flatten.workers.pool import Pool, Sandbox
@@ -25,7 +25,7 @@ from flatten.workers.torchrun import nccl_log
 Say = Callable[[str], None]
 
 PRELOADS = ("torch._dynamo", "flatten.jobs.halves_tracer", "flatten.jobs.sampler")
-HF_PRELOADS = ("transformers.modeling_utils", "transformers.models.auto.modeling_auto", "flatten.models.hf")
+HF_PRELOADS = ("transformers.modeling_utils", "transformers.models.auto.modeling_auto", "flatstep.workloads.models.hf")
 
 _SAMPLER = "flatten.jobs.sampler:Sampler"  # flattening's job, which loads only the files that it has just printed
 _SAFE_BEFORE_A_FORK = ("transformers", "peft", "timm", "torchvision", "lightning", "pytorch_lightning")

@@ -4,23 +4,23 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
+from flatstep.errors import FlatstepError, some_of
+from flatstep.files.manifest import Assumed, Manifest
+from flatstep.files.rank_files import RankFiles, constants_name, manifest_name, tape_name
+from flatstep.files.results import Digests, differing
+from flatstep.files.size import Point
+from flatstep.files.sizes import point_text
+from flatstep.files.tape import Tape
 from flatten.control.launcher import new_seed
 from flatten.control.session import Session
 from flatten.control.size_plans import Plan
 from flatten.control.size_proof import proven_sizes
 from flatten.control.tracings import Traced, Tracings, tracer_for
-from flatten.errors import FlatstepError, some_of
 from flatten.folding.file import print_rank_files
 from flatten.folding.sizes import Unsized
 from flatten.ir.layer_loops import skippable_layers
-from flatten.ir.results import Digests, differing
-from flatten.ir.size import Point
 from flatten.ir.trace import Basis, Trace
 from flatten.kit import kit_files
-from flatten.store.manifest import Assumed, Manifest
-from flatten.store.rank_files import RankFiles, constants_name, manifest_name, tape_name
-from flatten.store.sizes import point_text
-from flatten.store.tape import Tape
 from flatten.workers.team import Team, TeamFailure
 
 _LOSS_SCALES = (1.0, 0.3, 1.7, 1.0)  # one for each check

@@ -7,18 +7,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from flatten.config.machines import Machines
-from flatten.config.model_names import HF, RECORDED
-from flatten.config.presets import DEFAULTS
-from flatten.config.redaction import redact
+from flatstep.errors import FlatstepError, some_of
+from flatstep.files.machines import Machines
+from flatstep.files.model_names import HF, RECORDED
+from flatstep.files.presets import DEFAULTS
+from flatstep.files.recording import Recording
+from flatstep.files.results import differing
 from flatten.control.launcher import Launcher, Say, new_seed
-from flatten.errors import FlatstepError, some_of
-from flatten.ir.results import differing
-from flatten.store.recording import Recording
+from flatten.store.redaction import redact
 from flatten.workers.pool import NoSandbox, Pool, Sandbox
 from flatten.workers.team import WORKLOAD, TeamFailure
 
-_TRIAL = "flatten.jobs.sandbox.trial:Trial"
+_TRIAL = "flatten.jobs.sandbox.trial:SandboxTrial"
 _TRIAL_TIMEOUT_S = 1800.0
 _ADVICE = "If it only needs to read more, name those files or folders with --sandbox-read."
 

@@ -4,16 +4,16 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import cached_property, partial
 from pathlib import Path
 
-from flatten.config.presets import PRESETS
-from flatten.config.room import COPIES, free_host_bytes, require_room
+from flatstep.errors import FlatstepError
+from flatstep.files.manifest import Manifest
+from flatstep.files.presets import PRESETS
+from flatstep.files.rank_files import RankFiles, manifest_name, rank_file_name
+from flatstep.files.room import COPIES, free_host_bytes, require_room
+from flatstep.files.stored import StoredWorkload
 from flatten.control.launcher import Launcher, Say, ignore
 from flatten.control.sandboxing import choose_sandbox, require_bubblewrap
-from flatten.errors import FlatstepError
 from flatten.ir.layer_loops import skippable_layers
-from flatten.store.manifest import Manifest
-from flatten.store.rank_files import RankFiles, manifest_name, rank_file_name
 from flatten.store.repository import Repository
-from flatten.store.stored import StoredWorkload
 from flatten.workers.pool import Pool, Sandbox
 
 

@@ -4,10 +4,10 @@ import os
 from itertools import compress
 from pathlib import Path
 
-from flatten.config.model_names import HF
-from flatten.config.presets import DEFAULTS
-from flatten.errors import FlatstepError
-from flatten.store.stored import StoredWorkload
+from flatstep.errors import FlatstepError
+from flatstep.files.model_names import HF
+from flatstep.files.presets import DEFAULTS
+from flatstep.files.stored import StoredWorkload
 from flatten.workers.pool import Pool
 
 _MOST_BYTES, _MOST_FILE_BYTES = 64 << 20, 1 << 20

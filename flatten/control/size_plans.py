@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from flatten.config.ranges import Range
-from flatten.ir.size import Point
-from flatten.store.sizes import mix_of, volume
+from flatstep.files.ranges import Range
+from flatstep.files.size import Point
+from flatstep.files.sizes import mix_of, volume
 
 _FEWEST_VALUES = 3  # two would fit any line
 

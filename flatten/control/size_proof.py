@@ -6,20 +6,20 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 
-from flatten.config.model_names import RECORDED
-from flatten.config.ranges import Range
+from flatstep.errors import some_of
+from flatstep.files.checked_sizes import Case, CheckedSizes, case_of
+from flatstep.files.model_names import RECORDED
+from flatstep.files.ranges import Range
+from flatstep.files.rank_files import RankFiles, rank_file_name
+from flatstep.files.recording import Recording
+from flatstep.files.results import differing
+from flatstep.files.size import Point
+from flatstep.files.sizes import Mask, Sizes, point_text
 from flatten.control.launcher import new_seed
 from flatten.control.progress import counted
 from flatten.control.session import Session
 from flatten.control.size_plans import Plan
-from flatten.errors import some_of
 from flatten.folding.sizes import Unsized
-from flatten.ir.results import differing
-from flatten.ir.size import Point
-from flatten.store.checked_sizes import Case, CheckedSizes, case_of
-from flatten.store.rank_files import RankFiles, rank_file_name
-from flatten.store.recording import Recording
-from flatten.store.sizes import Mask, Sizes, point_text
 from flatten.workers.team import Team, TeamFailure, call_each
 
 _JOB = "flatten.jobs.size_checker:SizeChecker"

@@ -3,18 +3,18 @@
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from flatstep.files.fitting import Fitter
+from flatstep.files.layout import Layout
+from flatstep.files.size import Point
+from flatstep.files.sizes import Form, Mask, Sizes, point_text
+from flatstep.files.tape import Tape
 from flatten.control.launcher import Say
 from flatten.control.progress import counted
 from flatten.control.size_plans import Plan
 from flatten.folding.sizes import Unsized, first_difference, with_named_sizes
 from flatten.folding.tapes import joined_tape
 from flatten.folding.variants import tensors_that_decide, with_second
-from flatten.ir.fitting import Fitter
-from flatten.ir.layout import Layout
-from flatten.ir.size import Point
 from flatten.ir.trace import Basis, Trace
-from flatten.store.sizes import Form, Mask, Sizes, point_text
-from flatten.store.tape import Tape
 from flatten.workers.team import Team, TeamFailure, share_out
 
 _SAMPLES = 3
@@ -22,7 +22,7 @@ _SAMPLES_FOR_QUOTIENTS = 8  # it takes more to tell how each is rounded
 _AS_IN_THE_FIRST = ("outputs", "fixed_outputs", "saved_outputs", "uses")
 
 
-class Sample(NamedTuple):
+class SampledTrace(NamedTuple):
     """The step at one size."""
 
     point: Point
@@ -34,11 +34,11 @@ class Sample(NamedTuple):
 class SizedTracing:
     """On one basis. The first tracer has just made the `typical` sample, and any other shares the rest with it."""
 
-    def __init__(self, tracers: list[Team], basis: Basis, plan: Plan, typical: Sample, status: Say) -> None:
+    def __init__(self, tracers: list[Team], basis: Basis, plan: Plan, typical: SampledTrace, status: Say) -> None:
         self._status = status
         self._tracers, self._basis, self._plan, self._typical = tracers, basis, plan, typical
         self._masks: dict[str, bool] = tracers[0].call("masks")[0]
-        self._made: dict[tuple[str, Mask | None], Sample] = {(point_text(typical.point), None): typical}
+        self._made: dict[tuple[str, Mask | None], SampledTrace] = {(point_text(typical.point), None): typical}
 
     def result(self) -> tuple[list[Trace], Sizes, Tape | str | None]:
         """Only a recorded workload has a tape, or a reason for having none. Raises `Unsized`."""
@@ -69,7 +69,7 @@ class SizedTracing:
         tape = taped[0][0] and joined_tape(taped, fitter)
         return ([joined], sizes.model_copy(update={"mask": mask}), tape) if joined else (traces, sizes, tape)
 
-    def _alike_samples(self) -> list[Sample]:
+    def _alike_samples(self) -> list[SampledTrace]:
         """At a rare size the ops differ by chance, as when a view changes nothing. More samples make up for that."""
         groups = [[self._typical]] if min(self._typical.point.values()) > 1 else []
         self._make(self._plan.samples(_SAMPLES)[: _SAMPLES + len(self._typical.point) - 1 - len(groups)], None)
@@ -89,7 +89,7 @@ class SizedTracing:
         raise Unsized(f"{line} runs other ops at {point_text(first.point)} than at {point_text(other.point)}.")
 
     def _second_variant(
-        self, traces: list[Trace], samples: list[Sample], fitter: Fitter
+        self, traces: list[Trace], samples: list[SampledTrace], fitter: Fitter
     ) -> tuple[Mask | None, Trace | None]:
         """Ranks that took different variants might wait for each other, so only a lone rank has one."""
         key = next((key for key in tensors_that_decide(traces[0]) if key in self._masks), None)
@@ -108,7 +108,7 @@ class SizedTracing:
                     return mask, with_named_sizes([each.traces[0] for each in found], fitter)
         return None, None
 
-    def _sample(self, point: Point, mask: Mask | None) -> Sample:
+    def _sample(self, point: Point, mask: Mask | None) -> SampledTrace:
         self._make([point], mask)
         return self._made[point_text(point), mask]
 
@@ -120,16 +120,16 @@ class SizedTracing:
             calls = [{"basis": self._basis, "sizes": point, "mask": mask} for point in turn]
             traced = share_out(self._tracers, "trace", None, calls)
             for tracer, point, traces in zip(self._tracers, turn, traced, strict=False):
-                sample = Sample(point, list(map(Trace.model_validate, traces)), tracer.call("facts")[0])
+                sample = SampledTrace(point, list(map(Trace.model_validate, traces)), tracer.call("facts")[0])
                 self._made[point_text(point), mask] = sample
 
 
-def _fitted(samples: list[Sample]) -> tuple[Fitter, list[Trace]]:
+def _fitted(samples: list[SampledTrace]) -> tuple[Fitter, list[Trace]]:
     fitter = Fitter([each.point for each in samples])
     return fitter, [with_named_sizes(traces, fitter) for traces in zip(*(x.traces for x in samples), strict=True)]
 
 
-def _first_difference(ours: Sample, theirs: Sample) -> str | None:
+def _first_difference(ours: SampledTrace, theirs: SampledTrace) -> str | None:
     return next(filter(None, map(first_difference, ours.traces, theirs.traces)), None)
 
 

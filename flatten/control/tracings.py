@@ -5,21 +5,21 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
-from flatten.config.model_names import RECORDED
-from flatten.config.room import require_room
+from flatstep.errors import FlatstepError
+from flatstep.files.manifest import COSTLY_FLOPS
+from flatstep.files.model_names import RECORDED
+from flatstep.files.rank_files import constants_name
+from flatstep.files.room import require_room
+from flatstep.files.stored import StoredWorkload
+from flatstep.files.tape import Tape
 from flatten.control.session import Session
 from flatten.control.size_plans import Plan
-from flatten.control.sized_tracing import Sample, SizedTracing
-from flatten.errors import FlatstepError
+from flatten.control.sized_tracing import SampledTrace, SizedTracing
 from flatten.folding.branches import with_skipped_branches
 from flatten.folding.estimate import estimate
 from flatten.folding.sizes import Unsized
 from flatten.folding.tapes import joined_tape
 from flatten.ir.trace import Basis, Trace
-from flatten.store.manifest import COSTLY_FLOPS
-from flatten.store.rank_files import constants_name
-from flatten.store.stored import StoredWorkload
-from flatten.store.tape import Tape
 from flatten.workers.team import TeamFailure
 
 _SHARE_FOR_GROWTH = 8  # the gate holds two sides and an inspection
@@ -111,7 +111,7 @@ class Tracings:
                     tracers.append(stack.enter_context(session.start(tracer_for(stored))))
                 try:
                     traces, facts["sizes"], tape = SizedTracing(
-                        tracers, chosen, plan, Sample(plan.typical, traces, facts), session.status
+                        tracers, chosen, plan, SampledTrace(plan.typical, traces, facts), session.status
                     ).result()
                 except (TeamFailure, Unsized) as failure:
                     self.reasons[chosen] = failure

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from flatten.folding.functions import Call, Functions
+from flatten.folding.functions import FunctionCall, Functions
 from flatten.folding.segments import Segment
 from flatten.ir.listing import INDENT
 from flatten.ir.names import Names
@@ -16,7 +16,7 @@ from flatten.ir.trace import Trace, Variant
 class _Loop:
     """Calls of one function. Each argument is the same in all, or is a result of the call before."""
 
-    calls: list[Call]
+    calls: list[FunctionCall]
     carried: dict[int, int] = field(default_factory=dict)
     """Which result, by position, each carried argument takes."""
 
@@ -106,7 +106,7 @@ def units_of(segment: Segment, kind: str, owners: Mapping[str, str]) -> list[str
 
 
 class _Driver:
-    def __init__(self, trace: Trace, calls: list[Call]) -> None:
+    def __init__(self, trace: Trace, calls: list[FunctionCall]) -> None:
         self._trace = trace
         self.names = {trace.grad_loss: "grad_loss"}
         self._namer = Names(["grad_loss", *trace.sizes, *(call.function for call in calls)])
@@ -116,14 +116,14 @@ class _Driver:
         segments = [call.segment for call in calls]
         self._last_to_write = {unit: each for each in segments for unit in units_of(each, "grad", self._owners)}
 
-    def lines(self, calls: list[Call]) -> list[str]:
+    def lines(self, calls: list[FunctionCall]) -> list[str]:
         loops: list[_Loop] = []
         for call in calls:
             if not (loops and self._extend(loops[-1], call)):
                 loops.append(_Loop([call]))
         return [line for loop in loops for line in self._print_loop(loop)]
 
-    def _extend(self, loop: _Loop, call: Call) -> bool:
+    def _extend(self, loop: _Loop, call: FunctionCall) -> bool:
         before = loop.calls[-1]
         if not (call.segment.prefix and before.segment.prefix) or call.function != before.function:
             return False
@@ -177,7 +177,7 @@ class _Driver:
             body = [f"{clause}:", *(INDENT + line for line in body)]
         return [*lines, *body, *([f"del {', '.join(spent)}"] if spent else [])]
 
-    def _sharding(self, call: Call, layer: str) -> tuple[list[str], list[str]]:
+    def _sharding(self, call: FunctionCall, layer: str) -> tuple[list[str], list[str]]:
         """The statements of fsdp and dp before and after a call."""
         segment = call.segment
 

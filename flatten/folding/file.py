@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from flatstep.files.rank_files import CONSTANTS_BEGIN, CONSTANTS_END, FORMAT, constants_name, manifest_name
+from flatstep.files.update import Update
 from flatten.folding import halves
 from flatten.folding.driver import print_halves, print_step
 from flatten.folding.fsdp import print_fsdp
@@ -9,8 +11,6 @@ from flatten.folding.functions import Functions
 from flatten.folding.ranks import merge_ranks
 from flatten.folding.update import print_update
 from flatten.ir.trace import Trace
-from flatten.store.rank_files import CONSTANTS_BEGIN, CONSTANTS_END, FORMAT, constants_name, manifest_name
-from flatten.store.update import Update
 
 _DOCSTRING = '''\
 """One rank's forward and backward of {name} on {target}, as ATen ops.

@@ -11,7 +11,7 @@ _CONTEXT = ("weights", "layer", "batch", "groups", "saved", "outputs", "grad_out
 
 
 @dataclass
-class Call:
+class FunctionCall:
     """One call that `step` makes of a printed function."""
 
     segment: Segment
@@ -27,7 +27,7 @@ class Functions:
     def __init__(self) -> None:
         self._names, self._by_text = Names(), dict[str, str]()
 
-    def calls(self, trace: Trace, name: str | None = None) -> list[Call]:
+    def calls(self, trace: Trace, name: str | None = None) -> list[FunctionCall]:
         """The call that stands for each segment of the trace. Without `name`, functions are named by their region."""
         printers: dict[Segment, _Printer] = {}
         calls = []
@@ -39,7 +39,7 @@ class Functions:
                 phase = "backward" if segment.backward else "forward"
                 self._by_text[text] = self._names.new(name or f"{_region_name(trace, segment.region)}_{phase}")
             calls.append(
-                Call(segment, self._by_text[text], printer.context, [printer.names[v] for v in segment.results])
+                FunctionCall(segment, self._by_text[text], printer.context, [printer.names[v] for v in segment.results])
             )
         return calls
 

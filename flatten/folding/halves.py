@@ -1,4 +1,4 @@
-"""The fixed parts of a recorded workload's rank file. Its names are those of `flatten.ir.uses`."""
+"""The fixed parts of a recorded workload's rank file. Its names are those of `flatstep.files.uses`."""
 
 DOCSTRING = '''\
 """The forward and backward of {name} on {target}, as ATen ops.

@@ -6,7 +6,7 @@ shorter shard is, gets a condition on the rank.
 
 from collections.abc import Iterator, Sequence
 
-from flatten.errors import FlatstepError
+from flatstep.errors import FlatstepError
 from flatten.ir.names import Names
 from flatten.ir.trace import Node, Trace
 

@@ -4,9 +4,9 @@ import ast
 from collections.abc import Sequence
 from typing import Any
 
-from flatten.errors import FlatstepError
-from flatten.ir.fitting import Fitter
-from flatten.ir.size import Size
+from flatstep.errors import FlatstepError
+from flatstep.files.fitting import Fitter
+from flatstep.files.size import Size
 from flatten.ir.trace import Node, Trace, Value
 
 

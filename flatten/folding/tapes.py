@@ -4,9 +4,9 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
+from flatstep.files.fitting import Fitter
+from flatstep.files.tape import FORMULA, Key, Tape, TapedCall
 from flatten.folding.sizes import formula_for
-from flatten.ir.fitting import Fitter
-from flatten.store.tape import FORMULA, Key, Tape, TapedCall
 
 
 def joined_tape(variants: Sequence[Sequence[Any]], fitter: Fitter | None = None) -> Tape | str:

@@ -1,6 +1,6 @@
 """The optimizer's step in a baseline: the ops that torch runs, in its order."""
 
-from flatten.store.update import Update
+from flatstep.files.update import Update
 
 _HEAD = '''\
 def update(groups):

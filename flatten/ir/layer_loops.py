@@ -12,7 +12,7 @@ _LAYER = "layer"
 _MOST_LAYERS = 10_000
 
 
-class _Loop(NamedTuple):
+class _LayerLoop(NamedTuple):
     node: ast.For
     turns: dict[str, int | str]
     """The value of the loop's variable for each layer's prefix, in the order in which the loop takes them."""
@@ -50,7 +50,7 @@ def without_layers(code: bytes, skipped: Collection[str]) -> ast.Module:
     return ast.fix_missing_locations(tree)
 
 
-def _loops(tree: ast.Module) -> list[_Loop]:
+def _loops(tree: ast.Module) -> list[_LayerLoop]:
     """The loops that have one of the two forms in which `flatten.folding.driver` prints them."""
     found = []
     for node in ast.walk(tree):
@@ -58,13 +58,13 @@ def _loops(tree: ast.Module) -> list[_Loop]:
         match node:
             case ast.For(ast.Name("layer"), ast.List(items)):
                 turns = {x.value: x.value for x in items if isinstance(x, ast.Constant) and isinstance(x.value, str)}
-                found += [_Loop(node, turns, [node.iter])] if turns and len(turns) == len(items) else []
+                found += [_LayerLoop(node, turns, [node.iter])] if turns and len(turns) == len(items) else []
             case ast.For(
                 ast.Name(index), numbers, [ast.Assign([ast.Name("layer")], ast.JoinedStr(parts)) as first, *_]
             ):
                 if _uses_only(parts, index):
                     turns = {_filled(parts, number): number for number in _numbers(numbers)}
-                found += [_Loop(node, turns, [node.target, numbers, first])] if turns else []
+                found += [_LayerLoop(node, turns, [node.target, numbers, first])] if turns else []
     return found
 
 
@@ -89,7 +89,7 @@ def _filled(parts: list[ast.expr], number: int) -> str:
     return "".join(str(part.value if isinstance(part, ast.Constant) else number) for part in parts)
 
 
-def _treats_layers_alike(tree: ast.Module, loops: list[_Loop], heads: set[ast.AST]) -> bool:
+def _treats_layers_alike(tree: ast.Module, loops: list[_LayerLoop], heads: set[ast.AST]) -> bool:
     """Whether a layer's prefix only ever makes keys, and its number only ever makes its prefix."""
     for loop in loops:
         index = ast.unparse(loop.node.target)

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from flatten.ir.layout import Layout
+from flatstep.files.layout import Layout
 
 Basis = Literal["real", "weightless", "symbolic"]
 """What a step is traced on.

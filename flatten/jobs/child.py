@@ -11,10 +11,10 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-import flatstep
-from flatten.config.room import NoRoom
-from flatten.config.target import Target
-from flatten.errors import FlatstepError
+from flatstep import home
+from flatstep.errors import FlatstepError
+from flatstep.files.room import NoRoom
+from flatstep.files.target import Target
 from flatten.jobs.sandbox import build_cache, sealing
 from flatten.workers.causes import Cause, cause_in
 from flatten.workers.channel import Channel
@@ -124,4 +124,4 @@ def _describe(error: BaseException) -> str:
 
 
 def _is_library(filename: str) -> bool:
-    return flatstep.owns(filename) or filename.startswith("<") or "/lib/python" in filename
+    return home.owns(filename) or filename.startswith("<") or "/lib/python" in filename

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from flatten.ir.layout import Layout
+from flatstep.files.layout import Layout
+from flatstep.files.update import Update
+from flatstep.training.updating.flat_update import FlatUpdate
+from flatstep.training.updating.intercepting import intercept
 from flatten.jobs.allocator import on_huge_pages
-from flatten.store.update import Update
-from flatten.updating.flat_update import FlatUpdate
-from flatten.updating.intercepting import intercept
 
 _SHIFTS = 4096
 _GRADIENT_SCALES = {"update-tiny": 1e-21, "update-vast": 1e19}

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import torch
 
-from flatten.errors import FlatstepError
+from flatstep.errors import FlatstepError
 
 _COMPUTE_MODE = 20  # CU_DEVICE_ATTRIBUTE_COMPUTE_MODE
 _RESTRICTED_MODES = {2: "prohibited", 3: "exclusive-process"}

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flatten.ir.results import OUTPUT, gradient_of
-from flatten.ir.uses import ARGUMENT, SEED
-from flatten.store.manifest import Halves
+from flatstep.files.manifest import Halves
+from flatstep.files.results import OUTPUT, gradient_of
+from flatstep.files.uses import ARGUMENT, SEED
 
 Tensors = dict[str, Tensor]
 

@@ -6,20 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flatten.eager.casting import is_cached_by_autocast
-from flatten.eager.recorded import Recorded, RecordedCall
-from flatten.eager.uses import backward_by_use, cached_casts, find_uses
-from flatten.eager.workload import named_tensors
-from flatten.errors import FlatstepError, some_of
-from flatten.ir.layout import Layout
+from flatstep.errors import FlatstepError, some_of
+from flatstep.files.layout import Layout
+from flatstep.files.manifest import Halves
+from flatstep.files.uses import ARGUMENT, CAST, SEED, owner_of
+from flatstep.training.witnessing.keys import inputs_by_name
+from flatstep.workloads.casting import is_cached_by_autocast
+from flatstep.workloads.recorded import Recorded, RecordedCall
+from flatstep.workloads.uses import backward_by_use, cached_casts, find_uses
+from flatstep.workloads.workload import named_tensors
 from flatten.ir.trace import Basis, Trace
-from flatten.ir.uses import ARGUMENT, CAST, SEED, owner_of
 from flatten.jobs.inputs import draw_batch
 from flatten.jobs.tracer import Tracer
-from flatten.store.manifest import Halves
 from flatten.tracing.stand_ins import StandIns
-from flatten.witnessing.keys import inputs_by_name
-from flatten.witnessing.taping import Taper
+from flatten.tracing.taping import Taper
 
 
 class HalvesTracer(Tracer):

@@ -8,17 +8,17 @@ from typing import Any
 import numpy
 import torch
 
-from flatten.config.stresses import LOSS_SCALES, SCALES, Aim, Part
-from flatten.eager import batches, sharding
-from flatten.eager.mesh import Mesh
-from flatten.eager.recorded import Recorded
-from flatten.eager.resizing import set_mask
-from flatten.eager.workload import Workload
-from flatten.ir.size import Point
+from flatstep.files.size import Point
+from flatstep.files.sizes import Mask
+from flatstep.workloads import batches, sharding
+from flatstep.workloads.mesh import Mesh
+from flatstep.workloads.recorded import Recorded
+from flatstep.workloads.resizing import set_mask
+from flatstep.workloads.workload import Workload
+from flatten.ir.stresses import LOSS_SCALES, SCALES, Aim, Part
 from flatten.jobs import rare_values
 from flatten.jobs.allocator import on_huge_pages
 from flatten.jobs.drawn_update import DrawnUpdate
-from flatten.store.sizes import Mask
 
 _NOISE = 0.05  # of a tensor's root mean square
 _RMS_OF_ZEROS = 0.02  # so that biases and adapters that start at zero move too

@@ -5,7 +5,7 @@ import time
 
 import torch
 
-from flatten.eager.mesh import Mesh
+from flatstep.workloads.mesh import Mesh
 from flatten.workers.cpu_peak import cpu_peak_tflops
 
 _ROUNDS = 10

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy
 
-from flatten.eager.source_lines import is_model_code, line_of
+from flatstep.workloads.source_lines import is_model_code, line_of
 
 
 def python_random_state() -> object:

@@ -9,13 +9,13 @@ from unittest import mock
 
 from torch import nn
 
-from flatten.eager.recorded import Recorded
-from flatten.eager.source_lines import line_that_sets
-from flatten.eager.workload import Workload
-from flatten.errors import FlatstepError
+from flatstep.errors import FlatstepError
+from flatstep.files.manifest import Assumed
+from flatstep.training.runtime.assumptions import GENERATORS, Reading
+from flatstep.workloads.recorded import Recorded
+from flatstep.workloads.source_lines import line_that_sets
+from flatstep.workloads.workload import Workload
 from flatten.jobs.surroundings import find_surroundings
-from flatten.runtime.assumptions import GENERATORS, Reading
-from flatten.store.manifest import Assumed
 
 _LATE_CALL = 10**9 - 1
 

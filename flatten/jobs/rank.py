@@ -9,22 +9,22 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from flatten.config.stresses import Aim, Part
-from flatten.eager import parallel, results, sharding
-from flatten.eager.digest import Digester, rng_states
-from flatten.eager.materialize import materialize
-from flatten.eager.recorded import Recorded
-from flatten.eager.skipping import skip_layers
-from flatten.eager.step import eager_step
-from flatten.errors import FlatstepError
+from flatstep.errors import FlatstepError
+from flatstep.files.layout import Layout
+from flatstep.files.manifest import Manifest
+from flatstep.files.rank_files import manifest_name, rank_file_name
+from flatstep.training.runtime.flat_step import FlatStep, import_rank_file
+from flatstep.workloads import parallel, results, sharding
+from flatstep.workloads.digest import Digester, rng_states
+from flatstep.workloads.materialize import materialize
+from flatstep.workloads.recorded import Recorded
+from flatstep.workloads.step import eager_step
 from flatten.ir.layer_loops import without_layers
-from flatten.ir.layout import Layout
+from flatten.ir.stresses import Aim, Part
 from flatten.jobs.halves import WatchedHalves
 from flatten.jobs.inputs import Inputs
 from flatten.jobs.setup import Setup
-from flatten.runtime.flat_step import FlatStep, import_rank_file
-from flatten.store.manifest import Manifest
-from flatten.store.rank_files import manifest_name, rank_file_name
+from flatten.jobs.skipping import skip_layers
 
 
 def give_weights(setup: Setup) -> None:

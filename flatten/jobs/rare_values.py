@@ -1,4 +1,4 @@
-"""Change a tensor in place into one that training brings only now and then. See `flatten.config.stresses`."""
+"""Change a tensor in place into one that training brings only now and then. See `flatten.ir.stresses`."""
 
 import math
 import random
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from flatten.config.stresses import BATCH_SCALES, Aim
+from flatten.ir.stresses import BATCH_SCALES, Aim
 
 
 def stress_batch(tensors: dict[str, Tensor], stress: str, aims: Sequence[Aim], seed: int) -> None:

@@ -4,20 +4,20 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from flatten.eager import sharding
-from flatten.eager.recorded import RecordedCall
-from flatten.eager.workload import named_tensors
-from flatten.ir.layout import Layout
-from flatten.ir.results import OUTPUT, is_gradient
-from flatten.ir.size import Point
+from flatstep.files.layout import Layout
+from flatstep.files.results import OUTPUT, is_gradient
+from flatstep.files.size import Point
+from flatstep.files.tape import Tape
+from flatstep.training.witnessing.keys import inputs_by_name
+from flatstep.training.witnessing.witness import Witness, tapes_by_size
+from flatstep.workloads import sharding
+from flatstep.workloads.recorded import RecordedCall
+from flatstep.workloads.workload import named_tensors
 from flatten.jobs.allocator import avoid_page_faults
 from flatten.jobs.python_random import line_that_draws, python_random_state
 from flatten.jobs.python_state import find_assumptions
 from flatten.jobs.rank import Rank
 from flatten.jobs.setup import Setup
-from flatten.store.tape import Tape
-from flatten.witnessing.keys import inputs_by_name
-from flatten.witnessing.witness import Witness, tapes_by_size
 
 
 class Sampler:

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from flatten.config.settings import Settings
-from flatten.config.target import Target
-from flatten.eager import batches, parallel
-from flatten.eager.conditions import adopt_conditions, current_conditions, fix_conditions
-from flatten.eager.materialize import parameters_on_meta
-from flatten.eager.mesh import Mesh
-from flatten.eager.recorded import Recorded
+from flatstep.files.settings import Settings
+from flatstep.files.target import Target
+from flatstep.workloads import batches, parallel
+from flatstep.workloads.conditions import adopt_conditions, current_conditions, fix_conditions
+from flatstep.workloads.materialize import parameters_on_meta
+from flatstep.workloads.mesh import Mesh
+from flatstep.workloads.models.build import build_workload
+from flatstep.workloads.models.own_imports import keep_own_imports
+from flatstep.workloads.recorded import Recorded
 from flatten.jobs.peak import measure_peak_tflops
-from flatten.models.build import build_workload
-from flatten.models.own_imports import keep_own_imports
 
 
 class Setup:

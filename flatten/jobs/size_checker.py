@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from flatten.eager.recorded import Recorded
-from flatten.errors import FlatstepError
+from flatstep.errors import FlatstepError
+from flatstep.training.runtime.size_checks import surroundings_of
+from flatstep.workloads.recorded import Recorded
 from flatten.jobs.sampler import Sampler
-from flatten.runtime.size_checks import surroundings_of
 
 
 class SizeChecker(Sampler):

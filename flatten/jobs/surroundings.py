@@ -10,9 +10,9 @@ from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, Module
 from typing import Any
 from unittest import mock
 
-from flatten.eager.parts import PLAIN
-from flatten.runtime.assumptions import is_installed
-from flatten.store.manifest import Surroundings
+from flatstep.files.manifest import Surroundings
+from flatstep.training.runtime.assumptions import is_installed
+from flatstep.workloads.parts import PLAIN
 
 _NOT_DATA = ("/proc/", "/sys/", "/dev/")
 
@@ -73,5 +73,5 @@ def _is_part_of_models(table: dict[str, Any]) -> bool:
     name = str(table.get("__name__"))
     if name.startswith("torch."):
         return name.startswith("torch.nn.") and name != "torch.nn.modules.module"
-    is_ours = name.startswith("flatten.") and not name.startswith("flatten.models.")
+    is_ours = name.startswith(("flatstep.", "flatten.")) and not name.startswith("flatstep.workloads.models.")
     return not is_ours and (name == "__main__" or name.partition(".")[0] not in sys.stdlib_module_names)

@@ -13,13 +13,13 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils.stateless import _reparametrize_module
 from torch.utils.checkpoint import CheckpointFunction, _CheckpointFrame
 
-from flatten.config.room import COPIES, free_host_bytes, require_room
-from flatten.eager import batches, parallel, results, sharding, torch_versions
-from flatten.eager.materialize import materialize
-from flatten.eager.resizing import SizedBatches, is_uniform
-from flatten.eager.source_lines import current_line, place_of
-from flatten.errors import FlatstepError
-from flatten.ir.layout import Layout
+from flatstep.errors import FlatstepError
+from flatstep.files.layout import Layout
+from flatstep.files.room import COPIES, free_host_bytes, require_room
+from flatstep.workloads import batches, parallel, results, sharding, torch_versions
+from flatstep.workloads.materialize import materialize
+from flatstep.workloads.resizing import SizedBatches, is_uniform
+from flatstep.workloads.source_lines import current_line, place_of
 from flatten.ir.trace import Basis, Packing, Trace
 from flatten.jobs.allocator import avoid_page_faults
 from flatten.jobs.inputs import draw_batch
@@ -27,7 +27,7 @@ from flatten.jobs.setup import Setup
 from flatten.tracing import examples, rebinding, rng
 from flatten.tracing.export import Exporter
 from flatten.tracing.flop_counting import compute_dtype
-from flatten.tracing.recorder import Recorder
+from flatten.tracing.recorder import TraceWatcher
 from flatten.tracing.scaffolding import drop_scaffolding
 from flatten.tracing.stand_ins import StandIns
 
@@ -68,7 +68,7 @@ class Tracer:
             parallel.expert_modules(self._workload, self._mesh),
         )
         units = [*blocks.values(), *experts.values()] if self._mesh.dense else []
-        self._recorder = Recorder(blocks, units, results.named(params, buffers, inputs["batch"]))
+        self._recorder = TraceWatcher(blocks, units, results.named(params, buffers, inputs["batch"]))
         with examples.shared_by_layout():
             module = make_fx(
                 lambda *tensors: self._step(*tensors),

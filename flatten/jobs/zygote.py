@@ -16,11 +16,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from flatten.errors import FlatstepError
+from flatstep.errors import FlatstepError
 from flatten.jobs import child
 from flatten.jobs.build_lock import use_build_lock
 from flatten.jobs.resident import resident_memory
-from flatten.jobs.sandbox.box import Boxes, Plan
+from flatten.jobs.sandbox.box import Boxes, BoxPlan
 from flatten.jobs.sandbox.entering import enter
 from flatten.workers.channel import Channel
 from flatten.workers.processes import adopting_orphans, die_with_parent
@@ -106,7 +106,7 @@ def _fork(
 
 def _open_box(scratch: str, order: dict[str, Any], boxes: Boxes) -> dict[str, Any]:
     needed = order["needed"][int(os.environ["GROUP_RANK"])]
-    plan = Plan(Path(scratch), needed, order["granted"], order["on_gpu"], order["is_spread"])
+    plan = BoxPlan(Path(scratch), needed, order["granted"], order["on_gpu"], order["is_spread"])
     try:
         return {"holder": boxes.open(order["team"], plan).holder}
     except (FlatstepError, OSError) as error:

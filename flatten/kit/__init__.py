@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from flatstep.files.rank_files import kit_header_name, kit_name
 from flatten.kit.library import INCLUDE
-from flatten.store.rank_files import kit_header_name, kit_name
 
 LIBRARY_CLASSES = {"cpu": "Library", "cuda": "CudaLibrary"}
 

@@ -1,1 +1,1 @@
-"""What `--model` can name: a preset, `hf:ID_OR_FOLDER` or `file.py:function`."""
+"""The one name in here that the manual shows."""

@@ -1,1 +1,1 @@
-"""What lies under `targets/`, and the git repository that keeps it. No torch here."""
+"""The git repository that keeps the files under `targets/`, and what may go into it. No torch here."""

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import git
 
-from flatten.store.rank_files import rank_file_name
-from flatten.store.stored import StoredWorkload
+from flatstep.files.rank_files import rank_file_name
+from flatstep.files.stored import StoredWorkload
 
 
 class Committed(NamedTuple):

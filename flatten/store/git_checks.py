@@ -8,11 +8,11 @@ from typing import Any
 
 import git
 
-from flatten.errors import FlatstepError
-from flatten.store.rank_files import rank_file_name
-from flatten.store.stored import StoredWorkload
+from flatstep.errors import FlatstepError
+from flatstep.files.rank_files import rank_file_name
+from flatstep.files.stored import StoredWorkload
+from flatstep.files.writing import write_files
 from flatten.store.transaction import identity
-from flatten.store.writing import write_files
 
 _LOCK_WAIT_S = 2.0  # an editor that asks git for the status holds the index for a moment
 _SIGNING_WAIT_S = 120  # a key may ask for its passphrase, or for a touch

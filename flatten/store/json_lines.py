@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from flatten.store.writing import writing
+from flatstep.files.writing import writing
 
 
 class JsonLines:

@@ -15,9 +15,9 @@ from pathlib import Path
 
 import filelock
 
-from flatten.errors import FlatstepError, some_of
-from flatten.store.stored import StoredWorkload
-from flatten.store.writing import write_files
+from flatstep.errors import FlatstepError, some_of
+from flatstep.files.stored import StoredWorkload
+from flatstep.files.writing import write_files
 
 try:
     import git

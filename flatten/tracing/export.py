@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from flatten.errors import FlatstepError
-from flatten.ir.layout import Layout
+from flatstep.errors import FlatstepError
+from flatstep.files.layout import Layout
 from flatten.ir.trace import Constant, Node, Trace, Value
 from flatten.tracing import rng
 

@@ -11,15 +11,15 @@ import torch
 from torch import fx, nn
 from torch.nn.modules.module import register_module_buffer_registration_hook
 
-from flatten.eager.source_lines import current_line
-from flatten.errors import FlatstepError
-from flatten.ir.layout import Layout
+from flatstep.errors import FlatstepError
+from flatstep.files.layout import Layout
+from flatstep.workloads.source_lines import current_line
 from flatten.tracing.export import PLACE
-from flatten.tracing.recorder import Recorder
+from flatten.tracing.recorder import TraceWatcher
 
 
 @contextmanager
-def marking_assignments(model: nn.Module, recorder: Recorder) -> Iterator[None]:
+def marking_assignments(model: nn.Module, recorder: TraceWatcher) -> Iterator[None]:
     prefixes = {module: f"{name}." if name else "" for name, module in model.named_modules()}
     layouts = {name: str(Layout.of(buffer)) for name, buffer in model.named_buffers()}
 

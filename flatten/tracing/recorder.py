@@ -14,8 +14,8 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from flatten.eager.source_lines import current_line
-from flatten.errors import FlatstepError
+from flatstep.errors import FlatstepError
+from flatstep.workloads.source_lines import current_line
 from flatten.tracing.flop_counting import op_flops
 from flatten.tracing.scaffolding import is_on_meta
 from flatten.tracing.without_ops import WithoutOps
@@ -23,7 +23,7 @@ from flatten.tracing.without_ops import WithoutOps
 _ACCUMULATE_GRAD = 2**64 - 1  # the sequence number of every AccumulateGrad node
 
 
-class Recorder(TorchDispatchMode):
+class TraceWatcher(TorchDispatchMode):
     """Tags each new node's `meta` with its place in the model, and with `expect` where it needs a guard.
 
     The forward pass is cut into regions at the borders of the blocks. Autograd numbers its nodes in

@@ -12,8 +12,8 @@ from unittest import mock
 import torch
 from torch import fx
 
-from flatten.eager.source_lines import current_line
-from flatten.errors import FlatstepError
+from flatstep.errors import FlatstepError
+from flatstep.workloads.source_lines import current_line
 
 _MODULES = {"cpu": torch, "cuda": torch.cuda}
 _ORIGINALS = {kind: (module.get_rng_state, module.set_rng_state) for kind, module in _MODULES.items()}

@@ -8,10 +8,10 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.overrides import TorchFunctionMode
 
-from flatten.eager.host_reads import READS_ITSELF, read_on_the_host
-from flatten.eager.source_lines import current_line
-from flatten.errors import FlatstepError
-from flatten.ir.layout import Layout
+from flatstep.errors import FlatstepError
+from flatstep.files.layout import Layout
+from flatstep.workloads.host_reads import READS_ITSELF, read_on_the_host
+from flatstep.workloads.source_lines import current_line
 
 
 class WithoutOps(TorchFunctionMode):

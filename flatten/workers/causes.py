@@ -3,7 +3,7 @@
 import re
 from typing import Literal
 
-from flatten.config.room import says_out_of_memory
+from flatstep.files.room import says_out_of_memory
 
 Cause = Literal["refusal", "no_room", "code", "branch", "memory", "device", "network", "peer", "silence"]
 """

@@ -12,10 +12,10 @@ from hashlib import sha256
 from importlib.metadata import version
 from typing import Any
 
-import flatstep
-from flatten.config.machines import Machines, read_secret
-from flatten.config.target import Target
-from flatten.errors import FlatstepError
+from flatstep import home
+from flatstep.errors import FlatstepError
+from flatstep.files.machines import Machines, read_secret
+from flatstep.files.target import Target
 from flatten.workers.link import Link
 from flatten.workers.torchrun import Launch
 
@@ -28,7 +28,7 @@ class NodeLost(FlatstepError):
 
 def software() -> str:
     """What must be the same on every machine."""
-    files = sorted(file for package in flatstep.PACKAGES for file in (flatstep.HOME / package).rglob("*.py"))
+    files = sorted(file for package in home.PACKAGES for file in (home.HOME / package).rglob("*.py"))
     return (
         f"torch {version('torch')} and flatstep {sha256(b''.join(file.read_bytes() for file in files)).hexdigest()[:8]}"
     )

@@ -1,15 +1,14 @@
 """Refuse a target on any hardware but the one that its label names."""
 
 import json
-import re
 import subprocess
 import sys
 from collections import Counter
 from dataclasses import replace
-from typing import NamedTuple
 
-from flatten.config.target import Target
-from flatten.errors import FlatstepError
+from flatstep.errors import FlatstepError
+from flatstep.files.cards import Card
+from flatstep.files.target import Target
 
 # torch is asked, because it alone knows what it can use; in a process of its own, to keep it out of ours.
 _LIST_CARDS = """
@@ -19,29 +18,6 @@ def architecture(card):
     return card.gcnArchName.split(":")[0] if torch.version.hip else f"sm{card.major}{card.minor}"
 print(json.dumps([torch.__version__, [[card.name, architecture(card)] for card in cards]]))
 """
-
-
-class Card(NamedTuple):
-    """A GPU, as torch names it."""
-
-    name: str
-    architecture: str
-
-    @property
-    def label(self) -> str:
-        words = name_words(self.name)
-        return f"{next((word for word in words if re.search('[0-9]', word)), words[-1])}-{self.architecture}"
-
-    def has_label(self, label: str) -> bool:
-        model, architecture = label.split("-")
-        words = name_words(self.name)
-        spellings = {*words, *map(str.__add__, words, words[1:])}  # "RTX 4090" is 4090 or rtx4090
-        return model in spellings and architecture == self.architecture
-
-
-def name_words(device_name: str) -> list[str]:
-    """Cards are matched on whole words, or an H20 would pass for an H200."""
-    return re.findall(r"[a-z0-9]+", device_name.lower())
 
 
 def require_hardware(target: Target, cards: int | None = None) -> None:

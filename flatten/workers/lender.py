@@ -10,10 +10,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from flatten.config.machines import SECRET, Machines, read_secret
-from flatten.config.model_names import locate_model
-from flatten.config.target import Target
-from flatten.errors import FlatstepError
+from flatstep.errors import FlatstepError
+from flatstep.files.machines import SECRET, Machines, read_secret
+from flatstep.files.model_names import locate_model
+from flatstep.files.target import Target
 from flatten.workers.cluster import JOIN_TIMEOUT_S, software
 from flatten.workers.hardware import require_hardware
 from flatten.workers.link import Link, WrongSecret

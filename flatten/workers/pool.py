@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from flatten.config.machines import Machines
-from flatten.config.target import Target
-from flatten.errors import FlatstepError
+from flatstep.errors import FlatstepError
+from flatstep.files.machines import Machines
+from flatstep.files.target import Target
 from flatten.workers.channel import Channel
 from flatten.workers.closing import Closing
 from flatten.workers.cluster import Cluster

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from flatten.errors import FlatstepError
+from flatstep.errors import FlatstepError
 from flatten.workers.causes import Cause, cause_in
 from flatten.workers.channel import Channel
 from flatten.workers.closing import Closing

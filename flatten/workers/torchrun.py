@@ -13,9 +13,9 @@ from pathlib import Path
 
 import psutil
 
-import flatstep
-from flatten.config.redaction import is_secret
-from flatten.config.variables import for_start_up
+from flatstep import home
+from flatstep.files.variables import for_start_up
+from flatten.store.redaction import is_secret
 
 STAGED, EXCHANGE = "staged", "exchange"
 """The parts of the private folder that a sandbox has. It can read the first, and write to the second."""
@@ -66,7 +66,7 @@ class Torchrun:
             command += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={rendezvous}"]
             command += ["--local-addr=127.0.0.1"]
         command += [f"--nproc-per-node={launch.ranks}", f"--log-dir={self.scratch / 'torchrun'}", "--no-python"]
-        command += [sys.executable, "-P", "-u", flatstep.__file__, "-m", "flatten.jobs.zygote"]
+        command += [sys.executable, "-P", "-u", str(home.HOME / "flatstep/__main__.py"), "-m", "flatten.jobs.zygote"]
         with (self.scratch / "torchrun.log").open("wb") as log:
             self.process = subprocess.Popen(
                 [*command, str(self.scratch), self.address, *launch.preloads],

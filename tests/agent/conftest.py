@@ -9,9 +9,9 @@ from agent.compiler.program import Program
 from agent.rewrites.job import observe_layouts
 from bench.gate import open_gate
 from bench.options import GateOptions
-from flatten.eager.digest import Digester
+from flatstep.training.runtime.flat_step import import_rank_file
+from flatstep.workloads.digest import Digester
 from flatten.kit import kit_files
-from flatten.runtime.flat_step import import_rank_file
 from tests.agent.scripted_gate import judging_by_script
 from tests.candidates import slow_down
 from tests.commands import workload

@@ -1,7 +1,7 @@
-from agent.history import before_and_after
-from agent.run_log import RunLog
-from flatten.store.manifest import Manifest
-from flatten.store.rank_files import RankFiles
+from agent.attempts.history import before_and_after
+from agent.log.run_log import RunLog
+from flatstep.files.manifest import Manifest
+from flatstep.files.rank_files import RankFiles
 from tests.commands import PROJECT
 
 

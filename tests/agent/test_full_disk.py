@@ -1,10 +1,10 @@
 import pytest
 
-from agent.events import Proposed, Started
-from agent.run_log import RunLog
+from agent.log.events import Proposed, Started
+from agent.log.run_log import RunLog
 from bench.options import GateOptions
-from flatten.errors import FlatstepError
-from flatten.store.stored import StoredWorkload
+from flatstep.errors import FlatstepError
+from flatstep.files.stored import StoredWorkload
 from tests.small_disk import fill, run_on_small_disk
 
 REPLY = "A long reply. " * 25_000

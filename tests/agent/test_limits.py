@@ -1,10 +1,10 @@
 import pytest
 
 from agent import Exhausted, FlatstepError, Optimizer, Usage
-from agent.limits import Limits
+from agent.choices.limits import Limits
+from agent.choices.options import LLMOptions
+from agent.choices.usage import Tariff, total
 from agent.llm.providers import choose_llm
-from agent.options import LLMOptions
-from agent.usage import Tariff, total
 from tests.agent.patches import WRONG
 from tests.llm_server import Partial, Status, scripted_server
 

@@ -10,7 +10,7 @@ import pytest
 
 from agent import Exhausted, FlatstepError, Optimizer
 from agent.llm.templates import PROMPTS
-from agent.run_log import RunLog
+from agent.log.run_log import RunLog
 from bench.result import BYTE_EQUAL
 from tests.agent.patches import FILE, RIGHT, WRONG, patch
 from tests.candidates import SLEEP

@@ -1,8 +1,8 @@
 import pytest
 
 from agent import Exhausted, Optimizer
-from agent.events import Judged, Promoted
-from agent.run_log import RunLog
+from agent.log.events import Judged, Promoted
+from agent.log.run_log import RunLog
 from tests.agent.patches import FILE, RIGHT, WRONG, Scripted, patch
 from tests.agent.scripted_gate import ScriptedGate
 from tests.candidates import SLEEP

@@ -8,9 +8,9 @@ from agent.precheck.checker import Precheck
 from agent.precheck.sources import kernel_sources
 from bench.options import GateOptions
 from bench.result import Rejection
-from flatten.config.target import Target
+from flatstep.files.rank_files import RankFiles
+from flatstep.files.target import Target
 from flatten.kit import kit_files, library_lines
-from flatten.store.rank_files import RankFiles
 from flatten.workers.pool import Pool, Sandbox
 from tests.agent.patches import Scripted, patch
 from tests.sandboxes import HAS_SANDBOX, needs_sandbox

@@ -10,16 +10,16 @@ import pytest
 
 from agent import FlatstepError, Optimizer
 from agent.asking import ask
+from agent.attempts.history import promoted_files
 from agent.commands.report.page import page
 from agent.commands.report.status import standings
-from agent.events import Received
-from agent.history import promoted_files
-from agent.inbox import Inbox
 from agent.llm.edits import apply_reply
+from agent.log.events import Received
+from agent.log.run_lock import lock_run
+from agent.log.run_log import RunLog
+from agent.proposing.inbox import Inbox
 from agent.replay import replay
-from agent.run_lock import lock_run
-from agent.run_log import RunLog
-from flatten.config.machines import Machines
+from flatstep.files.machines import Machines
 from flatten.kit import kit_files
 from tests.agent.patches import FILE, RIGHT, patch
 from tests.agent.scripted_gate import judging_by_script

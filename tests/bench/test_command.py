@@ -7,7 +7,7 @@ import pytest
 from bench.options import GateOptions
 from bench.promotion import header_line, promote
 from bench.result import Result
-from flatten.errors import FlatstepError
+from flatstep.errors import FlatstepError
 from tests.candidates import slow_down
 from tests.commands import call, git, snapshot, workload
 

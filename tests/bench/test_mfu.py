@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from bench.mfu import choose_peak, mfu_percent, published_peak_tflops, tflops
-from flatten.config.presets import PRESETS
+from flatstep.files.presets import PRESETS
+from flatstep.workloads.models.llama import llama_workload
 from flatten.control.baseline import flatten
-from flatten.models.llama import llama_workload
 from flatten.tracing.flop_counting import FlopCounter, compute_dtype
 from flatten.workers import cpu_peak
 from tests.commands import workload
@@ -33,7 +33,7 @@ def test_llama3_8b_at_tp2_has_its_published_mfu():
 def test_qwen3_8b_has_its_published_mfu():
     import transformers
 
-    from flatten.models.hf import step_flops
+    from flatstep.workloads.models.hf import step_flops
 
     sizes = {"hidden_size": 4096, "num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8}
     config = transformers.Qwen3Config(**sizes, head_dim=128, intermediate_size=12_288, vocab_size=151_936)
@@ -50,7 +50,7 @@ def test_the_presets_for_one_card_have_their_published_sizes(preset, count):
 
 
 def test_a_tied_embedding_counts_once():
-    from flatten.models.flops import flops_per_token
+    from flatstep.workloads.models.flops import flops_per_token
 
     model = llama_workload(replace(LLAMA3_8B, layers=1), seq_len=8, batch_size=1).model
     sizes = {"embedding": model.tok_embeddings.weight, "layers": 1, "heads": 32, "head_dim": 128, "seq_len": 8}
@@ -94,7 +94,7 @@ def test_other_models_have_their_ops_counted_per_device_without_recomputation(op
 def test_a_table_of_positions_counts_for_nothing():
     import transformers
 
-    from flatten.models.hf import step_flops
+    from flatstep.workloads.models.hf import step_flops
 
     with torch.device("meta"):
         short, long = (transformers.GPT2LMHeadModel(transformers.GPT2Config(n_positions=n)) for n in (8, 1024))

@@ -6,8 +6,8 @@ from importlib import import_module
 
 import pytest
 
-from flatten.attaching.ledger import Counts
-from flatten.errors import FlatstepError
+from flatstep.errors import FlatstepError
+from flatstep.training.attaching.ledger import Counts
 from tests.commands import PROJECT
 
 BENCHMARKS = PROJECT / "benchmarks"

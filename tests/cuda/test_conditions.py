@@ -7,15 +7,15 @@ import torch
 from torch.nn import attention
 
 import flatstep
-from flatten.config.room import NoRoom, require_room
-from flatten.config.target import Target
-from flatten.config.variables import for_start_up
+from flatstep.errors import FlatstepError
+from flatstep.files.manifest import Assumed, Surroundings, changed_conditions
+from flatstep.files.room import NoRoom, require_room
+from flatstep.files.target import Target
+from flatstep.files.variables import for_start_up
+from flatstep.training.runtime.assumptions import Reading
+from flatstep.training.runtime.guards import Guards
+from flatstep.workloads.conditions import adopt_conditions, current_conditions, without_filling
 from flatten.control.baseline import flatten
-from flatten.eager.conditions import adopt_conditions, current_conditions, without_filling
-from flatten.errors import FlatstepError
-from flatten.runtime.assumptions import Reading
-from flatten.runtime.guards import Guards
-from flatten.store.manifest import Assumed, Surroundings, changed_conditions
 
 CPU = torch.device("cpu")
 OWN_ATTENTION = """

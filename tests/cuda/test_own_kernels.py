@@ -7,8 +7,8 @@ import torch
 
 from agent.llm.edits import apply_reply
 from agent.llm.templates import Templates
+from flatstep.files.rank_files import CONSTANTS_BEGIN, CONSTANTS_END, RankFiles
 from flatten.kit import kit_files
-from flatten.store.rank_files import CONSTANTS_BEGIN, CONSTANTS_END, RankFiles
 
 SOURCE = f"""import torch
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from flatten.models import grouped
+from flatstep.workloads.models import grouped
 
 pytestmark = pytest.mark.gpu
 

@@ -17,10 +17,10 @@ from agent.compiler.probing import Probe
 from agent.compiler.program import Program
 from agent.rewrites.job import observe_layouts
 from bench.worker.waits.watch import WaitWatch
-from flatten.eager.digest import Digester
-from flatten.ir.layout import Layout
+from flatstep.files.layout import Layout
+from flatstep.training.runtime.flat_step import import_rank_file
+from flatstep.workloads.digest import Digester
 from flatten.kit import kit_files
-from flatten.runtime.flat_step import import_rank_file
 from tests.emulation.graphs import Capture, Graph
 from tests.emulation.reference import AtenOfAGpu
 from tests.emulation.streams import Deferring, emulated_streams

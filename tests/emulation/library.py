@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 
 import flatten.kit
-from flatten.ir.layout import Layout
+from flatstep.files.layout import Layout
 from flatten.kit.library import cached, parse_arguments, parse_layouts
 
 _THREADS = Path(__file__).with_name("threads.h").read_text()

@@ -9,8 +9,8 @@ import pytest
 
 from agent.compiler.program import Program
 from agent.rewrites import cuda_graph, rewrites_for
-from flatten.config.presets import DEFAULTS, PRESETS
-from flatten.config.target import Target
+from flatstep.files.presets import DEFAULTS, PRESETS
+from flatstep.files.target import Target
 from tests.commands import PROJECT
 from tests.emulation.cards import EmulatedCard, FakeCard
 from tests.emulation.tracing import Flattened, alone_in_a_group

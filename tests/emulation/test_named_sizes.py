@@ -9,11 +9,11 @@ import torch
 from agent.compiler.named_sizes import NamedSizes
 from agent.compiler.program import Program
 from agent.rewrites import cuda_graph
-from flatten.config.ranges import Range
+from flatstep.files.fitting import Fitter
+from flatstep.files.ranges import Range
+from flatstep.files.sizes import Form, Sizes
 from flatten.folding.file import print_rank_files
 from flatten.folding.sizes import with_named_sizes
-from flatten.ir.fitting import Fitter
-from flatten.store.sizes import Form, Sizes
 from tests.emulation.cards import EmulatedCard
 from tests.emulation.test_models import FUSED_AWAY, REWRITES, SIDE_STREAM
 from tests.emulation.tracing import Flattened

@@ -19,11 +19,11 @@ from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from flatten.config.model_names import default_settings
-from flatten.config.settings import Settings
-from flatten.config.target import Target
-from flatten.eager import batches, sharding
-from flatten.eager.materialize import materialize
+from flatstep.files.model_names import default_settings
+from flatstep.files.settings import Settings
+from flatstep.files.target import Target
+from flatstep.workloads import batches, sharding
+from flatstep.workloads.materialize import materialize
 from flatten.folding.file import print_rank_files
 from flatten.ir.trace import Trace
 from flatten.jobs.tracer import Tracer

@@ -7,7 +7,7 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from agent.run_log import Attempt
+from agent.log.run_log import Attempt
 
 
 def chart(attempts: list[Attempt], start_mfu: float | None) -> str:

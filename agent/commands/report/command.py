@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 
 from agent.commands.replay import RootFlag, RunArgument, open_run
+from flatstep.files.writing import writing
 from flatten.control import command_line as flags
 from flatten.control.output import Output
-from flatten.store.writing import writing
 
 
 def report_command(

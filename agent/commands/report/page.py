@@ -4,14 +4,14 @@ from pathlib import Path
 
 import jinja2
 
+from agent.choices.usage import total
 from agent.commands.report.chart import chart
-from agent.events import Measured, Profiled, Stopped
-from agent.run_log import Attempt, RunLog
-from agent.usage import total
+from agent.log.events import Measured, Profiled, Stopped
+from agent.log.run_log import Attempt, RunLog
 from bench.decision import is_unproven_gain
 from bench.mfu import mfu_text
-from flatten.config.target import Target
-from flatten.errors import FlatstepError
+from flatstep.errors import FlatstepError
+from flatstep.files.target import Target
 
 _DIFF_CHARACTERS = 100_000
 _ALL_DIFF_CHARACTERS = 10_000_000

@@ -4,12 +4,12 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from agent.file_mfu import logged_result
+from agent.attempts.file_mfu import logged_result
 from bench.promotion import read_header
 from bench.tables import cell, table
-from flatten.errors import FlatstepError
-from flatten.store.rank_files import RankFiles, rank_file_name
-from flatten.store.stored import StoredWorkload, settings_files
+from flatstep.errors import FlatstepError
+from flatstep.files.rank_files import RankFiles, rank_file_name
+from flatstep.files.stored import StoredWorkload, settings_files
 
 
 class Standing(BaseModel):

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from flatten.ir.size import Size
+from flatstep.files.size import Size
 
 _ALIGNMENT = 64  # as torch's allocator has it; a library may choose its order of adding by an address
 

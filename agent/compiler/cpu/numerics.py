@@ -14,8 +14,8 @@ from agent.compiler.expressions import Expression, Index
 from agent.compiler.ops import Op, Variable
 from agent.compiler.rearranging import rearrangement
 from agent.compiler.trees import Rule, Tree
-from flatten.ir.layout import Layout
-from flatten.ir.size import Size
+from flatstep.files.layout import Layout
+from flatstep.files.size import Size
 
 C_TYPES = {"float32": "float", "float64": "double", "bfloat16": "bf16"}
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from agent.compiler.probing import Probe
-from flatten.ir.layout import Layout
+from flatstep.files.layout import Layout
 
 _FEWEST_RESULTS = 4096
 _ENOUGH_RESULTS = 1 << 18

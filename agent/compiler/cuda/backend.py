@@ -10,7 +10,7 @@ from agent.compiler.cuda import numerics, renderer, rows, stopwatch
 from agent.compiler.ops import Op
 from agent.compiler.probing import Call, Probe
 from agent.compiler.trees import Kernel, Rule
-from flatten.ir.layout import Layout
+from flatstep.files.layout import Layout
 
 _LEAST_GAIN = 1.03
 

@@ -11,7 +11,7 @@ from agent.compiler.cuda import orders, rows
 from agent.compiler.cuda.numerics import rounded
 from agent.compiler.expressions import Expression, Index, Position
 from agent.compiler.trees import Kernel, Tree
-from flatten.ir.layout import Layout
+from flatstep.files.layout import Layout
 
 IGNORED = -100
 """The `ignore_index` of the problem with one class."""

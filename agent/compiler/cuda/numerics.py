@@ -11,11 +11,11 @@ from typing import Any
 import numpy
 
 from agent.compiler.expressions import Expression, Index
-from agent.compiler.ops import Constant, Op, Variable
+from agent.compiler.ops import Invariant, Op, Variable
 from agent.compiler.rearranging import rearrangement
 from agent.compiler.trees import Rule, Tree
-from flatten.ir.layout import Layout
-from flatten.ir.size import Size
+from flatstep.files.layout import Layout
+from flatstep.files.size import Size
 
 FLOATS = ("float32", "bfloat16", "float16")
 C_TYPES = {"float32": "float", "bfloat16": "bf16", "float16": "f16", "bool": "bool", "int64": "i64"}
@@ -131,8 +131,8 @@ def _formula(name: str, given: dict[str, Any], dtype: str) -> str | None:
 
 def _as_number(value: Any) -> Any:
     """A rank file spells the infinities as calls."""
-    infinities = {Constant("float('inf')"): math.inf, Constant("float('-inf')"): -math.inf}
-    return infinities.get(value, value) if isinstance(value, Constant) else value
+    infinities = {Invariant("float('inf')"): math.inf, Invariant("float('-inf')"): -math.inf}
+    return infinities.get(value, value) if isinstance(value, Invariant) else value
 
 
 def _is_operand(value: Any, layouts: Mapping[str, Layout]) -> bool:

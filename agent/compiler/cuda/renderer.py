@@ -10,7 +10,7 @@ from agent.compiler.cuda.printer import Lanes, Printer, block
 from agent.compiler.cuda.rows import Fold
 from agent.compiler.expressions import Position, Reduction, positions_of, walk
 from agent.compiler.trees import Kernel, Nest, Unfusable, build_nest
-from flatten.ir.size import Size, value_at
+from flatstep.files.size import Size, value_at
 
 _THREADS = 256
 _ROWS_IN_A_BLOCK = 4  # where a row has one warp

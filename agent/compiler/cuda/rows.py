@@ -12,8 +12,8 @@ from agent.compiler.cuda.orders import Order
 from agent.compiler.expressions import Expression, Index
 from agent.compiler.ops import Op, Variable
 from agent.compiler.trees import Rule, Tree
-from flatten.ir.layout import Layout
-from flatten.ir.size import Size
+from flatstep.files.layout import Layout
+from flatstep.files.size import Size
 
 _LONGEST_NORM = 1 << 24  # it counts in float32
 

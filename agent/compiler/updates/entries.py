@@ -4,7 +4,7 @@ import struct
 
 from agent.compiler.updates.formulas import FLAG_BITS
 from agent.compiler.updates.loops import CHUNK, THREADS
-from flatten.store.update import Update
+from flatstep.files.update import Update
 
 _HEAD, _ROW = "q", "5P2qd7f2h"
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from flatten.store.update import Update
+from flatstep.files.update import Update
 
 TYPES = {
     "cpu": {"float32": "float", "bfloat16": "bf16"},

@@ -1,7 +1,7 @@
 """The kernels that take each element of an optimizer's tensors through the formulas, in one pass."""
 
 from agent.compiler.updates.formulas import TYPES
-from flatten.store.update import Update
+from flatstep.files.update import Update
 
 CHUNK = 8192
 """The elements of one parameter that a block of CUDA threads, or one turn of a CPU's thread, updates."""

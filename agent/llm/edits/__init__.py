@@ -13,7 +13,7 @@ from agent.llm.edits.named_rewrite import is_call, parse_call
 from agent.llm.edits.readable import TOO_DEEP, require_readable
 from agent.llm.edits.search_replace import parse_search_replace
 from agent.llm.edits.unified_diff import parse_diff
-from flatten.store.rank_files import RankFiles, rank_file_name, split_header
+from flatstep.files.rank_files import RankFiles, rank_file_name, split_header
 
 __all__ = ["BadReply", "RunRewrite", "apply_reply", "idea_of", "require_readable"]
 

@@ -40,7 +40,7 @@ class Definition(NamedTuple):
     """Of a namespace, an `extern "C" {}` or an `#if`."""
 
 
-class Source:
+class CppSource:
     """A parsed piece of C++."""
 
     def __init__(self, code: str) -> None:

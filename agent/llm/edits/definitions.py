@@ -5,14 +5,14 @@ import re
 import textwrap
 from functools import partial
 
-from agent.llm.edits.cpp import Source
+from agent.llm.edits.cpp import CppSource
 from agent.llm.edits.kernel_source import is_kernel_source, merge_kernels
 from agent.llm.edits.matching import CLOSED, ELISION, BadReply, Edit, check_heading
 from agent.llm.edits.merging import is_base
 from agent.llm.edits.named_rewrite import is_call
 from agent.llm.edits.search_replace import SEARCH
 from agent.llm.edits.unified_diff import is_file_header
-from flatten.store.rank_files import CONSTANTS_BEGIN
+from flatstep.files.rank_files import CONSTANTS_BEGIN
 
 _FENCE = re.compile(r"\s*(`{3,}|~{3,})\s*([\w+]*).*")
 _CPP = ("c", "cc", "cpp", "c++", "cxx", "h", "hpp", "cu", "cuda")
@@ -39,7 +39,7 @@ def parse_definitions(lines: list[str], start: int, file_name: str) -> tuple[lis
             lines[end] = CLOSED  # another edit form reads this block, and its closing fence opens no new one
         return None
     is_python = language.startswith("py") or bool(_DEFINES.search(code) and not code.startswith('extern "C"'))
-    is_cpp = language in _CPP or (not is_python and ('extern "C"' in code or Source(code).is_cuda))
+    is_cpp = language in _CPP or (not is_python and ('extern "C"' in code or CppSource(code).is_cuda))
     if is_cpp and not is_kernel_source(code):
         return [], end + 1
     if not is_cpp and not _DEFINES.search(code):

@@ -3,11 +3,11 @@
 import ast
 import re
 
-from agent.llm.edits.cpp import Definition, Source, members
+from agent.llm.edits.cpp import CppSource, Definition, members
 from agent.llm.edits.matching import ELISION, BadReply
+from flatstep.files.rank_files import kit_beside
 from flatten.kit import LIBRARY_CLASSES, library_lines
 from flatten.kit.library import INCLUDE
-from flatten.store.rank_files import kit_beside
 
 _DECLARES = (
     'extern "C"',
@@ -25,12 +25,12 @@ _DECLARES = (
 
 def is_kernel_source(code: str) -> bool:
     """Whether the block is whole definitions, and not lines that the prose talks about."""
-    return any(line.startswith(_DECLARES) for line in code.split("\n")) or Source(code).defines_a_function
+    return any(line.startswith(_DECLARES) for line in code.split("\n")) or CppSource(code).defines_a_function
 
 
 def merge_kernels(lines: list[str], code: str, file_name: str, what: str) -> list[str]:
     code = code.replace(INCLUDE, "")
-    given = Source(code)
+    given = CppSource(code)
     if not given.is_whole:
         raise BadReply(f"{what} ends within a definition, or its braces do not match.")
     if ELISION.search(code) or re.search(r"^\s*\.\.\.\s*$", code, re.M):
@@ -42,9 +42,9 @@ def merge_kernels(lines: list[str], code: str, file_name: str, what: str) -> lis
     if not sources:
         raise BadReply(f"{what} has no place: the file's C++ is not in r''' quotes. Use SEARCH/REPLACE.")
     names = {each.name for each in members(given.definitions)}
-    found = max(sources, key=lambda each: len(names & {old.name for old in members(Source(each[1]).definitions)}))
+    found = max(sources, key=lambda each: len(names & {old.name for old in members(CppSource(each[1]).definitions)}))
     source = found[1]
-    tops = Source(source).definitions
+    tops = CppSource(source).definitions
     present = members(tops)
     # What is new goes before the first of the replaced definitions that follow it, which may need it.
     slot, changes = len(source.rstrip()), []

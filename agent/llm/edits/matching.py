@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import PurePosixPath
 
 from bench.result import Verdict
-from flatten.store.rank_files import RankFiles
+from flatstep.files.rank_files import RankFiles
 
 Edit = Callable[[list[str]], list[str]]
 Form = Callable[[list[str], int, str], tuple[list[Edit], int] | None]

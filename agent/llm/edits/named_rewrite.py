@@ -7,7 +7,7 @@ from typing import Any
 
 from agent.llm.edits.matching import BadReply, Edit
 from agent.rewrites import REWRITES
-from flatten.errors import did_you_mean
+from flatstep.errors import did_you_mean
 
 Rewriter = Callable[[list[str], str, dict[str, Any]], list[str]]
 """Given the file's lines, a rewrite's name and its arguments: the new lines."""

@@ -5,7 +5,7 @@ import re
 from importlib import import_module
 
 from agent.llm.providers.exchange import Provider
-from flatten.errors import FlatstepError, did_you_mean
+from flatstep.errors import FlatstepError, did_you_mean
 
 NONE = "none"
 

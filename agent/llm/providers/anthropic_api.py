@@ -8,10 +8,10 @@ from typing import Any
 import anthropic
 import httpx2
 
+from agent.choices.usage import Usage
 from agent.llm.providers import deadline
 from agent.llm.providers.exchange import CUT_OFF, BrokenStream, Reply, Request
 from agent.llm.providers.wishes import Way, Wish
-from agent.usage import Usage
 
 _PROBLEMS = {
     "max_tokens": CUT_OFF,

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from agent.llm.providers.exchange import Reply, Request
-from flatten.config.redaction import redact_typed
-from flatten.errors import FlatstepError
+from flatstep.errors import FlatstepError
+from flatten.store.redaction import redact_typed
 from flatten.workers.processes import die_with_parent
 
 # Told of the controller's death, this shell ends its own process group, so that nothing goes on at the user's cost.

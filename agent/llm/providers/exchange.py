@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from agent.choices.usage import Usage
 from agent.llm.providers.cancelling import Cancellation
-from agent.usage import Usage
-from flatten.store.rank_files import estimate_tokens
+from flatstep.files.rank_files import estimate_tokens
 
 CUT_OFF = "The reply was cut off at the output limit, which reasoning counts towards. Give a shorter one."
 

@@ -9,10 +9,10 @@ from typing import Any
 import httpx2
 import openai
 
+from agent.choices.usage import Usage
 from agent.llm.providers import deadline
 from agent.llm.providers.exchange import CUT_OFF, BrokenStream, Reply, Request
 from agent.llm.providers.wishes import Way, Wish
-from agent.usage import Usage
 
 # Left to itself, the API marks only the prompt's end for its cache, and that end is new in every request.
 # Its default lifetime of 30 minutes can be over before a reply has been written and judged.

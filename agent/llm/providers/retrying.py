@@ -9,10 +9,10 @@ from typing import Any
 
 import tenacity
 
+from agent.choices.usage import Usage
 from agent.llm.providers.exchange import BrokenStream, Provider, Reply, Request
-from agent.usage import Usage
-from flatten.config.redaction import redact
-from flatten.errors import FlatstepError
+from flatstep.errors import FlatstepError
+from flatten.store.redaction import redact
 
 AFTER_A_REFUSAL = "The run stops, since asking again would only pay for another refusal."
 

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from bench.worker.profiling.gpu_trace import Launch, busy_seconds, chrome_trace, gaps, read_launches
+from bench.worker.profiling.gpu_trace import KernelLaunch, busy_seconds, chrome_trace, gaps, read_launches
 from bench.worker.profiling.line_work import LABEL, Work, labelling_lines
 from bench.worker.profiling.text import Rows, code_at
 
@@ -29,7 +29,7 @@ class GpuProfile:
         self._rows = Rows(steps, time.perf_counter() - start)
         self._launches = read_launches(chrome_trace(lambda: self._repeat(steps), on_gpu=True), LABEL)
         self._file = ""
-        self._labelled: list[Launch] = []
+        self._labelled: list[KernelLaunch] = []
         self._work: dict[str, Work] = {}
 
     def add_lines(self, file: Path) -> None:

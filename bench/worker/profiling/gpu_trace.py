@@ -13,7 +13,7 @@ _ON_THE_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset")
 _LAUNCHES = ("cuda_runtime", "cuda_driver")
 
 
-class Launch(NamedTuple):
+class KernelLaunch(NamedTuple):
     """One run of a kernel, a copy or a fill. Times are the device's, in seconds."""
 
     name: str
@@ -36,7 +36,7 @@ def chrome_trace(run: Callable[[], object], on_gpu: bool, record_shapes: bool = 
         return Path(folder, "trace.json").read_text("utf-8")
 
 
-def read_launches(trace: str, label_prefix: str) -> list[Launch]:
+def read_launches(trace: str, label_prefix: str) -> list[KernelLaunch]:
     """In the order of their starts. Only labels with the prefix are looked at, and those must not overlap."""
     events = sorted((each for each in json.loads(trace)["traceEvents"] if "dur" in each), key=lambda each: each["ts"])
     spans = [each for each in events if each.get("cat") == "user_annotation" and each["name"].startswith(label_prefix)]
@@ -46,7 +46,7 @@ def read_launches(trace: str, label_prefix: str) -> list[Launch]:
         if place >= 0 and call["ts"] <= starts[place] + spans[place]["dur"]:
             labels[call["args"]["correlation"]] = spans[place]["name"]
     return [
-        Launch(
+        KernelLaunch(
             each["name"], each["ts"] / 1e6, (each["ts"] + each["dur"]) / 1e6, labels.get(each["args"]["correlation"])
         )
         for each in events
@@ -54,7 +54,7 @@ def read_launches(trace: str, label_prefix: str) -> list[Launch]:
     ]
 
 
-def gaps(launches: Iterable[Launch]) -> Iterator[tuple[float, Launch]]:
+def gaps(launches: Iterable[KernelLaunch]) -> Iterator[tuple[float, KernelLaunch]]:
     """How long no stream was at work, and the launch that ended that."""
     reached = None
     for launch in launches:
@@ -63,7 +63,7 @@ def gaps(launches: Iterable[Launch]) -> Iterator[tuple[float, Launch]]:
         reached = max(launch.end, reached or launch.end)
 
 
-def busy_seconds(launches: list[Launch]) -> float:
+def busy_seconds(launches: list[KernelLaunch]) -> float:
     """The time in which at least one of them was under way."""
     if not launches:
         return 0.0

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.profiler import record_function
 
-from flatten.ir.layout import Layout
+from flatstep.files.layout import Layout
 from flatten.tracing.flop_counting import FlopCounter
 
 LABEL = "line "

@@ -18,10 +18,10 @@ from bench.worker.safety.cuda_sanitizer import Launches, find_sanitizer
 from bench.worker.safety.fences import POISONS, Fences, Origin
 from bench.worker.safety.lines import Lines
 from bench.worker.safety.native import Watch
-from flatten.eager import batches, sharding
+from flatstep.files.rank_files import rank_file_name
+from flatstep.workloads import batches, sharding
 from flatten.jobs.allocator import avoid_page_faults
 from flatten.jobs.rank import Rank
-from flatten.store.rank_files import rank_file_name
 
 
 class Inspector:

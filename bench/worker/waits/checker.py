@@ -7,8 +7,8 @@ import torch
 from bench.faults import FAULT_STATUS
 from bench.worker.waits.ledger import MissingWait
 from bench.worker.waits.watch import WaitWatch
+from flatstep.training.runtime.flat_step import FlatStep
 from flatten.jobs.rank import Rank
-from flatten.runtime.flat_step import FlatStep
 
 
 class WaitChecker:

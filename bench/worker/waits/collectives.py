@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from bench.worker.waits.clocks import Clocks
-from bench.worker.waits.ledger import Action, Ledger, Stack
+from bench.worker.waits.ledger import AccessLedger, Action, Stack
 from bench.worker.waits.operands import operands_of, tensors_in
 
 NAMESPACES = ("c10d", "_c10d_functional")
@@ -18,7 +18,7 @@ _COPY_THEIR_INPUT = ("all_reduce", "all_reduce_coalesced", "broadcast")
 class Collectives:
     """Follows those of `torch.distributed` and the functional ones."""
 
-    def __init__(self, clocks: Clocks, ledger: Ledger, device: torch.device, is_nccl: bool) -> None:
+    def __init__(self, clocks: Clocks, ledger: AccessLedger, device: torch.device, is_nccl: bool) -> None:
         """NCCL runs the collectives of a group one after another. gloo runs them side by side."""
         self._clocks, self._ledger, self._device, self._is_nccl = clocks, ledger, device, is_nccl
         self._streams: dict[str, int] = {}  # by group

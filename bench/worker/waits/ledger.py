@@ -35,7 +35,7 @@ class Action(NamedTuple):
     is_collective: bool = False
 
 
-class _Use(NamedTuple):
+class _Access(NamedTuple):
     stream: int
     writes: bool
     region: Region
@@ -54,12 +54,12 @@ class _Memory:
     """The stream that allocated it. Once it is freed, the allocator gives it to that stream's next tensors at once."""
     leftovers: list[_Leftover]
     """Of all that the pool had got back by then. Any of that may be this memory, if not in this run then in another."""
-    uses: dict[_Use, Action] = field(default_factory=dict)
+    uses: dict[_Access, Action] = field(default_factory=dict)
     recorded: set[int] = field(default_factory=set)
     """The streams that the allocator waits for, because of `record_stream`."""
 
 
-class Ledger:
+class AccessLedger:
     """Its methods raise `MissingWait`, with a finding that names both lines."""
 
     def __init__(self, clocks: Clocks, lines: Lines, main_name: str) -> None:
@@ -74,7 +74,7 @@ class Ledger:
         """The caller has just written these on its stream, as an optimizer does."""
         self._callers_stream, action = stream, Action(self._clocks.tick(stream), ())
         for tensor in tensors:
-            self._memory(tensor.untyped_storage()).uses[_Use(stream, True, Region.of(tensor))] = action
+            self._memory(tensor.untyped_storage()).uses[_Access(stream, True, Region.of(tensor))] = action
 
     def allocate(self, storage: UntypedStorage, stream: int) -> None:
         memory = self._memory(storage)
@@ -86,7 +86,7 @@ class Ledger:
     def access(self, action: Action, reads: Iterable[Tensor], writes: Iterable[Tensor]) -> None:
         stream = action.moment.stream
         for tensor, is_write in [*((x, False) for x in reads), *((x, True) for x in writes)]:
-            memory, use = self._memory(tensor.untyped_storage()), _Use(stream, is_write, Region.of(tensor))
+            memory, use = self._memory(tensor.untyped_storage()), _Access(stream, is_write, Region.of(tensor))
             for other, earlier in memory.uses.items():
                 is_unordered = (is_write or other.writes) and not self._clocks.has_waited(stream, earlier.moment)
                 if is_unordered and use.region.overlaps(other.region):

@@ -17,7 +17,7 @@ from bench.worker.conduct import WAITS
 from bench.worker.safety.lines import Lines
 from bench.worker.waits.clocks import Clocks
 from bench.worker.waits.collectives import NAMESPACES, Collectives
-from bench.worker.waits.ledger import Action, Ledger, stack_in
+from bench.worker.waits.ledger import AccessLedger, Action, stack_in
 from bench.worker.waits.operands import by_name, operands_of, tensors_in
 
 _KERNEL_CODE = "<kernel "  # how the file name of a kit's launching function starts, in every version of the kit
@@ -30,7 +30,7 @@ class WaitWatch(TorchDispatchMode):
         super().__init__()
         self._lines, self._device, self._on_gpu = Lines(file), device, on_gpu
         self._clocks = Clocks()
-        self._ledger = Ledger(self._clocks, self._lines, "the main stream" if on_gpu else "the step")
+        self._ledger = AccessLedger(self._clocks, self._lines, "the main stream" if on_gpu else "the step")
         self._collectives = Collectives(self._clocks, self._ledger, device, is_nccl=on_gpu)
         self._thread: int | None = None
         self._returned_at = 0

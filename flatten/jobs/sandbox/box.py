@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from flatten.errors import FlatstepError
+from flatstep.errors import FlatstepError
 from flatten.jobs.sandbox import build_cache, view
 from flatten.workers.torchrun import EXCHANGE, STAGED
 
@@ -20,7 +20,7 @@ _END_TIMEOUT_S = 5
 
 
 @dataclass(frozen=True)
-class Plan:
+class BoxPlan:
     """What a box is made from. `needed` and `granted` are as in `view.mounts`."""
 
     scratch: Path
@@ -48,7 +48,7 @@ class Plan:
 class Box:
     """An empty sandbox for ranks to enter. Closing it kills every process in it."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: BoxPlan) -> None:
         if not (bwrap := shutil.which("bwrap")):
             raise FlatstepError(f"bubblewrap (bwrap) is not installed on {socket.gethostname()}.")
         self.plan, self.cache = plan, build_cache.BuildCache(plan.scratch)
@@ -69,7 +69,7 @@ class Box:
             self.holder: int = json.loads(info.read())["child-pid"]
             """The id of the first process in the namespaces."""
 
-    def is_as_new(self, plan: Plan) -> bool:
+    def is_as_new(self, plan: BoxPlan) -> bool:
         """Whether a box that was made from `plan` now would have the same files in it."""
         return self._bwrap.poll() is None and self._made_from == list(_identities(plan.arguments(self.cache)))
 
@@ -90,7 +90,7 @@ class Boxes:
         self.by_team: dict[int, Box] = {}
         self._spare: Box | None = None
 
-    def open(self, team: int, plan: Plan) -> Box:
+    def open(self, team: int, plan: BoxPlan) -> Box:
         spare, self._spare = self._spare, None
         if spare and not spare.is_as_new(plan):
             spare.close()

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from flatten.errors import FlatstepError
+from flatstep.errors import FlatstepError
 
 _ALLOW, _DENY = ctypes.c_uint32(0x7FFF0000), ctypes.c_uint32(0x00050000 | errno.EPERM)
 _ALL_THREADS, _KEEP_SPECULATION = 4, 7  # attributes of a filter; without the second, older kernels slow the process

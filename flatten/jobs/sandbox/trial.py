@@ -8,7 +8,7 @@ from flatten.jobs.sampler import Sampler
 from flatten.kit.library import find_compiler
 
 
-class Trial(Sampler):
+class SandboxTrial(Sampler):
     """Steps eagerly, and tries the compiler."""
 
     def has_compiler(self) -> bool:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Literal
 from urllib.parse import unquote, urlparse
 
-import flatstep
+from flatstep import home
 from flatten.kit.library import find_compiler
 
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/opt", "/nix/store", "/sys")
@@ -81,7 +81,7 @@ def _installed() -> list[Path]:
     """The system, Python with its packages, and the compilers, wherever they lie."""
     names = [*_SYSTEM, *(f"/etc/{name}" for name in _ETC), sys.prefix, sys.base_prefix, *sys.path]
     names += [name for variable in _SEARCH_PATHS for name in os.environ.get(variable, "").split(os.pathsep)]
-    paths = [flatstep.HOME, *(Path(name).absolute() for name in names if name), *_editable_packages()]
+    paths = [home.HOME, *(Path(name).absolute() for name in names if name), *_editable_packages()]
     for found in filter(None, map(shutil.which, (sys.executable, *_TOOLS, *(find_compiler() or ())))):
         paths.append(tool := Path(found).absolute())
         if (folder := tool.resolve().parent).name == "bin" and not folder.is_relative_to("/usr"):

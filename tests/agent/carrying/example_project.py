@@ -2,9 +2,9 @@
 
 import shutil
 
-from agent.history import promoted_files
-from agent.run_log import RunLog
-from flatten.config.settings import settings_text
+from agent.attempts.history import promoted_files
+from agent.log.run_log import RunLog
+from flatstep.files.settings import settings_text
 from tests.commands import PROJECT, git
 
 EXAMPLE = PROJECT / "runs/example"

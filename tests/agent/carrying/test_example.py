@@ -1,8 +1,8 @@
 """The model-written patches of `runs/example`, as a later workload finds them."""
 
+from agent.attempts.history import before_and_after
 from agent.carrying.predecessors import predecessors
-from agent.history import before_and_after
-from agent.run_log import RunLog
+from agent.log.run_log import RunLog
 from flatten.control.baseline import flatten
 from tests.agent.carrying.example_project import EXAMPLE, example_project
 

@@ -4,7 +4,7 @@ from agent.carrying.candidates import Ground, Porter
 from agent.carrying.porting import port
 from agent.carrying.predecessors import Patch, Predecessor
 from agent.llm.edits import BadReply
-from flatten.store.rank_files import CONSTANTS_BEGIN, CONSTANTS_END, RankFiles
+from flatstep.files.rank_files import CONSTANTS_BEGIN, CONSTANTS_END, RankFiles
 
 BEFORE = "def f(x):\n    a = g(x, 8)  # f32[8]\n    return a + 1\n\n\ndef g(x, n):\n    return x\n"
 

@@ -2,7 +2,7 @@ import pytest
 
 from agent.carrying.origins import origins
 from agent.carrying.predecessors import Patch, Predecessor, keys_held, to_offer
-from flatten.store.manifest import Manifest, Origin
+from flatstep.files.manifest import Manifest, Origin
 
 
 def promoted(**counts):

@@ -6,13 +6,13 @@ from html.parser import HTMLParser
 import pytest
 
 from agent import Optimizer, Proposal, Usage
+from agent.attempts.file_mfu import with_known_mfu
 from agent.commands.report.page import page as page_of
 from agent.commands.report.status import standings
-from agent.events import Judged, Proposed
-from agent.file_mfu import with_known_mfu
+from agent.log.events import Judged, Proposed
 from bench.result import Result
-from flatten.store.rank_files import RankFiles
-from flatten.store.stored import StoredWorkload
+from flatstep.files.rank_files import RankFiles
+from flatstep.files.stored import StoredWorkload
 from tests.agent.patches import RIGHT, WRONG, Scripted
 from tests.commands import run
 

@@ -7,14 +7,14 @@ from functools import partial
 import psutil
 import pytest
 
-from agent.limits import Limits
+from agent.choices.limits import Limits
+from agent.choices.options import LLMOptions
 from agent.llm.batch import Batch
 from agent.llm.providers import connect
 from agent.llm.providers.cancelling import Cancelled
 from agent.llm.providers.exchange import Reply, Request
 from agent.llm.providers.retrying import Retrier
-from agent.options import LLMOptions
-from flatten.errors import FlatstepError
+from flatstep.errors import FlatstepError
 from tests.commands import is_alive, wait_until
 from tests.llm_server import Partial, Status, Together, scripted_server
 

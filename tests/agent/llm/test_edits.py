@@ -4,7 +4,7 @@ import random
 import pytest
 
 from agent.llm.edits import BadReply, apply_reply, idea_of
-from flatten.store.rank_files import CONSTANTS_BEGIN, CONSTANTS_END, RankFiles
+from flatstep.files.rank_files import CONSTANTS_BEGIN, CONSTANTS_END, RankFiles
 
 BODY = """
 SCALE = 2

@@ -8,9 +8,9 @@ import torch
 
 from agent.llm.edits import BadReply, apply_reply
 from agent.llm.edits.merging import merge
+from flatstep.files.rank_files import RankFiles
+from flatstep.training.runtime.flat_step import import_rank_file
 from flatten.kit import kit_files
-from flatten.runtime.flat_step import import_rank_file
-from flatten.store.rank_files import RankFiles
 
 PROSE = ["", "Here is the change:", "It uses `torch.mm`.", "**m_rank0.py**", "1. First:", "Base: the old loop is slow."]
 

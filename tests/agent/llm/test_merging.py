@@ -4,7 +4,7 @@ from agent.llm.edits import apply_reply
 from agent.llm.edits.kernel_source import common_ground
 from agent.llm.edits.merging import merge
 from agent.precheck.sources import kernel_sources
-from flatten.store.rank_files import RankFiles
+from flatstep.files.rank_files import RankFiles
 
 PLAIN = RankFiles("m", ("import torch\n\n\ndef f(x):\n    return x\n\n\ndef step(x):\n    return f(x)\n",), {})
 

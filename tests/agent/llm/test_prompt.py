@@ -3,9 +3,9 @@ import json
 import pytest
 
 from agent import FlatstepError, Optimizer
-from agent.events import Judged, Proposed
 from agent.llm.abridging import abridged
 from agent.llm.templates import Templates
+from agent.log.events import Judged, Proposed
 from bench.result import Result
 from tests.agent.patches import FILE, WRONG, Scripted
 from tests.commands import call, snapshot

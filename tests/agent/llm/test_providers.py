@@ -8,12 +8,12 @@ import psutil
 import pytest
 from openai.types.responses.response_usage import InputTokensDetails
 
+from agent.choices.usage import Usage
 from agent.llm.providers import anthropic_api, choose_llm, connect, openai_api, retrying
 from agent.llm.providers.exchange import Request
 from agent.llm.providers.retrying import Retrier
-from agent.usage import Usage
-from flatten.config.redaction import redact_typed
-from flatten.errors import FlatstepError
+from flatstep.errors import FlatstepError
+from flatten.store.redaction import redact_typed
 from tests.commands import PROJECT, is_alive, wait_until
 from tests.llm_server import Partial, Status, prompt_of, scripted_server
 

@@ -7,7 +7,7 @@ from agent.rewrites import NotApplicable
 from bench.gate import open_gate
 from bench.options import GateOptions
 from bench.result import BYTE_EQUAL
-from flatten.store.rank_files import split_header
+from flatstep.files.rank_files import split_header
 from tests.commands import workload
 
 OPTIONS = GateOptions(promote_runs=1, min_speedup=50)

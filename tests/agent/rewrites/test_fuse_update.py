@@ -3,8 +3,8 @@ import torch
 
 from agent.compiler.program import Program
 from agent.rewrites import NotApplicable, fuse_update
+from flatstep.training.runtime.flat_step import import_rank_file
 from flatten.kit import kit_files
-from flatten.runtime.flat_step import import_rank_file
 from tests.updates import ALL_OPTIONS, CPU, baseline, differences, update_of
 
 

@@ -10,7 +10,7 @@ from bench.decision import PromotionRule
 from bench.gate import Stale, open_gate
 from bench.result import BYTE_EQUAL
 from bench.side import Side
-from flatten.store.manifest import COSTLY_FLOPS
+from flatstep.files.manifest import COSTLY_FLOPS
 from tests.bench.judging import OPTIONS, STATE, Judge, rejects
 from tests.candidates import slow_down, slowed, wrapped
 

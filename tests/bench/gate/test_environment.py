@@ -7,9 +7,9 @@ import pytest
 
 from bench.gate import Gate, Stale, open_gate
 from bench.result import BYTE_EQUAL
+from flatstep.files.rank_files import RankFiles
+from flatstep.files.stored import StoredWorkload
 from flatten.control.session import Session
-from flatten.store.rank_files import RankFiles
-from flatten.store.stored import StoredWorkload
 from tests.bench.judging import OPTIONS, Judge, rejects
 from tests.candidates import slow_down
 from tests.commands import WORKLOADS, workload

@@ -7,7 +7,7 @@ import pytest
 
 from bench.result import BYTE_EQUAL
 from bench.side import Allowance, Side
-from flatten.errors import FlatstepError
+from flatstep.errors import FlatstepError
 from tests.bench.judging import BIAS, IMPATIENT, STATE, rejects
 from tests.candidates import slowed, wrapped
 

@@ -7,7 +7,7 @@ import pytest
 
 from bench.result import BYTE_EQUAL
 from bench.side import Allowance, Side
-from flatten.config.stresses import Aim
+from flatten.ir.stresses import Aim
 from tests.bench.judging import Judge, rejects
 from tests.commands import workload
 

@@ -9,7 +9,7 @@ from agent.rewrites import NotApplicable
 from bench.gate.waits import may_overlap, require_waits
 from bench.result import BYTE_EQUAL
 from bench.side import Allowance
-from flatten.store.rank_files import split_header
+from flatstep.files.rank_files import split_header
 from tests.bench.judging import Judge, rejects
 from tests.candidates import wrapped
 from tests.commands import PROJECT

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from bench.recipes import timing
+from flatstep.errors import FlatstepError
+from flatstep.files.stored import StoredWorkload
+from flatstep.workloads.models import grouped
+from flatstep.workloads.models.layers import MoELayer
 from flatten.control.baseline import flatten
-from flatten.errors import FlatstepError
-from flatten.models import grouped
-from flatten.models.layers import MoELayer
-from flatten.store.stored import StoredWorkload
 from tests.commands import call
 
 SIZES = [16, 48, 32]

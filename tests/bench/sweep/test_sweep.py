@@ -6,7 +6,7 @@ import pytest
 from bench.sweep.grid import read_grid, workloads
 from bench.sweep.measuring import Measurer
 from bench.sweep.results import Method, Point, Results
-from flatten.errors import FlatstepError
+from flatstep.errors import FlatstepError
 from tests.commands import run, workload
 
 METHOD = Method(target="cpu_fsdp2", mode="eager", warmup=0, steps=1, max_memory=None)

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from bench.worker.profiling import gpu as gpu_profile
-from bench.worker.profiling.gpu_trace import Launch, busy_seconds, chrome_trace, gaps
-from flatten.runtime.flat_step import import_rank_file
+from bench.worker.profiling.gpu_trace import KernelLaunch, busy_seconds, chrome_trace, gaps
+from flatstep.training.runtime.flat_step import import_rank_file
 
 SOURCE = """import torch
 
@@ -70,7 +70,7 @@ def test_without_kernels_it_names_the_likely_cause():
 
 def test_streams_that_overlap_count_once():
     launches = [
-        Launch(name, *span, None) for name, span in {"a": (0, 5), "b": (1, 2), "c": (4, 6), "d": (9, 10)}.items()
+        KernelLaunch(name, *span, None) for name, span in {"a": (0, 5), "b": (1, 2), "c": (4, 6), "d": (9, 10)}.items()
     ]
     assert [(seconds, launch.name) for seconds, launch in gaps(launches)] == [(3, "d")]
     assert busy_seconds(launches) == pytest.approx(7)

@@ -8,8 +8,8 @@ import pytest
 
 from bench.gate import open_gate
 from bench.result import BYTE_EQUAL
-from flatten.config.machines import Machines
-from flatten.errors import FlatstepError
+from flatstep.errors import FlatstepError
+from flatstep.files.machines import Machines
 from tests.bench.judging import OPTIONS
 from tests.commands import PROJECT, WORKLOADS, run, workload
 from tests.sandboxes import needs_sandbox

@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from flatten.config.presets import PRESETS
+from flatstep.errors import FlatstepError
+from flatstep.files.presets import PRESETS
 from flatten.control.baseline import flatten
 from flatten.control.dry_run import dry_run
-from flatten.errors import FlatstepError
 from tests.commands import call
 
 

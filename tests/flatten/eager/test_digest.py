@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from flatten.eager.digest import Checksum, Digester
+from flatstep.workloads.digest import Checksum, Digester
 
 digest = Digester(1, torch.device("cpu"))
 

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from flatten.config.settings import Settings
+from flatstep.files.settings import Settings
 from flatten.folding.file import print_rank_files
 from flatten.ir.trace import Node, Trace, Value, Variant
 from flatten.jobs.tracer import Tracer

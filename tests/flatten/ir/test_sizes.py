@@ -5,11 +5,11 @@ import random
 
 import pytest
 
-from flatten.config.ranges import parse_ranges, ranges_text
-from flatten.config.settings import validate_settings
-from flatten.errors import FlatstepError
-from flatten.ir.fitting import Fitter
-from flatten.ir.size import Inexact, Size, value_at
+from flatstep.errors import FlatstepError
+from flatstep.files.fitting import Fitter
+from flatstep.files.ranges import parse_ranges, ranges_text
+from flatstep.files.settings import validate_settings
+from flatstep.files.size import Inexact, Size, value_at
 
 B, T = Size.named("B", 5), Size.named("T", 37)
 SAMPLES = [{"B": b, "T": t} for b, t in [(2, 45), (4, 38), (3, 51), (4, 40), (2, 33), (3, 26), (5, 47), (2, 52)]]

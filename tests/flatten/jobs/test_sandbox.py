@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from bench.side import Allowance, Side
-from flatten.jobs.sandbox.box import Boxes, Plan
+from flatten.jobs.sandbox.box import Boxes, BoxPlan
 from flatten.jobs.sandbox.build_cache import BuildCache
 from flatten.kit.library import cache_folder
 from flatten.workers.torchrun import EXCHANGE, STAGED
@@ -175,7 +175,7 @@ def home(tmp_path, monkeypatch):
 
 
 def plan_in(home, on_gpu=False, is_spread=False):
-    return Plan(home / "scratch", [str(home)], [str(home / "data")], on_gpu, is_spread)
+    return BoxPlan(home / "scratch", [str(home)], [str(home / "data")], on_gpu, is_spread)
 
 
 def files_in(folder, plan, **options):

@@ -5,11 +5,11 @@ import subprocess
 
 import pytest
 
+from flatstep.errors import FlatstepError
+from flatstep.files.stored import StoredWorkload
 from flatten.control.session import Session
-from flatten.errors import FlatstepError
 from flatten.store import git_checks
 from flatten.store.repository import Repository
-from flatten.store.stored import StoredWorkload
 from tests.commands import git, snapshot
 
 

@@ -3,9 +3,9 @@ import sys
 
 import pytest
 
-from flatten.errors import FlatstepError
+from flatstep.errors import FlatstepError
+from flatstep.files.stored import StoredWorkload
 from flatten.store.repository import Repository
-from flatten.store.stored import StoredWorkload
 from tests.commands import git, wait_until
 from tests.small_disk import run_on_small_disk
 

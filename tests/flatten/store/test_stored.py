@@ -1,10 +1,10 @@
 import pytest
 
-from flatten.config.model_names import locate_model
-from flatten.config.settings import settings_text
-from flatten.config.target import Target
-from flatten.errors import FlatstepError
-from flatten.store.stored import StoredWorkload
+from flatstep.errors import FlatstepError
+from flatstep.files.model_names import locate_model
+from flatstep.files.settings import settings_text
+from flatstep.files.stored import StoredWorkload
+from flatstep.files.target import Target
 from tests.commands import PROJECT
 
 

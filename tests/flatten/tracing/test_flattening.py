@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
+from flatstep.errors import FlatstepError
 from flatten.control.baseline import ensure_baseline, flatten
-from flatten.errors import FlatstepError
 from tests.commands import snapshot, workload
 from tests.eager_bits import differences_from_eager
 

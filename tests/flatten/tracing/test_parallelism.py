@@ -2,9 +2,9 @@
 
 import pytest
 
+from flatstep.errors import FlatstepError
+from flatstep.files.rank_files import CONSTANTS_END
 from flatten.control.baseline import flatten
-from flatten.errors import FlatstepError
-from flatten.store.rank_files import CONSTANTS_END
 from tests.commands import workload
 
 INSPECTOR = "tests.jobs:Inspector"

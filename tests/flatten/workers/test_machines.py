@@ -13,7 +13,7 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
-from agent.run_log import RunLog
+from agent.log.run_log import RunLog
 from flatten.control.baseline import flatten
 from flatten.workers.link import Link, WrongSecret
 from tests.agent.patches import RIGHT, patch

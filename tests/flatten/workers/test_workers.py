@@ -6,8 +6,8 @@ import sys
 import pytest
 import torch
 
-from flatten.config.target import Target
-from flatten.errors import FlatstepError
+from flatstep.errors import FlatstepError
+from flatstep.files.target import Target
 from flatten.jobs import gpu
 from flatten.jobs.resident import parse_status
 from flatten.workers.hardware import Card, check_cards

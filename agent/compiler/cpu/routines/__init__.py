@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from agent.compiler.cpu.routines import activations, attention, products, reductions
-from agent.compiler.cpu.routines.value import Value
+from agent.compiler.cpu.routines.value import Operand
 from agent.compiler.ops import Op, Variable
-from flatten.ir.layout import Layout
+from flatstep.files.layout import Layout
 
 
 class _Routine(NamedTuple):
@@ -63,6 +63,6 @@ def candidates(op: Op, results: Sequence[str | None], layouts: Mapping[str, Layo
     names = [*(each.name for each in arguments.values() if isinstance(each, Variable)), *bound]
     if not all(layouts[name].dtype == dtype and all(layouts[name].shape) for name in names):
         return []
-    values = {name: Value(name, *layouts[name]) for name in names}
+    values = {name: Operand(name, *layouts[name]) for name in names}
     given = {key: values[each.name] if isinstance(each, Variable) else each for key, each in arguments.items()}
     return routine.write(given, *(values[name] if name else None for name in results))

@@ -4,15 +4,15 @@ from typing import Any
 
 import torch
 
-from agent.compiler.cpu.routines.value import Value
+from agent.compiler.cpu.routines.value import Operand
 
 _STRIDES = (32, 16)  # ATen takes two vectors at a time, of 16 or 8 floats
 _WIDEST_BF16_STRIDE = 64
 
 
-def _arguments(given: dict[str, Any], y: Value) -> str | None:
+def _arguments(given: dict[str, Any], y: Operand) -> str | None:
     """The tensors and their size, if all lie alike in memory."""
-    tensors = [each for each in given.values() if isinstance(each, Value)]
+    tensors = [each for each in given.values() if isinstance(each, Operand)]
     if not all(x.is_dense and (x.shape, x.memory_order) == (y.shape, y.memory_order) for x in tensors):
         return None
     return f"{', '.join(map(str, tensors))}, {y}, {y.numel}"
@@ -22,12 +22,12 @@ def _suffix(given: dict[str, Any]) -> str:
     return "_backward" if "grad_output" in given else ""
 
 
-def silu(given: dict[str, Any], y: Value) -> list[str]:
+def silu(given: dict[str, Any], y: Operand) -> list[str]:
     arguments = _arguments(given, y)
     return [f"silu{_suffix(given)}({arguments}, {stride});" for stride in _STRIDES] if arguments else []
 
 
-def gelu(given: dict[str, Any], y: Value) -> list[str]:
+def gelu(given: dict[str, Any], y: Operand) -> list[str]:
     arguments, form = _arguments(given, y), {"none": "erf", "tanh": "tanh"}.get(given["approximate"])
     if not (arguments and form):
         return []

@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy
 
-from agent.compiler.cpu.routines.value import Value
+from agent.compiler.cpu.routines.value import Operand
 
 
-def _heads(x: Value) -> str:
+def _heads(x: Operand) -> str:
     strides = (stride if size > 1 else 0 for size, stride in zip(x.shape[:3], x.strides, strict=False))
     return f"{{{x}, {', '.join(map(str, strides))}}}"
 
 
-def _attention_fields(given: dict[str, Any], out: Value, logsumexp: Value, *grads: Value) -> str | None:
+def _attention_fields(given: dict[str, Any], out: Operand, logsumexp: Operand, *grads: Operand) -> str | None:
     q, k, v, mask, scale = (given[key] for key in ("query", "key", "value", "attn_mask", "scale"))
     if given["dropout_p"] != 0 or not isinstance(scale, float | None) or not isinstance(given["is_causal"], bool):
         return None
@@ -29,12 +29,12 @@ def _attention_fields(given: dict[str, Any], out: Value, logsumexp: Value, *grad
     return f"{{{numbers}, {', '.join(map(_heads, filter(None, (q, k, v, out, logsumexp, mask))))}}}"
 
 
-def forward(given: dict[str, Any], out: Value, logsumexp: Value) -> list[str]:
+def forward(given: dict[str, Any], out: Operand, logsumexp: Operand) -> list[str]:
     fields = _attention_fields(given, out, logsumexp)
     return [f"attention({fields});"] if fields else []
 
 
-def backward(given: dict[str, Any], *results: Value) -> list[str]:
+def backward(given: dict[str, Any], *results: Operand) -> list[str]:
     grads = (given["grad_out"], *results)
     fields = _attention_fields(given, given["out"], given["logsumexp"], *grads)
     if not (fields and all(each.is_dense for each in results)):

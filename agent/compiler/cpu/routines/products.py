@@ -2,22 +2,22 @@
 
 from typing import Any
 
-from agent.compiler.cpu.routines.value import Value
+from agent.compiler.cpu.routines.value import Operand
 
 _MOST_TRIAL_ELEMENTS = 128 << 20  # `matmul` tries itself out on a copy of each factor and three of the result
 _MOST_WIDENED_ELEMENTS = 16 << 20  # `bf16_matmul` keeps a float32 copy of each matrix
 
 
-def _fits_blas(x: Value) -> bool:
+def _fits_blas(x: Operand) -> bool:
     (rows, columns), (down, across) = x.shape[-2:], x.strides[-2:]
     return (across == 1 and down >= columns) or (down == 1 and across >= rows)
 
 
-def _products(a: Value, b: Value, c: Value, accumulate: bool = False) -> list[str]:
+def _products(a: Operand, b: Operand, c: Operand, accumulate: bool = False) -> list[str]:
     """The kit's own product and the library's, of the last two dimensions. A third is indexed by `i`."""
     (m, k), n = a.shape[-2:], b.shape[-1]
 
-    def start(x: Value) -> str:
+    def start(x: Operand) -> str:
         return f"{x} + {x.strides[0]} * i" if len(x.shape) == 3 else str(x)
 
     if min(m, n, k) == 1 or not (_fits_blas(a) and _fits_blas(b)) or c.strides[-2:] != (n, 1):
@@ -29,11 +29,11 @@ def _products(a: Value, b: Value, c: Value, accumulate: bool = False) -> list[st
     ]
 
 
-def mm(given: dict[str, Any], c: Value) -> list[str]:
+def mm(given: dict[str, Any], c: Operand) -> list[str]:
     return _products(given["self"], given["mat2"], c)
 
 
-def addmm(given: dict[str, Any], c: Value) -> list[str]:
+def addmm(given: dict[str, Any], c: Operand) -> list[str]:
     bias, (m, n) = given["self"], c.shape
     if (given["alpha"], given["beta"], bias.shape, bias.strides) != (1, 1, (n,), (1,)):
         return []
@@ -41,12 +41,12 @@ def addmm(given: dict[str, Any], c: Value) -> list[str]:
     return [f"{fill}\n{product}" for product in _products(given["mat1"], given["mat2"], c, accumulate=True)]
 
 
-def bmm(given: dict[str, Any], c: Value) -> list[str]:
+def bmm(given: dict[str, Any], c: Operand) -> list[str]:
     loop = f"parallel(0, {c.shape[0]}, 1, [=](long first, long last) {{ FOR(i, first, last)"
     return [f"{loop} {product} }});" for product in _products(given["self"], given["mat2"], c)]
 
 
-def bf16_product(given: dict[str, Any], c: Value) -> list[str]:
+def bf16_product(given: dict[str, Any], c: Operand) -> list[str]:
     """Of `mm` or `addmm`, in each order that ATen's own loops may take for these strides."""
     a, b, bias = given.get("mat1", given["self"]), given["mat2"], given["self"] if "mat1" in given else None
     (m, k), n = a.shape, b.shape[1]

@@ -6,10 +6,10 @@ from typing import Any
 import numpy
 
 from agent.compiler.cpu.numerics import C_TYPES
-from agent.compiler.cpu.routines.value import Value
+from agent.compiler.cpu.routines.value import Operand
 
 
-def total(given: dict[str, Any], y: Value) -> list[str]:
+def total(given: dict[str, Any], y: Operand) -> list[str]:
     x, dims = given["self"], given.get("dim")
     if not (isinstance(dims, list) and dims and x.shape and x.is_dense) or given["dtype"] is not None:
         return []
@@ -24,7 +24,7 @@ def total(given: dict[str, Any], y: Value) -> list[str]:
     return [f"sum_columns({x}, {y}, {outer}, {terms}, {inner});"]
 
 
-def _layer_norm_call(function: str, given: dict[str, Any], tensors: list[Value | None], *more: str) -> list[str]:
+def _layer_norm_call(function: str, given: dict[str, Any], tensors: list[Operand | None], *more: str) -> list[str]:
     x, normalized = given["input"], given["normalized_shape"]
     if not (isinstance(normalized, list) and all(each.is_contiguous for each in tensors if each)):
         return []
@@ -33,19 +33,19 @@ def _layer_norm_call(function: str, given: dict[str, Any], tensors: list[Value |
     return [f"{function}<{C_TYPES[x.dtype]}>({', '.join(arguments)});"]
 
 
-def layer_norm(given: dict[str, Any], *results: Value) -> list[str]:
+def layer_norm(given: dict[str, Any], *results: Operand) -> list[str]:
     if not (isinstance(given["eps"], float) and abs(given["eps"]) < 1e38):
         return []
     tensors = [given["input"], given["weight"], given["bias"], *results]
     return _layer_norm_call("layer_norm", given, tensors, f"{numpy.float32(given['eps'])!s}f")
 
 
-def layer_norm_backward(given: dict[str, Any], *results: Value | None) -> list[str]:
+def layer_norm_backward(given: dict[str, Any], *results: Operand | None) -> list[str]:
     tensors = [given[key] for key in ("grad_out", "input", "mean", "rstd", "weight")]
     return _layer_norm_call("layer_norm_backward", given, [*tensors, *results])
 
 
-def _rows(dim: Any, *tensors: Value) -> str | None:
+def _rows(dim: Any, *tensors: Operand) -> str | None:
     """The tensors, the number of rows and their size, if `dim` is the last one of contiguous tensors."""
     x = tensors[0]
     if not (x.shape and dim in (-1, len(x.shape) - 1) and all(each.is_contiguous for each in tensors)):
@@ -53,16 +53,16 @@ def _rows(dim: Any, *tensors: Value) -> str | None:
     return f"{', '.join(map(str, tensors))}, {x.numel // x.shape[-1]}, {x.shape[-1]}"
 
 
-def softmax(given: dict[str, Any], y: Value) -> list[str]:
+def softmax(given: dict[str, Any], y: Operand) -> list[str]:
     rows = _rows(given["dim"], given["self"], y)
     return [f"softmax_rows({rows}, false);"] if rows else []
 
 
-def safe_softmax(given: dict[str, Any], y: Value) -> list[str]:
+def safe_softmax(given: dict[str, Any], y: Operand) -> list[str]:
     rows = _rows(given["dim"], given["self"], y)
     return [f"softmax_rows({rows}, true);"] if rows else []
 
 
-def softmax_backward(given: dict[str, Any], result: Value) -> list[str]:
+def softmax_backward(given: dict[str, Any], result: Operand) -> list[str]:
     rows = _rows(given["dim"], given["grad_output"], given["output"], result)
     return [f"softmax_rows_backward({rows}, {fuses_tail});" for fuses_tail in ("false", "true")] if rows else []

@@ -3,10 +3,10 @@
 import math
 from typing import NamedTuple
 
-from flatten.ir.layout import Layout
+from flatstep.files.layout import Layout
 
 
-class Value(NamedTuple):
+class Operand(NamedTuple):
     """A tensor as a routine sees it: its name in the file, and its layout."""
 
     name: str

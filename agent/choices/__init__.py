@@ -1,0 +1,1 @@
+"""How the LLM is asked, what that costs, and when a run ends."""

@@ -1,0 +1,27 @@
+"""The names of a step's results, and which of them differ. `flatstep.workloads.results` collects the tensors."""
+
+LOSS = "loss"
+_GRADIENT = "gradient of "
+OUTPUT = "output "
+"""Before the name of a recorded model's output."""
+
+Digests = list[dict[str, str]]
+"""For each rank, the digest of each result."""
+
+
+def gradient_of(parameter: str) -> str:
+    return _GRADIENT + parameter
+
+
+def is_gradient(name: str) -> bool:
+    return name.startswith(_GRADIENT)
+
+
+def differing(expected: Digests, found: Digests) -> dict[str, list[int]]:
+    """The ranks on which each result differs."""
+    ranks: dict[str, list[int]] = {}
+    for rank, (ours, theirs) in enumerate(zip(expected, found, strict=True)):
+        for name in ours | theirs:
+            if ours.get(name) != theirs.get(name):
+                ranks.setdefault(name, []).append(rank)
+    return ranks

@@ -1,0 +1,1 @@
+"""`attach`, `load_step` and the optimizer's step: all that runs inside a training script."""

@@ -1,0 +1,183 @@
+"""What the calls through one loaded file share, and how its tensors are tied into the script's autograd graph."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flatstep.errors import FlatstepError
+from flatstep.files.checked_sizes import CheckedSizes
+from flatstep.files.layout import Layout
+from flatstep.files.manifest import changed_conditions
+from flatstep.files.rank_files import tape_beside
+from flatstep.files.size import Point
+from flatstep.files.tape import Tape
+from flatstep.files.uses import ARGUMENT, CAST, SEED, owner_of, source_of
+from flatstep.training.attaching.entangled import Relations
+from flatstep.training.attaching.forwarding import INNER
+from flatstep.training.attaching.ledger import Eager, Ledger
+from flatstep.training.runtime.flat_step import FlatStep
+from flatstep.training.runtime.guards import Guards
+from flatstep.training.runtime.rewind import Snapshot
+from flatstep.training.runtime.schedule import Schedule
+from flatstep.training.runtime.size_checks import SizeChecks
+from flatstep.training.witnessing.witness import Misled, tapes_by_size
+from flatstep.workloads.conditions import current_conditions, without_filling
+from flatstep.workloads.parts import Parts, Skeleton
+from flatstep.workloads.uses import cached_casts
+
+Tensors = dict[str, Tensor]
+
+_MOST_SETBACKS = 2
+_ANY_CALL = "any call"
+
+
+class Binding:
+    """A loaded file and a model that fits it."""
+
+    relations: Relations
+    """From the latest check."""
+
+    def __init__(self, file: ModuleType, step: FlatStep, arguments: Skeleton, ledger: Ledger) -> None:
+        """`step` serves only to read the model's weights."""
+        manifest, path = step.manifest, Path(str(file.__file__))
+        assert manifest.halves
+        self._file, self.step, self.arguments, self.ledger = file, step, arguments, ledger
+        self.model, self.device, self.halves = step.model, step.device, manifest.halves
+        self.tape_at = tapes_by_size(Tape.read(tape_beside(path)), self.device) if self.halves.has_tape else None
+        self.guards = Guards(self.model, manifest.assumed, lambda: vars(self.model).get(INNER), is_inside=True)
+        self.has_guards = hasattr(file, "expect")
+        # A check makes a second set of gradients. All else that it needs, eager has just freed.
+        trained = (layout for name, layout in manifest.params.items() if name not in manifest.frozen)
+        self.schedule = Schedule(True, None, self.device, needed_bytes=sum(layout.nbytes for layout in trained))
+        self.size_checks = SizeChecks(manifest.sizes, path, self.model, self.device) if manifest.sizes else None
+        self.outputs: Skeleton | None = None
+        """From the first check."""
+        self.output_texts: dict[str, str] = {}
+        self._tries = self._setbacks = 0
+        self._earlier_runs = CheckedSizes(path, f"{path} {ledger.line}")
+        self.retired = self._earlier_runs.outcomes.get(_ANY_CALL)
+        """Why the file is used no more."""
+        self.written = [name.partition(" ")[2] for name in manifest.written or ()]
+        self._sources = list(map(source_of, self.halves.uses))
+        self.cast_weights = list(dict.fromkeys(owner_of(source) for source in self._sources if source.endswith(CAST)))
+        self._mixed = {name for name in self.cast_weights if name in self._sources}
+
+    def forward(self, weights: Tensors, batch: Tensors) -> tuple[Tensors, Any]:
+        with torch._C._DisableAutocast():
+            outputs, saved = without_filling(self._file.forward, weights, batch)
+        return outputs, saved
+
+    def backward(
+        self, weights: Tensors, batch: Tensors, saved: Any, seeds: Tensors, layouts: Mapping[str, Layout]
+    ) -> Tensors:
+        """The strides of the `seeds` may differ from their `layouts` where a size is 1."""
+        seeds = {name: seeds[name].as_strided(shape, strides) for name, (_, shape, strides) in layouts.items()}
+        uses: Tensors = without_filling(self._file.backward, weights, batch, saved, seeds)
+        return uses
+
+    def snapshot(self, batch: Tensors) -> Snapshot:
+        """Of all that a call changes. Without a tape, a changed model may write to any buffer before a guard fails."""
+        manifest = self.step.manifest
+        may_differ = not self.tape_at and self.schedule.is_owed
+        buffers = [f"buffer {name}" for name in manifest.buffers] if may_differ else []
+        return Snapshot(self.model, batch, [*(manifest.written or ()), *buffers], self.device)
+
+    def count_try(self) -> bool:
+        """Whether this is the first call that the file is tried on."""
+        self._tries += 1
+        return self._tries == 1
+
+    def fits_the_model(self) -> bool:
+        try:
+            self.step.weights()
+        except FlatstepError:
+            return False
+        return True
+
+    def accept(self, outputs: Parts, value: object = None) -> None:
+        """From now on the guards hold the model to what it is now, and its outputs to the form of this `value`."""
+        self.outputs, self.output_texts = Skeleton(value, outputs.tensors), outputs.texts_without_sizes
+        if not self.tape_at:
+            self.guards.accept()
+        if self.size_checks:
+            self.size_checks.expect_outputs(self.output_texts)
+
+    def grad_outputs(self, point: Point | None) -> dict[str, Layout]:
+        if not point:
+            return self.halves.grad_outputs
+        layouts = self.step.batch_at(point)
+        return {name: layouts.get(SEED + name, layout) for name, layout in self.halves.grad_outputs.items()}
+
+    def reason_for(self, error: Exception) -> Eager:
+        """Why a call is eager's, after the file or a check has raised `error`."""
+        if isinstance(error, Misled):
+            raise error
+        return (
+            error
+            if isinstance(error, Eager)
+            else Eager(f"The flat call has stopped: {str(error).rstrip('.')}.", kind="values")
+        )
+
+    def count_setback(self, reason: str) -> None:
+        """One backward pass has cost more than eager's would have."""
+        self._setbacks += 1
+        if self._setbacks >= _MOST_SETBACKS:
+            self.retire(reason)
+
+    def retire(self, reason: str) -> str:
+        self.retired = reason
+        return reason
+
+    def retire_for(self, differences: str) -> str:
+        cause = "The model's code has changed, or the rank file is wrong for this call."
+        # A GPU always has that setting by now, and a CPU does not need it.
+        now = current_conditions(self.device) | {"deterministic": True}
+        if changes := changed_conditions(self.step.manifest.conditions, now):
+            cause += f" These conditions also differ from those of its proof: {'; '.join(changes)}."
+        return self.retire(
+            f"A check found that the file differs from eager in {differences}, and kept eager's. {cause}"
+        )
+
+    def stop(self, reason: str) -> FlatstepError:
+        """For a call that can be neither flat nor eager's. Later runs of this script do not use the file."""
+        self._earlier_runs.note({_ANY_CALL: self.retire(f"An earlier run has stopped. {reason}")})
+        return FlatstepError(
+            f"{reason} So this call cannot have eager's bits, and flatstep stops before it changes a weight. "
+            "Start the script again: the model will then run eagerly."
+        )
+
+    def casts(self, tensors: Mapping[str, Tensor]) -> Tensors:
+        """Autocast's casts of the weights. It gives plain copies of those that `sources` must make in their turn."""
+        self._in_turn = set(self.cast_weights) if self.cast_weights and _has_hooks(tensors) else self._mixed
+        casts = dict(cached_casts({name: tensors[name] for name in self.cast_weights if name not in self._in_turn}))
+        for name in self._in_turn:
+            casts[name + CAST] = tensors[name].detach().to(getattr(torch, str(self.halves.autocast)))
+        return casts
+
+    def sources(self, tensors: Mapping[str, Tensor], batch: Tensors) -> list[Tensor]:
+        """For each use, the tensor that autograd should add its gradient to.
+
+        Autograd runs later nodes first. So a node for each use, made in eager's order, gives eager's sums, and runs
+        the parameters' hooks in eager's order.
+        """
+        tensors = {**tensors, **{ARGUMENT + name: tensor for name, tensor in batch.items()}}
+
+        def in_turn(source: str) -> Tensor:
+            if not source.endswith(CAST):
+                return tensors[source][...]
+            name = owner_of(source)
+            return next(cached_casts({name: tensors[name]}))[1] if name in self._in_turn else tensors[source]
+
+        return list(map(in_turn, reversed(self._sources)))[::-1]
+
+    def casts_among(self, sources: list[Tensor]) -> Tensors:
+        pairs = zip(self._sources, sources, strict=True) if self.cast_weights else ()
+        return {name: source for name, source in pairs if name.endswith(CAST)}
+
+
+def _has_hooks(tensors: Mapping[str, Tensor]) -> bool:
+    return any(x._backward_hooks or x._post_accumulate_grad_hooks for x in tensors.values())

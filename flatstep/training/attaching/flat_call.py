@@ -1,0 +1,343 @@
+"""One call through a file's two halves, behind one node of autograd."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flatstep.files.layout import Layout
+from flatstep.files.results import OUTPUT
+from flatstep.files.size import Point
+from flatstep.files.uses import ARGUMENT
+from flatstep.training.attaching.binding import Binding, Tensors
+from flatstep.training.attaching.check import Check
+from flatstep.training.attaching.eager_graph import EagerGraph, edge_of, stand_in
+from flatstep.training.attaching.entangled import Outputs, Relations
+from flatstep.training.attaching.ledger import Eager
+from flatstep.training.attaching.model_python import ModelPython, SkippedPython, WitnessedPython
+from flatstep.training.runtime.rewind import Snapshot
+from flatstep.training.witnessing.placeholders import become
+from flatstep.workloads.casting import casting
+from flatstep.workloads.parts import is_plain, laid_out
+from flatstep.workloads.uses import cached_casts
+
+_VERSION = attrgetter("_version")
+_CHANGED_IN_PLACE = "one of the variables needed for gradient computation has been modified by an inplace operation"
+_TWICE = "Trying to backward through the graph a second time. Specify retain_graph=True the first time."
+
+
+class FlatCall:
+    """The file computes the call, unless it is checked. An unusual backward pass takes eager's own graph."""
+
+    def __init__(self, binding: Binding, weights: Tensors, arguments: Tensors, point: Point | None) -> None:
+        """`point` has the call's named sizes. Raises `Eager` if the file is known to differ there."""
+        self._binding, self._weights, self._tensors, self._arguments = (
+            binding,
+            weights,
+            binding.step.tensors(),
+            arguments,
+        )
+        self._batch = {name: tensor.detach() for name, tensor in arguments.items()}
+        self._check = Check.if_due(binding, point, arguments)
+        self._grad_outputs = binding.grad_outputs(point)
+        self._python: ModelPython = (
+            WitnessedPython(binding, self._tensors, arguments, point) if binding.tape_at else SkippedPython(binding)
+        )
+        self._graph: EagerGraph | None = None
+        self._spent: set[str] = set()
+        """The outputs that a backward pass without `retain_graph` has gone through."""
+        self._is_counted, self._grounding = True, ""
+
+    def forward(self, model_forward: Callable[[], Any]) -> Any:
+        """What the model returns. Raises `Eager` with all as it was before, or else `RanEagerly`."""
+        binding, self._start = self._binding, self._snapshot()
+        self._python.start(model_forward)
+        try:
+            casts = binding.casts(self._tensors)
+            self._weights |= {key: cast.detach() for key, cast in casts.items()}
+            outputs = self._checked_forward(self._check) if self._check else self._flat_forward()
+        except Exception as error:
+            self._start.rewind()
+            self._python.give_up(binding.reason_for(error))
+        # A view that is made inside a Function could not be written to.
+        outputs = {name: outputs[name].detach() for name in binding.halves.outputs}
+        self._keep_for_backward(outputs)
+        sources = binding.sources(self._tensors | casts, self._arguments)
+        self._casts = binding.casts_among(sources)
+        *tied, _ = _Node.apply(self, outputs, self.outputs.anchor, *sources)
+        value, held = self._python.finish(dict(zip(outputs, tied, strict=True)))
+        self.outputs.hand_out(held)
+        return value
+
+    def _flat_forward(self) -> Tensors:
+        self.outputs = Outputs(self._binding.relations, self._ground)
+        outputs, self._saved = self._binding.forward(self._weights, self._batch)
+        return outputs
+
+    def _checked_forward(self, check: Check) -> Tensors:
+        """The script gets eager's results. The file has its turn once the backward pass has shown its seeds."""
+        binding = self._binding
+        outputs, sources = self._eager_forward(self._arguments)
+        self._graph = EagerGraph(outputs, sources)
+        if (list(outputs), list(self._graph.uses)) != (binding.halves.outputs, binding.halves.uses):
+            raise check.difference("its outputs or the weights that it uses")
+        binding.relations = Relations.of(outputs, [*self._tensors.values(), *self._arguments.values()])
+        self.outputs = Outputs(binding.relations, self._ground)
+        self._follow(outputs)
+        check.note_forward(outputs, self._start)
+        return outputs
+
+    def _keep_for_backward(self, outputs: Tensors) -> None:
+        """What it takes to notice a later write, and to compute the call again."""
+        binding = self._binding
+        saved = {OUTPUT + name: outputs[name] for name in binding.halves.saved_outputs}
+        self._watched = {k: x for k, x in (self._tensors | self._batch | saved).items() if k not in binding.written}
+        self._versions = list(map(_VERSION, self._watched.values()))
+        data = (name for name, x in self._arguments.items() if not (x.requires_grad or name in binding.written))
+        self._copies = {name: _copy(self._batch[name]) for name in data}  # a script may refill its buffers
+        self._samples = {name: _sample(outputs[name]).clone() for name in self._grad_outputs}
+
+    def backward(self, node: Any, grads: tuple[Tensor | None, ...]) -> list[Tensor | None]:
+        """The gradient of each use."""
+        binding = self._binding
+        seeds = {name: grad for name, grad in zip(binding.halves.outputs, grads, strict=True) if grad is not None}
+        if not (seeds or (self._graph and self._graph.waiting)):
+            return [None] * len(binding.halves.uses)
+        self._require_usable(seeds)
+        if reason := self._unlike_the_recording(seeds):
+            self._count_as_eager(reason)
+            uses = self._eager_backward(node, seeds, reason)
+        elif self._graph:
+            uses = self._checked_backward(node, seeds)
+        else:
+            uses = self._guarded_backward(node, seeds)
+        if not (_keeps_graph() or self.outputs.observers.asked):
+            self._spent.update(*(self.outputs.relations.behind[name] for name in seeds))
+            self._saved = None
+        return list(map(uses.get, binding.halves.uses))
+
+    @property
+    def is_spent(self) -> bool:
+        return self._spent >= self.outputs.relations.behind.keys()
+
+    def _require_usable(self, seeds: Tensors) -> None:
+        if not self._spent.isdisjoint(seeds):
+            raise RuntimeError(_TWICE)
+        if self._grounding:
+            raise self._binding.stop(f"{self._grounding} It had used an output of that call before.")
+        if name := self.outputs.written_unseen(seeds):
+            raise self._binding.stop(f"The script has written to the model's output `{name}`, which shares its memory.")
+
+    def _unlike_the_recording(self, seeds: Tensors) -> str | None:
+        recorded = self._grad_outputs
+        if observed := self.outputs.observed():
+            return f"The script wants the gradient of the output `{observed[0]}`, which the model goes on to use."
+        if torch.is_grad_enabled() or (self._graph and self._graph.waiting):
+            return "The backward pass has create_graph=True."
+        if torch.is_autocast_enabled(self._binding.device.type):
+            return "The backward pass runs under autocast."
+        if not all(map(is_plain, seeds.values())):
+            return "The script sends gradients that are batched, sparse or lazily negated."
+        layouts = {name: Layout.of(x) for name, x in seeds.items()}
+        if layouts != recorded and _texts(layouts) != _texts(recorded):
+            found, was = (
+                ", ".join(f"`{name}` ({layout})" for name, layout in each.items()) for each in (layouts, recorded)
+            )
+            return f"The script sends gradients into {found}, and sent them into {was} when it was recorded."
+        return "The script makes a backward pass for each of several outputs." if self._spent else None
+
+    def _guarded_backward(self, node: Any, seeds: Tensors) -> Tensors:
+        """What has been written to since is left out. As in eager, that is an error only if it is needed."""
+        binding, changed = self._binding, self._changed()
+        before = self._snapshot() if binding.has_guards else None  # an `expect` line may fail only now
+        weights, batch = ({k: x for k, x in each.items() if k not in changed} for each in (self._weights, self._batch))
+        try:
+            if written := next((name for name in changed if name.startswith(OUTPUT)), None):
+                raise KeyError(written)
+            saved = dict(self._saved) if _keeps_graph() else self._saved
+            return binding.backward(weights, batch, saved, seeds, self._grad_outputs)
+        except Exception as error:
+            if changed and isinstance(error, KeyError):
+                raise RuntimeError(f"{_CHANGED_IN_PLACE}: {error.args[0]}") from None
+            if not before:
+                raise
+            before.rewind()
+            self._count_as_eager(reason := f"The flat backward pass has stopped: {str(error).rstrip('.')}.")
+            return self._eager_backward(node, seeds, reason)
+
+    def _checked_backward(self, node: Any, seeds: Tensors) -> Tensors:
+        """Eager's gradients, whether or not the file's are equal to them."""
+        check, self._check = self._check, None
+        if not check:
+            return self._eager_backward(node, seeds)
+        if self._changed() - self._copies.keys():
+            self._binding.count_setback("The model changes between forward and backward, so it cannot be checked.")
+            return self._eager_backward(node, seeds)
+        copies, before = {name: _copy(seed) for name, seed in seeds.items()}, self._snapshot()
+        uses = self._eager_backward(node, seeds)
+        batch = {name: tensor.detach() for name, tensor in self._arguments_then().items()}
+        try:
+            check.compare(self._weights, batch, copies, uses, self._grad_outputs, before, self._snapshot())
+        except Eager as reason:
+            self._count_as_eager(reason)
+        return uses
+
+    def _eager_backward(self, node: Any, seeds: Tensors, reason: str = "") -> Tensors:
+        if not self._graph:
+            with self._as_at_the_start(reason):
+                outputs, sources = self._eager_forward(self._arguments_then())
+            self._require_same(outputs, reason)
+            self._graph, self._saved = EagerGraph(outputs, sources), None
+            self._follow(outputs)
+            del outputs
+        graph, observers = self._graph, self.outputs.observers
+        observers.totals.clear()
+        if not torch.is_grad_enabled():
+            uses = graph.backward(seeds, retain_graph=_keeps_graph() or bool(observers.asked))
+        else:
+            uses = self._differentiable_backward(graph, node, seeds)
+        self.outputs.retain()
+        return uses
+
+    def _differentiable_backward(self, graph: EagerGraph, node: Any, seeds: Tensors) -> Tensors:
+        """Under `create_graph=True`."""
+        token, *saved = node.saved_tensors
+        own = {name: stand_in(seed, is_leaf=True) if seed.requires_grad else seed for name, seed in seeds.items()}
+        uses, totals = graph.backward(own, retain_graph=True), self.outputs.observers.totals
+        outer = self._tensors | self._casts | {ARGUMENT + name: x for name, x in self._arguments.items()}
+        ties = {edge_of(source): outer[name] for name, source in graph.sources.items()}
+        ties |= {edge_of(own[name]): seed for name, seed in seeds.items() if seed.requires_grad}
+        for name, output in zip(self._binding.halves.saved_outputs, saved, strict=True):
+            ties |= {graph.edges[name][:2]: output} if name in graph.edges else {}
+        stop = self._binding.stop
+        tied = graph.tie(uses | {OUTPUT + name: total for name, total in totals.items()}, ties, token, stop)
+        totals |= {name: tied.pop(OUTPUT + name) for name in totals}
+        return tied
+
+    def _ground(self, reason: str) -> None:
+        """Give the script eager's own outputs in place of those that it holds."""
+        self._count_as_eager(reason)
+        self._binding.retire(reason)
+        held, self._grounding = self.outputs.held(), reason
+        self.outputs.release()
+        with self._as_at_the_start(reason), casting(self._binding.device.type, self._binding.halves.autocast):
+            outputs = self._python.eager_outputs({}, self._arguments_then())
+        self._require_same(outputs, reason)
+        for name, output in held.items():
+            if output is not outputs[name] and output.equal(outputs[name]):  # or the script has written to it
+                become(output, outputs[name])
+
+    def _eager_forward(self, arguments: Tensors) -> tuple[Tensors, Tensors]:
+        """Eager's outputs on stand-ins, and the stand-ins that get gradients."""
+        binding = self._binding
+        params = {name: stand_in(x, is_leaf=True) for name, x in self._tensors.items() if x.requires_grad}
+        needing = {name: stand_in(x, is_leaf=False) for name, x in arguments.items() if x.requires_grad}
+        with torch.enable_grad(), casting(binding.device.type, binding.halves.autocast):
+            outputs = self._python.eager_outputs(params, arguments | needing)
+            casts = dict(cached_casts({name: params[name] for name in binding.cast_weights}))
+        for name in (name for name, param in params.items() if param.data_ptr() != self._tensors[name].data_ptr()):
+            self._tensors[name].data = params[name].data  # the model has assigned to its `.data`
+        return outputs, params | casts | {ARGUMENT + name: x for name, x in needing.items()}
+
+    def _follow(self, eager_outputs: Tensors) -> None:
+        for name in self.outputs.relations.inner:
+            self.outputs.observers.follow(name, eager_outputs[name])
+
+    @contextmanager
+    def _as_at_the_start(self, reason: str) -> Iterator[None]:
+        """For computing the call again."""
+        inputs = self._changed() & (self._tensors.keys() | (self._batch.keys() - self._copies.keys()))
+        if inputs or not self._python.can_repeat():
+            raise self._binding.stop(f"{reason} That needs the call again, and the model has changed since.")
+        now = self._snapshot()
+        self._start.rewind()
+        try:
+            with torch.enable_grad(), _outside_vmap():
+                yield
+        finally:
+            now.rewind()
+
+    def _require_same(self, repeated: Tensors, reason: str) -> None:
+        """A write through `.data` leaves no other sign."""
+        for name, sample in self._samples.items():
+            if not torch.allclose(_sample(repeated[name].detach()), sample, rtol=0, atol=0, equal_nan=True):
+                raise self._binding.stop(f"{reason} That needs the call again, and it now gives another `{name}`.")
+
+    def _arguments_then(self) -> Tensors:
+        copies = self._copies.items()
+        return self._arguments | {name: copy for name, copy in copies if not copy.equal(self._batch[name])}
+
+    def _changed(self) -> set[str]:
+        versions = list(map(_VERSION, self._watched.values()))
+        if versions == self._versions:
+            return set()
+        return {name for name, now, then in zip(self._watched, versions, self._versions, strict=True) if now != then}
+
+    def _count_as_eager(self, reason: Eager | str) -> None:
+        """Such a call costs more than eager's, so a file that keeps needing that is given up."""
+        if self._is_counted:
+            self._is_counted = False
+            self._binding.ledger.recount_as_eager(Eager(reason) if isinstance(reason, str) else reason)
+            if isinstance(reason, str):
+                self._binding.count_setback(reason)
+
+    def _snapshot(self) -> Snapshot:
+        return self._binding.snapshot(self._batch)
+
+
+class _Node(torch.autograd.Function):
+    """Its last output is only a token, through which later nodes can lead back to this one."""
+
+    @staticmethod
+    def forward(ctx: Any, call: FlatCall, outputs: Tensors, _anchor: Tensor, *_sources: Tensor) -> tuple[Tensor, ...]:
+        halves, token = call._binding.halves, torch.empty(0)
+        tied = {name: output.detach() for name, output in outputs.items()}
+        ctx.call = call
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(tied[name] for name in halves.fixed_outputs))
+        ctx.save_for_backward(token, *(tied[name] for name in halves.saved_outputs))
+        return *tied.values(), token
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if (call := ctx.call) is None:
+            raise RuntimeError(_TWICE)
+        uses = call.backward(ctx, grads[:-1])
+        if call.is_spent:
+            call.outputs.release()
+            ctx.call = None
+        return None, None, None, *uses
+
+
+@contextmanager
+def _outside_vmap() -> Iterator[None]:
+    """A backward pass with `is_grads_batched=True` runs inside it, where nothing may be drawn."""
+    levels = range(torch._C._vmapmode_increment_nesting() - 1)
+    for _ in (0, *levels):
+        torch._C._vmapmode_decrement_nesting()
+    try:
+        yield
+    finally:
+        for _ in levels:
+            torch._C._vmapmode_increment_nesting()
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.clone() if tensor.is_contiguous() else laid_out(Layout.of(tensor), tensor)
+
+
+def _sample(output: Tensor) -> Tensor:
+    """Its last row."""
+    return output[(-1,) * (output.dim() - 1)] if output.numel() else output
+
+
+def _texts(layouts: Mapping[str, Layout]) -> dict[str, str]:
+    """These leave out the strides of dimensions of size 1."""
+    return {name: str(layout) for name, layout in layouts.items()}
+
+
+def _keeps_graph() -> bool:
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())

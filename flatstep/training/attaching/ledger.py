@@ -1,0 +1,107 @@
+"""Count an attached model's calls, and tell the user each thing once."""
+
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import torch.distributed as dist
+
+from flatstep.errors import FlatstepError
+
+_MOST_REASONS = 32
+
+
+@dataclass(frozen=True)
+class Counts:
+    """The paths that a model's calls have taken."""
+
+    flat: int = 0
+    """The training calls that ran through a rank file."""
+    eager: int = 0
+    """The other training calls."""
+    reasons: dict[str, int] = field(default_factory=dict)
+    """Why those ran eagerly, with the number of calls for each reason."""
+    evaluations: int = 0
+    """The calls of evaluation and generation, which always run eagerly."""
+
+
+class Eager(Exception):
+    """Why a call runs eagerly."""
+
+    def __init__(self, reason: str, *, kind: str | None = None, is_news: bool = True, is_planned: bool = False) -> None:
+        """Reasons of one `kind` count as one. One that `is_news` brings a warning, unless it `is_planned`.
+
+        `FLATSTEP=strict` allows those that are planned.
+        """
+        super().__init__(reason)
+        self.kind, self.is_news, self.is_planned = kind or reason, is_news and not is_planned, is_planned
+
+
+class RanEagerly(Exception):
+    """A call that began flat has been finished eagerly, and the model has returned `value`."""
+
+    def __init__(self, reason: Eager, value: object) -> None:
+        super().__init__(reason)
+        self.reason, self.value = reason, value
+
+
+class Ledger:
+    """Of one attached model."""
+
+    def __init__(self, line: str, is_strict: bool) -> None:
+        """`line` is the one that called `attach`."""
+        self.line, self.is_strict = line, is_strict
+        self.flat = self.evaluations = 0
+        self._reasons: Counter[str] = Counter()
+        self._first_of_kind: dict[str, str] = {}
+        self._said: set[str] = set()
+        self._warned: set[str] = set()
+
+    def counts(self) -> Counts:
+        return Counts(self.flat, self._reasons.total(), dict(self._reasons), self.evaluations)
+
+    def count_eager(self, reason: Eager) -> None:
+        if self.is_strict and not reason.is_planned:
+            raise FlatstepError(f"FLATSTEP is strict, and this call would run eagerly. {reason}") from None
+        if reason.kind not in self._first_of_kind and len(self._first_of_kind) >= _MOST_REASONS:
+            self._reasons["There are further reasons."] += 1
+            return
+        if reason.is_news and reason.kind not in self._warned:
+            self._warned.add(reason.kind)
+            self.warn(f"{reason} Such calls run eagerly.")
+        self._reasons[self._first_of_kind.setdefault(reason.kind, str(reason))] += 1
+
+    @contextmanager
+    def as_one_call(self) -> Iterator[None]:
+        """The calls of sharded blocks within this count as one, which is flat if all of them are."""
+        flat, reasons, evaluations = self.flat, self._reasons.copy(), self.evaluations
+        yield
+        first = list(self._reasons - reasons)[:1]
+        self._reasons = reasons + Counter(first)
+        self.flat = flat + (self.flat > flat and not first)
+        self.evaluations = evaluations + (self.evaluations > evaluations and self.flat == flat and not first)
+
+    def recount_as_eager(self, reason: Eager) -> None:
+        """A call that was flat until its backward pass."""
+        if self.flat:
+            self.flat -= 1
+            self.count_eager(reason)
+
+    def say_if_unused(self) -> None:
+        if not (self.flat or self._reasons or self.evaluations or self.is_strict):
+            self.say(f"The model from {self.line} was never called outside torch.compile, so flatstep did nothing.")
+
+    def warn(self, text: str) -> None:
+        warnings.warn(f"flatstep ({self.line}): {text}", stacklevel=1)
+
+    def say(self, text: str) -> None:
+        if text not in self._said and is_first_rank():
+            print(f"flatstep: {text}", file=sys.stderr, flush=True)
+        self._said.add(text)
+
+
+def is_first_rank() -> bool:
+    return not dist.is_initialized() or dist.get_rank() == 0

@@ -1,0 +1,251 @@
+"""Turn a script's first training calls into a workload."""
+
+import math
+import os
+import shlex
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from flatstep.errors import FlatstepError
+from flatstep.files.layout import Layout
+from flatstep.files.model_names import RECORDED
+from flatstep.files.ranges import Range, ranges_text
+from flatstep.files.recording import CALLS_FILE, FACTS_FILE, MODEL_FILE, Recording
+from flatstep.files.settings import read_settings, settings_text
+from flatstep.files.stored import StoredWorkload, settings_files
+from flatstep.files.update import Update
+from flatstep.files.uses import SEED
+from flatstep.training.attaching import conditions, snapshot
+from flatstep.training.attaching.forwarding import plain_forward
+from flatstep.training.attaching.kept_calls import KeptCalls, ranges_for
+from flatstep.training.attaching.ledger import Ledger, is_first_rank
+from flatstep.training.attaching.shelf import Shelf
+from flatstep.training.attaching.watching import SeedWatcher, Tensors, on_host
+from flatstep.training.runtime.assumptions import is_installed
+from flatstep.workloads.casting import current_autocast
+from flatstep.workloads.conditions import current_conditions
+from flatstep.workloads.parts import Arguments, Opaque, Parts, Skeleton, call_with, laid_out
+from flatstep.workloads.recorded import RecordedCall
+
+_ENOUGH_CALLS, _MOST_CALLS, _MOST_BYTES = 8, 32, 256 << 20
+_PATIENCE = 3  # where there are files, a first few calls that they do not serve are no reason to record
+
+
+class Recorder:
+    """Keeps the first calls of the commonest kind, and the sizes of all later ones.
+
+    The recording is whole after each of them, however the script ends.
+    """
+
+    def __init__(self, model: nn.Module, shelf: Shelf, ledger: Ledger, may_replace: bool) -> None:
+        self._model, self._shelf, self._ledger, self._may_replace = model, shelf, ledger, may_replace
+        self._kinds: dict[tuple[str, str], KeptCalls] = defaultdict(KeptCalls)
+        """By the arguments without their sizes, and by the outputs that get a gradient."""
+        self._commonest = ("", "")
+        self._has_enough = False
+        self._ranges: dict[str, Range] | None = None
+        self._recording: Recording | None = None
+        self._calls = self._backward_passes = 0
+        self._is_done = False
+        self._stored: StoredWorkload | None = None
+        self._saved_modes: list[bool] | None = None
+        self._optimizer: object = None
+
+    @property
+    def is_recording(self) -> bool:
+        return self._recording is not None and not self._is_done
+
+    def note_update(self, optimizer: object, update: Update) -> None:
+        """Of several optimizers, the first is kept."""
+        assert self._recording
+        self._optimizer = self._optimizer or optimizer
+        if optimizer is self._optimizer and update != self._recording.update:
+            self._recording.update = update
+            self._softly(self._write_facts)(self._stored, self._kinds[self._commonest])
+
+    def watch(self, arguments: Arguments, parts: Parts, device: torch.device) -> Any:
+        """Make the call eagerly."""
+        forward = partial(call_with, plain_forward(self._model), arguments)
+        self._calls += 1
+        is_early = self._calls <= _PATIENCE and not self._may_replace and self._shelf.files_on(device)
+        if self._is_done or is_early or not is_first_rank():
+            return forward()
+        autocast = current_autocast(device.type)
+        kind = repr((parts.texts_without_sizes, autocast))
+        if self._has_enough and not self._shows_a_new_size(kind, parts):
+            return forward()
+        with self._failing_softly():
+            call = RecordedCall(Skeleton(arguments, parts.tensors), parts.texts, device.type, autocast, {})
+            batch, collectives = {name: on_host(x) for name, x in parts.tensors.items()}, _collectives()
+            self._conditions = current_conditions(device)  # some may hold for the forward pass alone
+        value = forward()
+        with self._failing_softly():
+            if not self._is_done:
+                _require_recordable(Parts(arguments).texts != parts.texts, _collectives() != collectives)
+                call.output_names = list(outputs := _outputs_of(value))
+                modes = [module.training for module in self._model.modules()]
+                start = self._softly(partial(self._save_model, parts, call.autocast, device, modes))
+                SeedWatcher(outputs, parts.tensors, start, self._softly(partial(self._add, kind, call, batch, modes)))
+        return value
+
+    def _shows_a_new_size(self, kind: str, parts: Parts) -> bool:
+        """Whether a size changes that has not so far. Otherwise the call is only counted."""
+        if kind != self._commonest[0]:
+            return False
+        kept, layouts = self._kinds[self._commonest], {name: Layout.of(x) for name, x in parts.tensors.items()}
+        if not kept.foresees(layouts):
+            return self._backward_passes < 2 * _MOST_CALLS
+        if kept.form and (kept.count(layouts) or self._calls.bit_count() == 1):
+            self._softly(self._write_facts)(self._stored, kept)
+        return False
+
+    def _save_model(self, parts: Parts, autocast: str | None, device: torch.device, modes: list[bool]) -> None:
+        """Only when a backward pass comes is it certain that the script trains the model as it is now."""
+        if torch.is_grad_enabled():
+            raise FlatstepError("its backward pass has create_graph=True")
+        if torch.is_autocast_enabled(device.type):
+            raise FlatstepError("its backward pass runs under autocast. Call backward() outside autocast")
+        if self._stored or modes != [module.training for module in self._model.modules()]:
+            return
+        stored = self._shelf.place_for(parts, autocast, device, self._may_replace)
+        (folder := _folder(stored)).mkdir(parents=True, exist_ok=True)
+        (folder.parent / ".gitignore").write_text("# Recordings hold your data and your weights.\n*\n")
+        with _replacing(folder / MODEL_FILE) as file:
+            snapshot.save_model(self._model, file)
+            (folder / FACTS_FILE).unlink(missing_ok=True)
+        self._stored, self._saved_modes, self._device = stored, modes, device
+
+    def _add(
+        self, kind: str, call: RecordedCall, batch: Tensors, modes: list[bool], seeds: Tensors, watched: list[str]
+    ) -> None:
+        for name in watched:
+            raise FlatstepError(
+                f"the script looks at the gradient of its output `{name}`, which a flat call keeps inside"
+            )
+        self._backward_passes += 1
+        is_finite = all(seed.isfinite().all() for seed in seeds.values())  # not while GradScaler finds its scale
+        if self._stored and seeds and is_finite and modes == self._saved_modes:
+            names = sorted(seeds, key=lambda name: (seeds[name].dim() > 0, call.output_names.index(name)))
+            call.grad_outputs = {name: Layout.of(seeds[name]) for name in names}
+            batch |= {SEED + name: _tamed(seeds[name]) for name in names[seeds[names[0]].dim() == 0 :]}
+            key = kind, repr([(name, layout.dtype, len(layout.shape)) for name, layout in call.grad_outputs.items()])
+            same = self._kinds[key]
+            same.add(call, batch, keeps_values=not self._has_enough)
+            if all(len(same.calls) > len(other.calls) for other in self._kinds.values() if other is not same):
+                self._commonest = key
+                self._write(self._stored, same)
+        kept = [x.nbytes for same in self._kinds.values() for _, each in same.calls for x in each.values()]
+        self._has_enough = sum(kept) > _MOST_BYTES or any(len(x.calls) >= _ENOUGH_CALLS for x in self._kinds.values())
+        self._has_enough |= self._backward_passes >= _MOST_CALLS
+
+    def _write(self, stored: StoredWorkload, kept: KeptCalls) -> None:
+        folder, calls = _folder(stored), kept.chosen()
+        with _replacing(folder / CALLS_FILE) as file:
+            snapshot.save(calls[0][0].as_data() | {"batches": [batch for _, batch in calls]}, file)
+        if self._recording:
+            return self._write_facts(stored, kept)
+        own = (Path(each).resolve() for each in sys.path if Path(each).is_dir() and not is_installed(f"{each}/"))
+        self._recording = Recording(
+            conditions=self._conditions,
+            import_path=[os.path.relpath(x, folder) if x.is_relative_to(stored.root) else str(x) for x in own],
+            modules=sorted({type(module).__module__ for module in self._model.modules()}),
+        )
+        self._write_facts(stored, kept)
+        self._ledger.say(
+            f"Recorded {stored} in {folder}, which git ignores. {conditions.needs(self._device)}\n"
+            f"To make this script faster, run the next command, and then the script again:\n\n    {_command(stored)}\n"
+        )
+
+    def _write_facts(self, stored: StoredWorkload, kept: KeptCalls) -> None:
+        assert self._recording
+        recording, path = (
+            self._recording.model_copy(update={"form": kept.form, "seen": kept.seen()}),
+            stored.settings_file,
+        )
+        ranges = ranges_for(recording.seen, self._device.type)
+        if ranges != self._ranges:
+            had_sizes = path.exists() and read_settings(path).sizes
+            settings = stored.settings.model_copy(
+                update={"sizes": ranges_text(ranges) if ranges or had_sizes else None}
+            )
+            with _replacing(path) as file:
+                file.write_text(settings_text(settings, path))
+            self._ranges = ranges
+        with _replacing(_folder(stored) / FACTS_FILE) as file:
+            file.write_text(recording.model_dump_json())
+
+    def stop(self) -> None:
+        self._is_done = True
+        self._kinds.clear()
+
+    def _softly(self, function: Callable[..., None]) -> Callable[..., None]:
+        return self._failing_softly()(lambda *arguments: None if self._is_done else function(*arguments))
+
+    @contextmanager
+    def _failing_softly(self) -> Iterator[None]:
+        """Nothing that goes wrong here may end the training."""
+        try:
+            yield
+        except Exception as error:
+            self.stop()
+            self._ledger.warn(f"The model cannot be recorded, so it trains eagerly: {str(error).rstrip('.')}.")
+
+
+def _outputs_of(value: object) -> Tensors:
+    try:
+        outputs = Parts(value).tensors
+    except Opaque as problem:
+        raise FlatstepError(f"its output {problem}") from None
+    for name in (name for name, output in outputs.items() if output.requires_grad and output.is_leaf):
+        raise FlatstepError(f"its output `{name}` is a parameter. Return a clone of it")
+    return outputs
+
+
+def _require_recordable(has_changed_arguments: bool, has_communicated: bool) -> None:
+    if has_changed_arguments:
+        raise FlatstepError("it changes a container that it is passed, such as a cache")
+    if has_communicated:
+        raise FlatstepError("its forward pass runs collectives, as SyncBatchNorm does")
+
+
+def _collectives() -> int:
+    group: Any = dist.group.WORLD
+    return int(group._get_sequence_number_for_group()) if dist.is_initialized() else 0
+
+
+def _tamed(seed: Tensor) -> Tensor:
+    """A loss scale may have made it so large that the gradients overflow, and then a match would prove nothing."""
+    largest = float(seed.abs().max()) if seed.numel() else 0
+    return laid_out(Layout.of(seed), seed * 2.0 ** -math.ceil(math.log2(max(largest, 1))))
+
+
+def _folder(stored: StoredWorkload) -> Path:
+    return stored.root / stored.settings.model.removeprefix(RECORDED)
+
+
+def _command(stored: StoredWorkload) -> str:
+    workloads = [name for folder in stored.root.glob("targets/*/") for name in settings_files(folder)]
+    which = ["--target", str(stored.target), "--name", stored.name] if len(workloads) > 1 else []
+    return shlex.join(
+        ["flatstep", "loop", *which, *([] if stored.root == Path.cwd() else ["--root", str(stored.root)])]
+    )
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    """A script that is killed leaves the old file or the new one."""
+    partial_file = path.with_name(f"{path.name}.{os.getpid()}")
+    try:
+        yield partial_file
+        partial_file.replace(path)
+    finally:
+        partial_file.unlink(missing_ok=True)

@@ -1,0 +1,98 @@
+"""Send each step of an attached optimizer through a rank file, or leave it to torch."""
+
+import weakref
+from collections.abc import Container
+from contextlib import suppress
+
+from torch.optim import Optimizer
+
+from flatstep.files.update import Update
+from flatstep.training.attaching.checked_update import CheckedUpdate
+from flatstep.training.attaching.ledger import Eager, Ledger
+from flatstep.training.attaching.router import Router
+from flatstep.training.updating.description import Unserved, describe
+from flatstep.training.updating.flat_update import NoStateYet
+
+_RECORDED_STEPS = 8
+_NOT_RECORDED = (
+    "No file was recorded with this optimizer, its groups and its options. To make one, train for a few steps "
+    "with FLATSTEP=record, and run `flatstep loop`."
+)
+
+
+class UpdateRouter:
+    """The `Handler` of an attached optimizer. Its ledger counts steps."""
+
+    def __init__(self, optimizer: Optimizer, router: Router, ledger: Ledger) -> None:
+        self.ledger, self._router, self._reference = ledger, router, weakref.ref(optimizer)
+        self._flat: CheckedUpdate | None = None
+        self._steps = self._recorded_steps = 0
+        router.optimizers += 1
+        self._unbound = Eager("")
+        """Why there is no file."""
+
+    def step(self) -> Container[int]:
+        self._steps += 1
+        if self._is_recording:
+            self._record()
+        if not self._flat and self._steps.bit_count() == 1:  # asking is slow, so it gets ever rarer
+            self._bind()
+        if not self._flat:
+            self.ledger.count_eager(self._unbound)
+        elif self._flat.retired:
+            self.ledger.count_eager(Eager(self._flat.retired))
+        else:
+            return self._flat_step(self._flat)
+        return ()
+
+    @property
+    def _optimizer(self) -> Optimizer:
+        optimizer = self._reference()
+        assert optimizer is not None
+        return optimizer
+
+    @property
+    def _is_recording(self) -> bool:
+        return self._recorded_steps < _RECORDED_STEPS and self._router.recorder.is_recording
+
+    def _flat_step(self, flat: CheckedUpdate) -> Container[int]:
+        try:
+            done = flat.step()
+        except Unserved as reason:
+            self.ledger.count_eager(Eager(str(reason), is_planned=isinstance(reason, NoStateYet)))
+            return ()
+        if flat.retired:
+            self.ledger.count_eager(Eager(flat.retired))
+        else:
+            self.ledger.flat += 1
+        return done
+
+    def _describe(self) -> Update:
+        return describe(self._optimizer, {id(param): name for name, param in self._router.model.named_parameters()})
+
+    def _record(self) -> None:
+        self._recorded_steps += 1
+        with suppress(Unserved):
+            self._router.recorder.note_update(self, self._describe())
+
+    def _bind(self) -> None:
+        try:
+            self._bind_to(self._describe())
+        except Unserved as reason:
+            self.ledger.say(f"The optimizer runs as it is. {reason}")
+            self._unbound = Eager(str(reason), is_planned=True)
+        except Eager as reason:
+            self._unbound = reason.with_traceback(None)
+
+    def _bind_to(self, wanted: Update) -> None:
+        params = dict(self._router.model.named_parameters())
+        device = params[next(iter(wanted.layouts))].device
+        offered = [(file, file.update) for file in self._router.files_on(device) if file.update]
+        for file, update in offered:
+            if update == wanted:
+                self._flat = CheckedUpdate(file.loaded(device), update, self._optimizer, params, self.ledger.warn)
+                return
+        serves_another = any(update.layouts.keys().isdisjoint(wanted.layouts) for _, update in offered)
+        if self._router.optimizers > 1 and serves_another:
+            raise Unserved("A file serves one optimizer, and this model's file serves another one.")
+        raise Eager(_NOT_RECORDED, is_news=not self._router.recorder.is_recording)

@@ -1,0 +1,122 @@
+"""Take a model's arguments or outputs apart into tensors and the rest, and put other tensors in their place."""
+
+import copy
+import enum
+from collections.abc import Mapping
+from functools import lru_cache
+from numbers import Number
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor, nn
+from torch._subclasses import FakeTensor
+from torch.nn.attention import SDPBackend
+
+from flatstep.errors import FlatstepError
+from flatstep.files.layout import Layout
+
+_CHOICES = (enum.Enum, torch.dtype, torch.memory_format, SDPBackend)
+PLAIN = (Number, numpy.generic, str, bytes, range, slice, type(None), *_CHOICES)
+NEEDS_GRAD = " that requires grad"
+_DEEPEST = 8
+
+Arguments = dict[int | str, Any]
+"""Of one call: those that are passed by position under their numbers, and then the keywords."""
+
+
+def call_with(function: Any, arguments: Arguments) -> Any:
+    keywords = {key: value for key, value in arguments.items() if isinstance(key, str)}
+    return function(*(value for key, value in arguments.items() if isinstance(key, int)), **keywords)
+
+
+class Opaque(FlatstepError):
+    """A value is more than tensors, numbers, text and containers of those."""
+
+
+class Parts:
+    """`tensors` has each tensor once, by its dotted path. `texts` describes every part."""
+
+    def __init__(self, value: Any, lone_name: str = "output", also: type = FakeTensor) -> None:
+        """Tensors of the class `also` count as plain ones."""
+        self.tensors: dict[str, Tensor] = {}
+        self.texts: dict[str, str] = {}
+        self._names: dict[int, str] = {}
+        self._lone_name, self._also = lone_name, also
+        self._add(value, "", 0)
+
+    @property
+    def texts_without_sizes(self) -> dict[str, str]:
+        """What calls have in common that differ only in the sizes of their tensors."""
+        tensors = self.tensors.items()
+        return self.texts | {name: f"{x.dtype} {x.dim()} {x.device.type} {x.requires_grad}" for name, x in tensors}
+
+    def _add(self, value: Any, path: str, depth: int) -> None:
+        name = path[:-1] or self._lone_name
+        if isinstance(value, Tensor):
+            self.texts[name] = self._describe(value, name)
+        elif type(value) is not dict and isinstance(value, (*PLAIN, torch.device, type)):  # Number is slow to ask
+            self.texts[name] = repr(value)
+        else:
+            if depth:
+                self.texts[name] = f"a {type(value).__name__}"
+            for key, item in _members(value, name, depth):
+                self._add(item, f"{path}{key}.", depth + 1)
+
+    def _describe(self, tensor: Tensor, name: str) -> str:
+        if not (is_plain(tensor) or isinstance(tensor, self._also)):
+            raise Opaque(f"`{name}` is a {type(tensor).__name__} that is not a plain, dense tensor")
+        if (first := self._names.setdefault(id(tensor), name)) != name:
+            return f"the same tensor as {first}"
+        self.tensors[name] = tensor
+        facts = tensor.dtype, tensor.shape, tensor.stride(), tensor.device, tensor.requires_grad
+        return _text_of(*facts) if type(tensor) is Tensor else _text_of.__wrapped__(*facts)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its layout and its memory say all that there is to say of its values."""
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or tensor.layout != torch.strided:
+        return False
+    is_own_class = type(tensor) in (Tensor, nn.Parameter) or getattr(tensor, "acts_plainly", False)
+    is_lazy = tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
+    return is_own_class and not (is_lazy or tensor.is_nested) and torch._C._has_storage(tensor)
+
+
+@lru_cache(maxsize=4096)
+def _text_of(dtype: torch.dtype, shape: torch.Size, strides: Any, device: torch.device, requires_grad: bool) -> str:
+    layout = Layout(str(dtype).removeprefix("torch."), tuple(shape), strides)
+    return f"{layout.exactly()} on {device.type}{NEEDS_GRAD if requires_grad else ''}"
+
+
+def _members(value: Any, name: str, depth: int) -> Any:
+    if type(value) is dict and depth <= _DEEPEST:
+        return value.items()
+    is_object = hasattr(value, "__dict__") and not (callable(value) or isinstance(value, torch.types.py_sym_types))
+    if depth > _DEEPEST or not (is_object or isinstance(value, Mapping | tuple | list)):
+        raise Opaque(f"`{name}` is a {type(value).__name__}, and not a tensor, a number, text or a container of those")
+    if isinstance(value, tuple | list):
+        return zip(getattr(value, "_fields", range(len(value))), value, strict=True)
+    return (value if isinstance(value, Mapping) else vars(value)).items()
+
+
+class Skeleton:
+    """A value without its tensors."""
+
+    def __init__(self, value: Any, tensors: Mapping[str, Tensor]) -> None:
+        self._slots = {name: torch.empty(0) for name in tensors}
+        self._value = copy.deepcopy(value, {id(tensor): self._slots[name] for name, tensor in tensors.items()})
+
+    def new_slots(self) -> dict[str, Tensor]:
+        """An empty tensor for each name."""
+        return {name: torch.empty(0) for name in self._slots}
+
+    def filled(self, tensors: Mapping[str, Tensor]) -> Any:
+        return copy.deepcopy(self._value, {id(slot): tensors[name] for name, slot in self._slots.items()})
+
+
+def laid_out(layout: Layout, values: Tensor) -> Tensor:
+    """A copy with exactly these strides, which may leave gaps or repeat elements."""
+    tensor = values.new_zeros(layout.extent).as_strided(layout.shape, layout.strides)
+    once = tuple(slice(None if stride else 1) for stride in layout.strides)
+    tensor[once] = values.detach()[once]
+    return tensor

@@ -1,0 +1,114 @@
+"""A workload that `attach` has recorded: the model's call stands for the script's forward, loss and backward."""
+
+import operator
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from flatstep.files.layout import Layout
+from flatstep.files.results import OUTPUT, gradient_of
+from flatstep.files.update import Update
+from flatstep.files.uses import ARGUMENT, SEED
+from flatstep.workloads import batches
+from flatstep.workloads.casting import casting
+from flatstep.workloads.parts import NEEDS_GRAD, Parts, Skeleton, call_with
+from flatstep.workloads.workload import Workload
+
+
+@dataclass
+class RecordedCall:
+    """How the script calls the model. As a function of a model and a batch, it is the workload's loss.
+
+    The batch holds the call's tensors, and the gradient that the script sent into each output. The first output
+    that is a scalar is left out there, and gets the loss's own gradient.
+    """
+
+    arguments: Skeleton
+    texts: dict[str, str]
+    device_type: str
+    autocast: str | None
+    grad_outputs: dict[str, Layout]
+    output_names: list[str] = field(default_factory=list)
+    output_texts: dict[str, str] | None = None
+    """Of the last eager call. A flat call gives the same numbers and text at every size."""
+    found: dict[str, Tensor] = field(default_factory=dict)
+    """What the last step gave besides a loss and the parameters' gradients."""
+
+    @classmethod
+    def from_data(cls, data: Mapping[str, Any]) -> "RecordedCall":
+        layouts = {name: Layout.from_json(fields) for name, fields in data["grad_outputs"].items()}
+        arguments = Skeleton(data["arguments"], data["slots"])
+        return cls(arguments, data["texts"], data["device_type"], data["autocast"], layouts, data["output_names"])
+
+    def as_data(self) -> dict[str, Any]:
+        """For a recording, which must open wherever flatstep's own classes have moved to."""
+        slots = self.arguments.new_slots()
+        return {
+            "arguments": self.arguments.filled(slots),
+            "slots": slots,
+            "texts": self.texts,
+            "device_type": self.device_type,
+            "autocast": self.autocast,
+            "grad_outputs": {name: list(layout) for name, layout in self.grad_outputs.items()},
+            "output_names": self.output_names,
+        }
+
+    def __call__(self, model: nn.Module, given: Any) -> Tensor:
+        self.found.clear()
+        batch, tensors = batches.tensors(given), self.tensors_in(given)
+        for name in self.differentiable_arguments:
+            tensors[name].register_hook(partial(self.found.__setitem__, gradient_of(ARGUMENT + name)))
+        with self.casting():
+            outputs = self.outputs(model, tensors)
+        self.found |= {OUTPUT + name: output.detach() for name, output in outputs.items()}
+        seeds = [batch.get(SEED + name) for name in self.grad_outputs]
+        loss: Tensor = _Seeded.apply(seeds, *(outputs[name] for name in self.grad_outputs))
+        return loss
+
+    def tensors_in(self, given: Any) -> dict[str, Tensor]:
+        """Those of a batch, as the model gets them. Autocast would cache the cast of a leaf, so there is none."""
+        batch = batches.tensors(given)
+        return batch | {x: batch[x].detach().requires_grad_().view_as(batch[x]) for x in self.differentiable_arguments}
+
+    @property
+    def differentiable_arguments(self) -> list[str]:
+        return [name for name, text in self.texts.items() if text.endswith(NEEDS_GRAD)]
+
+    def casting(self) -> AbstractContextManager[Any]:
+        return casting(self.device_type, self.autocast)
+
+    def bound(self, model: nn.Module, tensors: Mapping[str, Tensor]) -> Callable[[], Any]:
+        return partial(call_with, model, self.arguments.filled(tensors))
+
+    def outputs(self, model: nn.Module, tensors: Mapping[str, Tensor], run: Any = operator.call) -> dict[str, Tensor]:
+        """`run` gets the model's call, and makes it."""
+        parts = Parts(run(self.bound(model, tensors)))
+        self.output_texts = parts.texts_without_sizes
+        return parts.tensors
+
+
+@dataclass
+class Recorded(Workload):
+    """A workload whose rank file has two halves."""
+
+    loss: RecordedCall
+    conditions: dict[str, Any] = field(default_factory=dict)
+    """Those of the script."""
+    update: Update | None = None
+    """What its optimizer does, if that was attached."""
+
+
+class _Seeded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, seeds: list[Tensor | None], *outputs: Tensor) -> Tensor:
+        ctx.seeds = seeds
+        return outputs[0].sum() if outputs[0].dim() else outputs[0].clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *(grad_loss if seed is None else seed for seed in ctx.seeds)
