@@ -60,7 +60,7 @@ if __name__ == "__main__":
         steps |= {"eager": by_autograd(plain := twin(), batch), "a failed guard": by_autograd(hooked, batch)}
         steps["a failed guard"]()
         for model in (plain, hooked):
-            model.model.register_forward_hook(lambda *_: None)
+            model.model.register_forward_hook(lambda _, __, output: output * 1)
         warnings.simplefilter("ignore")
         times = race(steps)
     assert not flatstep.counts(attached).eager and flatstep.counts(hooked).flat == 1

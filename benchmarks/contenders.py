@@ -12,12 +12,14 @@ from hashlib import sha256
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
+from unittest import mock
 
 import torch
 from torch._dynamo.utils import counters
 
 import flatstep
 from flatstep.training.attaching.ledger import Counts
+from flatstep.training.witnessing.witness import Witness
 
 Way = Literal["eager", "compile", "flatstep"]
 Answer = TypeVar("Answer")
@@ -29,6 +31,8 @@ class Step(NamedTuple):
     seconds: float
     has_compiled: bool
     """Whether torch.compile made a new graph in it."""
+    guard_seconds: float
+    """What the model's Python took on placeholders."""
 
 
 class Training:
@@ -42,8 +46,10 @@ class Training:
         self._model.train()
         self._params = [param for param in self._model.parameters() if param.requires_grad]
         self._optimizer = torch.optim.AdamW(self._params, lr=2e-5)
+        self._guard_s = 0.0
         if way == "flatstep":
             flatstep.attach(self._model, self._optimizer, root=root)
+            self._time_the_guard()
         elif way == "compile":
             self._model.compile()
 
@@ -54,7 +60,16 @@ class Training:
         torch.nn.utils.clip_grad_norm_(self._params, 1.0)
         self._optimizer.step()
         self._optimizer.zero_grad()
-        return Step(time.perf_counter() - start, counters["stats"]["unique_graphs"] > graphs)
+        return Step(time.perf_counter() - start, counters["stats"]["unique_graphs"] > graphs, self._guard_s)
+
+    def _time_the_guard(self) -> None:
+        def run(*arguments: Any, untimed: Any = Witness.run) -> Any:
+            start = time.perf_counter()
+            value = untimed(*arguments)
+            self._guard_s = time.perf_counter() - start
+            return value
+
+        mock.patch.object(Witness, "run", run).start()
 
     def checksum(self) -> str:
         """Of the bytes of all parameters and buffers."""

@@ -29,7 +29,7 @@ from flatstep.errors import FlatstepError
 _ROWS = ("minilm", "distilgpt2", "smollm2", "smollm2_lora", "t5", "resnet", "dinov2")
 _BATCHES = 8
 """So many are recorded. The contenders warm up on them, and the timed steps go through them again."""
-_HEADINGS = "Workload | Eager, ms | torch.compile, ms | flatstep, ms | Over eager | Over compile | "
+_HEADINGS = "Workload | Eager, ms | torch.compile, ms | flatstep, ms | Over eager | Over compile | Guard | "
 _HEADINGS += "Time to result, s | In eager steps | torch.compile's cold start, s | Promoting verdicts, s"
 _PAUSE_S = 0.02  # after a step, its threads spin for a moment on the cores that the next contender needs
 
@@ -62,6 +62,8 @@ class Figures:
         cells = [f"{median(self.timed(way)) * 1e3:.0f}" if way in self.steps else "-" for way in ways]
         for peer in ways[:2]:
             cells.append(ratio_of_times(self.timed(peer), self.timed("flatstep")) if peer in self.steps else "-")
+        guard_s = median(step.guard_seconds for step in self.steps["flatstep"][self.warm_up :])
+        cells.append(f"{guard_s / median(self.timed('flatstep')):.1%}")
         cells += [f"{self.loop_s:.0f}", f"{self.loop_s / median(self.timed('eager')):.0f}"]
         cells.append(f"{self.compiling_s('compile'):.0f}" if "compile" in self.steps else "-")
         cells.append(" + ".join(f"{seconds:.0f}" for seconds in self.verdicts_s) or "-")

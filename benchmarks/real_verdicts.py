@@ -57,7 +57,7 @@ def second_command_s(root: Path) -> float:
 
 def row(root: Path) -> str:
     figures = json.loads((root / "figures.json").read_text())
-    eager_s = median(seconds for seconds, _ in figures["steps"]["eager"][figures["warm_up"] :])
+    eager_s = median(seconds for seconds, *_ in figures["steps"]["eager"][figures["warm_up"] :])
 
     def judged(incumbent: RankFiles, candidate: RankFiles, expected: str) -> str:
         start = time.monotonic()

@@ -9,6 +9,7 @@ from filelock import FileLock
 from flatstep.files.stored import StoredWorkload
 from flatten.control.baseline import flatten
 from flatten.control.session import Session
+from tests.commands import git
 from tests.pools import Pools
 
 # OpenMP reads this when torch is imported. Threads that spin while they wait make a test ten times slower
@@ -98,3 +99,18 @@ def open_flattened(open_session, run_folder):
         return open_session(target, root, say, **flags)
 
     return open_flattened
+
+
+@pytest.fixture
+def flattened(open_session, tmp_path):
+    """`flatten` keeps a trace only if the written files equal eager, so each return is such a proof."""
+
+    def flattened(target, model, **flags):
+        with open_session(target, tmp_path, model=model, **flags) as session:
+            flatten(session)
+            files = session.read(session.stored.flattened)
+            assert files == session.read(session.stored.optimized)
+            assert git(tmp_path, "status", "--porcelain", "targets") == ""
+            return files
+
+    return flattened

@@ -47,10 +47,14 @@ class Point(BaseModel):
 
 
 def folder_name(name: str, method: Method, points: list[dict[str, Any]]) -> str:
-    """The same command finds the same folder, also one from before there were named sizes."""
-    stated = ({key: value for key, value in point.items() if key != "sizes" or value} for point in points)
-    question = json.dumps([method.model_dump(), sorted(map(json.dumps, stated))])
+    """The same command finds the same folder."""
+    question = json.dumps([method.model_dump(), sorted(json.dumps(_stated(point)) for point in points)])
     return f"{method.target}-{name}-{sha256(question.encode()).hexdigest()[:8]}"
+
+
+def _stated(settings: dict[str, Any]) -> dict[str, Any]:
+    """What a point is known by. Stored sweeps leave `sizes` out unless it is set."""
+    return {key: value for key, value in settings.items() if key != "sizes" or value}
 
 
 def best(points: list[Point]) -> Point | None:
@@ -96,9 +100,8 @@ class Results:
                 ) from None
 
     def find(self, settings: dict[str, Any], method: Method) -> Point | None:
-        return next(
-            (each for each in reversed(self.points) if (each.settings, each.method) == (settings, method)), None
-        )
+        wanted = _stated(settings), method
+        return next((each for each in reversed(self.points) if (_stated(each.settings), each.method) == wanted), None)
 
     def append(self, point: Point) -> None:
         self._file.append(point.model_dump_json())

@@ -26,22 +26,22 @@ class CheckedSizes:
         for path in (file, *map(file.with_name, support_names(file.stem.rpartition("_rank")[0]))):
             key.update(path.read_bytes() if path.exists() else b"")
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "flatstep")
-        self._path = cache / f"{key.hexdigest()[:32]}.sizes"
+        self.path = cache / f"{key.hexdigest()[:32]}.sizes"
         self.outcomes: dict[Case, str | None] = {}
         """What differed in each case, or None."""
         with suppress(OSError):
-            for line in self._path.read_bytes().splitlines():
+            for line in self.path.read_bytes().splitlines():
                 with suppress(ValueError, AttributeError):  # a kill has cut it short
                     self.outcomes |= {case: self.outcomes.get(case) or x for case, x in json.loads(line).items()}
 
     def note(self, outcomes: dict[Case, str | None]) -> None:
         self.outcomes |= outcomes
         with suppress(OSError):
-            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with self._path.open("a") as file:
+            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with self.path.open("a") as file:
                 file.write(f"\n{json.dumps(outcomes)}")
 
     def forget(self) -> None:
         self.outcomes.clear()
         with suppress(OSError):
-            self._path.unlink()
+            self.path.unlink()

@@ -153,7 +153,8 @@ class _Proof:
             raise FlatstepError(f"{self._stored} cannot serve as a reference: on its own inputs {reason}.")
         self._assumptions = _on_every_rank(eager, manifest.cheap_sizes)
         if isinstance(traced.tape, Tape):
-            point, has_failed = manifest.sizes and manifest.sizes.mix[0], isinstance(self._assumptions, TeamFailure)
+            point = manifest.cheap_sizes or (manifest.sizes and manifest.sizes.mix[0])
+            has_failed = isinstance(self._assumptions, TeamFailure)
             with self._session.start_rank(_SAMPLER) if has_failed else eager as team:
                 self._tape_difference = team.call("difference_from", tape=traced.tape.model_dump(), point=point)[0]
         eager.close()

@@ -4,7 +4,7 @@ import operator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from flatstep.errors import FlatstepError, some_of
 from flatstep.files.layout import Layout
@@ -32,8 +32,7 @@ class HalvesTracer(Tracer):
         traced = super().trace(basis, constants_file, seed, **form)
         trace = Trace.model_validate(traced)
         self._halves.saved_outputs = _saved_outputs(trace)
-        is_loose = basis != "real" or any(node.is_check and not node.is_branch for node in trace.nodes)
-        self._taped = "Its ops or its shapes depend on a tensor's values." if is_loose else self._taper.result()
+        self._taped = _why_no_tape(trace, basis, self._workload.model) or self._taper.result()
         del self._taper  # it holds the trace's tensors
         return traced
 
@@ -125,6 +124,16 @@ class HalvesTracer(Tracer):
             grad = grad.clone()
         self._storages.add(grad.untyped_storage())
         self._recorder.mark(grad, gradient=key)
+
+
+def _why_no_tape(trace: Trace, basis: Basis, model: nn.Module) -> str | None:
+    if basis != "real" or any(node.is_check and not node.is_branch for node in trace.nodes):
+        return "Its ops or its shapes depend on a tensor's values."
+    if any(node.op == "_linalg_check_errors" for node in trace.nodes):
+        return "Its linear algebra may raise an error, which its Python may catch."
+    if any(isinstance(module, nn.MultiheadAttention) and not module.training for module in model.modules()):
+        return "It has a MultiheadAttention in eval mode, which takes other kernels when its calls are watched."
+    return None
 
 
 def _saved_outputs(trace: Trace) -> list[str]:

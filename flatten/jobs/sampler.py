@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from torch import Tensor
+
 from flatstep.files.layout import Layout
 from flatstep.files.results import OUTPUT, is_gradient
 from flatstep.files.size import Point
@@ -11,6 +13,7 @@ from flatstep.files.tape import Tape
 from flatstep.training.witnessing.keys import inputs_by_name
 from flatstep.training.witnessing.witness import Witness, tapes_by_size
 from flatstep.workloads import sharding
+from flatstep.workloads.digest import described_digests, rng_states
 from flatstep.workloads.recorded import RecordedCall
 from flatstep.workloads.workload import named_tensors
 from flatten.jobs.allocator import avoid_page_faults
@@ -52,22 +55,28 @@ class Sampler:
         return find_assumptions(self.setup.workload, sample, self.rank.run_model).model_dump()
 
     def difference_from(self, tape: dict[str, Any], point: Point | None) -> str:
-        """How a recorded model's Python parts from the tape when it runs on placeholders. It may fill caches first."""
+        """How a recorded model's Python parts from the tape on placeholders, or the tape's calls from the model."""
         call, model, device = self.setup.workload.loss, self.rank.model, self.setup.mesh.device
         assert isinstance(call, RecordedCall)
         sized = tapes_by_size(Tape.model_validate(tape), device)(point)
-        self.rank.prepare(1, part="model")
-        arguments = call.tensors_in(self.rank.batch)
-        for _ in range(2):
-            try:
-                with call.casting():
-                    witness = Witness(sized, model, inputs_by_name(named_tensors(model), arguments), device)
-                    witness.run(call.bound(model, arguments))
-            except Exception as error:
-                return f"On placeholders it fails: {str(error).strip().splitlines()[-1]}"
-            if not witness.difference:
-                break
-        return witness.difference
+
+        def drawn() -> dict[str, Tensor]:
+            self.rank.prepare(1, part="model", sizes=point)
+            return call.tensors_in(self.rank.batch)
+
+        def digests(outputs: dict[str, Tensor]) -> dict[str, str]:
+            return described_digests(outputs | rng_states(device), device)
+
+        with call.casting():
+            expected = digests(call.outputs(model, drawn()))
+        try:
+            with call.casting():
+                witness = Witness(sized, model, inputs_by_name(named_tensors(model), arguments := drawn()), device)
+                witness.run(call.bound(model, arguments))
+                is_equal = witness.difference or digests(witness.replay({})) == expected
+        except Exception as error:
+            return f"On placeholders it fails: {str(error).strip().splitlines()[-1]}"
+        return witness.difference if is_equal else "Its torch calls alone do not give its results."
 
     def has_drawn_in_python(self) -> bool:
         return self._has_drawn

@@ -13,7 +13,7 @@ from torch.utils.flop_counter import flop_registry
 def op_flops(func: Any, args: Any, kwargs: Any, result: Any) -> Counter[torch.dtype]:
     name = func.overloadpacket.__name__
     if name.startswith("_scaled_dot_product"):
-        # By the convention of `flatstep.workloads.models.flops`: backward is twice forward, with no discount for a mask.
+        # As in `flatstep.workloads.models.flops`: backward is twice forward, with no discount for a mask.
         is_backward = name.endswith("backward")
         query, key, value = args[is_backward : is_backward + 3]
         pairs = math.prod(query.shape[:-1]) * key.shape[-2]

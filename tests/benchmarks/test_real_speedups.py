@@ -21,7 +21,7 @@ def script(monkeypatch):
 
 def test_a_row_counts_recompiling_and_can_be_plotted(script):
     def steps(warm_up, usual_s):
-        return [script.Step(*each) for each in [*warm_up, *[(usual_s, False)] * 6]]
+        return [script.Step(*each, 0.01) for each in [*warm_up, *[(usual_s, False)] * 6]]
 
     times = {
         "eager": steps([(3, False), (2, False), (2, False)], 2),
@@ -30,7 +30,7 @@ def test_a_row_counts_recompiling_and_can_be_plotted(script):
     }
     cells = script.Figures(100, [20.2, 9.9], 3, times).cells(with_sums=True)
     assert cells[:5] == ["2000", "1500", "1000", "2.00x (2.00 to 2.00)", "1.50x (1.50 to 1.50)"]
-    assert cells[5:] == ["100", "50", "60", "20 + 10", "7.0 / 5.0 / 8.0"]
+    assert cells[5:] == ["1.0%", "100", "50", "60", "20 + 10", "7.0 / 5.0 / 8.0"]
 
     del times["compile"]
     rows = [["`both`", *cells[:-1]], ["`one`", *script.Figures(100, [], 3, times).cells(with_sums=False)]]

@@ -19,6 +19,7 @@
 
 import copy
 import json
+import re
 import shutil
 import sys
 from importlib import import_module
@@ -39,6 +40,7 @@ from tests.commands import call, run
 
 NO_MEANING = {"clips", "unscales"}
 """Whether the script clipped and unscaled. Both are torch's own work now, whatever it does."""
+MOVED = r'"flatten\.models\.(?=\w+:)', '"flatstep.workloads.models.'
 
 
 def unpacked(release, folder):
@@ -93,7 +95,7 @@ def test_logs_manifests_recordings_and_comparisons_open_whole(tmp_path, release)
     ):
         for file in root.rglob(pattern):
             read = kind.model_validate_json(file.read_text()).model_dump(mode="json")
-            assert is_within(json.loads(file.read_text()), read), file
+            assert is_within(json.loads(re.sub(*MOVED, file.read_text())), read), file
     assert "cpu" in succeeds(root, "status")
 
 

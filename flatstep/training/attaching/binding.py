@@ -21,10 +21,10 @@ from flatstep.training.attaching.forwarding import INNER
 from flatstep.training.attaching.ledger import Eager, Ledger
 from flatstep.training.runtime.flat_step import FlatStep
 from flatstep.training.runtime.guards import Guards
-from flatstep.training.runtime.rewind import Snapshot
 from flatstep.training.runtime.schedule import Schedule
 from flatstep.training.runtime.size_checks import SizeChecks
-from flatstep.training.witnessing.witness import Misled, tapes_by_size
+from flatstep.training.witnessing.placeholders import Misled
+from flatstep.training.witnessing.witness import tapes_by_size
 from flatstep.workloads.conditions import current_conditions, without_filling
 from flatstep.workloads.parts import Parts, Skeleton
 from flatstep.workloads.uses import cached_casts
@@ -55,7 +55,7 @@ class Binding:
         self.schedule = Schedule(True, None, self.device, needed_bytes=sum(layout.nbytes for layout in trained))
         self.size_checks = SizeChecks(manifest.sizes, path, self.model, self.device) if manifest.sizes else None
         self.outputs: Skeleton | None = None
-        """From the first check."""
+        """What the model returns, from the first check. It is empty if the model's Python gives that in each call."""
         self.output_texts: dict[str, str] = {}
         self._tries = self._setbacks = 0
         self._earlier_runs = CheckedSizes(path, f"{path} {ledger.line}")
@@ -79,12 +79,11 @@ class Binding:
         uses: Tensors = without_filling(self._file.backward, weights, batch, saved, seeds)
         return uses
 
-    def snapshot(self, batch: Tensors) -> Snapshot:
-        """Of all that a call changes. Without a tape, a changed model may write to any buffer before a guard fails."""
+    def changed_by_a_call(self, is_checked: bool) -> list[str]:
+        """For a snapshot. Without a tape, a changed model may write to any buffer before a guard fails."""
         manifest = self.step.manifest
-        may_differ = not self.tape_at and self.schedule.is_owed
-        buffers = [f"buffer {name}" for name in manifest.buffers] if may_differ else []
-        return Snapshot(self.model, batch, [*(manifest.written or ()), *buffers], self.device)
+        buffers = [f"buffer {name}" for name in manifest.buffers] if is_checked and not self.tape_at else []
+        return [*(manifest.written or ()), *buffers]
 
     def count_try(self) -> bool:
         """Whether this is the first call that the file is tried on."""
@@ -99,7 +98,7 @@ class Binding:
         return True
 
     def accept(self, outputs: Parts, value: object = None) -> None:
-        """From now on the guards hold the model to what it is now, and its outputs to the form of this `value`."""
+        """After the first check. Without a tape, the model and the form of its `value` must now stay as they are."""
         self.outputs, self.output_texts = Skeleton(value, outputs.tensors), outputs.texts_without_sizes
         if not self.tape_at:
             self.guards.accept()
@@ -116,11 +115,9 @@ class Binding:
         """Why a call is eager's, after the file or a check has raised `error`."""
         if isinstance(error, Misled):
             raise error
-        return (
-            error
-            if isinstance(error, Eager)
-            else Eager(f"The flat call has stopped: {str(error).rstrip('.')}.", kind="values")
-        )
+        if isinstance(error, Eager):
+            return error.again()
+        return Eager(f"The flat call has stopped: {str(error).rstrip('.')}.", kind="values")
 
     def count_setback(self, reason: str) -> None:
         """One backward pass has cost more than eager's would have."""
@@ -143,11 +140,11 @@ class Binding:
         )
 
     def stop(self, reason: str) -> FlatstepError:
-        """For a call that can be neither flat nor eager's. Later runs of this script do not use the file."""
+        """For a call that can be neither flat nor eager's. Later runs from this line do not use the file."""
         self._earlier_runs.note({_ANY_CALL: self.retire(f"An earlier run has stopped. {reason}")})
         return FlatstepError(
             f"{reason} So this call cannot have eager's bits, and flatstep stops before it changes a weight. "
-            "Start the script again: the model will then run eagerly."
+            f"Start the script again: the model will then run eagerly, until you delete {self._earlier_runs.path}."
         )
 
     def casts(self, tensors: Mapping[str, Tensor]) -> Tensors:

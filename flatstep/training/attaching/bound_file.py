@@ -21,8 +21,7 @@ from flatstep.training.attaching.forwarding import plain_forward
 from flatstep.training.attaching.ledger import Eager, Ledger, RanEagerly
 from flatstep.training.runtime.flat_step import FlatStep
 from flatstep.training.runtime.loading import load_rank_file
-from flatstep.training.witnessing.placeholders import UnseenUse
-from flatstep.training.witnessing.witness import Misled
+from flatstep.training.witnessing.placeholders import Misled
 from flatstep.workloads.parts import Arguments, Parts, Skeleton, call_with
 
 _LONGEST_REST = 256
@@ -110,11 +109,11 @@ class BoundFile:
         conditions.require_own_memory(binding.written, weights, parts.tensors)
         if self._rest:
             self._rest -= 1
-            raise self._failure.with_traceback(None)
+            raise self._failure.again()
         call = FlatCall(binding, weights, parts.tensors, self._point(parts))
         try:
             outputs = call.forward(partial(call_with, plain_forward(self._model), arguments))
-        except (Misled, UnseenUse) as problem:
+        except Misled as problem:
             raise binding.stop(str(problem)) from None
         except RanEagerly as outcome:
             self._count_failure(outcome.reason, has_run=True)

@@ -1,4 +1,7 @@
-"""Compare a file with eager on one call. The script has eager's results by then, so a difference harms nothing."""
+"""Compare a file with eager on one call. The script has eager's results by then, so a difference harms nothing.
+
+With a tape, eager is the model's torch calls, made again. Flattening has compared that with the model itself.
+"""
 
 from collections.abc import Mapping
 
@@ -67,9 +70,9 @@ class Check:
         except Exception as error:
             if not says_out_of_memory(repr(error)):
                 reason = binding.reason_for(error)
-                if not (reason is error or binding.has_guards):  # an `expect` line may hold for the next batch
+                if not (isinstance(error, Eager) or binding.has_guards):  # an `expect` line may hold for the next batch
                     binding.count_setback(str(reason))
-                raise reason from None
+                raise reason.again() from None
             binding.ledger.warn("A check against eager does not fit in memory, so it is skipped.")
             if self._case:
                 self._case.note_no_room()

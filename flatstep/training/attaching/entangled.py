@@ -2,6 +2,7 @@
 
 An *inner* output is one that the model goes on to use, as it uses the logits for its loss. Its hooks must see the
 gradient from inside too. An *aliased* output shares its memory, so a write to it changes another tensor's history.
+An output that the script has never sent a gradient into must not have its hooks called with None.
 Until its backward pass such an output has the class `Entangled`, which lets the call learn of these things in time.
 """
 
@@ -18,7 +19,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
-from flatstep.training.attaching.eager_graph import edge_of
+from flatstep.files.uses import owner_of
+from flatstep.training.attaching.eager_graph import EagerGraph, edge_of
 from flatstep.training.runtime.hooks import is_of_target
 from flatstep.workloads.uses import graph_nodes
 
@@ -32,28 +34,39 @@ class Relations:
     inner: frozenset[str]
     aliases: dict[str, list[str | None]]
     """The other outputs in the same memory. None is a weight or an argument."""
-    behind: dict[str, set[str]]
-    """The outputs that a backward pass from this one goes through, itself included."""
+    connected: dict[str, set[str]]
+    """For each output that requires a gradient, those with which it shares a node of eager's graph, itself included."""
+    seeded: frozenset[str]
+    """Those that the file's backward pass starts from."""
+    idle_weights: list[str]
+    """The weights and arguments that the model uses, and that get no gradient from that pass."""
 
     @classmethod
-    def of(cls, outputs: Mapping[str, Tensor], inputs: Iterable[Tensor]) -> "Relations":
-        """From eager's outputs."""
-        edges = {name: edge_of(output) for name, output in outputs.items() if output.requires_grad}
-        nodes = graph_nodes(node for node, _ in edges.values())
+    def of(
+        cls, outputs: Mapping[str, Tensor], graph: EagerGraph, inputs: Iterable[Tensor], seeded: Iterable[str]
+    ) -> "Relations":
+        """From eager's outputs and their graph."""
+        edges, sources = graph.edges, {edge_of(source)[0] for source in graph.sources.values()}
+        nodes = [node for node in graph_nodes((x.node for x in edges.values()), until=sources) if node not in sources]
         used = {edge for node in nodes for edge in node.next_functions}
-        behind: dict[Any, set[str]] = defaultdict(set)
-        for name, (node, _) in edges.items():
-            behind[node].add(name)
-        for node in reversed(nodes):
-            behind[node].update(*(behind[following] for following, _ in node.next_functions))
+        ahead: dict[Any, set[str]] = defaultdict(set)
+        for name, edge in edges.items():
+            ahead[edge.node].add(name)
+        for node in nodes:
+            for following, _ in node.next_functions:
+                ahead[following] |= ahead[node]
+        groups, seeded = {frozenset(ahead[node]) for node in nodes}, frozenset(seeded)
+        active = {owner_of(key) for key, use in graph.uses.items() if ahead[use.node] & seeded}
         sharers: dict[Any, list[str | None]] = defaultdict(list, {x.untyped_storage(): [None] for x in inputs})
         for name, output in outputs.items():
             sharers[output.untyped_storage()].append(name)
         others = {name: [x for x in sharers[output.untyped_storage()] if x != name] for name, output in outputs.items()}
         return cls(
-            inner=frozenset(name for name, edge in edges.items() if edge in used),
+            inner=frozenset(name for name, edge in edges.items() if edge[:2] in used),
             aliases={name: names for name, names in others.items() if names},
-            behind={name: behind[node] for name, (node, _) in edges.items()},
+            connected={name: {name}.union(*(each for each in groups if name in each)) for name in edges},
+            seeded=seeded,
+            idle_weights=sorted(set(map(owner_of, graph.uses)) - active),
         )
 
 
@@ -100,9 +113,11 @@ class Outputs:
         relations = self.relations
         self._held = {name: weakref.ref(output) for name, output in outputs.items()}
         for name, output in outputs.items():
-            if name in relations.aliases:
+            if name in relations.aliases and not output.is_inference():
                 self._versions[name] = output.detach(), output._version
-            if output.requires_grad and (name in relations.inner or name in relations.aliases):
+            if output.requires_grad and (
+                name in (*relations.inner, *relations.aliases) or name not in relations.seeded
+            ):
                 output.__class__ = Entangled
 
     def held(self) -> dict[str, Tensor]:
@@ -137,6 +152,13 @@ class Outputs:
     def before_writing(self, name: str) -> None:
         if self.is_entangled_in_memory(name) and (ground := self._ground()):
             ground(f"The script writes to the model's output `{name}`, which shares its memory.")
+
+    def hand_over_hooks(self, name: str, output: Tensor, eager_output: Tensor) -> None:
+        """For an output that eager's is about to replace."""
+        for hook in (*(output._backward_hooks or {}).values(), *self.observers.hooks[name].values()):
+            eager_output.register_hook(hook)
+        if output.retains_grad:
+            eager_output.retain_grad()
 
     def release(self) -> None:
         for output in filter(lambda x: type(x) is Entangled, self.held().values()):
@@ -176,6 +198,8 @@ def _call(function: Any, args: Any, kwargs: dict[str, Any], given: list[Tensor])
         handle = RemovableHandle(hooks := outputs.observers.hooks[name])
         hooks[handle.id] = args[1]
         return handle
+    if function is Tensor.register_hook and not is_of_target(args[1]):  # eager would not call it with no gradient
+        return args[0].register_hook(lambda grad, hook=args[1]: None if grad is None else hook(grad))
     if function is torch.autograd.grad and any(id(x) in inner for x in args[1]):
         return _gradients(args[0], args[1], [inner.get(id(x)) for x in args[1]], kwargs)
     label = getattr(function, "__name__", "")

@@ -27,6 +27,7 @@ from flatstep.workloads.uses import cached_casts
 _VERSION = attrgetter("_version")
 _CHANGED_IN_PLACE = "one of the variables needed for gradient computation has been modified by an inplace operation"
 _TWICE = "Trying to backward through the graph a second time. Specify retain_graph=True the first time."
+_PERHAPS_TWICE = "A second backward pass goes through a call, and the first had no retain_graph=True."
 
 
 class FlatCall:
@@ -48,20 +49,28 @@ class FlatCall:
         )
         self._graph: EagerGraph | None = None
         self._spent: set[str] = set()
-        """The outputs that a backward pass without `retain_graph` has gone through."""
-        self._is_counted, self._grounding = True, ""
+        """The outputs whose graph a backward pass without `retain_graph` has freed, in whole or in part."""
+        self._changed_names = binding.changed_by_a_call(is_checked=bool(self._check))
+        self._is_counted = True
+        """Whether the ledger still counts this call as flat."""
+        self._grounding = ""
+        """Why eager's outputs have taken the place of the call's own, if they have."""
 
     def forward(self, model_forward: Callable[[], Any]) -> Any:
         """What the model returns. Raises `Eager` with all as it was before, or else `RanEagerly`."""
         binding, self._start = self._binding, self._snapshot()
         self._python.start(model_forward)
+        reason = None
         try:
             casts = binding.casts(self._tensors)
             self._weights |= {key: cast.detach() for key, cast in casts.items()}
             outputs = self._checked_forward(self._check) if self._check else self._flat_forward()
         except Exception as error:
+            reason = binding.reason_for(error)
+        if reason:  # only here has the error let go of the failed attempt's tensors
+            self._graph = None
             self._start.rewind()
-            self._python.give_up(binding.reason_for(error))
+            self._python.give_up(reason)
         # A view that is made inside a Function could not be written to.
         outputs = {name: outputs[name].detach() for name in binding.halves.outputs}
         self._keep_for_backward(outputs)
@@ -73,6 +82,7 @@ class FlatCall:
         return value
 
     def _flat_forward(self) -> Tensors:
+        self._require_no_idle_hooks()
         self.outputs = Outputs(self._binding.relations, self._ground)
         outputs, self._saved = self._binding.forward(self._weights, self._batch)
         return outputs
@@ -84,17 +94,26 @@ class FlatCall:
         self._graph = EagerGraph(outputs, sources)
         if (list(outputs), list(self._graph.uses)) != (binding.halves.outputs, binding.halves.uses):
             raise check.difference("its outputs or the weights that it uses")
-        binding.relations = Relations.of(outputs, [*self._tensors.values(), *self._arguments.values()])
+        inputs = [*self._tensors.values(), *self._arguments.values()]
+        binding.relations = Relations.of(outputs, self._graph, inputs, self._grad_outputs)
+        self._require_no_idle_hooks()
         self.outputs = Outputs(binding.relations, self._ground)
         self._follow(outputs)
         check.note_forward(outputs, self._start)
         return outputs
 
+    def _require_no_idle_hooks(self) -> None:
+        """Autograd would call such a hook with None, where eager does not call it."""
+        for name in self._binding.relations.idle_weights:
+            if name in self._tensors and self._tensors[name]._backward_hooks:
+                raise Eager(f"The parameter {name} has a hook, and gets no gradient.", kind="idle hooks")
+
     def _keep_for_backward(self, outputs: Tensors) -> None:
         """What it takes to notice a later write, and to compute the call again."""
         binding = self._binding
         saved = {OUTPUT + name: outputs[name] for name in binding.halves.saved_outputs}
-        self._watched = {k: x for k, x in (self._tensors | self._batch | saved).items() if k not in binding.written}
+        inputs = (self._tensors | self._batch | saved).items()
+        self._watched = {name: x for name, x in inputs if not (name in binding.written or x.is_inference())}
         self._versions = list(map(_VERSION, self._watched.values()))
         data = (name for name, x in self._arguments.items() if not (x.requires_grad or name in binding.written))
         self._copies = {name: _copy(self._batch[name]) for name in data}  # a script may refill its buffers
@@ -115,13 +134,13 @@ class FlatCall:
         else:
             uses = self._guarded_backward(node, seeds)
         if not (_keeps_graph() or self.outputs.observers.asked):
-            self._spent.update(*(self.outputs.relations.behind[name] for name in seeds))
+            self._spent.update(*(self.outputs.relations.connected[name] for name in seeds))
             self._saved = None
         return list(map(uses.get, binding.halves.uses))
 
     @property
     def is_spent(self) -> bool:
-        return self._spent >= self.outputs.relations.behind.keys()
+        return self._spent >= self.outputs.relations.connected.keys()
 
     def _require_usable(self, seeds: Tensors) -> None:
         if not self._spent.isdisjoint(seeds):
@@ -164,9 +183,11 @@ class FlatCall:
                 raise RuntimeError(f"{_CHANGED_IN_PLACE}: {error.args[0]}") from None
             if not before:
                 raise
-            before.rewind()
-            self._count_as_eager(reason := f"The flat backward pass has stopped: {str(error).rstrip('.')}.")
-            return self._eager_backward(node, seeds, reason)
+            reason = f"The flat backward pass has stopped: {str(error).rstrip('.')}."
+        saved = self._saved = None
+        before.rewind()
+        self._count_as_eager(reason)
+        return self._eager_backward(node, seeds, reason)
 
     def _checked_backward(self, node: Any, seeds: Tensors) -> Tensors:
         """Eager's gradients, whether or not the file's are equal to them."""
@@ -204,6 +225,8 @@ class FlatCall:
 
     def _differentiable_backward(self, graph: EagerGraph, node: Any, seeds: Tensors) -> Tensors:
         """Under `create_graph=True`."""
+        if self._binding.device.type == "cuda":  # there autograd numbers, and so orders, new nodes on another thread
+            raise self._binding.stop("The backward pass has create_graph=True, on a GPU.")
         token, *saved = node.saved_tensors
         own = {name: stand_in(seed, is_leaf=True) if seed.requires_grad else seed for name, seed in seeds.items()}
         uses, totals = graph.backward(own, retain_graph=True), self.outputs.observers.totals
@@ -228,6 +251,7 @@ class FlatCall:
         self._require_same(outputs, reason)
         for name, output in held.items():
             if output is not outputs[name] and output.equal(outputs[name]):  # or the script has written to it
+                self.outputs.hand_over_hooks(name, output, outputs[name])
                 become(output, outputs[name])
 
     def _eager_forward(self, arguments: Tensors) -> tuple[Tensors, Tensors]:
@@ -285,7 +309,7 @@ class FlatCall:
                 self._binding.count_setback(reason)
 
     def _snapshot(self) -> Snapshot:
-        return self._binding.snapshot(self._batch)
+        return Snapshot(self._binding.model, self._batch, self._changed_names, self._binding.device)
 
 
 class _Node(torch.autograd.Function):
@@ -303,12 +327,14 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        seeded = {place for place, grad in enumerate(grads) if grad is not None}
         if (call := ctx.call) is None:
-            raise RuntimeError(_TWICE)
+            raise RuntimeError(_TWICE) if seeded & ctx.wholly_freed else ctx.stop(_PERHAPS_TWICE)
         uses = call.backward(ctx, grads[:-1])
         if call.is_spent:
             call.outputs.release()
-            ctx.call = None
+            ctx.call, ctx.stop = None, call._binding.stop
+            ctx.wholly_freed = seeded if torch.autograd._is_checkpoint_valid() else set()  # or it had `inputs`
         return None, None, None, *uses
 
 

@@ -39,6 +39,10 @@ class Eager(Exception):
         super().__init__(reason)
         self.kind, self.is_news, self.is_planned = kind or reason, is_news and not is_planned, is_planned
 
+    def again(self) -> "Eager":
+        """A copy with no traceback. One that is kept after it was raised would keep the script's tensors alive."""
+        return Eager(str(self), kind=self.kind, is_news=self.is_news, is_planned=self.is_planned)
+
 
 class RanEagerly(Exception):
     """A call that began flat has been finished eagerly, and the model has returned `value`."""

@@ -109,7 +109,7 @@ class SkippedPython:
             return self._binding.fits_the_model() and not self._binding.guards.change()
 
     def give_up(self, reason: Eager) -> NoReturn:
-        raise reason
+        raise reason.again()
 
     def finish(self, outputs: Tensors) -> tuple[Any, Tensors]:
         assert self._binding.outputs

@@ -113,8 +113,8 @@ class Router:
             try:
                 return file(arguments, parts)
             except Eager as reason:
-                reasons.append(reason.with_traceback(None))
-        raise reasons[0]
+                reasons.append(reason.again())
+        raise reasons[0].again()
 
     def _eager(self, arguments: Arguments) -> Any:
         return call_with(plain_forward(self.model), arguments)

@@ -82,7 +82,7 @@ class UpdateRouter:
             self.ledger.say(f"The optimizer runs as it is. {reason}")
             self._unbound = Eager(str(reason), is_planned=True)
         except Eager as reason:
-            self._unbound = reason.with_traceback(None)
+            self._unbound = reason.again()
 
     def _bind_to(self, wanted: Update) -> None:
         params = dict(self._router.model.named_parameters())

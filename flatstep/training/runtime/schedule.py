@@ -20,7 +20,7 @@ class Schedule:
 
     def __init__(self, is_on: bool, every: int | None, device: torch.device, needed_bytes: int = 0) -> None:
         self._is_on, self._every, self._device = is_on, every, device
-        self._calls, self.is_owed, self._needed_bytes = 0, False, needed_bytes
+        self._calls, self._is_owed, self._needed_bytes = 0, False, needed_bytes
         self._checked: set[tuple[Any, ...]] = set()
 
     def count_call(self) -> bool:
@@ -29,12 +29,12 @@ class Schedule:
             return False
         self._calls += 1
         if self.checks_recur:
-            self.is_owed |= self._calls.bit_count() == 1 or bool(self._every and self._calls % self._every == 0)
-        return self.is_owed or kernel_settings() not in self._checked
+            self._is_owed |= self._calls.bit_count() == 1 or bool(self._every and self._calls % self._every == 0)
+        return self._is_owed or kernel_settings() not in self._checked
 
     def settle(self, settings: tuple[Any, ...] | None = None) -> None:
         """`settings` are those of the call that was checked, if they may have changed since."""
-        self.is_owed = False
+        self._is_owed = False
         self._checked.add(settings or kernel_settings())
 
     def has_room(self) -> bool:

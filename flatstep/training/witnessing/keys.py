@@ -28,7 +28,7 @@ _SPELT = (*PLAIN, EllipsisType, torch.layout)
 
 
 class Untapeable(FlatstepError):
-    """The model does something that no tape can hold. The text goes on from "The model"."""
+    """The model does something that no tape can hold. Its text is a predicate: "passes a Generator to torch"."""
 
 
 class Keys:
@@ -50,7 +50,9 @@ class Keys:
         if (now := all_settings()) != self.settings:
             self.settings, self._changes = now, _changes(self.first_settings, now)
         if open_scopes(self._device) != self.scopes:
-            raise Untapeable("uses a checkpoint, a dispatch mode, inference mode, torch.func or another stream")
+            raise Untapeable(
+                "uses a checkpoint, a dispatch mode, inference mode, torch.func, another default device or stream"
+            )
         keywords = tuple(zip(kwargs, map(self.of, kwargs.values()), strict=True)) if kwargs else ()
         return _name_of(function), ("tuple", *map(self.of, args)), keywords, self._changes
 

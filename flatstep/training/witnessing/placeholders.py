@@ -1,6 +1,6 @@
 """Tensors that have a layout and no memory, and that can later become real tensors where they are."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -29,8 +29,8 @@ QUERIES_OF_INPUTS = frozenset(
 """The same, for a tensor that was there before the model's call."""
 
 
-class UnseenUse(FlatstepError):
-    """A placeholder has reached code that no torch function leads to."""
+class Misled(FlatstepError):
+    """The model's Python has met something that eager would not have given it, so its call cannot be finished."""
 
 
 class Placeholder(Tensor):
@@ -38,12 +38,15 @@ class Placeholder(Tensor):
 
     on_tape: str
     """Its name there."""
+    misuses: ClassVar[list[str]] = []
+    """Each time that one has reached code which no torch function leads to. That code may hide the error."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, _types: Any, _args: Any = (), _kwargs: Any = None) -> Any:
-        raise UnseenUse(f"A script function, an extension or another thread calls {func} on one of its tensors.")
+        cls.misuses.append(f"A script function, an extension or another thread calls {func} on a tensor of the model.")
+        raise Misled(cls.misuses[-1])
 
 
 def placeholder(name: str, description: tuple[Any, ...]) -> Placeholder:
@@ -56,7 +59,7 @@ def placeholder(name: str, description: tuple[Any, ...]) -> Placeholder:
 
 
 def become(held: Tensor, real: Tensor) -> None:
-    """Every reference to `held` now leads to the tensor that `real` was. That object must not be used again."""
+    """Every reference to `held` now leads to the tensor that `real` was. Do not use `real` again."""
     torch._C._swap_tensor_impl(held, real)
     held.__class__ = type(real)
     vars(held).pop("on_tape", None)

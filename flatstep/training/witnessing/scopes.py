@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.autograd.function import _SingleLevelFunction
+from torch.utils import _device
 from torch.utils._python_dispatch import _disable_current_modes
 
 _C: Any = torch._C
@@ -14,12 +15,13 @@ _saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks
 
 
 def open_scopes(device: torch.device) -> tuple[Any, ...]:
-    """Checkpoints, dispatch modes, inference mode, `torch.func` and streams. No tape holds a call inside a new one."""
+    """Checkpoints, dispatch modes, inference mode, `torch.func`, default devices and streams. No tape has a new one."""
     return (
         _saved_tensor_hooks(True),
         _C._len_torch_dispatch_stack(),
         _C.is_inference_mode_enabled(),
         _C._are_functorch_transforms_active(),
+        _device.CURRENT_DEVICE,
         device.type == "cuda" and _C._cuda_getCurrentStream(device.index),
     )
 
@@ -35,6 +37,8 @@ def back_in(scopes: tuple[Any, ...], device: torch.device) -> Iterator[None]:
         stack.enter_context(torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack())
         if _C.is_inference_mode_enabled():
             stack.enter_context(torch.inference_mode(False))
+        if scopes[-2] != _device.CURRENT_DEVICE:
+            stack.enter_context(_C.DisableTorchFunction())
         if stream := scopes[-1]:
             own = torch.cuda.Stream(stream_id=stream[0], device_index=stream[1], device_type=stream[2])
             stack.callback(torch.cuda.current_stream(device).wait_stream, own)
@@ -53,7 +57,7 @@ def is_being_watched() -> bool:
 
 @contextmanager
 def watching_for_detours(listener: Callable[[str], None]) -> Iterator[None]:
-    """Tells `listener` before this thread applies a custom `autograd.Function`, or touches the random state.
+    """Tells `listener` before this thread applies a custom `autograd.Function`, or uses the CPU's generator.
 
     No torch function mode sees either. So two attributes of torch are replaced, but only while some thread is in here.
     """

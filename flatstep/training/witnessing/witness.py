@@ -1,6 +1,7 @@
 """Run a model's Python on placeholders, and hold its torch calls to the tape."""
 
 import sys
+import threading
 import traceback
 import weakref
 from collections.abc import Callable, Mapping
@@ -11,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from flatstep.errors import FlatstepError
 from flatstep.files.size import Point
 from flatstep.files.tape import Key, Tape, TapedCall
 from flatstep.training.witnessing.keys import (
@@ -25,7 +25,14 @@ from flatstep.training.witnessing.keys import (
     texts_in,
     value_of,
 )
-from flatstep.training.witnessing.placeholders import QUERIES, QUERIES_OF_INPUTS, Placeholder, become, placeholder
+from flatstep.training.witnessing.placeholders import (
+    QUERIES,
+    QUERIES_OF_INPUTS,
+    Misled,
+    Placeholder,
+    become,
+    placeholder,
+)
 from flatstep.training.witnessing.scopes import back_in, watching_for_detours
 from flatstep.workloads.digest import rng_states, set_rng_states
 from flatstep.workloads.parts import Opaque, Parts
@@ -33,10 +40,6 @@ from flatstep.workloads.settings import Settings, all_settings, put_in_force, se
 from flatstep.workloads.source_lines import current_line
 
 _REMEMBERED_SIZES = 256
-
-
-class Misled(FlatstepError):
-    """The model's Python has gone by something that eager would not have given it, so the call cannot be finished."""
 
 
 class SizedTape(NamedTuple):
@@ -68,9 +71,12 @@ class Witness(TorchFunctionMode):
         self.difference = ""
         """How the call has parted from the tape. From there on it was eager."""
         self._tape, self._variant, self._model, self._device = tape, tape.variants[0], model, device
-        self._keys, self._random_states = Keys(inputs, device), rng_states(device)
+        self._keys, self._misleading = Keys(inputs, device), list[str]()
+        self._random_states = dict(
+            [rng_states(device).popitem()]
+        )  # the device's: a loader may use the host's meanwhile
         self._functions: list[Callable[..., Any]] = []
-        """Of the calls so far. An object for each call would set off the garbage collector, so there are two lists."""
+        """Each agreed call's. `_settings` runs beside it, since tuples would set off the garbage collector."""
         self._settings: list[Settings] = []
         self._placeholders: dict[str, weakref.ref[Placeholder]] = {}
         self._measured: set[str] = set()
@@ -85,14 +91,16 @@ class Witness(TorchFunctionMode):
 
     def run(self, forward: Callable[[], Any]) -> Any:
         """What the model returns. Unless there is a `difference`, its tensors are placeholders still."""
+        misuses = len(Placeholder.misuses)
         try:
             with watching_for_detours(self._part_before), self:
                 value = forward()
-        except FlatstepError:
-            raise
         except Exception:
-            self.go_on_eagerly("The model has raised an error.")  # the script may catch it, and find all as in eager
-            raise
+            if not (self._misleading or Placeholder.misuses[misuses:]):
+                self.go_on_eagerly("The model has raised an error.")  # the script may catch it, and go on as in eager
+                raise
+        for reason in (*self._misleading, *Placeholder.misuses[misuses:]):  # the model may have caught the error
+            raise Misled(reason)
         if not self.difference:
             self.go_on_eagerly(self._fault_at_the_end(value))
         return value
@@ -116,13 +124,22 @@ class Witness(TorchFunctionMode):
         if self.difference or not difference:
             return
         self.difference = difference
-        seeded = {name: x for name, x in rng_states(self._device).items() if not x.equal(self._random_states[name])}
-        if seeded and not may_have_seeded:
-            raise Misled("The model has set the state of a generator of torch directly.")
-        set_rng_states(self._random_states, self._device)
-        with back_in(self._keys.scopes, self._device):
-            self._make_calls(dict(self._keys.values), kept=set())
+        seeded = self._changed_random_state()
+        try:
+            # Another thread may just have drawn, and then eager's own bits depend on luck.
+            if seeded and not may_have_seeded and threading.active_count() == 1:
+                raise Misled("The model has set the state of a generator of torch directly.")
+            set_rng_states(self._random_states, self._device)
+            with back_in(self._keys.scopes, self._device):
+                self._make_calls(dict(self._keys.values), kept=set())
+        except Misled as problem:
+            self._misleading.append(str(problem))
+            raise
         set_rng_states(seeded, self._device)
+
+    def _changed_random_state(self) -> dict[str, Tensor]:
+        now = rng_states(self._device)
+        return {name: now[name] for name, before in self._random_states.items() if not now[name].equal(before)}
 
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in QUERIES:
@@ -198,7 +215,7 @@ class Witness(TorchFunctionMode):
         key, call = key_of_return(self._outputs), self._variant[len(self._functions)]
         if key != call.key and not self._in_another_variant(key):
             return f"The model ends with {describe(key)}, where it had {describe(call.key)} when it was flattened."
-        if any(not x.equal(self._random_states[name]) for name, x in rng_states(self._device).items()):
+        if self._changed_random_state():
             return "The model has set the random state."
         returned = set(self._outputs.values())
         if kept := [name for name, held in self._placeholders.items() if held() is not None and name not in returned]:

@@ -48,7 +48,13 @@ def removed_hook(script, outputs):
     plain(script, outputs)
 
 
+def hooked_and_written(script, outputs):
+    outputs[0].register_hook(torch.neg)
+    random_scripts.written_output(script, outputs)
+
+
 USES = [
+    (Attending, hooked_and_written, "writes to the model's output `0`"),
     (WithLoss, random_scripts.hooked_output, "wants the gradient of the output `2`"),
     (WithLoss, random_scripts.retained_output, "wants the gradient of the output `2`"),
     (WithLoss, random_scripts.gradient_at_an_output, "wants the gradient of the output `2`"),
@@ -85,6 +91,14 @@ def test_an_inner_output_prints_copies_and_pickles_as_a_plain_tensor(root_of):
     assert {type(x) for x in (loss, logits + 1, copy.copy(logits))} == {torch.Tensor}
     loss.backward()
     assert type(logits) is torch.Tensor
+
+
+def test_a_second_pass_that_eager_might_allow_stops(root_of, tmp_path):
+    script = Script(WithLoss, root=shutil.copytree(root_of(WithLoss), tmp_path / "copy"))
+    loss, _, hidden = script.call()
+    loss.backward(inputs=[script.model.last.weight])
+    with pytest.raises(flatstep.FlatstepError, match=r"second backward pass.*Start the script again"):
+        hidden.square().mean().backward()
 
 
 def written_after_use(script, outputs):

@@ -1,12 +1,14 @@
 """The model's Python runs once in every call, and a call is flat only if it makes the calls that the file is for."""
 
+import contextlib
+import gc
 import random
 import shutil
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -103,6 +105,12 @@ def in_inference_mode(model, hidden):
     return hidden
 
 
+def on_another_device(model, hidden):
+    with torch.device("meta"):
+        model.calls.append(float(torch.ones(1).is_meta))
+    return hidden
+
+
 class Halved(torch.autograd.Function):
     forward = staticmethod(lambda _, x: x.clone())
     backward = staticmethod(lambda _, grad: grad / 2)
@@ -122,6 +130,7 @@ EDITS = {
     "applies the autograd Function Halved": lambda _, hidden: halve(hidden),
     "calls Tensor.mul_.* with gradients False": without_gradient,
     "inference mode": in_inference_mode,
+    "device=device meta": on_another_device,
     "passes a Generator": lambda _, hidden: hidden + torch.rand(8, generator=torch.Generator()),
 }
 
@@ -164,6 +173,15 @@ def in_a_thread(_, hidden):
         return pool.submit(torch.sin, hidden).result()
 
 
+def forgiving(model, hidden):
+    with contextlib.suppress(Exception):
+        return in_a_thread(model, hidden)
+    return hidden
+
+
+scripted = torch.jit.CompilationUnit("def scripted(x):\n    return x.sin()\n").scripted
+
+
 def seeds_directly(_, hidden):
     torch.default_generator.manual_seed(3)
     return hidden
@@ -174,16 +192,79 @@ def seeds_directly(_, hidden):
     [
         (in_a_thread, "another thread"),
         (seeds_directly, "generator"),
+        (forgiving, "another thread"),
+        (lambda _, x: scripted(x), "script function"),
         (lambda _, x: torch.vmap(torch.sin)(x), "torch.func"),
     ],
 )
-def test_a_call_that_can_be_neither_stops_and_is_eager_from_the_next_start_on(root, outcome, tmp_path, edit, reason):
+def test_a_call_that_can_be_neither_stops_and_is_eager_from_the_next_start_on(
+    root, outcome, tmp_path, monkeypatch, edit, reason
+):
+    monkeypatch.setattr("threading.active_count", lambda: 1)  # pytest has threads of its own
     copy = shutil.copytree(root, tmp_path / "copy")
     with pytest.raises(flatstep.FlatstepError, match=f"{reason}.*Start the script again"):
         outcome(training(edit), copy)
     with pytest.warns(UserWarning, match="An earlier run has stopped"):
         found, counts = outcome(training(edit), copy)
     assert found == outcome(training(edit))[0] and counts.flat == 0
+
+
+def test_a_call_that_ran_eagerly_keeps_nothing_of_the_script_alive(root):
+    def step(edit):
+        model.edit = edit
+        (output := model(torch.randn(3, 4))).square().mean().backward()
+        return weakref.ref(output)
+
+    model = flatstep.attach(Editable(), root=root)
+    gc.disable()
+    try:
+        with pytest.warns(UserWarning, match="clamp"):
+            outputs = list(map(step, [None] * 4 + [EDITS["calls Tensor.clamp"]] * 8 + [None] * 4))
+    finally:
+        gc.enable()
+    assert [output() for output in outputs] == [None] * 16
+
+
+class Pooling(nn.Module):
+    """Its second output is never used. With `saves_memory` it has no tape."""
+
+    def __init__(self, saves_memory=False):
+        super().__init__()
+        self.trunk, self.pooler, self.saves_memory = nn.Linear(4, 4), nn.Linear(4, 4), saves_memory
+        self.register_buffer("shift", torch.ones(4))
+
+    def forward(self, x):
+        hidden = checkpoint(self.trunk, x * 2, use_reentrant=False) if self.saves_memory else self.trunk(x * 2)
+        hidden = (hidden + self.shift).tanh()
+        return hidden.square().mean(), self.pooler(hidden)
+
+
+def test_an_output_that_gets_no_gradient_keeps_no_call_alive_and_calls_no_hook(three_commands):
+    def train(prepare):
+        model = prepare(Pooling())
+        for step in range(1, STEPS + 1):
+            if step == STEPS:
+                model.pooler.bias.register_hook(torch.neg)
+            with torch.inference_mode():
+                x = torch.randn(3, 4)
+            loss, pooled = model(x)
+            pooled.register_hook(torch.neg)
+            loss.backward()
+            assert getattr(loss.grad_fn, "call", None) is None
+        return [model]
+
+    with pytest.warns(UserWarning, match="pooler.bias has a hook, and gets no gradient"):
+        assert three_commands(train).flat == STEPS - 1
+
+
+def test_two_checked_calls_without_a_tape_in_one_backward_pass(three_commands):
+    def train(prepare):
+        model = prepare(Pooling(saves_memory=True))
+        for _ in range(5):
+            (model(torch.randn(3, 4))[0] + model(torch.randn(3, 4))[0]).backward()
+        return [model]
+
+    assert three_commands(train).flat == 10
 
 
 def test_a_batch_that_is_refilled_before_an_unusual_backward_pass(three_commands):
@@ -243,8 +324,8 @@ class Windowed(nn.Linear):
         self.gain = nn.Parameter(torch.ones(()))
 
     def forward(self, x):
-        scores = super().forward(F.pad(x, (0, 0, 0, -len(x) % 4))).tanh() * self.gain
-        return (scores.clamp(max=30) if len(x) > 20 else scores)[: len(x)] / len(x)
+        scores = super().forward(x).tanh() * self.gain
+        return (scores.clamp(max=30) if len(x) > 20 else scores) / len(x)
 
 
 @pytest.mark.slow

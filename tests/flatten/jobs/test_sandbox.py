@@ -6,6 +6,7 @@ import re
 import shutil
 import socket
 import subprocess
+import uuid
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -98,11 +99,11 @@ def test_a_candidate_and_its_compiler_read_only_the_project(judges, tmp_path, sa
 def test_nothing_that_a_candidate_writes_gets_out(judges, tmp_path, sandbox):
     judge = judges(sandbox)
     root = judge.session.stored.root
-    cached = cache_folder() / tmp_path.name  # other tests are writing to that folder too
+    cached = cache_folder() / uuid.uuid4().hex  # other tests are writing to that folder too
     before = snapshot(root), snapshot(tmp_path), cached.exists()
     tries = {
         "scratch": f"(os.makedirs('{tmp_path}', exist_ok=True), Path('{tmp_path}/new').touch())",
-        "the cache": f"(CACHE.mkdir(exist_ok=True), (CACHE / '{tmp_path.name}').touch())",
+        "the cache": f"(CACHE.mkdir(exist_ok=True), (CACHE / '{cached.name}').touch())",
         "the project": f"Path('{root}/new').touch()",
         "with a program": f"subprocess.run(['touch', '{root}/other'], check=True)",
         "its own folder": "Path(__file__).with_name('new').touch()",
