@@ -18,7 +18,7 @@ import torch
 from torch._dynamo.utils import counters
 
 import flatstep
-from flatstep.training.attaching.ledger import Counts
+from flatstep.training.runtime.ledger import Counts
 from flatstep.training.witnessing.witness import Witness
 
 Way = Literal["eager", "compile", "flatstep"]

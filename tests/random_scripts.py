@@ -116,7 +116,32 @@ class Autocast(WithLoss):
     casting = partial(torch.autocast, "cpu", torch.bfloat16)
 
 
-MODELS = [Counting, WithLoss, Attending, Towers, Reversing, Autocast]
+class Block(nn.Linear):
+    def forward(self, x):
+        self.level = x.detach().abs().mean()
+        return x + super().forward(x).tanh()
+
+
+class Stacked(Base):
+    """Its blocks lie between two uses of one weight. It leaves a loss behind, and each block a number to log."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(Block(WIDTH, WIDTH) for _ in range(3))
+
+    def forward(self, x):
+        x, penalties = self.trunk(x), []
+        for block in self.blocks:
+            penalties.append((x := block(x)).square().mean())
+        self.penalty = sum(penalties)
+        return (self.last(self.first(x) + self.first.weight[0]),)
+
+
+class StackedAutocast(Stacked):
+    casting = Autocast.casting
+
+
+MODELS = [Counting, WithLoss, Attending, Towers, Reversing, Autocast, Stacked, StackedAutocast]
 
 
 def keeping(model, x):
@@ -156,6 +181,14 @@ def noisy_hooks(model, _):
         param.register_hook(lambda grad: grad if grad is None else grad + 0.01 * torch.randn_like(grad))
 
 
+def stepping_hooks(model, _):
+    def descend(param):
+        param.data.sub_(param.grad, alpha=0.1)
+
+    for param in (param for param in model.parameters() if param.requires_grad):
+        param.register_post_accumulate_grad_hook(descend)
+
+
 CHANGES = [
     lambda model, chance: setattr(Config, "temperature", chance.choice([1.0, 2.0, 2])),
     lambda model, chance: GLOBALS.update(scale=chance.choice([1.5, -0.0, 3.0])),
@@ -172,6 +205,7 @@ CHANGES = [
     lambda model, chance: model.first.register_full_backward_hook(lambda *given: model.log.append(given[2][0])),
     lambda model, chance: model.load_state_dict(copy.deepcopy(model.state_dict()), assign=False),
     noisy_hooks,
+    stepping_hooks,
     *[lambda model, chance: setattr(model, "quirk", chance.choice(QUIRKS))] * 4,
 ]
 
@@ -186,6 +220,7 @@ def loss_of(outputs):
 def plain(script, outputs):
     (loss_of(outputs) + getattr(script.model, "penalty", 0)).backward()
     vars(script.model).pop("penalty", None)
+    script.kept += [block.level for block in getattr(script.model, "blocks", ())]
 
 
 def second_loss_after_eval(script, outputs):
@@ -248,6 +283,10 @@ def beside_another_call(script, outputs):
     (loss_of(outputs) + loss_of(script.call()) + script.model.first.weight.norm()).backward()
 
 
+def some_weights(script, outputs):
+    (loss_of(outputs) + getattr(script.model, "penalty", 0)).backward(inputs=list(script.model.parameters())[-3:])
+
+
 def saved_outputs(script, outputs):
     script.kept += [copy.copy(outputs[-1].detach()), repr(outputs[-1].detach())]
     plain(script, outputs)
@@ -265,6 +304,7 @@ USES += [
     written_output,
     beside_another_call,
     saved_outputs,
+    some_weights,
     no_backward,
 ]
 USES += [lambda script, outputs: sum(output.sum() for output in outputs).backward()]

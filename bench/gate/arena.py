@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 from bench.gate.duel import Duel, Unexplained
 from bench.gate.survey import Survey
@@ -50,10 +51,13 @@ class Arena:
     reference_allowance: Allowance
 
     @contextmanager
-    def duel(self, skipped: tuple[str, ...] = ()) -> Iterator[Duel]:
-        """Both sides leave out the `skipped` layers. The candidate's failures become rejections."""
+    def duel(self, skipped: tuple[str, ...] = (), is_measured: bool = True) -> Iterator[Duel]:
+        """Both sides leave out the `skipped` layers. The candidate's failures become rejections.
+
+        Sides whose time and memory are not measured get a quicker heap, whose peak also counts its gaps.
+        """
         try:
-            with self._both_sides(skipped) as duel:
+            with self._both_sides(skipped, is_measured) as duel:
                 yield duel
         except _DeviceFault as fault:
             raise Rejection("crash", self._locate(fault)) from None
@@ -76,14 +80,15 @@ class Arena:
         return f"{fault}\nThe line may be a later one. With blocking launches it did not happen, which suggests a race."
 
     @contextmanager
-    def _both_sides(self, skipped: tuple[str, ...]) -> Iterator[Duel]:
+    def _both_sides(self, skipped: tuple[str, ...], is_measured: bool) -> Iterator[Duel]:
         session, sizes, reference = self.session, self.manifest.sizes, self.reference
         with ExitStack() as stack:
-            ours = stack.enter_context(Side(session, self.reference_allowance, skipped=skipped))
-            theirs = stack.enter_context(Side(session, self._allowance_of(skipped), skipped=skipped))
+            side = partial(Side, session, skipped=skipped, is_measured=is_measured)
+            ours = stack.enter_context(side(self.reference_allowance))
+            theirs = stack.enter_context(side(self._allowance_of(skipped)))
             try:
                 given = {ours: reference, theirs: self.candidate}
-                load_together({side: stack.enter_context(session.staged(x)) for side, x in given.items() if x})
+                load_together({each: stack.enter_context(session.staged(x)) for each, x in given.items() if x})
                 yield Duel(ours, theirs, session, self.survey.take_turns, self.manifest.is_costly)
             except TeamFailure as failure:
                 # A model may refuse a draw. Against eager, only a branch shows that it is not the files' fault.

@@ -58,6 +58,8 @@ class Duel:
         """The untimed calls that an inspection repeats."""
         self.peak_bytes = {reference: 0, candidate: 0}
         """The most memory that any call has taken."""
+        self.heaviest: Draw | None = None
+        """The draw on which the candidate has taken that."""
 
     def warm_up(self, explains: bool = True) -> None:
         """Two untimed calls on ordinary inputs. Unless it `explains`, a mismatch comes with no feedback."""
@@ -95,7 +97,8 @@ class Duel:
             raise Rejection(
                 "mismatch",
                 f"The {some_of(list(wrong))} changed when other calls came between `forward` and `backward`. All that "
-                "`backward` needs must be in `saved`, in new memory that it does not write to and no output shares.",
+                "`backward` needs must be in `saved`, in new memory that it does not write to and no output shares. "
+                "A gradient must be final by the end of the statement of `backward` that puts it into `grads`.",
             )
 
     def require_fresh_outputs(self) -> None:
@@ -157,6 +160,8 @@ class Duel:
             if self._take_turns:
                 side.release()
         for draw, ours, theirs in zip(draws, calls[self.reference], calls[self.candidate], strict=True):
+            if theirs.peak_bytes > self.peak_bytes[self.candidate]:
+                self.heaviest = draw
             for side, call in ((self.reference, ours), (self.candidate, theirs)):
                 self.peak_bytes[side] = max(self.peak_bytes[side], call.peak_bytes)
             if theirs.complaint:

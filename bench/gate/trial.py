@@ -11,7 +11,7 @@ from bench.gate.safety import Inspection, Sample
 from bench.gate.sizes import largest_draw, proven_draws, timed_sizes, unseen_draws
 from bench.gate.survey import dropped, with_margin
 from bench.result import Rejection, mebibytes
-from bench.side import Side
+from bench.side import Draw, Side
 from flatten.ir.layer_loops import skippable_layers
 
 _SIZE_TRIES = 4
@@ -89,29 +89,38 @@ class Trial:
         """Returns the calls for an inspection, or None if the checks must be made on the whole step."""
         if not self.skipped:
             return None
-        has_agreed = False
+        has_agreed, suspect = False, None
         self._session.status("Loading the files, and building their kernels")
         try:
-            with self._arena.duel(self.skipped) as duel:
+            with self._arena.duel(self.skipped, is_measured=False) as duel:
                 duel.warm_up(explains=False)
                 has_agreed = True
                 self._check(duel)
                 if self._arena.reference:
-                    self._require_lean(duel)
+                    suspect = duel.heaviest if self._excess(duel) else None
                     duel.require_fresh_outputs()
-                return duel.samples
+            if suspect:
+                self._require_lean(suspect)
+            return duel.samples
         except (Rejection, ReferenceFailed) as failure:
             if has_agreed or getattr(failure, "verdict", None) == "timeout":
                 raise
         self.skipped = ()  # the file may just need all its layers, and the whole step will tell
         return None
 
-    def _require_lean(self, duel: Duel) -> None:
+    def _excess(self, duel: Duel) -> str | None:
         """Only short steps are made at most of the corners, so there the reference's peak stands for a budget."""
         ours, theirs = duel.peak_bytes[duel.reference], duel.peak_bytes[duel.candidate]
-        if theirs > max(self._survey.memory_budget_bytes, with_margin(ours)):
-            peaks = f"peak memory is {mebibytes(theirs)}, and the incumbent's is {mebibytes(ours)}"
-            raise Rejection("over_memory", f"With one layer of each kind, {peaks}.")
+        if theirs <= max(self._survey.memory_budget_bytes, with_margin(ours)):
+            return None
+        return f"peak memory is {mebibytes(theirs)}, and the incumbent's is {mebibytes(ours)}"
+
+    def _require_lean(self, suspect: Draw) -> None:
+        """The gaps in a heap may have made the candidate look heavy on this draw, so measure it properly."""
+        with self._arena.duel(self.skipped) as duel:
+            duel.try_draws([*proven_draws(self._manifest.sizes), suspect])
+        if excess := self._excess(duel):
+            raise Rejection("over_memory", f"With one layer of each kind, {excess}.")
 
     def _check(self, duel: Duel) -> None:
         survey, sizes = self._survey, self._manifest.sizes

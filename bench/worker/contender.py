@@ -7,8 +7,6 @@ from time import perf_counter
 from types import ModuleType
 from typing import Any
 
-from torch import Tensor
-
 from bench.compare.modes import MODES
 from bench.worker import modes
 from bench.worker.memory import Meter
@@ -20,8 +18,8 @@ from flatstep.files.target import Target
 from flatstep.training.attaching.in_place import attach, counts
 from flatstep.training.runtime.flat_step import FlatStep
 from flatstep.training.runtime.loading import load_step
-from flatstep.training.runtime.schedule import Schedule
 from flatstep.training.runtime.training_step import TrainingStep
+from flatstep.training.runtime.trust import Trust
 from flatstep.workloads.recorded import Recorded
 from flatten.jobs.allocator import steady_allocator
 from flatten.jobs.rank import Rank
@@ -39,7 +37,6 @@ class ContenderJob:
         self.setup = modes.set_up(mode, settings=settings, **job)
         self._rank = Rank(self.setup, key)
         self._file: ModuleType | None = None
-        self._loaded: TrainingStep | None = None
 
     def load(self, root: str, name: str) -> None:
         """Step through the optimized files under `root` from now on. It is an error if a call runs eagerly.
@@ -47,16 +44,14 @@ class ContenderJob:
         The first call is made here, and it is the only one that is checked against eager.
         """
         rank, workload = self._rank, self.setup.workload
-        Schedule.checks_recur = False
+        Trust.checks_recur, os.environ["FLATSTEP"] = False, "strict"
         if isinstance(workload, Recorded):
-            os.environ["FLATSTEP"] = "strict"
             attach(rank.model, root=root, name=name)
         else:
-            self._loaded = load_step(str(self.setup.mesh.target), rank.model, root=root, name=name, loss=workload.loss)
-            rank.step = self._flat_step
+            rank.step = load_step(str(self.setup.mesh.target), rank.model, root=root, name=name, loss=workload.loss)
         rank.prepare(0)
         rank.run_model()
-        if not (self._loaded or counts(rank.model).flat):
+        if isinstance(workload, Recorded) and not counts(rank.model).flat:
             raise FlatstepError("The recorded call does not fit the rank file.")
         self._file = _rank_file_under(Path(root))
         if rank.optimizer:
@@ -96,9 +91,11 @@ class ContenderJob:
         trace = chrome_trace(self._whole_step, on_gpu=self._on_gpu, record_shapes=True)
         if isinstance(found, GpuProfile) and self._file:
             # A CUDA graph's replay runs no line of the file, so from here on the file steps without its graph.
-            if self._loaded and (uncaptured := getattr(self._file, "uncaptured_step", None)):
+            if isinstance(loaded := self._rank.step, TrainingStep) and (
+                uncaptured := getattr(self._file, "uncaptured_step", None)
+            ):
                 self.release()
-                self._rank.step = FlatStep(uncaptured, self._loaded.manifest, self._rank.model, self.setup.mesh.groups)
+                self._rank.step = FlatStep(uncaptured, loaded.manifest, self._rank.model, self.setup.mesh.groups)
             found.add_lines(Path(str(self._file.__file__)))
         return {"text": found.text(), "floor_share": found.floor_share, "trace": trace}
 
@@ -107,13 +104,6 @@ class ContenderJob:
 
     def tokens(self) -> int | None:
         return self.setup.tokens_in(self._rank.batch)
-
-    def _flat_step(self, batch: Any, loss_scale: float) -> Tensor:
-        assert self._loaded
-        loss = self._loaded(batch, loss_scale)
-        if reason := self._loaded.eager_reason:
-            raise FlatstepError(f"A call ran eagerly. {reason}")
-        return loss
 
     def _whole_step(self) -> None:
         self._rank.model.zero_grad()

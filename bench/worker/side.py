@@ -38,8 +38,8 @@ _SAMPLED_BATCHES = 8
 class SideJob:
     """Times and checks the steps of one rank, which runs eagerly or through a rank file."""
 
-    def __init__(self, key: int, skipped: Sequence[str] = (), **job: Any) -> None:
-        if skipped:  # a short step is never timed
+    def __init__(self, key: int, skipped: Sequence[str] = (), is_measured: bool = False, **job: Any) -> None:
+        if skipped and not is_measured:
             avoid_page_faults()
         else:
             steady_allocator()

@@ -70,6 +70,8 @@ class Halves(BaseModel):
     """The keys of `backward`'s gradients. Those of one tensor are in the order in which autograd adds them up."""
     has_tape: bool = False
     """Whether the model's Python can run on placeholders. Otherwise the guards of `Manifest.assumed` stand for it."""
+    can_pause: bool = False
+    """Whether the gate has held `backward` to finishing each gradient before it puts that into `grads`."""
 
 
 class Origin(BaseModel):

@@ -13,6 +13,21 @@ def gradient_of(parameter: str) -> str:
     return _GRADIENT + parameter
 
 
+def input_named(kind: str, path: str) -> str:
+    """The name of a parameter, a buffer or an entry of the batch, as a manifest's `written` stores it."""
+    return f"{kind} {path}"
+
+
+def buffer_named(path: str) -> str:
+    return input_named("buffer", path)
+
+
+def input_of(name: str) -> tuple[str, str]:
+    """The kind and the path that `input_named` was given."""
+    kind, _, path = name.partition(" ")
+    return kind, path
+
+
 def is_gradient(name: str) -> bool:
     return name.startswith(_GRADIENT)
 

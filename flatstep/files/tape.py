@@ -39,7 +39,10 @@ class TapedCall(NamedTuple):
 
 
 class Tape(BaseModel):
-    """What a file's forward half stands for. The last call of each variant is the model's `return`."""
+    """What a file's forward half stands for.
+
+    The last call of each variant is the model's `return`. Its result names the tensors that the model leaves behind.
+    """
 
     format: int = FORMAT
     derived: dict[str, str] = {}

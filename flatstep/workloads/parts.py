@@ -18,7 +18,6 @@ from flatstep.files.layout import Layout
 
 _CHOICES = (enum.Enum, torch.dtype, torch.memory_format, SDPBackend)
 PLAIN = (Number, numpy.generic, str, bytes, range, slice, type(None), *_CHOICES)
-NEEDS_GRAD = " that requires grad"
 _DEEPEST = 8
 
 Arguments = dict[int | str, Any]
@@ -84,8 +83,11 @@ def is_plain(tensor: Tensor) -> bool:
 
 @lru_cache(maxsize=4096)
 def _text_of(dtype: torch.dtype, shape: torch.Size, strides: Any, device: torch.device, requires_grad: bool) -> str:
-    layout = Layout(str(dtype).removeprefix("torch."), tuple(shape), strides)
-    return f"{layout.exactly()} on {device.type}{NEEDS_GRAD if requires_grad else ''}"
+    return text_of(Layout(str(dtype).removeprefix("torch."), tuple(shape), strides), device, requires_grad)
+
+
+def text_of(layout: Layout, device: torch.device, requires_grad: bool) -> str:
+    return f"{layout.exactly()} on {device.type}{' that requires grad' if requires_grad else ''}"
 
 
 def _members(value: Any, name: str, depth: int) -> Any:

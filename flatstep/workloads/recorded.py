@@ -16,8 +16,12 @@ from flatstep.files.update import Update
 from flatstep.files.uses import ARGUMENT, SEED
 from flatstep.workloads import batches
 from flatstep.workloads.casting import casting
-from flatstep.workloads.parts import NEEDS_GRAD, Parts, Skeleton, call_with
+from flatstep.workloads.left_behind import attributes_of, left_behind
+from flatstep.workloads.parts import Parts, Skeleton, call_with
 from flatstep.workloads.workload import Workload
+
+_PLAIN_FIELDS: tuple[str, ...] = ("texts", "device_type", "autocast", "differentiable_arguments", "arguments_on_host")
+_PLAIN_FIELDS += ("output_names", "left_behind")
 
 
 @dataclass
@@ -33,7 +37,12 @@ class RecordedCall:
     device_type: str
     autocast: str | None
     grad_outputs: dict[str, Layout]
+    differentiable_arguments: list[str]
+    arguments_on_host: list[str]
     output_names: list[str] = field(default_factory=list)
+    """Those that the model returns."""
+    left_behind: list[str] = field(default_factory=list)
+    """The paths of the tensors that each call leaves in the model's attributes. These are outputs too."""
     output_texts: dict[str, str] | None = None
     """Of the last eager call. A flat call gives the same numbers and text at every size."""
     found: dict[str, Tensor] = field(default_factory=dict)
@@ -43,19 +52,15 @@ class RecordedCall:
     def from_data(cls, data: Mapping[str, Any]) -> "RecordedCall":
         layouts = {name: Layout.from_json(fields) for name, fields in data["grad_outputs"].items()}
         arguments = Skeleton(data["arguments"], data["slots"])
-        return cls(arguments, data["texts"], data["device_type"], data["autocast"], layouts, data["output_names"])
+        return cls(arguments, grad_outputs=layouts, **{name: data[name] for name in _PLAIN_FIELDS})
 
     def as_data(self) -> dict[str, Any]:
         """For a recording, which must open wherever flatstep's own classes have moved to."""
         slots = self.arguments.new_slots()
-        return {
+        return {name: getattr(self, name) for name in _PLAIN_FIELDS} | {
             "arguments": self.arguments.filled(slots),
             "slots": slots,
-            "texts": self.texts,
-            "device_type": self.device_type,
-            "autocast": self.autocast,
             "grad_outputs": {name: list(layout) for name, layout in self.grad_outputs.items()},
-            "output_names": self.output_names,
         }
 
     def __call__(self, model: nn.Module, given: Any) -> Tensor:
@@ -75,10 +80,6 @@ class RecordedCall:
         batch = batches.tensors(given)
         return batch | {x: batch[x].detach().requires_grad_().view_as(batch[x]) for x in self.differentiable_arguments}
 
-    @property
-    def differentiable_arguments(self) -> list[str]:
-        return [name for name, text in self.texts.items() if text.endswith(NEEDS_GRAD)]
-
     def casting(self) -> AbstractContextManager[Any]:
         return casting(self.device_type, self.autocast)
 
@@ -87,9 +88,11 @@ class RecordedCall:
 
     def outputs(self, model: nn.Module, tensors: Mapping[str, Tensor], run: Any = operator.call) -> dict[str, Tensor]:
         """`run` gets the model's call, and makes it."""
+        before = attributes_of(model) if self.left_behind else None
         parts = Parts(run(self.bound(model, tensors)))
         self.output_texts = parts.texts_without_sizes
-        return parts.tensors
+        left = left_behind(model, before, [*tensors.values(), *parts.tensors.values()]) if before else {}
+        return parts.tensors | {name: left[name] for name in self.left_behind if name in left}
 
 
 @dataclass

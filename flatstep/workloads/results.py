@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from flatstep.files.results import LOSS, gradient_of
+from flatstep.files.results import LOSS, gradient_of, input_named
 from flatstep.workloads import batches, sharding
 
 
@@ -22,4 +22,4 @@ def named(
     params: Mapping[str, Tensor], buffers: Mapping[str, Tensor], batch: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
     kinds = {"parameter": params, "buffer": buffers, "batch": batch}
-    return {f"{kind} {name}": tensor for kind, tensors in kinds.items() for name, tensor in tensors.items()}
+    return {input_named(kind, name): tensor for kind, tensors in kinds.items() for name, tensor in tensors.items()}

@@ -112,6 +112,9 @@ class _Proof:
         if isinstance(self._assumptions, Assumed):
             manifest.assumed = self._assumptions
         elif no_tape or not traced.tape:  # only now, since a failed proof can name a line
+            if no_tape:
+                why = f"The model's Python cannot run on placeholders, and so would not run at all. {no_tape}"
+                raise FlatstepError(f"{self._assumptions}\n{why}")
             raise self._assumptions
         if manifest.sizes and self._tracings.plan:
             try:

@@ -1,8 +1,10 @@
 """Step through a file that has two halves, and see what passes between them."""
 
+import ast
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -10,6 +12,7 @@ from torch import Tensor
 from flatstep.files.manifest import Halves
 from flatstep.files.results import OUTPUT, gradient_of
 from flatstep.files.uses import ARGUMENT, SEED
+from flatstep.training.runtime.pausing import in_pieces
 
 Tensors = dict[str, Tensor]
 
@@ -17,7 +20,9 @@ Tensors = dict[str, Tensor]
 class WatchedHalves:
     """Stands for the file's `step`, and puts the outputs and the arguments' gradients into `found`."""
 
-    def __init__(self, file: ModuleType, halves: Halves, found: Tensors) -> None:
+    def __init__(self, file: ModuleType, halves: Halves, found: Tensors, code: Callable[[], ast.Module]) -> None:
+        """`code` parses the file."""
+        self._file, self._code = file, code
         self._halves, self._found, self._step = halves, found, file.step
         self._forward, self._backward = file.forward, file.backward
         vars(file).update(forward=self._noted_forward, backward=self._disturbed_backward)
@@ -48,11 +53,19 @@ class WatchedHalves:
         other_saved = self._forward(weights, _arguments(other))[1]
         self._backward(weights, batch, dict(saved), other_seeds)  # as under retain_graph
         put_back()
-        grads = self._backward(weights, batch, saved, seeds)
+        grads = self._backward_as_in_training(weights, batch, saved, seeds)
         put_back = keep_state()
         self._backward(weights, _arguments(other), other_saved, other_seeds)
         put_back()
         return grads
+
+    def _backward_as_in_training(self, *arguments: Any) -> Tensors:
+        """There a gradient is used as soon as it is in `grads`."""
+        if not self._halves.can_pause:
+            return dict(self._backward(*arguments))
+        with mock.patch.object(self._file, "backward", self._backward):
+            pieces = in_pieces(self._file, self._code())(*arguments)
+            return {key: _copy(grad) for piece in pieces for key, grad in piece.items()}
 
     def _overwrite_outputs(self) -> None:
         """A script may write to those that eager does not keep for its backward pass."""

@@ -54,10 +54,10 @@ class HalvesTracer(Tracer):
             outputs = call.outputs(model, batch | arguments)
             casts = dict(cached_casts({name: x for name, x in trainable.items() if is_cached_by_autocast(x)}))
         self._output_texts = call.output_texts
-        if list(outputs) != call.output_names:
+        if (returned := [name for name in outputs if name not in call.left_behind]) != call.output_names:
             raise FlatstepError(
                 f"The model returned {some_of(call.output_names, 8)} in your script, and here it returns "
-                f"{some_of(list(outputs), 8)}. So it depends on something outside itself that the script sets up."
+                f"{some_of(returned, 8)}. So it depends on something outside itself that the script sets up."
             )
         for name, output in outputs.items():
             if output.requires_grad and (output.is_leaf or any(output is x for x in arguments.values())):
@@ -71,6 +71,7 @@ class HalvesTracer(Tracer):
             saved_outputs=[],
             grad_outputs=call.grad_outputs,
             uses=list(find_uses(outputs.values(), sources)),
+            can_pause=True,
         )
 
     def _differentiable(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -105,6 +106,7 @@ class HalvesTracer(Tracer):
             self._taper = Taper(inputs_by_name(named_tensors(model), batch | arguments), self._mesh.device)
             run = self._taper.run if self._basis == "real" else operator.call
             outputs = self._call.outputs(model, batch | arguments, run)
+            self._taper.note_left_behind({name: x for name, x in outputs.items() if name in self._call.left_behind})
         uses = find_uses(outputs.values(), sources)
         if uses.keys() != set(self._halves.uses) or list(outputs) != self._halves.outputs:
             raise FlatstepError("The model's outputs, or the weights that it uses, change from call to call.")

@@ -1,6 +1,8 @@
 """A workload alive on one rank, stepped eagerly or through a rank file."""
 
+import ast
 from collections.abc import Callable, Sequence
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
 from types import ModuleType
@@ -63,13 +65,14 @@ class Rank:
                 storage.resize_(0)
         self.file = Path(folder, rank_file_name(name, dist.get_rank()))
         code = self.file.read_bytes()
-        self.module = import_rank_file(self.file, without_layers(code, self._skipped) if self._skipped else code)
+        parsed = partial(without_layers, code, self._skipped) if self._skipped else partial(ast.parse, code)
+        self.module = import_rank_file(self.file, parsed() if self._skipped else code)
         manifest = Manifest.read(Path(folder, manifest_name(name)))
         if manifest.update != self._update:
             raise FlatstepError("The recording has another optimizer than these files were made for.")
         if self.optimizer:
             self.optimizer.load(self.module)
-        self.halves = WatchedHalves(self.module, manifest.halves, self._found) if manifest.halves else None
+        self.halves = WatchedHalves(self.module, manifest.halves, self._found, parsed) if manifest.halves else None
         self.step = FlatStep(self.halves or self.module.step, manifest, self.model, self._mesh.groups)
         return sha256(code).hexdigest()
 

@@ -73,7 +73,9 @@ class Sampler:
             with call.casting():
                 witness = Witness(sized, model, inputs_by_name(named_tensors(model), arguments := drawn()), device)
                 witness.run(call.bound(model, arguments))
-                is_equal = witness.difference or digests(witness.replay({})) == expected
+                is_equal = witness.difference or digests(outputs := witness.replay({})) == expected
+                if not witness.difference:
+                    witness.fill({name: output.detach() for name, output in outputs.items()})  # the model may keep some
         except Exception as error:
             return f"On placeholders it fails: {str(error).strip().splitlines()[-1]}"
         return witness.difference if is_equal else "Its torch calls alone do not give its results."

@@ -46,6 +46,12 @@ class Taper(TorchFunctionMode):
             self._refuse(str(reason))
         return value
 
+    def note_left_behind(self, tensors: Mapping[str, Tensor]) -> None:
+        """These are outputs too, though the model has not returned them."""
+        if self._calls and not self._refusal:
+            pairs = [(name, self._keys.of(tensor)) for name, tensor in tensors.items()]
+            self._calls[-1] = self._calls[-1]._replace(result=pairs)
+
     def result(self) -> list[TapedCall] | str:
         """The calls, which describe their tensors in place. A text says why the model has no tape."""
         return self._refusal or self._calls

@@ -7,7 +7,7 @@ from importlib import import_module
 import pytest
 
 from flatstep.errors import FlatstepError
-from flatstep.training.attaching.ledger import Counts
+from flatstep.training.runtime.ledger import Counts
 from tests.commands import PROJECT
 
 BENCHMARKS = PROJECT / "benchmarks"

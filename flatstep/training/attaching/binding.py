@@ -1,6 +1,7 @@
 """What the calls through one loaded file share, and how its tensors are tied into the script's autograd graph."""
 
-from collections.abc import Mapping
+import ast
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -11,21 +12,23 @@ from torch import Tensor
 from flatstep.errors import FlatstepError
 from flatstep.files.checked_sizes import CheckedSizes
 from flatstep.files.layout import Layout
-from flatstep.files.manifest import changed_conditions
 from flatstep.files.rank_files import tape_beside
+from flatstep.files.results import buffer_named, input_of
 from flatstep.files.size import Point
 from flatstep.files.tape import Tape
 from flatstep.files.uses import ARGUMENT, CAST, SEED, owner_of, source_of
+from flatstep.training.attaching.chain import by_block
 from flatstep.training.attaching.entangled import Relations
 from flatstep.training.attaching.forwarding import INNER
-from flatstep.training.attaching.ledger import Eager, Ledger
 from flatstep.training.runtime.flat_step import FlatStep
 from flatstep.training.runtime.guards import Guards
-from flatstep.training.runtime.schedule import Schedule
-from flatstep.training.runtime.size_checks import SizeChecks
+from flatstep.training.runtime.ledger import Eager, Ledger
+from flatstep.training.runtime.pausing import at_once, in_pieces
+from flatstep.training.runtime.size_checks import size_checks_for
+from flatstep.training.runtime.trust import Difference, Trust
 from flatstep.training.witnessing.placeholders import Misled
 from flatstep.training.witnessing.witness import tapes_by_size
-from flatstep.workloads.conditions import current_conditions, without_filling
+from flatstep.workloads.conditions import without_filling
 from flatstep.workloads.parts import Parts, Skeleton
 from flatstep.workloads.uses import cached_casts
 
@@ -50,18 +53,20 @@ class Binding:
         self.tape_at = tapes_by_size(Tape.read(tape_beside(path)), self.device) if self.halves.has_tape else None
         self.guards = Guards(self.model, manifest.assumed, lambda: vars(self.model).get(INNER), is_inside=True)
         self.has_guards = hasattr(file, "expect")
-        # A check makes a second set of gradients. All else that it needs, eager has just freed.
+        self._backward = in_pieces(file, ast.parse(path.read_bytes())) if self.halves.can_pause else at_once(file)
+        self.groups = by_block(self.halves.uses, manifest.blocks if self.halves.can_pause else ())
+        """The keys of the uses whose gradients reach autograd together."""
+        # A check may make a second set of gradients. All else that it needs, eager has just freed.
         trained = (layout for name, layout in manifest.params.items() if name not in manifest.frozen)
-        self.schedule = Schedule(True, None, self.device, needed_bytes=sum(layout.nbytes for layout in trained))
-        self.size_checks = SizeChecks(manifest.sizes, path, self.model, self.device) if manifest.sizes else None
+        sizes = size_checks_for(manifest, path, self.model, self.device)
+        self.trust = Trust(ledger, self.device, manifest.conditions, sizes, sum(layout.nbytes for layout in trained))
         self.outputs: Skeleton | None = None
         """What the model returns, from the first check. It is empty if the model's Python gives that in each call."""
         self.output_texts: dict[str, str] = {}
         self._tries = self._setbacks = 0
         self._earlier_runs = CheckedSizes(path, f"{path} {ledger.line}")
-        self.retired = self._earlier_runs.outcomes.get(_ANY_CALL)
-        """Why the file is used no more."""
-        self.written = [name.partition(" ")[2] for name in manifest.written or ()]
+        self.trust.retired = self._earlier_runs.outcomes.get(_ANY_CALL)
+        self.written = [input_of(name)[1] for name in manifest.written or ()]
         self._sources = list(map(source_of, self.halves.uses))
         self.cast_weights = list(dict.fromkeys(owner_of(source) for source in self._sources if source.endswith(CAST)))
         self._mixed = {name for name in self.cast_weights if name in self._sources}
@@ -73,16 +78,17 @@ class Binding:
 
     def backward(
         self, weights: Tensors, batch: Tensors, saved: Any, seeds: Tensors, layouts: Mapping[str, Layout]
-    ) -> Tensors:
-        """The strides of the `seeds` may differ from their `layouts` where a size is 1."""
+    ) -> Iterator[Tensors]:
+        """The uses' gradients, piece by piece. Where a size is 1, a seed's stride may differ from its layout's."""
         seeds = {name: seeds[name].as_strided(shape, strides) for name, (_, shape, strides) in layouts.items()}
-        uses: Tensors = without_filling(self._file.backward, weights, batch, saved, seeds)
-        return uses
+        pieces = self._backward(weights, batch, saved, seeds)
+        while (piece := without_filling(next, pieces, None)) is not None:
+            yield piece
 
     def changed_by_a_call(self, is_checked: bool) -> list[str]:
         """For a snapshot. Without a tape, a changed model may write to any buffer before a guard fails."""
         manifest = self.step.manifest
-        buffers = [f"buffer {name}" for name in manifest.buffers] if is_checked and not self.tape_at else []
+        buffers = list(map(buffer_named, manifest.buffers)) if is_checked and not self.tape_at else []
         return [*(manifest.written or ()), *buffers]
 
     def count_try(self) -> bool:
@@ -102,8 +108,8 @@ class Binding:
         self.outputs, self.output_texts = Skeleton(value, outputs.tensors), outputs.texts_without_sizes
         if not self.tape_at:
             self.guards.accept()
-        if self.size_checks:
-            self.size_checks.expect_outputs(self.output_texts)
+        if self.trust.size_checks:
+            self.trust.size_checks.expect_outputs(self.output_texts)
 
     def grad_outputs(self, point: Point | None) -> dict[str, Layout]:
         if not point:
@@ -115,6 +121,8 @@ class Binding:
         """Why a call is eager's, after the file or a check has raised `error`."""
         if isinstance(error, Misled):
             raise error
+        if isinstance(error, Difference):
+            return self.trust.retire(f"{error} The call has eager's results.")
         if isinstance(error, Eager):
             return error.again()
         return Eager(f"The flat call has stopped: {str(error).rstrip('.')}.", kind="values")
@@ -123,25 +131,11 @@ class Binding:
         """One backward pass has cost more than eager's would have."""
         self._setbacks += 1
         if self._setbacks >= _MOST_SETBACKS:
-            self.retire(reason)
-
-    def retire(self, reason: str) -> str:
-        self.retired = reason
-        return reason
-
-    def retire_for(self, differences: str) -> str:
-        cause = "The model's code has changed, or the rank file is wrong for this call."
-        # A GPU always has that setting by now, and a CPU does not need it.
-        now = current_conditions(self.device) | {"deterministic": True}
-        if changes := changed_conditions(self.step.manifest.conditions, now):
-            cause += f" These conditions also differ from those of its proof: {'; '.join(changes)}."
-        return self.retire(
-            f"A check found that the file differs from eager in {differences}, and kept eager's. {cause}"
-        )
+            self.trust.retire(reason)
 
     def stop(self, reason: str) -> FlatstepError:
         """For a call that can be neither flat nor eager's. Later runs from this line do not use the file."""
-        self._earlier_runs.note({_ANY_CALL: self.retire(f"An earlier run has stopped. {reason}")})
+        self._earlier_runs.note({_ANY_CALL: str(self.trust.retire(f"An earlier run has stopped. {reason}"))})
         return FlatstepError(
             f"{reason} So this call cannot have eager's bits, and flatstep stops before it changes a weight. "
             f"Start the script again: the model will then run eagerly, until you delete {self._earlier_runs.path}."
@@ -149,13 +143,13 @@ class Binding:
 
     def casts(self, tensors: Mapping[str, Tensor]) -> Tensors:
         """Autocast's casts of the weights. It gives plain copies of those that `sources` must make in their turn."""
-        self._in_turn = set(self.cast_weights) if self.cast_weights and _has_hooks(tensors) else self._mixed
+        self._in_turn = set(self.cast_weights) if self.cast_weights and has_hooks(tensors) else self._mixed
         casts = dict(cached_casts({name: tensors[name] for name in self.cast_weights if name not in self._in_turn}))
         for name in self._in_turn:
             casts[name + CAST] = tensors[name].detach().to(getattr(torch, str(self.halves.autocast)))
         return casts
 
-    def sources(self, tensors: Mapping[str, Tensor], batch: Tensors) -> list[Tensor]:
+    def sources(self, tensors: Mapping[str, Tensor], batch: Tensors) -> Tensors:
         """For each use, the tensor that autograd should add its gradient to.
 
         Autograd runs later nodes first. So a node for each use, made in eager's order, gives eager's sums, and runs
@@ -169,12 +163,12 @@ class Binding:
             name = owner_of(source)
             return next(cached_casts({name: tensors[name]}))[1] if name in self._in_turn else tensors[source]
 
-        return list(map(in_turn, reversed(self._sources)))[::-1]
+        return dict(zip(reversed(self.halves.uses), map(in_turn, reversed(self._sources)), strict=True))
 
-    def casts_among(self, sources: list[Tensor]) -> Tensors:
-        pairs = zip(self._sources, sources, strict=True) if self.cast_weights else ()
-        return {name: source for name, source in pairs if name.endswith(CAST)}
+    def casts_among(self, sources: Tensors) -> Tensors:
+        pairs = zip(self._sources, self.halves.uses, strict=True) if self.cast_weights else ()
+        return {name: sources[key] for name, key in pairs if name.endswith(CAST)}
 
 
-def _has_hooks(tensors: Mapping[str, Tensor]) -> bool:
+def has_hooks(tensors: Mapping[str, Tensor]) -> bool:
     return any(x._backward_hooks or x._post_accumulate_grad_hooks for x in tensors.values())

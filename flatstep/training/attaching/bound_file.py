@@ -10,6 +10,7 @@ from torch import nn
 
 from flatstep.errors import FlatstepError
 from flatstep.files.damage import how_to_restore
+from flatstep.files.layout import Layout
 from flatstep.files.manifest import Manifest
 from flatstep.files.ranges import parse_ranges
 from flatstep.files.size import Point
@@ -18,11 +19,11 @@ from flatstep.training.attaching import conditions
 from flatstep.training.attaching.binding import Binding
 from flatstep.training.attaching.flat_call import FlatCall
 from flatstep.training.attaching.forwarding import plain_forward
-from flatstep.training.attaching.ledger import Eager, Ledger, RanEagerly
 from flatstep.training.runtime.flat_step import FlatStep
+from flatstep.training.runtime.ledger import Eager, Ledger, RanEagerly
 from flatstep.training.runtime.loading import load_rank_file
 from flatstep.training.witnessing.placeholders import Misled
-from flatstep.workloads.parts import Arguments, Parts, Skeleton, call_with
+from flatstep.workloads.parts import Arguments, Parts, Skeleton, call_with, text_of
 
 _LONGEST_REST = 256
 _REST_FOR_RECORDING = 12  # the model may be another one, and only a call that no file is tried on can be recorded
@@ -34,29 +35,29 @@ class BoundFile:
 
     def __init__(self, name: str, path: Path, manifest: Manifest, model: nn.Module, ledger: Ledger) -> None:
         assert manifest.halves
-        self.name, self._path, self._manifest, self._halves = name, path, manifest, manifest.halves
-        self._model, self._ledger, self.update = model, ledger, manifest.update
+        self.name, self._path, self.manifest, self._halves = name, path, manifest, manifest.halves
+        self._model, self._ledger = model, ledger
         self._binding: Binding | None = None
-        self._calls: dict[tuple[int, ...], dict[str, str]] = {}
+        self._layouts: dict[tuple[int, ...], dict[str, Layout]] = {}
         self._tries, self._unfit = 0, ""
         self.failures = 0
         """How many of the latest calls in a row it has not served."""
         self._rest, self._failure = 0, Eager("")
 
     def takes(self, parts: Parts, autocast: str | None) -> bool:
-        return parts.texts == self._call_at(self._point(parts)) and autocast == self._halves.autocast
+        return self._as_if_typical(parts) == self._halves.call and autocast == self._halves.autocast
 
     def difference(self, parts: Parts, autocast: str | None) -> str:
-        sizes, recorded, found = self._manifest.sizes, self._call_at(self._point(parts)), parts.texts
+        sizes, recorded, found = self.manifest.sizes, self._halves.call, self._as_if_typical(parts)
         if sizes and (point := sizes.form.sizes_in(parts.tensors)) and not sizes.serves(point):
-            asked = parse_ranges(self._manifest.settings.sizes)
+            asked = parse_ranges(self.manifest.settings.sizes)
             was_tried = all(point[name] in each.values for name, each in asked.items())
             advice = "Flattening found that such sizes do not work." if was_tried else _RECORD_SIZES
             return f"The call has {point_text(point)}, and {self.name} serves {sizes}. {advice}"
         for name in (name for name in recorded | found if recorded.get(name) != found.get(name)):
-            now, was = (each.get(name, "missing") for each in (found, recorded))
-            is_of_size = name in parts.tensors and name in self._manifest.batch
-            is_of_size = is_of_size and parts.tensors[name].shape != self._manifest.batch[name].shape
+            now, was = (each.get(name, "missing") for each in (parts.texts, recorded))
+            is_of_size = name in parts.tensors and name in self.manifest.batch
+            is_of_size = is_of_size and parts.tensors[name].shape != self.manifest.batch[name].shape
             advice = f" {_RECORD_SIZES}" if is_of_size and self._ledger.flat else ""
             return f"The argument `{name}` is {now}, and was {was} when {self.name} was recorded.{advice}"
         return (
@@ -65,19 +66,18 @@ class BoundFile:
 
     def _point(self, parts: Parts) -> Point | None:
         """The call's named sizes, if the file serves them."""
-        sizes = self._manifest.sizes
+        sizes = self.manifest.sizes
         return point if sizes and sizes.serves(point := sizes.form.sizes_in(parts.tensors)) else None
 
-    def _call_at(self, point: Point | None) -> dict[str, str]:
-        if not (point and self._manifest.sizes):
-            return self._halves.call
-        if (key := tuple(point.values())) not in self._calls:
-            typical, now = self._manifest.batch, self._manifest.sizes.form.at(point)
-            self._calls[key] = {
-                name: text.replace(typical[name].exactly(), now[name].exactly()) if name in now else text
-                for name, text in self._halves.call.items()
-            }
-        return self._calls[key]
+    def _as_if_typical(self, parts: Parts) -> dict[str, str]:
+        """The call's texts. A tensor that has the right layout for a served size is described at the typical one."""
+        if not ((point := self._point(parts)) and self.manifest.sizes):
+            return parts.texts
+        if (key := tuple(point.values())) not in self._layouts:
+            self._layouts[key] = self.manifest.sizes.form.at(point)
+        now, typical = self._layouts[key], self.manifest.batch
+        fitting = {name: x for name, x in parts.tensors.items() if Layout.of(x) == now.get(name)}
+        return parts.texts | {name: text_of(typical[name], x.device, x.requires_grad) for name, x in fitting.items()}
 
     def fits_the_model(self) -> bool:
         try:
@@ -88,7 +88,7 @@ class BoundFile:
 
     def loaded(self, device: torch.device) -> ModuleType:
         """Raises `Eager`."""
-        conditions.require_hardware(self._manifest, device)
+        conditions.require_hardware(self.manifest, device)
         if not self._path.exists():
             raise Eager(f"There is no {self._path}. {how_to_restore(self._path)}")
         try:
@@ -99,8 +99,8 @@ class BoundFile:
     def __call__(self, arguments: Arguments, parts: Parts) -> Any:
         """The model's outputs. If the file does not hold for this call, it raises `Eager` or `RanEagerly`."""
         binding = self._binding = self._binding or self._bind(arguments, parts)
-        if binding.retired:
-            raise Eager(binding.retired)
+        if binding.trust.retired:
+            raise Eager(binding.trust.retired)
         conditions.require_repeatable(binding.device)
         try:
             weights = binding.step.weights()
@@ -149,7 +149,7 @@ class BoundFile:
         raise Eager(self._unfit)
 
     def _weights_of_model(self) -> FlatStep:
-        step = FlatStep(lambda *_: None, self._manifest, self._model, {})
+        step = FlatStep(lambda *_: None, self.manifest, self._model, {})
         step.require_traced_model()
         return step
 

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from flatstep.files.cards import Card
 from flatstep.files.manifest import Manifest, changed_conditions
 from flatstep.files.target import Target
-from flatstep.training.attaching.ledger import Eager
+from flatstep.training.runtime.ledger import Eager
 from flatstep.training.witnessing.scopes import is_being_watched
 from flatstep.workloads.conditions import current_conditions
 from flatstep.workloads.memory import overlap

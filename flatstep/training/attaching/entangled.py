@@ -38,8 +38,10 @@ class Relations:
     """For each output that requires a gradient, those with which it shares a node of eager's graph, itself included."""
     seeded: frozenset[str]
     """Those that the file's backward pass starts from."""
+    active_uses: frozenset[str]
+    """The keys of the uses that get a gradient from that pass."""
     idle_weights: list[str]
-    """The weights and arguments that the model uses, and that get no gradient from that pass."""
+    """The weights and arguments that the model uses, and that get none."""
 
     @classmethod
     def of(
@@ -56,7 +58,7 @@ class Relations:
             for following, _ in node.next_functions:
                 ahead[following] |= ahead[node]
         groups, seeded = {frozenset(ahead[node]) for node in nodes}, frozenset(seeded)
-        active = {owner_of(key) for key, use in graph.uses.items() if ahead[use.node] & seeded}
+        active = frozenset(key for key, use in graph.uses.items() if ahead[use.node] & seeded)
         sharers: dict[Any, list[str | None]] = defaultdict(list, {x.untyped_storage(): [None] for x in inputs})
         for name, output in outputs.items():
             sharers[output.untyped_storage()].append(name)
@@ -66,7 +68,8 @@ class Relations:
             aliases={name: names for name, names in others.items() if names},
             connected={name: {name}.union(*(each for each in groups if name in each)) for name in edges},
             seeded=seeded,
-            idle_weights=sorted(set(map(owner_of, graph.uses)) - active),
+            active_uses=active,
+            idle_weights=sorted(set(map(owner_of, graph.uses)) - set(map(owner_of, active))),
         )
 
 

@@ -1,4 +1,4 @@
-"""One call through a file's two halves, behind one node of autograd."""
+"""One call through a file's two halves, behind a node of autograd."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,12 +12,13 @@ from flatstep.files.layout import Layout
 from flatstep.files.results import OUTPUT
 from flatstep.files.size import Point
 from flatstep.files.uses import ARGUMENT
-from flatstep.training.attaching.binding import Binding, Tensors
+from flatstep.training.attaching.binding import Binding, Tensors, has_hooks
+from flatstep.training.attaching.chain import Chain
 from flatstep.training.attaching.check import Check
 from flatstep.training.attaching.eager_graph import EagerGraph, edge_of, stand_in
 from flatstep.training.attaching.entangled import Outputs, Relations
-from flatstep.training.attaching.ledger import Eager
 from flatstep.training.attaching.model_python import ModelPython, SkippedPython, WitnessedPython
+from flatstep.training.runtime.ledger import Eager
 from flatstep.training.runtime.rewind import Snapshot
 from flatstep.training.witnessing.placeholders import become
 from flatstep.workloads.casting import casting
@@ -35,14 +36,11 @@ class FlatCall:
 
     def __init__(self, binding: Binding, weights: Tensors, arguments: Tensors, point: Point | None) -> None:
         """`point` has the call's named sizes. Raises `Eager` if the file is known to differ there."""
-        self._binding, self._weights, self._tensors, self._arguments = (
-            binding,
-            weights,
-            binding.step.tensors(),
-            arguments,
-        )
+        self._binding, self._weights, self._arguments = binding, weights, arguments
+        self._tensors = binding.step.tensors()
         self._batch = {name: tensor.detach() for name, tensor in arguments.items()}
-        self._check = Check.if_due(binding, point, arguments)
+        (ticket := binding.trust.ticket()).note_size(point, arguments)
+        self._check = Check(binding, ticket) if ticket.is_due else None
         self._grad_outputs = binding.grad_outputs(point)
         self._python: ModelPython = (
             WitnessedPython(binding, self._tensors, arguments, point) if binding.tape_at else SkippedPython(binding)
@@ -60,7 +58,7 @@ class FlatCall:
         """What the model returns. Raises `Eager` with all as it was before, or else `RanEagerly`."""
         binding, self._start = self._binding, self._snapshot()
         self._python.start(model_forward)
-        reason = None
+        reason, self._chain = None, Chain(binding.device)
         try:
             casts = binding.casts(self._tensors)
             self._weights |= {key: cast.detach() for key, cast in casts.items()}
@@ -76,7 +74,7 @@ class FlatCall:
         self._keep_for_backward(outputs)
         sources = binding.sources(self._tensors | casts, self._arguments)
         self._casts = binding.casts_among(sources)
-        *tied, _ = _Node.apply(self, outputs, self.outputs.anchor, *sources)
+        *tied, _ = _Node.apply(self, outputs, self.outputs.anchor, self._chain.link(binding.groups, sources))
         value, held = self._python.finish(dict(zip(outputs, tied, strict=True)))
         self.outputs.hand_out(held)
         return value
@@ -93,7 +91,7 @@ class FlatCall:
         outputs, sources = self._eager_forward(self._arguments)
         self._graph = EagerGraph(outputs, sources)
         if (list(outputs), list(self._graph.uses)) != (binding.halves.outputs, binding.halves.uses):
-            raise check.difference("its outputs or the weights that it uses")
+            check.ticket.require_none(["its outputs or the weights that it uses"])
         inputs = [*self._tensors.values(), *self._arguments.values()]
         binding.relations = Relations.of(outputs, self._graph, inputs, self._grad_outputs)
         self._require_no_idle_hooks()
@@ -119,24 +117,27 @@ class FlatCall:
         self._copies = {name: _copy(self._batch[name]) for name in data}  # a script may refill its buffers
         self._samples = {name: _sample(outputs[name]).clone() for name in self._grad_outputs}
 
-    def backward(self, node: Any, grads: tuple[Tensor | None, ...]) -> list[Tensor | None]:
-        """The gradient of each use."""
+    def backward(self, node: Any, grads: tuple[Tensor | None, ...]) -> None:
+        """Start the pass that gives the chain the gradient of each use."""
         binding = self._binding
         seeds = {name: grad for name, grad in zip(binding.halves.outputs, grads, strict=True) if grad is not None}
         if not (seeds or (self._graph and self._graph.waiting)):
-            return [None] * len(binding.halves.uses)
+            return self._chain.start({}, iter(()), frozenset())
         self._require_usable(seeds)
+        pieces: Iterator[Tensors] = iter(())
         if reason := self._unlike_the_recording(seeds):
             self._count_as_eager(reason)
-            uses = self._eager_backward(node, seeds, reason)
+            ready = self._eager_backward(node, seeds, reason)
         elif self._graph:
-            uses = self._checked_backward(node, seeds)
+            ready = self._checked_backward(node, seeds)
         else:
-            uses = self._guarded_backward(node, seeds)
+            pieces = self._guarded_backward(node, seeds, dict(self._saved) if _keeps_graph() else self._saved)
+            is_hooked = has_hooks(self._tensors | self._arguments)  # a hook may write to what a later piece reads
+            ready = {key: grad for piece in pieces for key, grad in piece.items()} if is_hooked else {}
+        self._chain.start(ready, pieces, self.outputs.relations.active_uses)
         if not (_keeps_graph() or self.outputs.observers.asked):
             self._spent.update(*(self.outputs.relations.connected[name] for name in seeds))
             self._saved = None
-        return list(map(uses.get, binding.halves.uses))
 
     @property
     def is_spent(self) -> bool:
@@ -168,7 +169,7 @@ class FlatCall:
             return f"The script sends gradients into {found}, and sent them into {was} when it was recorded."
         return "The script makes a backward pass for each of several outputs." if self._spent else None
 
-    def _guarded_backward(self, node: Any, seeds: Tensors) -> Tensors:
+    def _guarded_backward(self, node: Any, seeds: Tensors, saved: Any) -> Iterator[Tensors]:
         """What has been written to since is left out. As in eager, that is an error only if it is needed."""
         binding, changed = self._binding, self._changed()
         before = self._snapshot() if binding.has_guards else None  # an `expect` line may fail only now
@@ -176,8 +177,8 @@ class FlatCall:
         try:
             if written := next((name for name in changed if name.startswith(OUTPUT)), None):
                 raise KeyError(written)
-            saved = dict(self._saved) if _keeps_graph() else self._saved
-            return binding.backward(weights, batch, saved, seeds, self._grad_outputs)
+            yield from binding.backward(weights, batch, saved, seeds, self._grad_outputs)
+            return
         except Exception as error:
             if changed and isinstance(error, KeyError):
                 raise RuntimeError(f"{_CHANGED_IN_PLACE}: {error.args[0]}") from None
@@ -187,7 +188,7 @@ class FlatCall:
         saved = self._saved = None
         before.rewind()
         self._count_as_eager(reason)
-        return self._eager_backward(node, seeds, reason)
+        yield self._eager_backward(node, seeds, reason)
 
     def _checked_backward(self, node: Any, seeds: Tensors) -> Tensors:
         """Eager's gradients, whether or not the file's are equal to them."""
@@ -243,7 +244,7 @@ class FlatCall:
     def _ground(self, reason: str) -> None:
         """Give the script eager's own outputs in place of those that it holds."""
         self._count_as_eager(reason)
-        self._binding.retire(reason)
+        self._binding.trust.retire(reason)
         held, self._grounding = self.outputs.held(), reason
         self.outputs.release()
         with self._as_at_the_start(reason), casting(self._binding.device.type, self._binding.halves.autocast):
@@ -316,7 +317,7 @@ class _Node(torch.autograd.Function):
     """Its last output is only a token, through which later nodes can lead back to this one."""
 
     @staticmethod
-    def forward(ctx: Any, call: FlatCall, outputs: Tensors, _anchor: Tensor, *_sources: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, call: FlatCall, outputs: Tensors, _anchor: Tensor, _chain: Tensor) -> tuple[Tensor, ...]:
         halves, token = call._binding.halves, torch.empty(0)
         tied = {name: output.detach() for name, output in outputs.items()}
         ctx.call = call
@@ -330,12 +331,12 @@ class _Node(torch.autograd.Function):
         seeded = {place for place, grad in enumerate(grads) if grad is not None}
         if (call := ctx.call) is None:
             raise RuntimeError(_TWICE) if seeded & ctx.wholly_freed else ctx.stop(_PERHAPS_TWICE)
-        uses = call.backward(ctx, grads[:-1])
+        call.backward(ctx, grads[:-1])
         if call.is_spent:
             call.outputs.release()
             ctx.call, ctx.stop = None, call._binding.stop
             ctx.wholly_freed = seeded if torch.autograd._is_checkpoint_valid() else set()  # or it had `inputs`
-        return None, None, None, *uses
+        return None, None, None, call._chain.token
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from torch.nn.utils.stateless import _reparametrize_module
 from flatstep.files.size import Point
 from flatstep.training.attaching.binding import Binding, Tensors
 from flatstep.training.attaching.forwarding import plain_forward
-from flatstep.training.attaching.ledger import Eager, RanEagerly
+from flatstep.training.runtime.ledger import Eager, RanEagerly
 from flatstep.training.witnessing.keys import inputs_by_name
 from flatstep.training.witnessing.witness import Witness
 from flatstep.workloads.parts import Parts, call_with
@@ -101,7 +101,7 @@ class SkippedPython:
         if not binding.outputs:
             binding.accept(parts, value)
         if parts.texts_without_sizes != binding.output_texts:
-            raise Eager(binding.retire("The model's outputs hold numbers or text that change from call to call."))
+            raise binding.trust.retire("The model's outputs hold numbers or text that change from call to call.")
         return parts.tensors
 
     def can_repeat(self) -> bool:

@@ -27,12 +27,13 @@ from flatstep.files.uses import SEED
 from flatstep.training.attaching import conditions, snapshot
 from flatstep.training.attaching.forwarding import plain_forward
 from flatstep.training.attaching.kept_calls import KeptCalls, ranges_for
-from flatstep.training.attaching.ledger import Ledger, is_first_rank
 from flatstep.training.attaching.shelf import Shelf
 from flatstep.training.attaching.watching import SeedWatcher, Tensors, on_host
 from flatstep.training.runtime.assumptions import is_installed
+from flatstep.training.runtime.ledger import Ledger, is_first_rank
 from flatstep.workloads.casting import current_autocast
 from flatstep.workloads.conditions import current_conditions
+from flatstep.workloads.left_behind import attributes_of, left_behind
 from flatstep.workloads.parts import Arguments, Opaque, Parts, Skeleton, call_with, laid_out
 from flatstep.workloads.recorded import RecordedCall
 
@@ -59,6 +60,7 @@ class Recorder:
         self._stored: StoredWorkload | None = None
         self._saved_modes: list[bool] | None = None
         self._optimizer: object = None
+        self._left_behind: list[str] | None = None
 
     @property
     def is_recording(self) -> bool:
@@ -84,7 +86,7 @@ class Recorder:
         if self._has_enough and not self._shows_a_new_size(kind, parts):
             return forward()
         with self._failing_softly():
-            call = RecordedCall(Skeleton(arguments, parts.tensors), parts.texts, device.type, autocast, {})
+            call, before = _call_of(arguments, parts, device.type, autocast), attributes_of(self._model)
             batch, collectives = {name: on_host(x) for name, x in parts.tensors.items()}, _collectives()
             self._conditions = current_conditions(device)  # some may hold for the forward pass alone
         value = forward()
@@ -92,10 +94,17 @@ class Recorder:
             if not self._is_done:
                 _require_recordable(Parts(arguments).texts != parts.texts, _collectives() != collectives)
                 call.output_names = list(outputs := _outputs_of(value))
+                outputs |= self._left_by_each_call(before, [*parts.tensors.values(), *outputs.values()])
                 modes = [module.training for module in self._model.modules()]
                 start = self._softly(partial(self._save_model, parts, call.autocast, device, modes))
                 SeedWatcher(outputs, parts.tensors, start, self._softly(partial(self._add, kind, call, batch, modes)))
         return value
+
+    def _left_by_each_call(self, before: dict[str, Any], known: list[Tensor]) -> Tensors:
+        """What only some calls leave behind is a cache."""
+        left = left_behind(self._model, before, known)
+        self._left_behind = [name for name in left if self._left_behind is None or name in self._left_behind]
+        return {name: left[name] for name in self._left_behind}
 
     def _shows_a_new_size(self, kind: str, parts: Parts) -> bool:
         """Whether a size changes that has not so far. Otherwise the call is only counted."""
@@ -134,7 +143,8 @@ class Recorder:
         self._backward_passes += 1
         is_finite = all(seed.isfinite().all() for seed in seeds.values())  # not while GradScaler finds its scale
         if self._stored and seeds and is_finite and modes == self._saved_modes:
-            names = sorted(seeds, key=lambda name: (seeds[name].dim() > 0, call.output_names.index(name)))
+            order = [*call.output_names, *sorted(seeds)]
+            names = sorted(seeds, key=lambda name: (seeds[name].dim() > 0, order.index(name)))
             call.grad_outputs = {name: Layout.of(seeds[name]) for name in names}
             batch |= {SEED + name: _tamed(seeds[name]) for name in names[seeds[names[0]].dim() == 0 :]}
             key = kind, repr([(name, layout.dtype, len(layout.shape)) for name, layout in call.grad_outputs.items()])
@@ -149,6 +159,7 @@ class Recorder:
 
     def _write(self, stored: StoredWorkload, kept: KeptCalls) -> None:
         folder, calls = _folder(stored), kept.chosen()
+        calls[0][0].left_behind = self._left_behind or []
         with _replacing(folder / CALLS_FILE) as file:
             snapshot.save(calls[0][0].as_data() | {"batches": [batch for _, batch in calls]}, file)
         if self._recording:
@@ -198,6 +209,14 @@ class Recorder:
         except Exception as error:
             self.stop()
             self._ledger.warn(f"The model cannot be recorded, so it trains eagerly: {str(error).rstrip('.')}.")
+
+
+def _call_of(arguments: Arguments, parts: Parts, device_type: str, autocast: str | None) -> RecordedCall:
+    tensors = parts.tensors.items()
+    differentiable, on_cpu = [name for name, x in tensors if x.requires_grad], [name for name, x in tensors if x.is_cpu]
+    return RecordedCall(
+        Skeleton(arguments, parts.tensors), parts.texts, device_type, autocast, {}, differentiable, on_cpu
+    )
 
 
 def _outputs_of(value: object) -> Tensors:

@@ -11,10 +11,10 @@ from torch import nn
 from flatstep.training.attaching import conditions
 from flatstep.training.attaching.bound_file import BoundFile
 from flatstep.training.attaching.forwarding import install, plain_forward
-from flatstep.training.attaching.ledger import Eager, Ledger, RanEagerly
 from flatstep.training.attaching.recorder import Recorder
 from flatstep.training.attaching.shelf import Shelf, files_for
 from flatstep.training.attaching.snapshot import is_fsdp_unit
+from flatstep.training.runtime.ledger import Eager, Ledger, RanEagerly
 from flatstep.workloads.casting import is_cached_by_autocast
 from flatstep.workloads.parts import Arguments, Opaque, Parts, call_with
 from flatstep.workloads.workload import find_blocks

@@ -17,7 +17,7 @@ from flatstep.files.settings import Settings, read_settings
 from flatstep.files.stored import StoredWorkload, settings_files
 from flatstep.training.attaching import conditions
 from flatstep.training.attaching.bound_file import BoundFile
-from flatstep.training.attaching.ledger import Eager, Ledger
+from flatstep.training.runtime.ledger import Eager, Ledger
 from flatstep.workloads.casting import current_autocast
 from flatstep.workloads.parts import Parts
 

@@ -8,10 +8,9 @@ from torch.optim import Optimizer
 
 from flatstep.files.update import Update
 from flatstep.training.attaching.checked_update import CheckedUpdate
-from flatstep.training.attaching.ledger import Eager, Ledger
 from flatstep.training.attaching.router import Router
-from flatstep.training.updating.description import Unserved, describe
-from flatstep.training.updating.flat_update import NoStateYet
+from flatstep.training.runtime.ledger import Eager, Ledger
+from flatstep.training.updating.description import describe
 
 _RECORDED_STEPS = 8
 _NOT_RECORDED = (
@@ -39,8 +38,8 @@ class UpdateRouter:
             self._bind()
         if not self._flat:
             self.ledger.count_eager(self._unbound)
-        elif self._flat.retired:
-            self.ledger.count_eager(Eager(self._flat.retired))
+        elif self._flat.trust.retired:
+            self.ledger.count_eager(Eager(self._flat.trust.retired))
         else:
             return self._flat_step(self._flat)
         return ()
@@ -58,11 +57,11 @@ class UpdateRouter:
     def _flat_step(self, flat: CheckedUpdate) -> Container[int]:
         try:
             done = flat.step()
-        except Unserved as reason:
-            self.ledger.count_eager(Eager(str(reason), is_planned=isinstance(reason, NoStateYet)))
+        except Eager as reason:
+            self.ledger.count_eager(reason.again())
             return ()
-        if flat.retired:
-            self.ledger.count_eager(Eager(flat.retired))
+        if flat.trust.retired:
+            self.ledger.count_eager(Eager(flat.trust.retired))
         else:
             self.ledger.flat += 1
         return done
@@ -72,27 +71,33 @@ class UpdateRouter:
 
     def _record(self) -> None:
         self._recorded_steps += 1
-        with suppress(Unserved):
+        with suppress(Eager):
             self._router.recorder.note_update(self, self._describe())
 
     def _bind(self) -> None:
         try:
-            self._bind_to(self._describe())
-        except Unserved as reason:
-            self.ledger.say(f"The optimizer runs as it is. {reason}")
-            self._unbound = Eager(str(reason), is_planned=True)
+            wanted = self._describe()
+        except Eager as reason:
+            return self._leave_alone(str(reason))
+        try:
+            self._bind_to(wanted)
         except Eager as reason:
             self._unbound = reason.again()
+
+    def _leave_alone(self, reason: str) -> None:
+        """For an optimizer that no file could serve."""
+        self.ledger.say(f"The optimizer runs as it is. {reason}")
+        self._unbound = Eager(reason, is_planned=True)
 
     def _bind_to(self, wanted: Update) -> None:
         params = dict(self._router.model.named_parameters())
         device = params[next(iter(wanted.layouts))].device
-        offered = [(file, file.update) for file in self._router.files_on(device) if file.update]
+        offered = [(file, update) for file in self._router.files_on(device) if (update := file.manifest.update)]
         for file, update in offered:
             if update == wanted:
-                self._flat = CheckedUpdate(file.loaded(device), update, self._optimizer, params, self.ledger.warn)
+                self._flat = CheckedUpdate(file.loaded(device), file.manifest, self._optimizer, params, self.ledger)
                 return
         serves_another = any(update.layouts.keys().isdisjoint(wanted.layouts) for _, update in offered)
         if self._router.optimizers > 1 and serves_another:
-            raise Unserved("A file serves one optimizer, and this model's file serves another one.")
+            return self._leave_alone("A file serves one optimizer, and this model's file serves another one.")
         raise Eager(_NOT_RECORDED, is_news=not self._router.recorder.is_recording)

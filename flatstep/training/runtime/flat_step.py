@@ -18,9 +18,13 @@ from flatstep.files.layout import Layout
 from flatstep.files.manifest import Manifest
 from flatstep.files.size import Point
 from flatstep.files.sizes import point_text
+from flatstep.training.runtime.ledger import Eager
 from flatstep.training.runtime.watchlist import Watchlist
 from flatstep.workloads import batches, sharding
 from flatstep.workloads.workload import tied_parameters
+
+OTHER_BATCH = "batch"
+"""The kind of `Eager` for a batch that has the traced tensors' names, and is otherwise not as it was traced."""
 
 _REQUIRES_GRAD = attrgetter("requires_grad")
 _REMEMBERED_SIZES = 1024
@@ -33,14 +37,6 @@ def import_rank_file(path: Path, code: bytes | ast.Module) -> ModuleType:
     sys.modules[module.__name__] = module  # dataclasses and Triton look their module up there
     exec(compile(code, path, "exec", dont_inherit=True), vars(module))
     return module
-
-
-class Unlike(FlatstepError):
-    """The model or the call is not as it was traced. Eager could still make this step."""
-
-
-class OtherBatch(Unlike):
-    """The batch has the traced tensors' names, and is otherwise not as it was traced."""
 
 
 def add_gradient(param: Tensor, grad: Tensor) -> None:
@@ -74,13 +70,13 @@ class _Slot:
         part = sharding.local(tensor) if self.is_sharded else tensor
         if part.data_ptr() != self._address or part.stride() != self._layout.strides:
             if str(Layout.of(part)) != str(self._layout) or part.device != self._device:
-                raise Unlike(
+                raise Eager(
                     f"{self.name} was {self._layout} on {self._device} when the step was loaded, "
                     f"and is {Layout.of(part)} on {part.device} now."
                 )
             self._address, self._alias = part.data_ptr(), part.data.as_strided(*self._layout[1:])
         if tensor.requires_grad is not self._requires_grad:
-            raise Unlike(f"requires_grad of {self.name} has changed since the step was loaded.")
+            raise Eager(f"requires_grad of {self.name} has changed since the step was loaded.")
         alias: Tensor = self._alias
         return alias
 
@@ -193,13 +189,13 @@ class FlatStep:
         for name, module, training, children in self._modules:
             if module.training != training:
                 mode, path = "train" if training else "eval", f"model.{name}".rstrip(".")
-                raise Unlike(f"The step was flattened with {path} in {mode} mode. Call {path}.{mode}() first.")
+                raise Eager(f"The step was flattened with {path} in {mode} mode. Call {path}.{mode}() first.")
             if module._modules != children:
-                raise Unlike(f"A submodule of {name or 'the model'} has been replaced since the step was loaded.")
+                raise Eager(f"A submodule of {name or 'the model'} has been replaced since the step was loaded.")
         weights = {name: slot.read() for name, slot in self._slots.items()}
         for alias, first in self._ties:
             if alias.table.get(alias.key) is not first.table[first.key]:
-                raise Unlike(f"{alias.name} is no longer tied to {first.name}.")
+                raise Eager(f"{alias.name} is no longer tied to {first.name}.")
         slots = [*self._slots.values(), *(alias for alias, _ in self._ties)]
         if not any(slot.is_sharded for slot in slots):
             self._unchanged = _Unchanged([module for _, module, *_ in self._modules], slots, dict(weights))
@@ -231,7 +227,7 @@ class FlatStep:
         leaves = batches.leaves(batch)
         sizes, point = self.manifest.sizes, None
         if sizes and (point := sizes.form.sizes_in(leaves)) and not sizes.serves(point):
-            raise OtherBatch(f"The step was flattened for {sizes}, not {point_text(point)}.")
+            raise Eager(f"The step was flattened for {sizes}, not {point_text(point)}.", kind=OTHER_BATCH)
         traced, plain = self._expected(*(point or {}).items())
         if plain == {
             name: isinstance(x, Tensor) and (x.dtype, x.shape, x.stride(), x.requires_grad)
@@ -242,17 +238,17 @@ class FlatStep:
         if given.keys() != traced.keys() or batches.constants(batch) != self.manifest.batch_constants:
             wanted = {name: str(layout) for name, layout in traced.items()} | self.manifest.batch_constants
             found = {name: str(Layout.of(tensor)) for name, tensor in given.items()} | batches.constants(batch)
-            kind = OtherBatch if given.keys() == traced.keys() else Unlike
-            raise kind(f"The step was flattened for a batch of {wanted}, not {found}.")
+            kind = OTHER_BATCH if given.keys() == traced.keys() else None
+            raise Eager(f"The step was flattened for a batch of {wanted}, not {found}.", kind=kind)
         for name, tensor in given.items():
             layout = traced[name]
             if tensor.requires_grad:
-                raise Unlike(f"batch[{name!r}] requires grad, and the step gives gradients to the model alone.")
+                raise Eager(f"batch[{name!r}] requires grad, and the step gives gradients to the model alone.")
             if Layout.of(tensor) == layout:
                 continue
             # The order in memory can decide the bits of a sum, so only integers are rearranged.
             dense = Layout.of(tensor.clone())
             if str(dense) != str(layout) and (tensor.is_floating_point() or dense[:2] != layout[:2]):
-                raise OtherBatch(f"The step was flattened for batch[{name!r}] of {layout}, not {dense}.")
+                raise Eager(f"The step was flattened for batch[{name!r}] of {layout}, not {dense}.", kind=OTHER_BATCH)
             given[name] = tensor.new_empty_strided(layout.shape, layout.strides).copy_(tensor)
         return given

@@ -1,6 +1,7 @@
 """Use a target's result from your own program."""
 
 import random
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -21,9 +22,11 @@ from flatstep.files.rank_files import manifest_name, rank_file_name
 from flatstep.files.stored import StoredWorkload
 from flatstep.files.uses import ARGUMENT
 from flatstep.training.runtime.flat_step import import_rank_file
+from flatstep.training.runtime.ledger import Ledger
 from flatstep.training.runtime.own_loss import loss_for
 from flatstep.training.runtime.training_step import TrainingStep
 from flatstep.workloads.materialize import materialize
+from flatstep.workloads.source_lines import line_of
 from flatstep.workloads.step import Loss
 from flatstep.workloads.workload import Workload, hf_loss, under_autocast
 
@@ -72,7 +75,7 @@ def load_step(
         raise FlatstepError(f"The Python of the model of {stored} must run in each call, so use flatstep.attach.")
     module = load_rank_file(file)
     make_loss = partial(_loss, replace(stored, settings=manifest.settings), model, loss)
-    return TrainingStep(module, manifest, model, make_loss, check, check_every)
+    return TrainingStep(module, manifest, model, make_loss, Ledger(line_of(sys._getframe(1))), check, check_every)
 
 
 def load_rank_file(file: Path) -> ModuleType:

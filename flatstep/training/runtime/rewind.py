@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from flatstep.files.results import input_of
+from flatstep.training.runtime.ledger import Eager
 from flatstep.training.runtime.peers import Peers
 from flatstep.workloads import batches, results, sharding
 from flatstep.workloads.digest import rng_states, set_rng_states
@@ -15,10 +17,6 @@ from flatstep.workloads.step import Results
 
 Names = list[str] | None
 """Of parameters, buffers and batch entries, as `flatstep.workloads.results` has them. None stands for all."""
-
-
-class NotFlat(Exception):
-    """The flat step could not serve this call, and all is as it was before."""
 
 
 class Snapshot:
@@ -33,7 +31,7 @@ class Snapshot:
         """Looked up anew each time, since eager may assign a new tensor to a name."""
         if self._names is None:
             return results.inputs(dict(self._model.named_parameters()), self._model, self._batch)
-        return {name: self._find(*name.split(" ", 1)) for name in self._names}
+        return {name: self._find(*input_of(name)) for name in self._names}
 
     def rewind(self) -> None:
         for name, tensor in self.current().items():
@@ -65,7 +63,7 @@ class Attempts:
             self._failures.append(f"The flat step has stopped: {str(error).rstrip('.')}.")
         if start and (self.has_guards or self._failures) and self._peers.on_any(bool(self._failures))[0]:
             start.rewind()
-            raise NotFlat(*self._failures[:1])
+            raise Eager(next(iter(self._failures), "A guard has failed on another rank."), kind="values")
         return found
 
     def _expect_later(self, found: object, traced: object, where: str) -> None:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from flatstep.files.checked_sizes import Case, CheckedSizes, case_of
+from flatstep.files.manifest import Manifest
 from flatstep.files.size import Point
 from flatstep.files.sizes import Sizes
 from flatstep.training.runtime.assumptions import is_installed, text_of
@@ -23,7 +24,7 @@ _MOST_FAILURES = 3
 
 
 class SizeChecks:
-    """Of one model and one file."""
+    """Remembers at which sizes one file has given one model eager's bits."""
 
     def __init__(self, sizes: Sizes, file: Path, model: nn.Module, device: torch.device) -> None:
         self._sizes, self._file, self._model, self._device = sizes, file, model, device
@@ -37,7 +38,7 @@ class SizeChecks:
         self._memories.clear()
 
     def case(self, point: Point, batch: Mapping[str, Tensor], settings: tuple[Any, ...]) -> "SizeCase":
-        """`settings` are torch's, as the schedule of checks knows them."""
+        """`settings` are torch's, as `kernel_settings` gives them."""
         if settings not in self._memories:
             surroundings = surroundings_of(self._model, self._device, self._output_texts)
             self._memories[settings] = CheckedSizes(self._file, surroundings)
@@ -86,6 +87,10 @@ class SizeCase:
     def distrust_all(self) -> None:
         """After a difference that no new size explains."""
         self._memory.forget()
+
+
+def size_checks_for(manifest: Manifest, file: Path, model: nn.Module, device: torch.device) -> SizeChecks | None:
+    return SizeChecks(manifest.sizes, file, model, device) if manifest.sizes else None
 
 
 def surroundings_of(model: nn.Module, device: torch.device, output_texts: dict[str, str] | None) -> str:

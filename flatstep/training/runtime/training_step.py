@@ -1,6 +1,5 @@
 """What `load_step` gives: the flat step while its guards hold, and eager when they do not."""
 
-import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -11,29 +10,28 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from flatstep.errors import FlatstepError, some_of
-from flatstep.files.manifest import Manifest, changed_conditions
-from flatstep.files.results import LOSS, differing
+from flatstep.errors import FlatstepError
+from flatstep.files.manifest import Manifest
+from flatstep.files.results import buffer_named
 from flatstep.files.room import says_out_of_memory
 from flatstep.files.target import Target
 from flatstep.training.runtime import wrappers
-from flatstep.training.runtime.flat_step import FlatStep, OtherBatch, Unlike, add_gradient
+from flatstep.training.runtime.flat_step import OTHER_BATCH, FlatStep, add_gradient
 from flatstep.training.runtime.guards import Guards
+from flatstep.training.runtime.ledger import Eager, Ledger, RanEagerly
 from flatstep.training.runtime.peers import Peers
-from flatstep.training.runtime.rewind import Attempts, NotFlat, Snapshot
-from flatstep.training.runtime.schedule import Schedule
-from flatstep.training.runtime.size_checks import SizeCase, SizeChecks
+from flatstep.training.runtime.rewind import Attempts, Snapshot
+from flatstep.training.runtime.size_checks import size_checks_for
+from flatstep.training.runtime.trust import Difference, Ticket, Trust
 from flatstep.workloads import results, sharding
-from flatstep.workloads.conditions import current_conditions, without_filling
+from flatstep.workloads.conditions import without_filling
 from flatstep.workloads.digest import described_digests, rng_states
 from flatstep.workloads.host_reads import HiddenReads
 from flatstep.workloads.mesh import Mesh
-from flatstep.workloads.settings import kernel_settings
 from flatstep.workloads.step import Loss, Results, as_flattened, eager_results
 from flatstep.workloads.torch_versions import fsdp_parameter_groups
 
 _Flat = Callable[[], Results]
-_NO_ROOM = "A check against eager does not fit in memory. Such checks are skipped."
 
 
 class TrainingStep:
@@ -45,10 +43,11 @@ class TrainingStep:
         manifest: Manifest,
         model: nn.Module,
         make_loss: Callable[[], Loss],
+        ledger: Ledger,
         check: bool,
         check_every: int | None,
     ) -> None:
-        self.model, self.manifest, self._make_loss = model, manifest, make_loss
+        self.model, self.manifest, self._make_loss, self.ledger = model, manifest, make_loss, ledger
         self._sharded = [module for module in model.modules() if hasattr(module, "_get_fsdp_state")]
         self._reshard()
         wrappers.require_unwrapped(model, set(manifest.params))
@@ -61,76 +60,90 @@ class TrainingStep:
         self._attempts, self._written = Attempts(file, self._peers), manifest.written
         self._loss: Loss | None = None
         self._guards = Guards(model, manifest.assumed, lambda: self._loss)
-        self._schedule = Schedule(check, check_every, self.device)
-        self._size_checks = None
-        if manifest.sizes:
-            self._size_checks = SizeChecks(manifest.sizes, Path(str(file.__file__)), model, self.device)
-        self._case: SizeCase | None = None
-        self._checks_sizes = check
-        self._has_passed = False
-        self.eager_reason: str | None = None
-        """Why a call last ran eagerly. It is None while all calls have been flat."""
+        self._trust = Trust(
+            ledger,
+            self.device,
+            manifest.conditions,
+            size_checks_for(manifest, Path(str(file.__file__)), model, self.device),
+            checks=check,
+            every=check_every,
+            peers=self._peers,
+            known_cause=self._changed_value,
+        )
+        self._has_run_eagerly = False
         self._hidden_reads = HiddenReads()
-        self._notices: dict[str, str] = {}
-        self._warned: set[str] = set()
 
     def __call__(self, batch: Any, loss_scale: float | Tensor = 1.0) -> Tensor:
         """Stands for `(loss * loss_scale).backward()`, and returns the unscaled loss."""
-        loss = self._step(batch, loss_scale)
-        while self._notices:
-            kind, text = self._notices.popitem()
-            if kind not in self._warned:
-                self._warned.add(kind)
-                warnings.warn(text, stacklevel=2)
-        return loss
-
-    def _step(self, batch: Any, loss_scale: float | Tensor) -> Tensor:
         wrappers.require_no_ddp(self.model)
         self._reshard()
-        is_due = self._schedule.count_call()
-        if is_due and not self._loss:
-            self._loss = self._make_loss()
-        flat = self._prepare(batch, loss_scale, is_due)
-        is_due |= bool(flat and self._checks_sizes and self._case and self._case.is_new)
-        is_unlike, is_due, lacks_room = self._peers.on_any(not flat, is_due, is_due and not self._schedule.has_room())
+        with self.ledger.warning_later():  # a warning may raise, and the other ranks would then wait
+            loss, reason = self._step(batch, loss_scale)
+            if reason:
+                self._has_run_eagerly = True
+                self.ledger.count_eager(reason)
+            else:
+                if not self.ledger.flat:
+                    self._guards.accept()
+                self.ledger.flat += 1
+        return loss
+
+    def _step(self, batch: Any, loss_scale: float | Tensor) -> tuple[Tensor, Eager | None]:
+        """The loss, and why the call was eager if it was."""
         try:
-            if flat and is_unlike:
-                raise NotFlat
-            if flat and is_due and not lacks_room:
-                return self._run_checked(flat, batch, loss_scale)
-            if flat:
-                return self._run(flat, batch, skips_check=is_due)
-        except NotFlat as reason:
-            self._note_eager("values", str(reason) or "A guard has failed on another rank.")
+            return self._flat_step(batch, loss_scale), None
+        except RanEagerly as outcome:
+            return outcome.value, outcome.reason.again()
+        except Eager as failure:
+            reason = failure.again()
         step = self._eager(batch, loss_scale)
         if not any(map(sharding.is_sharded, self.model.parameters())):
-            return step()
-        return self._accumulated(*eager_results(self.model, step))  # under tp, autograd splits `.grad` in its own way
+            return step(), reason
+        # Under tp, autograd splits `.grad` in its own way.
+        return self._accumulated(*eager_results(self.model, step)), reason
 
-    def _prepare(self, batch: Any, loss_scale: float | Tensor, is_due: bool) -> _Flat | None:
-        """The flat step on this batch, or None if a guard has failed."""
-        for line in self._hidden_reads.lines[:1]:
-            self._note_eager(line, f"{line} reads values that this older rank file does not guard, so flatten again.")
-            return None
+    def _flat_step(self, batch: Any, loss_scale: float | Tensor) -> Tensor:
+        """Raises `Eager` or `RanEagerly` on all ranks, or on none."""
+        ticket, flat, reason = self._trust.ticket(), None, Eager("A guard has failed on another rank.", kind="values")
+        if ticket.is_due and not self._loss:
+            self._loss = self._make_loss()
+        try:
+            flat = self._prepare(batch, loss_scale, ticket)
+        except Eager as failure:
+            reason = failure.again()
+        facts = not flat, ticket.is_due, ticket.is_due and not self._trust.has_room()
+        is_unlike, is_due, lacks_room = self._peers.on_any(*facts)
+        if is_unlike or not flat:
+            raise reason.again()
+        if is_due and not lacks_room and (loss := self._checked(flat, batch, loss_scale, ticket)) is not None:
+            return loss
+        if is_due:
+            ticket.note_no_room()
+            if self._peers.on_any(ticket.is_at_new_size)[0]:
+                raise Eager("The check at a new size does not fit in memory.", kind="size")
+        # Where an older manifest does not say what the step writes to, a snapshot takes a copy of the whole model.
+        is_worth_it = self._written is not None or self._attempts.has_guards
+        start = Snapshot(self.model, batch, self._written, self.device) if is_worth_it else None
+        loss, grads = self._attempts.run(flat, start)
+        self._flat.accumulate(grads)
+        return loss
+
+    def _prepare(self, batch: Any, loss_scale: float | Tensor, ticket: Ticket) -> _Flat:
+        """The flat step on this batch. Raises `Eager` if a guard fails."""
+        if lines := self._hidden_reads.lines:
+            raise Eager(f"{lines[0]} reads values that this older rank file does not guard, so flatten again.")
+        is_first = not (self.ledger.flat or self._has_run_eagerly)
         try:
             is_under_autocast = self._is_under_traced_autocast()
             weights, tensors = self._flat.weights(), self._flat.conform(batch)
-        except Unlike as reason:
-            is_of_batch = isinstance(reason, OtherBatch)
-            if not (is_of_batch or self._has_passed or self.eager_reason):  # the script is set up wrongly
-                raise
-            self._note_eager("batch" if is_of_batch else str(reason), str(reason))
-            return None
-        change = self._guards.change()
+        except Eager as reason:
+            if is_first and reason.kind != OTHER_BATCH:  # the script is set up wrongly
+                raise FlatstepError(str(reason)) from None
+            raise
         # The first check shows whether a value matters. It may also be a cache that eager has yet to fill.
-        if change and (change.is_of_code or self._has_passed or self.eager_reason or not is_due):
-            self._note_eager(change.path, change.text)
-            return None
-        if self._size_checks and self.manifest.sizes and (point := self.manifest.sizes.form.sizes_in(tensors)):
-            self._case = self._size_checks.case(point, tensors, kernel_settings())
-            if problem := self._case.problem:
-                self._note_eager("size", problem)
-                return None
+        if (change := self._guards.change()) and (change.is_of_code or not (is_first and ticket.is_due)):
+            raise Eager(change.text, kind=change.path)
+        ticket.note_size(self.manifest.sizes.form.sizes_in(tensors) if self.manifest.sizes else None, tensors)
         flat: _Flat = partial(without_filling, self._flat.run, weights, tensors, loss_scale)
         return torch.autocast(self.device.type, enabled=False)(flat) if is_under_autocast else flat
 
@@ -139,88 +152,47 @@ class TrainingStep:
             return False
         if self.manifest.settings.autocast and torch.get_autocast_dtype(kind) == torch.bfloat16:
             return True
-        raise Unlike(
+        raise Eager(
             "The step is called under autocast, and its casts were fixed when it was flattened. Call it outside "
             "autocast. To train under autocast, put that into the workload's loss, or set autocast = true."
         )
 
-    def _run(self, flat: _Flat, batch: Any, skips_check: bool) -> Tensor:
-        if skips_check and self._size_checks and self._peers.on_any(bool(self._case and self._case.is_new))[0]:
-            raise NotFlat("The check at a new size does not fit in memory.")
-        # Where an older manifest does not say what the step writes to, a snapshot takes a copy of the whole model.
-        is_worth_it = self._written is not None or self._attempts.has_guards
-        start = Snapshot(self.model, batch, self._written, self.device) if is_worth_it else None
-        loss, grads = self._attempts.run(flat, start)
-        self._flat.accumulate(grads)
-        if skips_check:
-            self._schedule.settle()
-            self._notices["room"] = _NO_ROOM
-        self._pass()
-        return loss
-
-    def _run_checked(self, flat: _Flat, batch: Any, loss_scale: float | Tensor) -> Tensor:
-        """Make the step both ways. Whatever comes of it, the model is left as eager leaves it."""
-        buffers = [f"buffer {name}" for name in self.manifest.buffers]  # a changed model may write to more of them
-        names = None if self._written is None else [*self._written, *buffers]
-        start = Snapshot(self.model, batch, names, self.device)
+    def _checked(self, flat: _Flat, batch: Any, loss_scale: float | Tensor, ticket: Ticket) -> Tensor | None:
+        """Make the step both ways, and leave the model as eager does. None means that eager has not fitted."""
+        buffers = list(map(buffer_named, self.manifest.buffers))  # a changed model may write to more of them
+        start = Snapshot(self.model, batch, None if self._written is None else [*self._written, *buffers], self.device)
         found = self._digests(self._attempts.run(flat, start), start)
         start.rewind()
         if (eager := self._eager_if_it_fits(batch, loss_scale)) is None:
             start.rewind()
-            return self._run(flat, batch, skips_check=True)
-        wrong = list(differing([self._digests(eager, start)], [found]))
-        loss = self._accumulated(*eager)
-        is_certain = LOSS in wrong or not self._peers.are_several
-        is_of_size = bool(wrong and self._case and self._case.takes_the_blame(some_of(wrong), is_certain))
-        differs, is_explained = self._peers.on_any(bool(wrong), is_of_size)
-        if differs and not is_explained:
-            if self._case:
-                self._case.distrust_all()
-            raise FlatstepError(self._explain(wrong))
-        if differs:
-            self._note_eager("size", (self._case and self._case.problem) or "Another rank's size differs from eager.")
-            return loss
-        if self._case:
-            self._case.note_pass(eager[1].values())
-        self._schedule.settle()
+            return None
+        expected, loss = self._digests(eager, start), self._accumulated(*eager)
+        try:
+            ticket.require_equal(expected, found)
+        except Difference as difference:
+            raise FlatstepError(f"{difference} The gradients of this call are eager's.") from None
+        except Eager as reason:
+            raise RanEagerly(reason, loss) from None
+        ticket.note_pass(eager[1].values())
         if self._written is None:
             self._written = [name for name, x in start.current().items() if not x.equal(start.saved[name])] + buffers
-        if not self._has_passed and (change := self._guards.change_after_eager()):
-            self._note_eager(change.path, change.text)
-        else:
-            self._pass()
+        if not self.ledger.flat and (change := self._guards.change_after_eager()):
+            raise RanEagerly(Eager(change.text, kind=change.path), loss)
         return loss
 
     def _eager_if_it_fits(self, batch: Any, loss_scale: float | Tensor) -> Results | None:
-        is_unknown = not (self.manifest.assumed or self._has_passed)
+        is_unknown = not (self.manifest.assumed or self.ledger.flat)
         try:
-            with self._schedule.measuring(), self._hidden_reads if is_unknown else nullcontext():
+            with self._trust.measuring(), self._hidden_reads if is_unknown else nullcontext():
                 return eager_results(self.model, self._eager(batch, loss_scale))
         except Exception as error:
             if self._peers.are_several or not says_out_of_memory(repr(error)):
                 raise
         return None
 
-    def _explain(self, wrong: list[str]) -> str:
-        conditions = changed_conditions(self.manifest.conditions, current_conditions(self.device))
-        if change := self._guards.change_after_eager():
-            cause = f"{change.text} Flatten the model as you train it."
-        else:
-            cause = "The code of the model or the loss has changed, or the rank file is wrong for this call."
-            if conditions:
-                cause += f" These conditions also differ from those of its proof: {'; '.join(conditions)}."
-        where = f"in {some_of(wrong)}" if wrong else "on another rank"
-        return f"The loaded step differs from eager {where}. {cause} The gradients of this call are eager's."
-
-    def _pass(self) -> None:
-        if not self._has_passed:
-            self._guards.accept()
-        self._has_passed = True
-
-    def _note_eager(self, kind: str, reason: str) -> None:
-        """There is one warning for each kind."""
-        self.eager_reason = reason
-        self._notices[kind] = f"{reason} Such calls run eagerly."
+    def _changed_value(self) -> str | None:
+        change = self._guards.change_after_eager()
+        return change and f"{change.text} Flatten the model as you train it."
 
     def _eager(self, batch: Any, loss_scale: float | Tensor) -> Callable[[], Tensor]:
         self._loss = self._loss or self._make_loss()

@@ -12,17 +12,14 @@ from torch.optim import Optimizer
 
 from flatstep.files.layout import Layout
 from flatstep.files.update import Update
-from flatstep.training.updating.description import Unserved, flags_of, is_foreach, trained_in
+from flatstep.training.runtime.ledger import Eager
+from flatstep.training.updating.description import flags_of, is_foreach, trained_in
 from flatstep.workloads.memory import overlap
 
 Groups = list[dict[str, Any]]
 """As a file's `update` takes them."""
 
 _PLAIN = (nn.Parameter, Tensor)
-
-
-class NoStateYet(Unserved):
-    """torch makes a parameter's state in its first step."""
 
 
 class FlatUpdate:
@@ -40,7 +37,7 @@ class FlatUpdate:
         self._fits = {id(params[name]): _fitting(layout, self._device) for name, layout in update.layouts.items()}
 
     def step(self) -> Container[int]:
-        """Raises `Unserved` before it has changed anything."""
+        """Raises `Eager` before it has changed anything."""
         self._run(self._groups())
         return self._served
 
@@ -64,34 +61,34 @@ class FlatUpdate:
         update, optimizer = self._update, self._optimizer
         found = [(group, params) for group in optimizer.param_groups if (params := trained_in(group, self._names))]
         if [list(map(id, params)) for _, params in found] != self._ids:
-            raise Unserved("Other parameters have a gradient, or are in other groups, than when they were recorded.")
+            raise Eager("Other parameters have a gradient, or are in other groups, than when they were recorded.")
         if self._device.type == "cuda" and self._device.index != torch.cuda.current_device():
-            raise Unserved(f"Rank files use the current GPU. Call torch.cuda.set_device({self._device.index}) first.")
+            raise Eager(f"Rank files use the current GPU. Call torch.cuda.set_device({self._device.index}) first.")
         groups, written = [], list[Tensor]()
         for (group, params), recorded in zip(found, update.groups, strict=True):
             if flags_of(group) != recorded.flags or is_foreach(group, self._device) != update.foreach:
-                raise Unserved("An option of the optimizer is on that was off when it was recorded, or the reverse.")
+                raise Eager("An option of the optimizer is on that was off when it was recorded, or the reverse.")
             lists: dict[str, list[Any]] = {"params": params, "grads": [param.grad for param in params]}
             states = [optimizer.state.get(param, {}) for param in params]
             try:
                 lists |= {key: [state[key] for state in states] for key in update.state_keys(recorded)}
                 counts = {"step": [_count_in(state) for state in states]} if update.counts_steps else {}
             except KeyError:
-                raise NoStateYet("The optimizer makes its state in its first step.") from None
+                raise Eager("The optimizer makes its state in its first step.", is_planned=True) from None
             self._require_fit(lists, counts.get("step", ()))
             groups.append(group | lists | counts)
             written += itertools.chain(*lists.values())
         if overlap(written):
-            raise Unserved("Two of the optimizer's parameters, gradients or tensors of state share memory.")
+            raise Eager("Two of the optimizer's parameters, gradients or tensors of state share memory.")
         return groups
 
     def _require_fit(self, lists: dict[str, list[Any]], counts: Sequence[Any]) -> None:
         fits = [self._fits[id(param)] for param in lists["params"]]
         for key, tensors in lists.items():
             if not all(fit(tensor) for fit, tensor in zip(fits, tensors, strict=True)):
-                raise Unserved(f"One of the optimizer's `{key}` has another dtype, layout or device than was recorded.")
+                raise Eager(f"One of the optimizer's `{key}` has another dtype, layout or device than was recorded.")
         if not all(type(count) is Tensor for count in counts):
-            raise Unserved("The optimizer's count of steps is not a tensor.")
+            raise Eager("The optimizer's count of steps is not a tensor.")
 
 
 def _count_in(state: dict[str, Any]) -> Any:

@@ -72,9 +72,8 @@ class Witness(TorchFunctionMode):
         """How the call has parted from the tape. From there on it was eager."""
         self._tape, self._variant, self._model, self._device = tape, tape.variants[0], model, device
         self._keys, self._misleading = Keys(inputs, device), list[str]()
-        self._random_states = dict(
-            [rng_states(device).popitem()]
-        )  # the device's: a loader may use the host's meanwhile
+        # The device's alone, since a loader may use the host's meanwhile.
+        self._random_states = dict([rng_states(device).popitem()])
         self._functions: list[Callable[..., Any]] = []
         """Each agreed call's. `_settings` runs beside it, since tuples would set off the garbage collector."""
         self._settings: list[Settings] = []
@@ -106,8 +105,8 @@ class Witness(TorchFunctionMode):
         return value
 
     def fill(self, outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Turn the placeholders that the model has returned into these outputs. Returns the model's own objects."""
-        held = {name: self._find(key) for name, key in self._outputs.items()}
+        """Turn the placeholders that Python still holds into these outputs. Returns the model's own objects."""
+        held = {name: tensor for name, key in self._outputs.items() if (tensor := self._find(key)) is not None}
         for name, tensor in held.items():
             if type(tensor) is Placeholder:
                 become(tensor, outputs[name])
@@ -213,14 +212,15 @@ class Witness(TorchFunctionMode):
         except (Opaque, Untapeable):
             return "The model returns other things than when it was flattened."
         key, call = key_of_return(self._outputs), self._variant[len(self._functions)]
-        if key != call.key and not self._in_another_variant(key):
+        if key != call.key and (call := self._in_another_variant(key) or call).key != key:
             return f"The model ends with {describe(key)}, where it had {describe(call.key)} when it was flattened."
+        self._outputs |= dict(call.result)
         if self._changed_random_state():
             return "The model has set the random state."
         returned = set(self._outputs.values())
         if kept := [name for name, held in self._placeholders.items() if held() is not None and name not in returned]:
             maker = next(call.key[0] for call in self._variant if kept[-1] in dict(call.described))
-            return f"The model keeps a result of {maker} that it does not return, so the rank file does not give it."
+            return f"The model keeps a result of {maker} that the rank file does not give."
         return ""
 
     def _make_calls(self, values: dict[str, Any], kept: set[str]) -> dict[str, Any]:

@@ -33,4 +33,7 @@ def as_data(call: Any, batches: Any) -> dict[str, Any]:
     """What `PICKLE_MODULE` has read, as today's format has it."""
     names = ("texts", "device_type", "autocast", "grad_outputs", "output_names")
     arguments = {"arguments": call.arguments._value, "slots": call.arguments._slots}
-    return {name: getattr(call, name) for name in names} | arguments | {"batches": batches}
+    texts = call.texts.items()  # the first format has these two facts only in a tensor's description
+    arguments["differentiable_arguments"] = [name for name, text in texts if text.endswith(" that requires grad")]
+    arguments["arguments_on_host"] = [name for name, text in texts if " on cpu" in text]
+    return {name: getattr(call, name) for name in names} | arguments | {"batches": batches, "left_behind": []}

@@ -109,7 +109,7 @@ def _draw(
 
 
 def _placed(call: RecordedCall, name: str, layout: Layout, tensor: Tensor) -> Tensor:
-    return laid_out(layout, tensor.to("cpu" if " on cpu" in call.texts.get(name, "") else call.device_type))
+    return laid_out(layout, tensor.to("cpu" if name in call.arguments_on_host else call.device_type))
 
 
 def _layouts_at(model: nn.Module, call: RecordedCall, typical: Batch, form: Form, **sizes: int) -> dict[str, Layout]:

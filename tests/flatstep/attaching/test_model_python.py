@@ -120,7 +120,7 @@ halve = Halved.apply  # bound before any call
 
 EDITS = {
     "calls Tensor.clamp": lambda _, hidden: hidden.clamp(-100, 100),
-    "keeps a result of .*dropout": keeps,
+    "keeps a result of .*dropout that": keeps,
     "calls Tensor.square": penalizes,
     "calls Tensor.tolist": reads,
     "passes a function to torch": hooks,

@@ -223,7 +223,7 @@ def test_a_check_that_does_not_fit_in_memory_leaves_its_size_eager(outcome, root
         tries.append(True)
         return len(tries) != 3
 
-    monkeypatch.setattr("flatstep.training.runtime.schedule.Schedule.has_room", has_room)
+    monkeypatch.setattr("flatstep.training.runtime.trust.Trust.has_room", has_room)
     sizes = [(2, 5), (2, 5), (2, 9), (2, 9), (2, 5)]
     with pytest.warns(UserWarning, match="does not fit in memory"):
         found, counts = outcome(training(sizes), root)

@@ -262,7 +262,11 @@ def test_an_update_marks_the_weights_as_changed(root, train):
 @pytest.mark.parametrize(
     ("right", "wrong", "reason"),
     [
-        ("1 - beta1, beta2,", "1.0001 - beta1, beta2,", "update differs"),
+        (
+            "1 - beta1, beta2,",
+            "1.0001 - beta1, beta2,",
+            "in the optimizer's `params` .* update is wrong",
+        ),
         ("param.numel()", "param.missing", "code for the optimizer failed"),
     ],
 )

@@ -63,9 +63,13 @@ def test_a_root_that_cannot_be_written_is_one_warning(tmp_path):
     assert len(said) == 1
 
 
-def test_a_value_that_the_script_could_read_from_the_model_is_refused(tmp_path, optimize):
-    train(Stashing(), tmp_path, call=lambda model: model(torch.randn(2, 4)).sum() + model.penalty)
-    with pytest.raises(FlatstepError, match=r"nets.py, line \d+ changes model.penalty"):
+def test_a_value_that_a_model_without_a_tape_leaves_behind_is_refused(tmp_path, optimize):
+    model = nn.Sequential(nn.Linear(4, 4), Stashing())
+    model[1].register_full_backward_hook(lambda *_: None)
+    train(model, tmp_path, call=lambda model: model(torch.randn(2, 4)).sum() + model[1].penalty)
+    with pytest.raises(
+        FlatstepError, match=r"nets.py, line \d+ changes model.1.penalty.*\n.* cannot run on placeholders"
+    ):
         optimize(tmp_path)
 
 
@@ -133,6 +137,21 @@ WRONG = {
             'grad_outputs = {"loss": grad_outputs["loss"] * saved["logits"].isnan().equal(saved["copy"].isnan())}',
         ),
         "other calls came between",
+    ),
+    "a gradient that is finished late": (
+        """
+plain_backward = backward
+@torch.no_grad()
+def backward(*arguments):
+    grads = {}
+    found = plain_backward(*arguments)
+    late = {key: torch.zeros_like(grad) for key, grad in found.items()}
+    grads.update(late)
+    for key, grad in found.items():
+        late[key].copy_(grad)
+    return grads
+""",
+        "gradient must be final",
     ),
     "another step": ("\nplain = step\ndef step(*inputs):\n    return plain(*inputs)\n", "`step` must stay"),
 }

@@ -1,17 +1,21 @@
-"""Count an attached model's calls, and tell the user each thing once."""
+"""Count the flat calls and the eager ones, and tell the user each thing once."""
 
+import os
 import sys
 import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch.distributed as dist
 
 from flatstep.errors import FlatstepError
 
 _MOST_REASONS = 32
+_MODES = {"": "on", "1": "on", "true": "on", "0": "off", "false": "off"}
+_MODES |= {mode: mode for mode in ("on", "off", "strict", "record")}
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ class Counts:
     """The calls of evaluation and generation, which always run eagerly."""
 
 
-class Eager(Exception):
+class Eager(FlatstepError):
     """Why a call runs eagerly."""
 
     def __init__(self, reason: str, *, kind: str | None = None, is_news: bool = True, is_planned: bool = False) -> None:
@@ -47,17 +51,18 @@ class Eager(Exception):
 class RanEagerly(Exception):
     """A call that began flat has been finished eagerly, and the model has returned `value`."""
 
-    def __init__(self, reason: Eager, value: object) -> None:
+    def __init__(self, reason: Eager, value: Any) -> None:
         super().__init__(reason)
         self.reason, self.value = reason, value
 
 
 class Ledger:
-    """Of one attached model."""
+    """Keeps the counts of one attached model or optimizer, or of one loaded step."""
 
-    def __init__(self, line: str, is_strict: bool) -> None:
-        """`line` is the one that called `attach`."""
-        self.line, self.is_strict = line, is_strict
+    def __init__(self, line: str) -> None:
+        """`line` is the one that called `attach` or `load_step`."""
+        self.line, self.is_strict = line, chosen_mode() == "strict"
+        self._postponed: list[str] | None = None
         self.flat = self.evaluations = 0
         self._reasons: Counter[str] = Counter()
         self._first_of_kind: dict[str, str] = {}
@@ -73,9 +78,8 @@ class Ledger:
         if reason.kind not in self._first_of_kind and len(self._first_of_kind) >= _MOST_REASONS:
             self._reasons["There are further reasons."] += 1
             return
-        if reason.is_news and reason.kind not in self._warned:
-            self._warned.add(reason.kind)
-            self.warn(f"{reason} Such calls run eagerly.")
+        if reason.is_news:
+            self.warn_once(f"{reason} Such calls run eagerly.", reason.kind)
         self._reasons[self._first_of_kind.setdefault(reason.kind, str(reason))] += 1
 
     @contextmanager
@@ -99,12 +103,37 @@ class Ledger:
             self.say(f"The model from {self.line} was never called outside torch.compile, so flatstep did nothing.")
 
     def warn(self, text: str) -> None:
-        warnings.warn(f"flatstep ({self.line}): {text}", stacklevel=1)
+        if self._postponed is None:
+            warnings.warn(f"flatstep ({self.line}): {text}", stacklevel=1)
+        else:
+            self._postponed.append(text)
+
+    def warn_once(self, text: str, kind: str | None = None) -> None:
+        if (kind or text) not in self._warned:
+            self._warned.add(kind or text)
+            self.warn(text)
+
+    @contextmanager
+    def warning_later(self) -> Iterator[None]:
+        """The warnings come at the end, in the name of the line that has called the caller."""
+        self._postponed = texts = list[str]()
+        try:
+            yield
+        finally:
+            self._postponed = None
+        for text in texts:
+            warnings.warn(text, stacklevel=4)
 
     def say(self, text: str) -> None:
         if text not in self._said and is_first_rank():
             print(f"flatstep: {text}", file=sys.stderr, flush=True)
         self._said.add(text)
+
+
+def chosen_mode() -> str:
+    if not (mode := _MODES.get((typed := os.environ.get("FLATSTEP", "")).strip().lower())):
+        raise FlatstepError(f"FLATSTEP is {typed!r}. It takes on, off, strict or record.")
+    return mode
 
 
 def is_first_rank() -> bool:
