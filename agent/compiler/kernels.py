@@ -3,6 +3,7 @@
 import ast
 import runpy
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +64,11 @@ class Kernels:
                 case ast.Call(ast.Attribute(ast.Name(self._library), "kernel"), [ast.Constant(str(symbol)), _]):
                     self.bound[name] = symbol
 
+    @cached_property
+    def library(self) -> str:
+        """The library's name in the file, which has it after `add`."""
+        return self._library or self._program.names.new("library")
+
     def header(self) -> str:
         """The C++ of the kit that lies beside the file."""
         return self._kit.with_suffix(".h").read_text("utf-8")
@@ -117,14 +123,14 @@ class Kernels:
         name = self._program.names.new(hint)
         return self.new_name(hint) if f" {name}(" in self._program.source else name
 
-    def add(self, sources: Iterable[str], bindings: Mapping[str, tuple[str, ...]]) -> None:
-        """`bindings` has the C++ name, the signature and any launch of each new Python name."""
-        program, text = self._program, "\n\n".join(sources)
-        library = self._library or program.names.new("library")
-        lines = [f"{name} = {_binding(library, *arguments)}" for name, arguments in bindings.items()]
+    def add(self, sources: Iterable[str], bindings: Mapping[str, tuple[str, ...]], more: Iterable[str] = ()) -> None:
+        """`bindings` has the C++ name, the signature and any launch of each new Python name. `more` lines follow."""
+        program, library, text = self._program, self.library, "\n\n".join(sources)
+        lines = [*(f"{name} = {_binding(library, *arguments)}" for name, arguments in bindings.items()), *more]
         if self._library:
             source, built = self._assignments[self._source], self._assignments[library]
-            program.replace(source, f"{program.text_of(source)[:-3]}\n{text}\n'''")
+            if text:
+                program.replace(source, f"{program.text_of(source)[:-3]}\n{text}\n'''")
             program.replace(built, "\n".join([program.text_of(built), *lines]))
             return
         kit_file = None if self._class in program.namespace else self._kit.name

@@ -75,6 +75,16 @@ class Op:
             for each in _overloads(self.name)
         )
 
+    @property
+    def out_keyword(self) -> str | None:
+        """What names the tensor that the op's own kernel for CPUs writes its one result into, if it has such a form."""
+        for overload in _overloads(self.name):
+            formals = overload._schema.arguments
+            outs, others = ([each.name for each in formals if each.is_out == is_out] for is_out in (True, False))
+            if len(outs) == 1 and others == list(self.by_name() or ()) and overload.has_kernel_for_dispatch_key("CPU"):
+                return str(outs[0])
+        return None
+
     def by_name(self) -> dict[str, Any] | None:
         """The arguments by their names in the first schema that takes them, with its defaults filled in."""
         for overload in _overloads(self.name):

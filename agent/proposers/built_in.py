@@ -7,7 +7,7 @@ from typing import Any
 from agent.llm.edits import BadReply, apply_reply
 from agent.log.run_log import Attempt, RunLog
 from agent.proposing.proposal import Context, Proposal
-from agent.rewrites import JUDGED_ALONE, NEED_NO_LAYOUTS, RIDE_ALONG, NotApplicable, rewrites_for
+from agent.rewrites import JUDGED_ALONE, KEEP_LAYOUTS, NEED_NO_LAYOUTS, RIDE_ALONG, NotApplicable, rewrites_for
 from flatstep.files.rank_files import RankFiles, split_header
 from flatstep.files.size import Point
 from flatstep.files.sizes import Sizes
@@ -18,6 +18,9 @@ from flatten.workers.team import Team, TeamFailure, share_out
 _PREFIX = "rewrite:"
 _JOB = "agent.rewrites.job:Rewriter"
 _LIMIT_S = 900  # for loading and running a file, with a watch on each line
+
+Layouts = list[dict[str, Any]]
+"""At each sample of the named sizes, the layout of each value of a file."""
 
 
 class Rewrites:
@@ -45,6 +48,7 @@ class Rewrites:
                 base, ideas = apply_reply(incumbent, log.read(attempt.number, "patch.diff")), [attempt.idea]
 
         names: list[str] = []
+        layouts: Layouts = []
         stored = self._session.stored
         has_update = bool(self._session.manifest(stored.optimized).update)
         offered = rewrites_for(stored.target, has_update, bool(log.choices.options.max_memory))
@@ -54,7 +58,7 @@ class Rewrites:
                 break
             context.status(f"Rewriting, {number} of {len(untried)}: {idea}")
             try:
-                base = base.carry_over(split_header(run_rewrite(self._session, base, name, {}))[1])
+                base = base.carry_over(split_header(run_rewrite(self._session, base, name, {}, layouts))[1])
             except NotApplicable as reason:
                 log.skip(_PREFIX + name, str(reason))
                 continue
@@ -97,47 +101,55 @@ def call_by_name(session: Session, files: RankFiles, name: str, arguments: dict[
         raise BadReply(f"The rewrite {name} does not apply: {reason}.") from None
 
 
-def run_rewrite(session: Session, files: RankFiles, name: str, arguments: dict[str, Any]) -> str:
-    """Rank 0's text after the rewrite. Raises `NotApplicable`."""
+def run_rewrite(
+    session: Session, files: RankFiles, name: str, arguments: dict[str, Any], layouts: Layouts | None = None
+) -> str:
+    """Rank 0's text after the rewrite. Raises `NotApplicable`.
+
+    `layouts` are those of `files`, unless the list is empty. Afterwards the same holds for the result.
+    """
+    layouts = [] if layouts is None else layouts
     try:
         with session.staged(files) as folder:
-            outcome = _rewritten(session, folder, name, arguments)
+            outcome = _rewritten(session, folder, name, arguments, layouts)
     except TeamFailure as failure:  # a fault of the rewrite is no reason to end the run
         raise NotApplicable(f"it failed on this file. {failure}") from None
     for note in outcome["notes"]:
         session.say(f"     {name}: {note}")
     if "skipped" in outcome:
         raise NotApplicable(outcome["skipped"])
+    if name not in KEEP_LAYOUTS:
+        layouts.clear()
     return str(outcome["text"])
 
 
 def _rewritten(
-    session: Session, folder: Path, name: str, arguments: dict[str, Any], may_skip: bool = True
+    session: Session, folder: Path, name: str, arguments: dict[str, Any], layouts: Layouts, may_skip: bool = True
 ) -> dict[str, Any]:
     """The layers of a loop have the same layouts, so a costly file is watched on its short step if that runs."""
     manifest = session.manifest(folder)
     skipped = session.skippable_layers(folder) if may_skip else ()
+    must_watch = not layouts and name not in NEED_NO_LAYOUTS
     with ExitStack() as stack:
-        count = 2 if skipped and session.can_overlap and name not in NEED_NO_LAYOUTS else 1
+        count = 2 if skipped and session.can_overlap and must_watch else 1
         teams = [stack.enter_context(session.start_rank(_JOB, skipped=skipped)) for _ in range(count)]
         share_out(teams, "rank.load", _LIMIT_S, [{"folder": str(folder), "name": session.stored.name}] * count)
         try:
-            agreed = _layouts(teams, manifest.sizes, is_needed=name not in NEED_NO_LAYOUTS)
+            layouts += _layouts(teams, manifest.sizes) if must_watch else []
         except TeamFailure:
             if not skipped:
                 raise
             stack.close()
-            return _rewritten(session, folder, name, arguments, may_skip=False)
+            return _rewritten(session, folder, name, arguments, layouts, may_skip=False)
+        agreed = layouts or [{} for _ in (manifest.sizes.samples if manifest.sizes else [None])]
         outcome: dict[str, Any] = teams[0].call("rewrite", name=name, layouts=agreed, arguments=arguments)[0]
     return outcome
 
 
-def _layouts(teams: list[Team], sizes: Sizes | None, is_needed: bool) -> list[dict[str, Any]]:
-    """Those at each sample of the named sizes. Without such sizes, two draws show which depend on the data."""
+def _layouts(teams: list[Team], sizes: Sizes | None) -> Layouts:
+    """Without named sizes, two draws show which depend on the data."""
     points: list[Point | None] = [*sizes.samples] if sizes else [None]
     masks, repeats = dict.fromkeys((None, sizes.mask if sizes else None)), 1 if sizes else 2
-    if not is_needed:
-        return [{} for _ in points]
     draws = [{"seed": new_seed(), "sizes": x, "mask": mask} for x in points for mask in masks for _ in range(repeats)]
     seen = iter(share_out(teams, "observe", _LIMIT_S, draws))
     return [_agreed([[rank for _ in range(repeats) for rank in next(seen)] for _ in masks]) for _ in points]

@@ -7,7 +7,7 @@ its result is a candidate like any other.
 from agent.compiler import NotApplicable
 from flatstep.files.target import Target
 
-__all__ = ["JUDGED_ALONE", "NEED_NO_LAYOUTS", "REWRITES", "RIDE_ALONG", "NotApplicable", "rewrites_for"]
+__all__ = ["JUDGED_ALONE", "KEEP_LAYOUTS", "NEED_NO_LAYOUTS", "REWRITES", "RIDE_ALONG", "NotApplicable", "rewrites_for"]
 
 # In the order in which they are tried: the module, and the idea for the header line.
 REWRITES = {
@@ -24,6 +24,7 @@ REWRITES = {
     "fuse_pointwise": "fuse pointwise chains",
     "delay_waits": "compute beside the collectives of tp and ep",
     "native_driver": "run matmuls and attention from C++",
+    "keep_memory": "keep memory between steps",
     "cuda_graph": "replay a CUDA graph",
     "overlap_weight_gradients": "compute weight gradients on a side stream",
 }
@@ -42,10 +43,12 @@ RIDE_ALONG = (
 JUDGED_ALONE = ("keep_activations", "overlap_weight_gradients")
 # The file is not run for these, since they change none of the model's functions.
 NEED_NO_LAYOUTS = ("fuse_update",)
+# These make no new values, so the next rewrite needs no run of the file either.
+KEEP_LAYOUTS = ("direct_calls", "native_driver")
 
 _FOR_DATA_PARALLELISM = ("bucket_gathers", "bucket_reductions", "overlap_collectives")
 _FOR_ONE_DEVICE = {
-    **dict.fromkeys(("fuse_pointwise", "native_driver"), "cpu"),
+    **dict.fromkeys(("fuse_pointwise", "native_driver", "keep_memory"), "cpu"),
     **dict.fromkeys(("recompute", "fuse_cross_entropy", "fuse_kernels", "cuda_graph"), "cuda"),
     "overlap_weight_gradients": "cuda",
 }

@@ -11,6 +11,7 @@ from collections import Counter
 from string import Template
 
 from agent.compiler.cpu.buffers import Life, plan_sized_buffers
+from agent.compiler.cpu.dropout import large_draws
 from agent.compiler.cpu.native_bundles import Bundle, schedule
 from agent.compiler.cpu.native_ops import native_code
 from agent.compiler.cpu.numerics import C_TYPES
@@ -50,14 +51,28 @@ def rewrite(program: Program) -> str:
             if driver.connect(name):
                 sources.append(driver.source(name, code))
                 bindings[name] = (name, driver.signature())
+    more = _draw_with_the_kit(program, kernels, sources)
     if not sources:
         return program.source
     uses = Counter(node.id for node in ast.walk(program.tree) if isinstance(node, ast.Name))
     for name in kernels.bound:
         if absorbed[name] and uses[name] == absorbed[name] + 1:
             kernels.unbind(name)
-    kernels.add(sources, bindings)
+    kernels.add(sources, bindings, more)
     return program.render()
+
+
+def _draw_with_the_kit(program: Program, kernels: Kernels, sources: list[str]) -> list[str]:
+    """Adds the kernel for dropout's masks to `sources` if it is needed, and returns the line that binds it."""
+    draws = [each for function in program.functions for each in large_draws(function)]
+    if not (draws and "void bernoulli(" in kernels.header()):
+        return []
+    name = kernels.new_name("draw_mask")
+    for draw, mask, chance in draws:
+        draw.set_code(f"{draw.target} = {name}({mask}, {chance!r})")
+    parameters = "GeneratorState* state, float* mask, long count, double chance"
+    sources.append(f'extern "C" void {name}({parameters}) {{\n  bernoulli(*state, mask, count, chance);\n}}')
+    return [f'{name} = {kernels.library}.bernoulli("{name}")']
 
 
 def _has_c_types(function: Function, statement: Statement) -> bool:

@@ -171,7 +171,7 @@ class SideJob:
 
     @contextmanager
     def _warming_up(self) -> Iterator[None]:
-        """With named sizes the kit starts on its own matmul only later. The checks of the warm-up must meet it."""
+        """An older kit starts on its own matmul only later. The checks of the warm-up must meet it."""
         libraries = [x for x in vars(self.rank.module or object).values() if hasattr(type(x), "set_patience")]
         counts = [library.set_patience(0) for library in libraries]
         with self._conduct.counting_collectives():

@@ -11,6 +11,8 @@ _FOLDER = Path(__file__).parent
 _HEADERS = (
     "base.h",
     "stopwatch.h",
+    "kept.h",
+    "random.h",
     "vectors.h",
     "narrow.h",
     "sums.h",
@@ -19,6 +21,7 @@ _HEADERS = (
     "layer_norm.h",
     "softmax.h",
     "tiles.h",
+    "zero_rows.h",
     "matmul.h",
     "bf16_matmul.h",
     "attention.h",

@@ -16,12 +16,15 @@ import ctypes
 import fcntl
 import functools
 import hashlib
+import math
 import os
 import platform
 import re
+import resource
 import shlex
 import shutil
 import subprocess
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -38,7 +41,8 @@ Layout = tuple[Any, tuple[Any, ...], tuple[Any, ...]]
 """A dtype, a shape and strides. A number that follows from named sizes is the text of its formula."""
 _NUMBERS = r"\[((?:[A-Z]\w*+|[\d, ()*+-])*)\]"
 _LAYOUT = re.compile(rf"\s*(?:(\w+){_NUMBERS}(?: strides {_NUMBERS})?|([A-Z]\w*))\s*(?:,|$)")
-_PATIENCE = 16
+SMALLEST_KEPT = 128 << 10
+"""In bytes. From this size on, malloc may ask the system for new pages in each step."""
 _DTYPES = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint"}
 
 
@@ -192,6 +196,8 @@ class Library:
 
     def __init__(self, source: str) -> None:
         self.cdll = ctypes.CDLL(str(build(source)))
+        self._scopes: list[dict[str, Any]] = []
+        self._keeps_memory = False
 
     def kernel(self, name: str, signature: str) -> Callable[..., Any]:
         """Wrap `void name(input pointers..., output pointers...)` as a function of the input tensors.
@@ -201,14 +207,60 @@ class Library:
         """
         function = self.cdll[name]
         function.argtypes, function.restype = [ctypes.c_void_p] * count_tensors(signature), None
-        if any(isinstance(each, str) for each in parse_arguments(signature.partition("->")[0])):
-            self.set_patience(_PATIENCE)
-        return checked_call(name, signature, "cpu", function)
+        call = checked_call(name, signature, "cpu", function)
+        self._scopes.append(call.__globals__)
+        if self._keeps_memory:
+            call.__globals__["empty"] = self.empty
+        return call
 
-    def set_patience(self, calls: int) -> int:
-        """How often `matmul` leaves a form of product to BLAS before it tries itself on it. Returns the old count."""
-        patience = (
-            ctypes.c_long.in_dll(self.cdll, "kit_patience") if hasattr(self.cdll, "kit_patience") else ctypes.c_long()
-        )
-        before, patience.value = patience.value, calls
-        return before
+    def keep_memory(self) -> Callable[[], None]:
+        """Have `empty` and the kernels use memory that is kept between steps. Returns a function that frees it."""
+        address, size = ctypes.c_void_p, ctypes.c_long
+        self._take = ctypes.PYFUNCTYPE(address, size)(("kit_take", self.cdll))
+        self._give_back = ctypes.PYFUNCTYPE(None, address, size)(("kit_give_back", self.cdll))
+        view_of = ctypes.PYFUNCTYPE(ctypes.py_object, address, size, ctypes.c_int)
+        self._view = view_of(("PyMemoryView_FromMemory", ctypes.pythonapi))
+        # Under a limit on addresses, the script may need all of them.
+        if resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY and math.isfinite(SMALLEST_KEPT):
+            self.cdll.kit_reserve(size(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")))
+        self._keeps_memory = True
+        for scope in self._scopes:
+            scope["empty"] = self.empty
+        return self.cdll.kit_release
+
+    def empty(self, shape: Any, strides: Any, dtype: Any, device: Any = "cpu") -> Any:
+        """As `torch.empty_strided`, after `keep_memory`. The storage of a large one cannot be resized."""
+        import torch
+
+        nbytes = math.prod(shape) * dtype.itemsize
+        if nbytes >= SMALLEST_KEPT:
+            nbytes = (1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))) * dtype.itemsize
+        if nbytes < SMALLEST_KEPT or not (block := self._take(nbytes)):
+            return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        writable = 0x200
+        memory = self._view(block, nbytes, writable)  # the tensor's storage holds on to this
+        weakref.finalize(memory, self._give_back, block, nbytes).atexit = False
+        return torch.frombuffer(memory, dtype=dtype).as_strided_(shape, strides)
+
+    def bernoulli(self, name: str) -> Callable[[Any, float], Any]:
+        """Wrap a kernel that calls the kit's `bernoulli`, as `Tensor.bernoulli_` for contiguous floats.
+
+        Some builds of torch draw in another way, so there this is that method itself.
+        """
+        import torch
+
+        function = self.cdll[name]
+        function.argtypes, function.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_long, ctypes.c_double], None
+
+        def draw(mask: Any, chance: float, generator: Any = torch.default_generator) -> Any:
+            if not (mask.is_contiguous() and mask.dtype is torch.float32 and mask.is_cpu):
+                return mask.bernoulli_(chance, generator=generator)
+            state = generator.get_state()
+            function(state.data_ptr(), mask.data_ptr(), mask.numel(), chance)
+            generator.set_state(state)
+            return mask
+
+        ours, theirs = torch.Generator(), torch.Generator()
+        masks = torch.empty(2, 1000, dtype=torch.float32, device="cpu")
+        is_equal = draw(masks[0], 0.5, ours).equal(masks[1].bernoulli_(0.5, generator=theirs))
+        return draw if is_equal and ours.get_state().equal(theirs.get_state()) else torch.Tensor.bernoulli_

@@ -16,93 +16,115 @@ inline void blas(const Product& p) {
         lead(p.a, a_by_rows), p.accumulate, p.c, p.c_stride);
 }
 
+// The rows or columns of a trial repeat with a period. The first and the last are of a kind of their own.
+struct Repeating {
+  long count, period;
+  long kinds() const { return least(count, period + 1); }
+  long first_like(long i) const { return i == 0 || i == count - 1 ? 0 : 1 + (i - 1) % period; }
+};
+
 // Runs products of the same form as `p` on numbers of its own, to learn in which order the library adds.
+// Since they repeat, a corner of the result shows the order, and the rest shows whether the library keeps to it.
+// So a trial of a large form costs one product of the library's.
 class OrderTrial {
   static long extent(Matrix x, long rows, long columns) {
-    return pieces((rows - 1) * x.row_stride + (columns - 1) * x.column_stride + 1, 16) * 16;
+    return (rows - 1) * x.row_stride + (columns - 1) * x.column_stride + 1;
   }
   Product p;
-  const long a_size, b_size, c_size;
-  float *a, *b, *start, *theirs, *ours;
+  const Repeating rows, columns, terms;
+  Borrowed a, b, c, start, ours;
   unsigned state = 1;
 
   static float number(unsigned seed) {
     seed = (seed ^ seed >> 16) * 0x7feb352d, seed = (seed ^ seed >> 15) * 0x846ca68b;
     return int(seed ^ seed >> 16) * 0x1p-31f;
   }
-  void draw(float* x, long size, float magnitude, long stride = 1) {
-    const unsigned first = state;
-    if (stride == 1) FOR(i, 0, size) x[i] = number(first + i) * magnitude;
-    else FOR(i, 0, size) x[i * stride] = number(first + i) * magnitude;
-    state += size;
+  // The first row is positive and times `of_row`, and the first column is negative and times `of_column`, unless 1.
+  void draw(Matrix x, Repeating down, Repeating across, float of_row, float of_column, float of_all = 1) {
+    if (x.column_stride != 1) return draw(x.t(), across, down, -of_column, -of_row, of_all);
+    auto shaped = [](float x, float by) { return by == 1 || by == -1 ? x : __builtin_fabsf(x) * by; };
+    for (long i = 0; i < down.count; ++i) {
+      float* row = (float*)x.at(i, 0);
+      if (down.first_like(i) != i) {
+        __builtin_memcpy(row, x.at(down.first_like(i), 0), 4 * across.count);
+        continue;
+      }
+      const unsigned first = state += across.count;
+      FOR(j, 0, across.kinds()) row[j] = number(first + j) * of_all;
+      if (i == 0) FOR(j, 0, across.kinds()) row[j] = shaped(row[j], of_row);
+      row[0] = shaped(row[0], -of_column);
+      for (long j = across.kinds(); j < across.count; j += across.period)
+        __builtin_memcpy(row + j, row + 1, 4 * least(across.period, across.count - j));
+      row[across.count - 1] = row[0];
+    }
   }
-  // On the first rows and columns of the result.
-  bool agrees(Order order, long rows, long columns) {
-    Product part = p;
-    part.m = rows, part.n = columns, part.c = ours;
-    FOR(i, 0, rows) __builtin_memcpy(ours + i * p.c_stride, start + i * p.c_stride, 4 * columns);
-    multiply(part, order);
-    FOR(i, 0, rows) if (__builtin_memcmp(ours + i * p.c_stride, theirs + i * p.c_stride, 4 * columns)) return false;
+  // The magnitudes of the first and the last row of a, of such columns of b, and of all of b.
+  // So only the edges of the result underflow. Some CPUs crawl through denormals.
+  struct Magnitudes {
+    float of_row = 1, of_column = 1, of_b = 1;
+  };
+  void ask_library(Magnitudes small) {
+    draw(p.a, rows, terms, small.of_row, 1), draw(p.b, terms, columns, 1, small.of_column, small.of_b);
+    if (p.accumulate) draw({p.c, p.c_stride, 1}, rows, columns, small.of_row, small.of_column, small.of_b);
+    for (long i = 0; p.accumulate && i < rows.kinds(); ++i)
+      __builtin_memcpy(start.data + i * columns.kinds(), p.c + i * p.c_stride, 4 * columns.kinds());
+    blas(p);
+  }
+  bool result_repeats() const {
+    for (long i = 0; i < p.m; ++i) {
+      const float *row = p.c + i * p.c_stride, *like = p.c + rows.first_like(i) * p.c_stride;
+      const long repeated = p.n - 2 - columns.period;
+      if (like != row ? __builtin_memcmp(row, like, 4 * p.n) : __builtin_memcmp(row, row + p.n - 1, 4)) return false;
+      if (like == row && repeated > 0 && __builtin_memcmp(row + 1, row + 1 + columns.period, 4 * repeated)) return false;
+    }
     return true;
   }
-  // Where a is small only the first and the last row are, and the others are zero. Some CPUs crawl through denormals.
-  void ask_library(float of_a, float of_b) {
-    draw(a, a_size, of_a < 1 ? 0 : of_a), draw(b, b_size, of_b), draw(start, c_size, of_a < 1 ? 0 : of_a * of_b);
-    for (int end = 0; end < 2 && of_a < 1; ++end) {
-      draw((float*)p.a.at(end * (p.m - 1), 0), p.k, of_a, p.a.column_stride);
-      draw(start + end * (p.m - 1) * p.c_stride, p.n, of_a * of_b);
-    }
-    if (of_a * of_b == 0) {  // make each term of those rows -0
-      FOR(i, 0, a_size) a[i] = __builtin_fabsf(a[i]);
-      FOR(i, 0, b_size) b[i] = -__builtin_fabsf(b[i]);
-    }
-    __builtin_memcpy(p.c = theirs, start, 4 * c_size);
-    blas(p);
+  // On the first rows of the corner.
+  bool agrees(Order order, long count) {
+    Product part = p;
+    part.m = count, part.n = part.c_stride = columns.kinds(), part.c = ours.data;
+    if (p.accumulate) __builtin_memcpy(ours.data, start.data, 4 * count * part.n);
+    multiply_picked(part, order);
+    FOR(i, 0, count) if (__builtin_memcmp(ours.data + i * part.n, p.c + i * p.c_stride, 4 * part.n)) return false;
+    return true;
   }
 
  public:
+  // Unless the product accumulates, the trial writes to its c.
   explicit OrderTrial(const Product& like)
-      : p(like), a_size(extent(p.a, p.m, p.k)), b_size(extent(p.b, p.k, p.n)),
-        c_size(extent({0, p.c_stride, 1}, p.m, p.n)) {
-    p.a.data = a = (float*)aligned_alloc(64, 4 * (a_size + b_size + 3 * c_size));
-    if (!a) abort();
-    p.b.data = b = a + a_size, start = b + b_size, theirs = start + c_size, ours = theirs + c_size;
+      : p(like), rows{p.m, 37}, columns{p.n, 63}, terms{p.k, p.k}, a(extent(p.a, p.m, p.k)), b(extent(p.b, p.k, p.n)),
+        c(p.accumulate ? extent({0, p.c_stride, 1}, p.m, p.n) : 1), start(rows.kinds() * columns.kinds()),
+        ours(rows.kinds() * columns.kinds()) {
+    p.a.data = a.data, p.b.data = b.data;
+    if (p.accumulate) p.c = c.data;
   }
-  OrderTrial(const OrderTrial&) = delete;
-  ~OrderTrial() { free(a); }
 
   // Its block is 0 if no order that `multiply` knows gives the library's bits.
   Order find() {
     Order orders[128];
     long count = 0;
-    const long blocks[] = {p.k, 192, 384, 256, 128, 512};
-    for (int i = 0; i < 6; ++i)
-      for (int variant = 0; variant < 16 && (i == 0 || blocks[i] < p.k); ++variant) {
+    const long blocks[] = {p.k, 192, 384, 256, 128, 512, p.k / 2};  // after two halves, an odd term is a third block
+    for (int i = 0; i < 7; ++i)
+      for (int variant = 0; variant < 16 && blocks[i] && (i == 0 || blocks[i] < p.k); ++variant) {
         const Order order = {blocks[i], bool(variant & 2), bool(variant & 1), Order::Scaling(variant / 4)};
-        if (!(order.even_end && i == 0) && !(order.onto_zero && p.accumulate) && !(order.scaling && p.scale == 1))
+        if (!(order.even_end && i % 6 == 0) && !(order.onto_zero && p.accumulate) && !(order.scaling && p.scale == 1))
           orders[count++] = order;
       }
-    // Two orders can agree on a few results by chance. Then come zeros, denormal sums and a denormal factor.
-    const float small[][2] = {{0x1p-90f, 0x1p-90f}, {0x1p-68f, 0x1p-68f}, {0x1p-130f, 1}};
-    const long rounds = least(pieces(2048, p.m * p.n), 64);
-    for (long round = 0; round < rounds + (p.scale == 1 ? 1 : 3) && count; ++round) {
-      round < rounds ? ask_library(1, 1) : ask_library(small[round - rounds][0], small[round - rounds][1]);
-      // A few thousand results tell the orders apart. All results show whether the library keeps to one throughout.
-      const long columns = least(p.n, 256), rows = least(p.m, pieces(4096, columns));
-      const bool is_whole = rows == p.m && columns == p.n;
+    // The first round has results of -0. Two orders can agree on a few results by chance, so a small form gets more.
+    // Where there is a scale, denormal sums and a denormal factor come last.
+    const Magnitudes minus_zero = {0x1p-90f, 0x1p-90f}, denormal[] = {{0x1p-68f, 1, 0x1p-68f}, {0x1p-130f}};
+    const long rounds = least(pieces(2048, rows.kinds() * columns.kinds()), 64);
+    for (long round = 0; round < rounds + (p.scale == 1 ? 0 : 2) && count; ++round) {
+      ask_library(round == 0 ? minus_zero : round < rounds ? Magnitudes{} : denormal[round - rounds]);
+      if (!result_repeats()) return {};
       long kept = 0;
       for (long i = 0; i < count; ++i)
-        if (agrees(orders[i], rows, columns) && (kept || is_whole || agrees(orders[i], p.m, p.n))) orders[kept++] = orders[i];
+        if (agrees(orders[i], 1) && agrees(orders[i], rows.kinds())) orders[kept++] = orders[i];
       count = kept;
     }
     return count ? orders[0] : Order{};
   }
 };
-
-// A trial costs as much as five products. So where sizes change, a form must first come this many times.
-extern "C" {
-__attribute__((visibility("protected"))) long kit_patience = 0;
-}
 
 // The trial is made once for each form. Both counts of threads belong to it: on Intel's CPUs, MKL cuts a product
 // for all of torch's threads even inside a parallel loop, where only one is free, and the cut decides the order.
@@ -110,8 +132,6 @@ __attribute__((noinline)) inline Order order_of(const Product& p) {
   struct Known {
     long form[12];
     Order order;
-    long calls;
-    bool is_tried;
     Known* next;
   };
   static thread_local Known* table[1024];
@@ -122,12 +142,10 @@ __attribute__((noinline)) inline Order order_of(const Product& p) {
   Known** slot = &table[hash >> 54];
   while (*slot && __builtin_memcmp((*slot)->form, form, sizeof form)) slot = &(*slot)->next;
   if (!*slot) {
-    *slot = new Known{};
+    *slot = new Known{{}, OrderTrial(p).find(), nullptr};
     __builtin_memcpy((*slot)->form, form, sizeof form);
   }
-  Known& known = **slot;
-  if (!known.is_tried && known.calls++ >= kit_patience) known.order = OrderTrial(p).find(), known.is_tried = true;
-  return known.order;
+  return (*slot)->order;
 }
 
 // The kit's own product wherever a trial shows it to give the library's bits.
@@ -136,6 +154,9 @@ __attribute__((noinline)) inline void matmul(const Product& p) {
   const Order order = order_of(p);
   order.block ? multiply(p, order) : blas(p);
 }
+
+// For a machine whose library is the faster one, as long as there is nothing to leave out.
+inline void matmul_if_sparse(const Product& p) { is_sparse(p) ? matmul(p) : blas(p); }
 
 // Only the first m rows, n columns and k terms, in the order that the whole of `p` has.
 inline void multiply_corner(Product p, Order order, long m, long n, long k) {

@@ -7,6 +7,14 @@ struct Matrix {
   Matrix t() const { return {data, column_stride, row_stride}; }
 };
 
+// Some of the rows or terms of a product, in rising order. With no list it stands for all.
+struct Picked {
+  const int* list = nullptr;
+  long count = 0;
+  long operator[](long i) const { return list ? list[i] : i; }
+  long out_of(long all) const { return list ? count : all; }
+};
+
 // c[m, n] = scale * a[m, k] @ b[k, n], added to what c holds if `accumulate`.
 struct Product {
   long m, n, k;
@@ -15,6 +23,7 @@ struct Product {
   long c_stride;
   bool accumulate = false;
   float scale = 1;
+  Picked rows = {}, terms = {};  // only `multiply` sets these, and it knows when each is allowed
 };
 
 // What decides a product's bits. The chain starts anew every `block` terms, and each block is added to c.
@@ -46,19 +55,21 @@ struct Upcoming {
 // ROWS rows of c, tile by tile. A panel of VECTORS vectors starts at p.b.at(0, column), and its rows are dense.
 // If A_STEP is not 0, it is the column stride of `a` and the panels are packed, which saves instructions in each term.
 template <int ROWS, int VECTORS, int A_STEP = 0>
-__attribute__((noinline)) void strip(const Product& p, const Order& order, Matrix a, float* c, Upcoming& upcoming) {
-  const long a_rows = a.row_stride, a_step = A_STEP ? A_STEP : a.column_stride, c_stride = p.c_stride;
-  const long b_step = A_STEP ? VECTORS * LANES : p.b.row_stride;
+__attribute__((noinline)) void strip(const Product& p, const Order& order, Matrix a, float* c, Upcoming& upcoming,
+                                     Picked rows) {
+  const long a_step = A_STEP ? A_STEP : a.column_stride, b_step = A_STEP ? VECTORS * LANES : p.b.row_stride;
+  long in_a[ROWS], in_c[ROWS];
+  UNROLLED(r, ROWS) in_a[r] = A_STEP == 8 ? r : rows[r] * a.row_stride, in_c[r] = rows[r] * p.c_stride;
   for (long first = 0; first < p.n; first += VECTORS * LANES, c += VECTORS * LANES) {
     vec sums[ROWS][VECTORS] = {};
-    UNROLLED(r, ROWS) __builtin_prefetch(c + r * c_stride, 1);
+    UNROLLED(r, ROWS) __builtin_prefetch(c + in_c[r], 1);
     upcoming.fetch_some();
     const float *column = a.data, *b = p.b.at(0, first);
     auto add_term = [&]() __attribute__((always_inline)) {
       vec terms[VECTORS];
       UNROLLED(v, VECTORS) terms[v] = load(b + v * LANES);
       UNROLLED(r, ROWS) {
-        const vec factor = splat(column[r * a_rows]);
+        const vec factor = splat(column[in_a[r]]);
         UNROLLED(v, VECTORS) sums[r][v] = fma(factor, terms[v], sums[r][v]);
       }
       column += a_step, b += b_step;
@@ -72,10 +83,9 @@ __attribute__((noinline)) void strip(const Product& p, const Order& order, Matri
       scale = splat(1);
     }
     auto finish = [&](auto start) __attribute__((always_inline)) {
-      float* to = c;
       UNROLLED(r, ROWS) {
+        float* to = c + in_c[r];
         UNROLLED(v, VECTORS) store(to + v * LANES, fma(sums[r][v], scale, start(to + v * LANES)));
-        to += c_stride;
       }
     };
     const vec zero = splat(order.onto_zero ? 0.0f : -0.0f);  // adding -0 changes nothing
@@ -88,14 +98,16 @@ template <int VECTORS> __attribute__((noinline)) void strips(const Product& p, c
   constexpr int ROWS = VECTORS > PANEL / 2 ? 6 : 8;
   const bool is_by_rows = p.a.column_stride == 1, is_packed = p.b.row_stride == VECTORS * LANES;
   const long rows_per_tile = is_by_rows && p.m > 64 ? pieces(ROWS * VECTORS * LANES, p.n) : 0;
-  for (long row = 0, rows; row < p.m; row += rows) {
-    const long left = p.m - row;
+  for (long row = 0, rows, count = p.rows.out_of(p.m); row < count; row += rows) {
+    const long left = count - row;
     // Eight rows that are left go faster as four and four than as six, one and one.
     rows = left >= ROWS && (ROWS == 8 || left != 8) ? ROWS : left >= 4 ? 4 : 1;
     auto* whole = is_by_rows && is_packed ? strip<ROWS, VECTORS, VECTORS == PANEL> : strip<ROWS, VECTORS>;
     auto* chosen = rows == ROWS ? whole : rows == 4 ? strip<4, VECTORS> : strip<1, VECTORS>;
-    Upcoming next = {p.a.at(row + rows, 0), p.a.row_stride, p.k, least(ROWS, left - rows), rows_per_tile};
-    chosen(p, order, {p.a.at(row, 0), p.a.row_stride, p.a.column_stride}, p.c + row * p.c_stride, next);
+    const float* ahead = p.a.at(p.rows[least(row + rows, count - 1)], 0);
+    Upcoming next = {ahead, p.a.row_stride, p.k, least(ROWS, left - rows), rows_per_tile};
+    if (p.rows.list) chosen(p, order, p.a, p.c, next, {p.rows.list + row, rows});
+    else chosen(p, order, {p.a.at(row, 0), p.a.row_stride, p.a.column_stride}, p.c + row * p.c_stride, next, {});
   }
 }
 
@@ -109,17 +121,18 @@ inline void gathered_strips(const Product& p, const Order& order, float* room) {
   for (long row = 0, count; row < end; row += 6 * count) {
     count = least(GATHERED_STRIPS, (end - row) / 6);
     for (long term = 0; term < p.k; ++term) {
-      const float* from = p.a.at(row, term);
+      const float* from = p.a.at(row, p.terms[term]);
       _Pragma("GCC unroll 2") for (long i = 0; i < count; ++i)
         *(vec8*)(room + i * size + 8 * term) = *(const vec8*)(from + 6 * i);
     }
     const long next_row = row + 6 * count, tiles = count * p.n / (PANEL * LANES);
     const long length = least(6 * GATHERED_STRIPS + 2, p.m - next_row);
-    Upcoming next = {p.a.at(next_row, 0), p.a.column_stride, length, p.k, pieces(p.k, tiles)};
+    const long span = p.terms[p.k - 1] + 1 - p.terms[0];
+    Upcoming next = {p.a.at(next_row, p.terms[0]), p.a.column_stride, length, span, pieces(span, tiles)};
     for (long i = 0; i < count; ++i)
-      strip<6, PANEL, 8>(p, order, {room + i * size, 1, 8}, p.c + (row + 6 * i) * p.c_stride, next);
+      strip<6, PANEL, 8>(p, order, {room + i * size, 1, 8}, p.c + (row + 6 * i) * p.c_stride, next, {});
   }
-  for (long term = 0; term < p.k; ++term) *(vec8*)(room + 8 * term) = *(const vec8*)p.a.at(p.m - 8, term);
+  for (long term = 0; term < p.k; ++term) *(vec8*)(room + 8 * term) = *(const vec8*)p.a.at(p.m - 8, p.terms[term]);
   Product rest = p;
   rest.m = p.m - end, rest.a = {room + 8 - rest.m, 1, 8}, rest.c += end * p.c_stride;
   strips<PANEL>(rest, order);
@@ -145,13 +158,14 @@ __attribute__((noinline)) inline void pack(Matrix from, long rows, long columns,
 }
 
 // Packs the columns of b as panels of `width` floats.
-inline void pack_panels(Matrix b, long rows, long columns, float scale, float* to, long width) {
+inline void pack_panels(Matrix b, long rows, long columns, float scale, float* to, long width, Picked terms) {
   if (b.column_stride == 1 && width == PANEL * LANES && scale == 1) {  // in the order of its memory
     for (long first = 0; first < rows; first += 4)
       for (long j = 0; j < columns; j += width)
         for (long row = first, end = least(first + 4, rows); row < end; ++row) {
-          __builtin_prefetch(b.at(row + 8, j));
-          UNROLLED(v, PANEL) store(to + j * rows + row * width + v * LANES, load(b.at(row, j) + v * LANES));
+          const float* from = b.at(terms[row], j);
+          __builtin_prefetch(from + 8 * b.row_stride);
+          UNROLLED(v, PANEL) store(to + j * rows + row * width + v * LANES, load(from + v * LANES));
         }
     return;
   }
@@ -165,21 +179,24 @@ inline void multiply_panels(Product p, int vectors, const Order& order, float* r
   const long width = vectors * LANES;
   const bool is_ragged = p.n < width, scales_b = order.scaling == Order::ON_B;
   // Twelve rows or fewer do not pay for packing.
-  if (p.m > 12 || p.b.column_stride != 1 || is_ragged || scales_b) {
-    pack_panels(p.b, p.k, p.n, scales_b ? p.scale : 1, room, width);
+  if (p.rows.out_of(p.m) > 12 || p.b.column_stride != 1 || is_ragged || scales_b) {
+    pack_panels(p.b, p.k, p.n, scales_b ? p.scale : 1, room, width, p.terms);
     p.b = {room, width, p.k}, room += p.k * (is_ragged ? width : p.n);
   }
   if (scales_b) p.scale = 1;
   const Product whole = p;
   if (is_ragged) {
     p.c = room, p.n = p.c_stride = width;
-    if (p.accumulate) pack({whole.c, whole.c_stride, 1}, p.m, whole.n, 1, p.c, width);
+    for (long i = 0; p.accumulate && i < p.rows.out_of(p.m); ++i)
+      store(p.c + p.rows[i] * width, load(whole.c + p.rows[i] * whole.c_stride, whole.n));
   }
   const bool is_spread = p.a.row_stride == 1 && p.a.column_stride > 64;
   const long fewest_panels = p.a.column_stride % 128 ? 5 : 3;  // that pay for gathering; multiples of 128 crowd L1 most
-  if (vectors == PANEL && is_spread && p.n >= fewest_panels * width && p.m > 12) gathered_strips(p, order, room);
+  const bool gathers = vectors == PANEL && is_spread && p.n >= fewest_panels * width && p.m > 12;
+  if (gathers || p.terms.list) gathered_strips(p, order, room);
   else (vectors == PANEL ? strips<PANEL> : vectors == 2 ? strips<2> : strips<1>)(p, order);
-  for (long r = 0; is_ragged && r < p.m; ++r) store(whole.c + r * whole.c_stride, load(p.c + r * width), whole.n);
+  for (long i = 0; is_ragged && i < p.rows.out_of(p.m); ++i)
+    store(whole.c + p.rows[i] * whole.c_stride, load(p.c + p.rows[i] * width), whole.n);
 }
 
 // As many columns of b are packed at once as stay in L2, while the rows of `a` and c stream past them.
@@ -201,23 +218,30 @@ __attribute__((noinline)) inline void multiply_here(Product p, const Order& orde
     const int vectors = left >= WIDTH ? PANEL : left >= 2 * LANES ? 2 : 1;
     part.n = left >= WIDTH ? least(columns, left / WIDTH * WIDTH) : least(vectors * LANES, left);
     part.c = p.c + column, part.accumulate = p.accumulate;
-    for (long term = 0; term < p.k; term += part.k, part.accumulate = true) {
-      part.k = order.length(p.k - term), part.a.data = p.a.at(0, term), part.b.data = p.b.at(term, column);
-      multiply_panels(part, vectors, order, room.at());
+    const bool skips = p.terms.count && vectors == PANEL && p.m > 12;  // elsewhere all terms are taken
+    for (long term = 0, end, picked = 0; term < p.k; term = end) {
+      end = term + order.length(p.k - term);
+      const long first = picked, base = skips ? 0 : term;
+      while (skips && picked < p.terms.count && p.terms[picked] < end) ++picked;
+      part.k = skips ? picked - first : end - term, part.terms = {skips ? p.terms.list + first : nullptr, part.k};
+      part.a.data = p.a.at(0, base), part.b.data = p.b.at(base, column);
+      if (part.k) multiply_panels(part, vectors, order, room.at()), part.accumulate = true;
     }
   }
 }
 
 // Threads take panels of columns, or rows if there are too few panels. Neither changes a result's order.
-inline void multiply(const Product& p, Order order) {
+inline void multiply_picked(const Product& p, const Order& order) {
   const long threads = p.m * p.n * p.k < 1 << 18 ? 1 : free_threads(), panels = pieces(p.n, PANEL * LANES);
   if (threads == 1) return multiply_here(p, order);
   const bool by_panels = panels % threads == 0 || panels > 4 * threads;
-  parallel(0, by_panels ? panels : p.m, 1, [&](long first, long last) {
+  parallel(0, by_panels ? panels : p.rows.out_of(p.m), 1, [&](long first, long last) {
     Product part = p;
     if (by_panels) {
       first *= PANEL * LANES;
       part.n = least(last * PANEL * LANES, p.n) - first, part.b.data = p.b.at(0, first), part.c += first;
+    } else if (p.rows.list) {
+      part.rows = {p.rows.list + first, last - first};
     } else {
       part.m = last - first, part.a.data = p.a.at(first, 0), part.c += first * p.c_stride;
     }

@@ -1,13 +1,15 @@
 """Set a dropout's draw apart from its arithmetic.
 
-On a CPU, dropout is `mask = empty_like(x).bernoulli_(p).div_(p)` and then `x * mask`. The draw stays ATen's call, on
-torch's generator. The rest can join a kernel, and the draw need not wait for `x`.
+On a CPU, dropout is `mask = empty_like(x).bernoulli_(p).div_(p)` and then `x * mask`. The draw need not wait for `x`,
+and the kit can make it faster, from torch's own generator. The rest can join a kernel.
 """
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 from agent.compiler.program import Function, Statement
+
+_FEWEST_ELEMENTS = 2048
 
 
 def separate_draws(function: Function) -> None:
@@ -26,6 +28,15 @@ def separate_draws(function: Function) -> None:
 def mask_draws(function: Function) -> set[Statement]:
     """The statements that make and draw such masks. They touch no other tensor."""
     return {statement for pair in _draws(function, "empty_strided") for statement in pair}
+
+
+def large_draws(function: Function) -> Iterator[tuple[Statement, str, float]]:
+    """The draws that are worth a copy of the generator's state, each with its mask and its chance."""
+    for empty, draw in _draws(function, "empty_strided"):
+        op, layout = function.op(draw), function.layouts[empty.writes[0]]
+        is_large = layout.dtype == "float32" and layout.extent >= _FEWEST_ELEMENTS
+        if op and is_large and len(op.args) == 2 and not op.kwargs and isinstance(op.args[1], float):
+            yield draw, empty.writes[0], op.args[1]
 
 
 def _draws(function: Function, maker: str) -> Iterator[tuple[Statement, Statement]]:

@@ -10,6 +10,7 @@ from agent.compiler.cpu.masked_probe import MaskedProbe
 from agent.compiler.cpu.numerics import C_TYPES
 from agent.compiler.cpu.rounded_probe import RoundedProbe
 from agent.compiler.cpu.routines import candidates
+from agent.compiler.cpu.routines.products import unless_dense
 from agent.compiler.cpu.stopwatch import seconds
 from agent.compiler.findings import first_difference
 from agent.compiler.kernels import Kernels, function_signature
@@ -27,6 +28,8 @@ class _Form(NamedTuple):
 
     op: str
     bodies: tuple[str, ...]
+    reserve: str | None
+    """For when the bodies have ATen's bits, and are slower on the probe's numbers."""
     dtype: str
     inputs: int
     results: int
@@ -52,14 +55,14 @@ def native_code(program: Program, kernels: Kernels) -> dict[Statement, str]:
             dtype = layouts[results[0]].dtype
             if dtype == "bfloat16" and not RoundedProbe.can_tell([layouts[name] for name in results]):
                 continue
-            if _is_large_product(function, statement):
-                bodies = bodies[:1]  # staying in C++ is worth nothing here, so the library's own product is not tried
+            reserve = None
+            if _is_large_product(function, statement):  # staying in C++ is worth nothing here, so the BLAS is not tried
+                bodies, reserve = bodies[:1], unless_dense(bodies[0], header)
             blanks = {name: f"$x{n}" for n, name in enumerate([*inputs, *results])}
             signature = function_signature(function, inputs, results)
             bodies = [Template(body).substitute(blanks) for body in bodies]
-            form = _Form(
-                op.name, tuple(bodies), dtype, len(inputs), len(results), signature, tuple(function.sizes.names)
-            )
+            reserve, sizes = reserve and Template(reserve).substitute(blanks), tuple(function.sizes.names)
+            form = _Form(op.name, tuple(bodies), reserve, dtype, len(inputs), len(results), signature, sizes)
             users.setdefault(form, {})[statement] = list(blanks)
             if form not in probes:
                 probes[form] = _probe(program, function, statement, inputs)
@@ -115,7 +118,7 @@ def _choose(probes: dict[_Form, Probe], kernels: Kernels, notes: list[str]) -> I
     for form, probe in probes.items():
         assert library
         bodies = {library.kernel(symbols[form, body], form.signature): body for body in form.bodies}
-        if form.sizes:
+        if hasattr(library, "set_patience"):  # an older kit, which would leave the first products to the BLAS
             library.set_patience(0)
         name = f"{form.op} of {form.signature.partition('->')[0].strip()}"
         if not (matching := probe.matching(list(bodies))):
@@ -126,5 +129,7 @@ def _choose(probes: dict[_Form, Probe], kernels: Kernels, notes: list[str]) -> I
         good = (kernel for kernel, s in zip(matching, times, strict=True) if s <= _CLEARLY_SLOWER * fastest_s)
         if kernel := next(good, None):
             yield form, bodies[kernel]
+        elif form.reserve:
+            yield form, form.reserve
         else:
             notes.append(f"Left {name} to ATen, which takes {aten_s * 1e6:,.0f} us against {min(times) * 1e6:,.0f}")

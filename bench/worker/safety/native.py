@@ -1,6 +1,7 @@
 """Build the kit's C++ so that `watch.cpp` checks its every load and store, and name the line of a fault."""
 
 import ctypes
+import math
 import os
 import re
 import subprocess
@@ -82,7 +83,7 @@ class Watch:
             self._builds.append((source, text, kit["FLAGS"]))
             return library
 
-        kit["build"] = build
+        kit["build"], kit["SMALLEST_KEPT"] = build, math.inf  # a tensor in kept memory would have no fences
 
     def unwritten_locals(self) -> list[str]:
         """The lines at which the compiler suspects a read of a local variable that was never written."""

@@ -20,7 +20,7 @@ from flatstep.files.uses import ARGUMENT, CAST, SEED, owner_of, source_of
 from flatstep.training.attaching.chain import by_block
 from flatstep.training.attaching.entangled import Relations
 from flatstep.training.attaching.forwarding import INNER
-from flatstep.training.runtime.flat_step import FlatStep
+from flatstep.training.runtime.flat_step import FlatStep, release_memory
 from flatstep.training.runtime.guards import Guards
 from flatstep.training.runtime.ledger import Eager, Ledger
 from flatstep.training.runtime.pausing import at_once, in_pieces
@@ -84,6 +84,9 @@ class Binding:
         pieces = self._backward(weights, batch, saved, seeds)
         while (piece := without_filling(next, pieces, None)) is not None:
             yield piece
+
+    def release_memory(self) -> None:
+        release_memory(self._file)
 
     def changed_by_a_call(self, is_checked: bool) -> list[str]:
         """For a snapshot. Without a tape, a changed model may write to any buffer before a guard fails."""

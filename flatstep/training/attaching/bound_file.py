@@ -127,6 +127,10 @@ class BoundFile:
             self._ledger.say(f"Training through {self._path}. {conditions.needs(binding.device)}")
         return outputs
 
+    def release_memory(self) -> None:
+        if self._binding:
+            self._binding.release_memory()
+
     def _count_failure(self, reason: Eager, has_run: bool) -> None:
         """An attempt costs time, so after a few failures in a row they get ever rarer."""
         if reason.kind == "size":  # it is not tried again

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from flatstep.files.manifest import Manifest
+from flatstep.training.runtime.flat_step import release_memory
 from flatstep.training.runtime.ledger import Ledger
 from flatstep.training.runtime.trust import Difference, Trust
 from flatstep.training.updating.flat_update import FlatUpdate, Groups
@@ -51,6 +52,7 @@ class CheckedUpdate(FlatUpdate):
 
     def _digests_on_copies(self, groups: Groups) -> dict[str, str] | None:
         """What the file makes of copies of the tensors. None if the copies do not fit."""
+        release_memory(self._file)
         with suppress(torch.OutOfMemoryError):
             if self.trust.has_room():
                 copies = tree_map_only(Tensor, Tensor.clone, groups)

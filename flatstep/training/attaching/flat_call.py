@@ -257,7 +257,7 @@ class FlatCall:
 
     def _eager_forward(self, arguments: Tensors) -> tuple[Tensors, Tensors]:
         """Eager's outputs on stand-ins, and the stand-ins that get gradients."""
-        binding = self._binding
+        (binding := self._binding).release_memory()
         params = {name: stand_in(x, is_leaf=True) for name, x in self._tensors.items() if x.requires_grad}
         needing = {name: stand_in(x, is_leaf=False) for name, x in arguments.items() if x.requires_grad}
         with torch.enable_grad(), casting(binding.device.type, binding.halves.autocast):

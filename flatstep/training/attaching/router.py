@@ -90,6 +90,7 @@ class Router:
         return self._eager(arguments)
 
     def _count(self, reason: Eager) -> None:
+        self._shelf.release_memory()
         if self.model.training:
             self.ledger.count_eager(reason)
         else:

@@ -3,7 +3,6 @@
 import itertools
 import re
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
 import torch
@@ -26,7 +25,7 @@ _claimed: dict[Path, object] = {}
 
 
 class Shelf:
-    """Of one model. The folder is read once, at the first training call on a device."""
+    """Finds the files that may serve one model. The folder is read once, at the first training call on a device."""
 
     def __init__(self, model: nn.Module, root: Path, name: str | None, ledger: Ledger) -> None:
         self._model, self._root, self._name, self._ledger = model, root, name, ledger
@@ -34,7 +33,16 @@ class Shelf:
             name or re.sub(r"\W+", "_", type(model).__name__.removeprefix("FSDP").lower()).strip("_") or "model"
         )
         self._problems: list[str] = []
-        self.files_on = cache(self._read)
+        self._files: dict[torch.device, list[BoundFile]] = {}
+
+    def files_on(self, device: torch.device) -> list[BoundFile]:
+        if device not in self._files:
+            self._files[device] = self._read(device)
+        return self._files[device]
+
+    def release_memory(self) -> None:
+        for file in itertools.chain(*self._files.values()):
+            file.release_memory()
 
     def some_files(self, device: torch.device) -> list[BoundFile]:
         """The newest first. Raises `Eager` if there is none."""

@@ -39,6 +39,12 @@ def import_rank_file(path: Path, code: bytes | ast.Module) -> ModuleType:
     return module
 
 
+def release_memory(file: ModuleType) -> None:
+    """Have a file for a CPU free what it keeps between steps, since eager cannot use that. A CUDA graph stays."""
+    if hasattr(file, "release") and not hasattr(file, "uncaptured_step"):
+        file.release()
+
+
 def add_gradient(param: Tensor, grad: Tensor) -> None:
     """`grad` is this rank's part."""
     if param.grad is None:

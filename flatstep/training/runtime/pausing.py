@@ -3,9 +3,11 @@
 import ast
 import inspect
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 Backward = Callable[..., Iterator[dict[str, Tensor]]]
@@ -27,7 +29,13 @@ def in_pieces(file: ModuleType, code: ast.Module) -> Backward:
     `code` is the file's, and is changed. A `backward` that is wrapped, or that makes `grads` otherwise, is one piece.
     """
     found = [node for node in code.body if isinstance(node, ast.FunctionDef) and node.name == "backward"]
-    if not (found and _is_plain(node := found[-1], file.backward)):
+    if not (found and _is_unwrapped(node := found[-1], file.backward)):
+        return at_once(file)
+    scope: Callable[[], Any] = nullcontext
+    match node.body:
+        case [ast.With([item], body)] if ast.unparse(item) == "torch._C._AutoDispatchBelowADInplaceOrView()":
+            node.body, scope = body, torch._C._AutoDispatchBelowADInplaceOrView  # it is entered for each piece
+    if "grads = {}" not in map(ast.unparse, node.body):
         return at_once(file)
     start = list(map(ast.unparse, node.body)).index("grads = {}") + 1
     node.body[start:] = _with_pauses(node.body[start:])
@@ -39,22 +47,22 @@ def in_pieces(file: ModuleType, code: ast.Module) -> Backward:
         statements = made["backward"](*arguments)
         try:
             while True:
-                if grads := next(statements):
-                    yield {key: grads.pop(key) for key in list(grads)}
+                with scope():
+                    while not (grads := next(statements)):
+                        pass
+                yield {key: grads.pop(key) for key in list(grads)}
         except StopIteration as end:
             yield end.value
 
     return backward
 
 
-def _is_plain(node: ast.FunctionDef, function: Any) -> bool:
-    inner = getattr(function, "__wrapped__", None)
-    return (
-        list(map(ast.unparse, node.decorator_list)) == ["torch.no_grad()"]
-        and inspect.isfunction(inner)
-        and inner.__code__.co_firstlineno == node.decorator_list[0].lineno
-        and "grads = {}" in map(ast.unparse, node.body)
-    )
+def _is_unwrapped(node: ast.FunctionDef, function: Any) -> bool:
+    """Whether `function` is what `node` defines, with at most `torch.no_grad` around it."""
+    line = None if node.decorator_list else node.lineno
+    if list(map(ast.unparse, node.decorator_list)) == ["torch.no_grad()"]:
+        function, line = getattr(function, "__wrapped__", None), node.decorator_list[0].lineno
+    return inspect.isfunction(function) and function.__code__.co_firstlineno == line
 
 
 def _with_pauses(body: list[ast.stmt]) -> list[ast.stmt]:

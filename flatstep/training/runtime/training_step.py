@@ -16,7 +16,7 @@ from flatstep.files.results import buffer_named
 from flatstep.files.room import says_out_of_memory
 from flatstep.files.target import Target
 from flatstep.training.runtime import wrappers
-from flatstep.training.runtime.flat_step import OTHER_BATCH, FlatStep, add_gradient
+from flatstep.training.runtime.flat_step import OTHER_BATCH, FlatStep, add_gradient, release_memory
 from flatstep.training.runtime.guards import Guards
 from flatstep.training.runtime.ledger import Eager, Ledger, RanEagerly
 from flatstep.training.runtime.peers import Peers
@@ -71,7 +71,7 @@ class TrainingStep:
             known_cause=self._changed_value,
         )
         self._has_run_eagerly = False
-        self._hidden_reads = HiddenReads()
+        self._file, self._hidden_reads = file, HiddenReads()
 
     def __call__(self, batch: Any, loss_scale: float | Tensor = 1.0) -> Tensor:
         """Stands for `(loss * loss_scale).backward()`, and returns the unscaled loss."""
@@ -196,6 +196,7 @@ class TrainingStep:
 
     def _eager(self, batch: Any, loss_scale: float | Tensor) -> Callable[[], Tensor]:
         self._loss = self._loss or self._make_loss()
+        release_memory(self._file)
         return partial(as_flattened, self.model, self.manifest, self._loss, batch, loss_scale)
 
     def _accumulated(self, loss: Tensor, grads: dict[str, Tensor]) -> Tensor:

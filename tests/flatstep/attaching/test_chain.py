@@ -32,10 +32,10 @@ def group(tmp_path):
     dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("autocast", [False, True], ids=["float32", "autocast"])
-def test_ddp_reduces_between_the_blocks(group, tmp_path, optimize, autocast):
+@pytest.mark.parametrize(("autocast", "rewrite"), [(False, True), (True, False)], ids=["rewritten", "autocast"])
+def test_ddp_reduces_between_the_blocks(group, tmp_path, optimize, autocast, rewrite):
     step(flatstep.attach(stack(), root=tmp_path), autocast)
-    optimize(tmp_path)
+    optimize(tmp_path, rewrite)
     model = DistributedDataParallel(flatstep.attach(stack(), root=tmp_path), bucket_cap_mb=0.001)
     names = [step(model, autocast) for _ in range(4)][-1]  # the first is eager, and the next two are checked
     assert flatstep.counts(model).flat == 3 and "_LinkBackward" in names

@@ -7,7 +7,7 @@ candidates, in which `$name` stands for the address of the file's tensor `name`.
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from agent.compiler.cpu.routines import activations, attention, products, reductions
+from agent.compiler.cpu.routines import activations, attention, convolutions, products, reductions
 from agent.compiler.cpu.routines.value import Operand
 from agent.compiler.ops import Op, Variable
 from flatstep.files.layout import Layout
@@ -33,6 +33,8 @@ _ROUTINES = {
         "mm": _Routine(products.mm, "matmul"),
         "addmm": _Routine(products.addmm, "matmul"),
         "bmm": _Routine(products.bmm, "matmul"),
+        "convolution": _Routine(convolutions.forward, "matmul"),
+        "convolution_backward": _Routine(convolutions.backward, "matmul", skips_results=True),
         "sum": _Routine(reductions.total, "sum_rows"),
         "_softmax": _Routine(reductions.softmax, "softmax_rows"),
         "_safe_softmax": _Routine(reductions.safe_softmax, "softmax_rows"),

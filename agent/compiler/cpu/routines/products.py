@@ -4,7 +4,7 @@ from typing import Any
 
 from agent.compiler.cpu.routines.value import Operand
 
-_MOST_TRIAL_ELEMENTS = 128 << 20  # `matmul` tries itself out on a copy of each factor and three of the result
+_MOST_TRIAL_ELEMENTS = 512 << 20  # `matmul` tries itself out on a copy of each matrix
 _MOST_WIDENED_ELEMENTS = 16 << 20  # `bf16_matmul` keeps a float32 copy of each matrix
 
 
@@ -13,7 +13,7 @@ def _fits_blas(x: Operand) -> bool:
     return (across == 1 and down >= columns) or (down == 1 and across >= rows)
 
 
-def _products(a: Operand, b: Operand, c: Operand, accumulate: bool = False) -> list[str]:
+def products(a: Operand, b: Operand, c: Operand, accumulate: bool = False) -> list[str]:
     """The kit's own product and the library's, of the last two dimensions. A third is indexed by `i`."""
     (m, k), n = a.shape[-2:], b.shape[-1]
 
@@ -23,14 +23,19 @@ def _products(a: Operand, b: Operand, c: Operand, accumulate: bool = False) -> l
     if min(m, n, k) == 1 or not (_fits_blas(a) and _fits_blas(b)) or c.strides[-2:] != (n, 1):
         return []
     factors = ", ".join(f"{{{start(x)}, {x.strides[-2]}, {x.strides[-1]}}}" for x in (a, b))
-    functions = ["matmul", "blas"] if m * k + k * n + 3 * m * n <= _MOST_TRIAL_ELEMENTS else ["blas"]
+    functions = ["matmul", "blas"] if m * k + k * n + m * n <= _MOST_TRIAL_ELEMENTS else ["blas"]
     return [
         f"{name}({{{m}, {n}, {k}, {factors}, {start(c)}, {n}{', true' if accumulate else ''}}});" for name in functions
     ]
 
 
+def unless_dense(body: str, kit_header: str) -> str | None:
+    """The body with the library's own product, except where the kit's can leave rows of zeros out."""
+    return body.replace("matmul(", "matmul_if_sparse(") if "void matmul_if_sparse(" in kit_header else None
+
+
 def mm(given: dict[str, Any], c: Operand) -> list[str]:
-    return _products(given["self"], given["mat2"], c)
+    return products(given["self"], given["mat2"], c)
 
 
 def addmm(given: dict[str, Any], c: Operand) -> list[str]:
@@ -38,12 +43,12 @@ def addmm(given: dict[str, Any], c: Operand) -> list[str]:
     if (given["alpha"], given["beta"], bias.shape, bias.strides) != (1, 1, (n,), (1,)):
         return []
     fill = f"FOR(i, 0, {m}) FOR(j, 0, {n}) {c}[{n} * i + j] = {bias}[j];"
-    return [f"{fill}\n{product}" for product in _products(given["mat1"], given["mat2"], c, accumulate=True)]
+    return [f"{fill}\n{product}" for product in products(given["mat1"], given["mat2"], c, accumulate=True)]
 
 
 def bmm(given: dict[str, Any], c: Operand) -> list[str]:
     loop = f"parallel(0, {c.shape[0]}, 1, [=](long first, long last) {{ FOR(i, first, last)"
-    return [f"{loop} {product} }});" for product in _products(given["self"], given["mat2"], c)]
+    return [f"{loop} {product} }});" for product in products(given["self"], given["mat2"], c)]
 
 
 def bf16_product(given: dict[str, Any], c: Operand) -> list[str]:
