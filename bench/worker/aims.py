@@ -29,8 +29,8 @@ def find_aims(
     matrices = [Aim(name) for name, weight in weights.items() if weight.dim() > 1 and weight.is_floating_point()]
     ignored = [aim for aim in flow.ignored if aim.value not in (levels[aim.tensor] or ())]
     return {
-        **dict.fromkeys(("ignored", "all-ignored"), ignored),
-        **dict.fromkeys(("low-row", "all-low"), low),
+        **dict.fromkeys(("ignored", "all-ignored", "one-kept"), ignored),
+        **dict.fromkeys(("holes", "low-row", "all-low"), low),
         **dict.fromkeys(("high-row", "all-high"), high),
         **dict.fromkeys(("repeated", "zero-row"), data),
         **dict.fromkeys((*BATCH_SCALES, "infinite-batch", "nan-batch"), floats),

@@ -27,6 +27,12 @@ def _stress_tensor(tensor: Tensor, stress: str, values: list[float], chance: ran
                 tensor[chance.randrange(len(tensor))] = values[0]
         case "all-ignored" | "all-low" | "all-high":
             tensor.fill_(values[0])
+        case "one-kept":
+            place = _place(tensor, chance)
+            kept = tensor.max()
+            tensor.fill_(values[0])[place] = kept
+        case "holes":
+            tensor.masked_fill_(_some(tensor, chance), values[0])
         case "low-row" | "high-row":
             place = _place(tensor, chance)
             tensor[place[:1]] = values[0]

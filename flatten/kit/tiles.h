@@ -30,13 +30,13 @@ struct Product {
 struct Order {
   enum Scaling { AFTER, FUSED, ON_A, ON_B };
   long block;
-  bool even_end;   // the last two blocks are of one length
+  bool even_end;   // the last two blocks are of one length, or the first has a term more
   bool onto_zero;  // c starts as 0, which turns a result of -0 into 0
   Scaling scaling;
   long left_out = 0;  // terms after the last that are skipped, but still decide where blocks end
   long length(long left) const {
     const long all = left + left_out;
-    return least(left, all <= block ? all : even_end && all < 2 * block ? all / 2 : block);
+    return least(left, all <= block ? all : even_end && all < 2 * block ? (all + 1) / 2 : block);
   }
 };
 

@@ -26,7 +26,7 @@ def test_the_last_rewrite_is_judged_again_and_its_gain_is_then_called_unproven(r
 def test_a_rewrite_that_may_lose_is_not_hidden_among_the_others(root, scripted_gate, monkeypatch):
     names = ["clean_up", "direct_calls", "overlap_weight_gradients", "cuda_graph"]
     monkeypatch.setattr("agent.proposers.built_in.rewrites_for", lambda *_: {name: name for name in names})
-    monkeypatch.setattr("agent.proposers.built_in.run_rewrite", lambda _, old, name, __: f"{old.text}{name} = 1\n")
+    monkeypatch.setattr("agent.proposers.built_in.run_rewrite", lambda _, old, name, *__: f"{old.text}{name} = 1\n")
 
     def judge(gate, _, files):
         loses = "overlap_weight_gradients" in files.text

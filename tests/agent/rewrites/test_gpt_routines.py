@@ -148,6 +148,12 @@ def test_dropouts_draws_move_ahead_of_their_bundle_and_never_past_another_draw(r
     assert calls[:-1] == [*draw, *draw, "f_native", "rand_like", *draw] and calls[-1].startswith("fused_div_mul")
 
 
+def test_the_kit_draws_a_large_mask(rewrite):
+    source = f"{HEAD}def f(x):\n    torch.manual_seed(1)\n{dropout('x', 'y')}    return [y, torch.rand(3)]\n"
+    rewritten = rewrite(source, [torch.randn(70, 99)], "direct_calls", "fuse_pointwise", "native_driver")
+    assert "y_draw = draw_mask(y_empty, 0.9)" in rewritten
+
+
 def test_beside_an_older_kit_only_its_own_routines_are_used(rewrite, threads, tmp_path):
     shutil.unpack_archive(Path(__file__).parents[2] / "released/4c265d1.tar.gz", tmp_path / "released")
     for suffix in ("py", "h"):

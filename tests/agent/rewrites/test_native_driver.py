@@ -40,6 +40,29 @@ def test_products_of_odd_sizes_and_strides_pass_their_probes(rewrite, threads):
     assert not left_to_aten(rewritten)
 
 
+def test_convolutions_of_one_pixel_are_products(rewrite, threads):
+    calls, rest = [], "[1, 1], [0, 0], [1, 1], False, [0, 0], 1"
+    for channels, side, wanted in ((64, 10, [True, True, False]), (200, 5, [False, True, False])):
+        x, weight = torch.randn(3, channels, side, side), torch.randn(48, channels, 1, 1)
+        calls.append((f"aten.convolution.default({{}}, {{}}, None, {rest})", [x, weight], 1))
+        call = f"aten.convolution_backward.default({'{}, ' * 3}[0], {rest}, {wanted})"
+        calls.append((call, [torch.randn(3, 48, side, side), x, weight], wanted))
+    calls.append((f"aten.convolution.default({{}}, {{}}, None, {rest})", [x, torch.randn(8, 200, 3, 3)], 1))
+    rewritten = rewrite(*function_of(calls), "native_driver")
+    skip_unless_orders_are_known()
+    if threads > 1:
+        pytest.skip("the bits are equal, but on several threads ATen leaves these to oneDNN")
+    assert len(left_to_aten(rewritten)) == 1
+
+
+def test_a_large_product_that_the_blas_makes_faster_still_skips_rows_of_zeros(rewrite, monkeypatch):
+    monkeypatch.setattr(native_ops, "seconds", lambda calls, _: [1, *[1000] * (len(calls) - 1)])
+    grad = torch.randn(400, 64) * (torch.arange(400) % 2)[:, None]
+    rewritten = rewrite(*function_of([("aten.mm.default({}, {})", [grad, torch.randn(64, 400)], 1)]), "native_driver")
+    skip_unless_orders_are_known()
+    assert "matmul_if_sparse(" in rewritten
+
+
 def test_attention_passes_its_probes(rewrite, threads):
     calls = []
     for heads, kv_heads, queries, keys, size, causal in [

@@ -103,6 +103,8 @@ def test_stresses_are_aimed_at_what_the_model_singles_out_and_accepts(on_routed)
 WRONG_WHEN = {
     "a label is ignored": ("(batch['labels'] < 0).any()", "-1 in `labels`"),
     "a row is fully masked": ("(~batch['mask']).all(1).any()", "row of a mask.*0 in `mask`"),
+    "a mask has holes": ("(batch['mask'].int().diff() > 0).any()", "holes in the middle.*0 in `mask`"),
+    "one label is left": ("(batch['labels'] >= 0).sum() == 1", "but one .*-1 in `labels`"),
     "nothing is masked": ("batch['mask'].all()", "whole mask.*1 in `mask`"),
     "an expert is idle": (
         "len(((batch['x'] + weights['position']) @ weights['router.weight'].t()).argmax(-1).unique()) == 1"

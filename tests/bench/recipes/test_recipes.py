@@ -60,7 +60,7 @@ def test_the_command_gives_both_times_and_the_error(warm, tmp_path):
     rows = json.loads(process.stdout)["shapes"]
     assert [row["shape"] for row in rows] == [[32, 16, 16, 2], [64, 32, 16, 1]] and not list(tmp_path.iterdir())
     assert all(row["bf16_us"] > 0 < row["recipe_us"] and 0.01 < row["gradient_error"] < 0.1 for row in rows)
-    assert "0.25x, 4 times slower" in timing.describe([timing.Row(shape=(1, 2, 3, 4), speedup=0.25)])
+    assert "0.25x, 4 times slower" in timing.describe([timing.RecipeRow(shape=(1, 2, 3, 4), speedup=0.25)])
 
 
 @pytest.mark.parametrize(("target", "model"), [("cpu", "grouped_mm"), ("cpu_fsdp2", "moe_layer")])

@@ -1,14 +1,18 @@
 """Leaving rows of zeros out of a product changes no bit, whatever the other numbers are."""
 
 import ctypes
+import os
 import random
+import subprocess
+import sys
 
 import pytest
 import torch
 
 from flatstep.workloads.digest import canonical_nans
 from flatten.kit import header
-from flatten.kit.library import Library
+from flatten.kit.library import Library, build
+from tests.flatten.kit.test_kit import AS_INTEL
 
 PRODUCTS = """
 Product of(const long* n, const float* a, const float* b, float* c) {
@@ -105,3 +109,10 @@ def test_an_order_is_known_for_each_count_of_rows(library):
     if not is_known(512):
         pytest.skip("this BLAS adds in an order that the kit lacks")
     assert [rows for rows in range(150, 420, 7) if not is_known(rows)] == []
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="it is about MKL on x86")
+def test_the_same_holds_for_the_code_that_mkl_has_for_intels_cpus():
+    command = [sys.executable, "-m", "pytest", "--quiet", __file__, "-k", "is_torchs or is_known"]
+    subprocess.run(command, env=os.environ | {"LD_PRELOAD": str(build(AS_INTEL))}, check=True)
