@@ -16,11 +16,11 @@ inline void blas(const Product& p) {
         lead(p.a, a_by_rows), p.accumulate, p.c, p.c_stride);
 }
 
-// The rows or columns of a trial repeat with a period. The first and the last are of a kind of their own.
+// The rows or columns of a trial repeat with a period. The first is of a kind of its own, with its twin at the far end.
 struct Repeating {
-  long count, period;
+  long count, period, twin;
   long kinds() const { return least(count, period + 1); }
-  long first_like(long i) const { return i == 0 || i == count - 1 ? 0 : 1 + (i - 1) % period; }
+  long first_like(long i) const { return i == 0 || i == twin ? 0 : 1 + (i - 1) % period; }
 };
 
 // Runs products of the same form as `p` on numbers of its own, to learn in which order the library adds.
@@ -55,11 +55,11 @@ class OrderTrial {
       row[0] = shaped(row[0], -of_column);
       for (long j = across.kinds(); j < across.count; j += across.period)
         __builtin_memcpy(row + j, row + 1, 4 * least(across.period, across.count - j));
-      row[across.count - 1] = row[0];
+      row[across.twin] = row[0];
     }
   }
-  // The magnitudes of the first and the last row of a, of such columns of b, and of all of b.
-  // So only the edges of the result underflow. Some CPUs crawl through denormals.
+  // The magnitudes of a's first row, of b's first column, and of all of b. Only a few results underflow, since some
+  // CPUs crawl through denormals. The very last is none of them, since the library may add it in an order of its own.
   struct Magnitudes {
     float of_row = 1, of_column = 1, of_b = 1;
   };
@@ -73,9 +73,9 @@ class OrderTrial {
   bool result_repeats() const {
     for (long i = 0; i < p.m; ++i) {
       const float *row = p.c + i * p.c_stride, *like = p.c + rows.first_like(i) * p.c_stride;
-      const long repeated = p.n - 2 - columns.period;
-      if (like != row ? __builtin_memcmp(row, like, 4 * p.n) : __builtin_memcmp(row, row + p.n - 1, 4)) return false;
-      if (like == row && repeated > 0 && __builtin_memcmp(row + 1, row + 1 + columns.period, 4 * repeated)) return false;
+      if (like != row && __builtin_memcmp(row, like, 4 * p.n)) return false;
+      for (long j = 0; like == row && j < p.n; ++j)
+        if (__builtin_memcmp(row + j, row + columns.first_like(j), 4)) return false;
     }
     return true;
   }
@@ -92,7 +92,8 @@ class OrderTrial {
  public:
   // Unless the product accumulates, the trial writes to its c.
   explicit OrderTrial(const Product& like)
-      : p(like), rows{p.m, 37}, columns{p.n, 63}, terms{p.k, p.k}, a(extent(p.a, p.m, p.k)), b(extent(p.b, p.k, p.n)),
+      : p(like), rows{p.m, 37, p.m - 1}, columns{p.n, 63, p.n > 1 ? p.n - 2 : 0}, terms{p.k, p.k, 0},
+        a(extent(p.a, p.m, p.k)), b(extent(p.b, p.k, p.n)),
         c(p.accumulate ? extent({0, p.c_stride, 1}, p.m, p.n) : 1), start(rows.kinds() * columns.kinds()),
         ours(rows.kinds() * columns.kinds()) {
     p.a.data = a.data, p.b.data = b.data;

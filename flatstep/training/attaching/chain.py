@@ -4,6 +4,7 @@ The call's own node starts the backward pass. Each further node lets that go on 
 So DDP reduces one block while the next is computed, and accumulating needs no second set of gradients.
 """
 
+import weakref
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
@@ -34,9 +35,8 @@ class Chain:
         """What passes from node to node. By its device, autograd chooses their thread and their stream."""
         # Autograd runs the ready node with the highest number. With this one, a link waits for those that it has fed.
         self._number = torch.empty(0, requires_grad=True)[...].grad_fn._sequence_nr()  # type: ignore[union-attr]
-        self._pieces: Iterator[Tensors] = iter(())
-        self._ready: Tensors = {}
-        self._expected: frozenset[str] = frozenset()
+        self._passes = weakref.WeakValueDictionary[int, _BackwardPass]()
+        """A hook or another thread may start a second one. Autograd owns each, so one that fails is freed too."""
 
     def link(self, groups: Sequence[list[str]], sources: Tensors) -> Tensor:
         """Make a node for each group of uses. Returns the tensor that leads to the first."""
@@ -48,8 +48,17 @@ class Chain:
 
     def start(self, ready: Tensors, pieces: Iterator[Tensors], expected: frozenset[str]) -> None:
         """Begin a backward pass. Of the uses whose gradients are still to be computed, only the `expected` get one."""
-        self._pieces, self._ready, self._expected = pieces, ready, expected
-        Variable._execution_engine.queue_callback(self._finish)
+        started = self._passes[torch._C._current_graph_task_id()] = _BackwardPass(ready, pieces, expected)
+        Variable._execution_engine.queue_callback(started.finish)
+
+    def take(self, keys: list[str]) -> list[Tensor | None]:
+        running = self._passes.get(torch._C._current_graph_task_id())
+        return running.take(keys) if running else [None] * len(keys)
+
+
+class _BackwardPass:
+    def __init__(self, ready: Tensors, pieces: Iterator[Tensors], expected: frozenset[str]) -> None:
+        self._ready, self._pieces, self._expected = ready, pieces, expected
 
     def take(self, keys: list[str]) -> list[Tensor | None]:
         wanted = self._expected.intersection(keys)
@@ -58,9 +67,8 @@ class Chain:
             piece.clear()  # autograd copies a gradient that anything else still holds
         return [self._ready.pop(key, None) for key in keys]
 
-    def _finish(self) -> None:
+    def finish(self) -> None:
         """Autograd skips the nodes that a pass does not need. The file still ends, as it may restore some state."""
-        self._ready = {}
         for _ in self._pieces:
             pass
 

@@ -122,7 +122,7 @@ class FlatCall:
         binding = self._binding
         seeds = {name: grad for name, grad in zip(binding.halves.outputs, grads, strict=True) if grad is not None}
         if not (seeds or (self._graph and self._graph.waiting)):
-            return self._chain.start({}, iter(()), frozenset())
+            return
         self._require_usable(seeds)
         pieces: Iterator[Tensors] = iter(())
         if reason := self._unlike_the_recording(seeds):

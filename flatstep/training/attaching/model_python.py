@@ -13,6 +13,7 @@ from flatstep.training.attaching.forwarding import plain_forward
 from flatstep.training.runtime.ledger import Eager, RanEagerly
 from flatstep.training.witnessing.keys import inputs_by_name
 from flatstep.training.witnessing.witness import Witness
+from flatstep.workloads.left_behind import attributes_of, left_behind
 from flatstep.workloads.parts import Parts, call_with
 from flatstep.workloads.settings import all_settings, settings_in_force
 
@@ -93,16 +94,19 @@ class SkippedPython:
             # The script may have chosen these for the call alone.
             stack.enter_context(settings_in_force(self._settings))
             stack.enter_context(binding.step.in_traced_modes())
+            before = attributes_of(binding.model)
             parts = Parts(value := call_with(plain_forward(binding.model), binding.arguments.filled(arguments)))
+            left = left_behind(binding.model, before, [*arguments.values(), *parts.tensors.values()])
+        outputs = parts.tensors | {name: left[name] for name in binding.halves.outputs if name in left}
         if self._is_finished:
-            return parts.tensors
+            return outputs
         if change := binding.guards.change():
             raise Eager(change.text, kind=change.path)
         if not binding.outputs:
             binding.accept(parts, value)
         if parts.texts_without_sizes != binding.output_texts:
             raise binding.trust.retire("The model's outputs hold numbers or text that change from call to call.")
-        return parts.tensors
+        return outputs
 
     def can_repeat(self) -> bool:
         with self._binding.step.in_traced_modes():

@@ -369,3 +369,13 @@ def test_a_backward_pass_that_reads_state_and_writes_to_its_gradient(three_comma
 
     with pytest.warns(UserWarning, match="Damped.factor is 0.25"):
         assert three_commands(recorded_with_the_first_factor).flat == STEPS - 1
+
+
+class Checkpointed(nn.Linear):
+    def forward(self, x):
+        self.positions = torch.arange(4.0)
+        return checkpoint(super().forward, x + self.positions, use_reentrant=False)
+
+
+def test_a_model_without_a_tape_may_assign_the_same_tensor_in_each_call(three_commands):
+    assert three_commands(training(None, at=(), net=lambda: Checkpointed(4, 2))).flat == STEPS

@@ -1,6 +1,7 @@
 """Leaving rows of zeros out of a product changes no bit, whatever the other numbers are."""
 
 import ctypes
+import itertools
 import os
 import random
 import subprocess
@@ -100,6 +101,13 @@ def test_the_result_is_torchs(library, threads):
     for number, (a, b, start) in enumerate(cases()):
         expected = bits(a @ b if start is None else torch.addmm(start, a, b))
         assert all(run(each, a, b, start)[0].equal(expected) for each in (library.as_torch, library.if_sparse)), number
+
+
+def test_the_trial_takes_no_wrong_order_for_a_small_form(library, threads):
+    torch.manual_seed(0)
+    for m, n, k in itertools.product([2, 3, 5, 39, 256], [2, 3, 8, 65, 70], [2, 3, 4, 9]):
+        for a, b in itertools.product(*([torch.randn(x, y), torch.randn(y, x).T] for x, y in ((m, k), (k, n)))):
+            assert run(library.as_torch, a, b, None)[0].equal(bits(a @ b)), (m, n, k, a.stride(), b.stride())
 
 
 def test_an_order_is_known_for_each_count_of_rows(library):
