@@ -12,6 +12,7 @@ from bench.gate.sizes import largest_draw, proven_draws, timed_sizes, unseen_dra
 from bench.gate.survey import dropped, with_margin
 from bench.result import Rejection, mebibytes
 from bench.side import Draw, Side
+from flatten.control.launcher import new_seed
 from flatten.ir.layer_loops import skippable_layers
 
 _SIZE_TRIES = 4
@@ -68,6 +69,8 @@ class Trial:
                 self._check(duel)
             elif self._manifest.is_costly:
                 duel.try_draws([largest_draw(sizes, is_timed=self.is_checked)], is_inspected=True)
+                if sizes:  # the kit tries its products at each new size, which the step's time must not include
+                    duel.try_draws([Draw(new_seed(), sizes=mix[0], part="model")])
             if inspection and inspects_first:
                 inspection.run(duel.samples)
             # The calls of the first timing count towards those after which a candidate may go wrong.
