@@ -111,10 +111,12 @@ def main() -> None:
         print(f"checksum {training.checksum()}")
     if is_first and options.save:
         torch.save(training.state(), options.save)
-    if dist.is_initialized():
-        dist.barrier()  # gloo's threads must be done with Python before it ends
-        dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
+    if dist.is_initialized():
+        # Kept until Python ends. Otherwise a thread of gloo may free it just then, which aborts the process.
+        barrier = dist.barrier(async_op=True)
+        barrier.wait()
+        dist.destroy_process_group()

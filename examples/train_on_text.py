@@ -63,7 +63,8 @@ def train(target: str, root: str, steps: int, optimized: bool) -> list[bytes]:
     return [tensor.detach().numpy().tobytes() for tensor in whole]
 
 
-def main() -> None:
+def main() -> bool:
+    """Returns whether both runs end on the same weights."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--target", default="cpu")
     parser.add_argument("--root", default=".")
@@ -79,11 +80,14 @@ def main() -> None:
         print(
             f"The final weights {'are byte-equal' if eager == optimized else 'differ'}: {sum(map(len, eager)):,} bytes"
         )
-    if dist.is_initialized():
-        dist.barrier()  # gloo's threads must be done with Python before it ends
-        dist.destroy_process_group()
-    sys.exit(eager != optimized)
+    return eager == optimized
 
 
 if __name__ == "__main__":
-    main()
+    is_equal = main()
+    if dist.is_initialized():
+        # Kept until Python ends. Otherwise a thread of gloo may free it just then, which aborts the process.
+        barrier = dist.barrier(async_op=True)
+        barrier.wait()
+        dist.destroy_process_group()
+    sys.exit(not is_equal)

@@ -2,6 +2,7 @@ import gc
 import hashlib
 import os
 import shutil
+from unittest import mock
 
 import pytest
 from filelock import FileLock
@@ -57,6 +58,13 @@ def clean_environment(run_folder, pytestconfig):
         patch.setenv("GIT_CONFIG_NOSYSTEM", "1")
         patch.setenv("HF_HUB_OFFLINE", "1")
         patch.setenv("XDG_CACHE_HOME", str(cache))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def plain_imports():
+    """Some tests run a worker's job in this process. It would make `bench` mean `tests/bench` for all later tests."""
+    with mock.patch("flatten.jobs.setup.keep_own_imports"):
         yield
 
 

@@ -26,5 +26,7 @@ with warnings.catch_warnings(record=True) as caught:
     assert all(map(torch.equal, train(True), train(False)))
 assert any("At T=27" in str(each.message) for each in caught) == (dist.get_rank() == 1)
 print("passed", flush=True)
-dist.barrier()  # gloo's threads must be done with Python before it ends
+# Kept until Python ends. Otherwise a thread of gloo may free it just then, which aborts the process.
+barrier = dist.barrier(async_op=True)
+barrier.wait()
 dist.destroy_process_group()

@@ -63,12 +63,12 @@ def test_the_baseline_is_held_to_eager_on_its_short_step(judge):
     assert {"ignored", "huge", "nonfinite"} <= set(judge.gate.survey.stresses)
 
 
-def test_a_promotion_makes_one_whole_call_and_four_pairs_in_each_timing(judge, steps, monkeypatch):
+def test_a_promotion_makes_two_untimed_calls_and_four_pairs_in_each_timing(judge, steps, monkeypatch):
     monkeypatch.setattr(judge.gate, "rule", PromotionRule())
     incumbent = judge.files.carry_over(slowed(judge.source).replace("sleep(0.06)", "sleep(0.2)"))
     result = judge.gate.judge(incumbent, judge.files)
     assert (result.verdict, result.pairs) == ("faster", 12) and "99.9% interval" in result.feedback
-    assert steps["whole"] == 2 * 3 * (1 + 4) and steps["short"] > 2 * len(judge.gate.survey.stresses)
+    assert steps["whole"] == 2 * 3 * (2 + 4) and steps["short"] > 2 * len(judge.gate.survey.stresses)
 
 
 def test_a_wrong_candidate_is_rejected_by_its_first_whole_call(judge, steps):

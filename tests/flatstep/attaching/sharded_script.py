@@ -29,5 +29,7 @@ tensors = [*(param.full_tensor().detach() for param in model.parameters()), torc
 if dist.get_rank() == 0:
     print(flatstep.counts(model))
     print("checksum", hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in tensors)).hexdigest())
-dist.barrier()  # gloo's threads must be done with Python before it ends
+# Kept until Python ends. Otherwise a thread of gloo may free it just then, which aborts the process.
+barrier = dist.barrier(async_op=True)
+barrier.wait()
 dist.destroy_process_group()

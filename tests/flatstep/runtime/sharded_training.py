@@ -91,5 +91,7 @@ for each in (step, load_step("cpu", wrapper.module)):
 with wrapper.no_sync():
     step(batch)
 sys.stdout.write("passed\n")
-dist.barrier()  # gloo's threads must be done with Python before it ends
+# Kept until Python ends. Otherwise a thread of gloo may free it just then, which aborts the process.
+barrier = dist.barrier(async_op=True)
+barrier.wait()
 dist.destroy_process_group()
