@@ -32,6 +32,8 @@ class Draw(NamedTuple):
     mask: Mask | None = None
     """As the manifest's, for a call that takes the second variant."""
     part: Part = "both"
+    may_skip: bool = True
+    """Whether a file may leave rows out of its forward half, if it can."""
 
     def describe(self) -> str:
         """For feedback. It is empty for an ordinary call."""

@@ -217,7 +217,15 @@ class Program:
         """Its calls stay as they are."""
         self._edits.append((node.lineno - 1, node.lineno, [self._lines[node.lineno - 1].replace(node.name, name, 1)]))
 
-    def add_argument(self, statement: ast.Expr, argument: str, before: str = "") -> None:
+    def insert_line(self, node: ast.stmt, code: str) -> None:
+        """Put a statement right before the node."""
+        self._edits.append((node.lineno - 1, node.lineno - 1, [" " * node.col_offset + code]))
+
+    def add_parameter(self, node: ast.FunctionDef, parameter: str) -> None:
+        head = self._lines[node.lineno - 1].replace("):", f", {parameter}):")
+        self._edits.append((node.lineno - 1, node.lineno, [head]))
+
+    def add_argument(self, statement: ast.Expr | ast.Assign, argument: str, before: str = "") -> None:
         """To the call that the statement is. `before` goes in front of the call."""
         call = (ast.get_source_segment(self.source, statement) or "").removesuffix(")").rstrip(", \n")
         self.replace(statement, f"{' ' * statement.col_offset}{before}{call}, {argument})")

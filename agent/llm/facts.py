@@ -35,7 +35,7 @@ def facts_of(
         "compiler": machine.compiler,
         "compiler_flags": library.FLAGS,
         "cuda_flags": cuda_library.CUDA_FLAGS,
-        "rewrites": rewrites_for(stored.target, bool(manifest.update)),
+        "rewrites": rewrites_for(stored.target, bool(manifest.update), is_recorded=bool(manifest.halves)),
         "kit_name": kit_name(stored.name),
         "file_name": rank_file_name(stored.name, 0),
     }

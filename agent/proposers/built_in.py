@@ -50,8 +50,8 @@ class Rewrites:
         names: list[str] = []
         layouts: Layouts = []
         stored = self._session.stored
-        has_update = bool(self._session.manifest(stored.optimized).update)
-        offered = rewrites_for(stored.target, has_update, bool(log.choices.options.max_memory))
+        manifest, has_budget = self._session.manifest(stored.optimized), bool(log.choices.options.max_memory)
+        offered = rewrites_for(stored.target, bool(manifest.update), has_budget, bool(manifest.halves))
         untried = {name: idea for name, idea in offered.items() if _PREFIX + name not in tried}
         for number, (name, idea) in enumerate(untried.items(), 1):
             if names and name in JUDGED_ALONE:

@@ -17,6 +17,7 @@ REWRITES = {
     "overlap_collectives": "prefetch gathers and overlap reductions",
     "fuse_update": "fuse the optimizer's update",
     "clean_up": "clean up the graph",
+    "skip_rows": "leave out the rows that the loss does not read",
     "recompute": "recompute cheap values",
     "fuse_cross_entropy": "fuse cross-entropy",
     "fuse_kernels": "fuse chains and norms",
@@ -33,6 +34,7 @@ REWRITES = {
 RIDE_ALONG = (
     "fuse_update",
     "clean_up",
+    "skip_rows",
     "recompute",
     "fuse_cross_entropy",
     "fuse_kernels",
@@ -48,13 +50,15 @@ KEEP_LAYOUTS = ("direct_calls", "native_driver")
 
 _FOR_DATA_PARALLELISM = ("bucket_gathers", "bucket_reductions", "overlap_collectives")
 _FOR_ONE_DEVICE = {
-    **dict.fromkeys(("fuse_pointwise", "native_driver", "keep_memory"), "cpu"),
+    **dict.fromkeys(("skip_rows", "fuse_pointwise", "native_driver", "keep_memory"), "cpu"),
     **dict.fromkeys(("recompute", "fuse_cross_entropy", "fuse_kernels", "cuda_graph"), "cuda"),
     "overlap_weight_gradients": "cuda",
 }
 
 
-def rewrites_for(target: Target, has_update: bool = False, has_memory_budget: bool = False) -> dict[str, str]:
+def rewrites_for(
+    target: Target, has_update: bool = False, has_memory_budget: bool = False, is_recorded: bool = False
+) -> dict[str, str]:
     """Without those that are plainly for other workloads. Only a user who names a budget has memory to spend."""
     return {
         name: idea
@@ -63,5 +67,6 @@ def rewrites_for(target: Target, has_update: bool = False, has_memory_budget: bo
         and (target.data_ranks > 1 or name not in _FOR_DATA_PARALLELISM)
         and (target.tp > 1 or target.ep > 1 or name != "delay_waits")
         and (has_update or name != "fuse_update")
+        and (is_recorded or name != "skip_rows")
         and (has_memory_budget or name != "keep_activations")
     }

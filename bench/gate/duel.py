@@ -63,7 +63,7 @@ class Duel:
 
     def warm_up(self, explains: bool = True) -> None:
         """Two untimed calls on ordinary inputs. Unless it `explains`, a mismatch comes with no feedback."""
-        for draw in (Draw(new_seed()), self._lean(Draw(new_seed()))):
+        for draw in (Draw(new_seed(), may_skip=False), self._lean(Draw(new_seed()))):
             self._exchange([draw], warming_up=True, explains=explains)
 
     def try_stresses(self, stresses: Sequence[Sequence[Draw]]) -> None:

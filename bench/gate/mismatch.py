@@ -6,7 +6,7 @@ from typing import Any
 
 from bench.side import Draw, Side
 from flatstep.errors import some_of
-from flatstep.files.results import LOSS, Digests, differing, is_gradient
+from flatstep.files.results import LEFT_OUT, LOSS, Digests, differing, is_gradient
 from flatten.workers.team import TeamFailure
 
 _DETAILED = 4
@@ -42,6 +42,8 @@ def explain_mismatch(
 def _layout_problem(expected: str | None, found: str | None) -> str | None:
     if expected is None or found is None:
         return "it is missing" if found is None else "the reference has no such result"
+    if expected == LEFT_OUT:
+        return "the incumbent leaves it out of this call, so it must be None here too"
     ours, theirs = expected.rpartition(" ")[0], found.rpartition(" ")[0]
     return f"wrong shape, dtype or strides: expected {ours}, got {theirs}" if ours != theirs else None
 

@@ -19,8 +19,9 @@ def proven_draws(sizes: Sizes | None) -> list[Draw]:
 
 
 def largest_draw(sizes: Sizes | None, is_timed: bool) -> Draw:
-    """At the largest of the sizes that are timed, or else of all that are proven."""
-    return Draw(new_seed(), sizes=max(sizes.mix if is_timed else sizes.corners, key=volume) if sizes else None)
+    """At the largest of the sizes that are timed, or else of all that are proven. It computes every row."""
+    point = max(sizes.mix if is_timed else sizes.corners, key=volume) if sizes else None
+    return Draw(new_seed(), sizes=point, may_skip=False)
 
 
 def timed_sizes(sizes: Sizes | None, earlier_timings: int) -> list[Point | None]:

@@ -17,6 +17,7 @@ from flatten.control.launcher import new_seed
 from flatten.control.progress import counted
 from flatten.control.session import Session
 from flatten.ir.stresses import (
+    IN_FULL,
     LEAST_LOSS,
     NOT_FINITE,
     SCALES,
@@ -63,7 +64,7 @@ class Findings:
         count = _MOST_DRAWS if stress in LEAST_LOSS and stress not in self.absorbed else 1
         aims = self.aims.get(stress, ()) if aims is None else aims
         part = part_under(stress) if self.is_costly else "both"
-        return [Draw(new_seed(), stress, aims, part=part) for _ in range(count)]
+        return [Draw(new_seed(), stress, aims, part=part, may_skip=stress not in IN_FULL) for _ in range(count)]
 
 
 @dataclass(kw_only=True)

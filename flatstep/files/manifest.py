@@ -130,6 +130,11 @@ class Manifest(BaseModel):
         return self.flops_per_rank >= COSTLY_FLOPS[Target.parse(self.target).device_type]
 
     @property
+    def allows_skipping(self) -> bool:
+        """Whether the forward half may leave rows out. It must be free to run again, and its outputs to come late."""
+        return bool(self.halves and self.halves.has_tape and not (self.halves.autocast or self.written))
+
+    @property
     def cheap_sizes(self) -> Point | None:
         """For a costly step, the smallest sizes that were traced to the ops of the typical ones. None is those."""
         return min(self.sizes.samples, key=volume) if self.sizes and self.is_costly else None

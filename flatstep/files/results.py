@@ -4,6 +4,8 @@ LOSS = "loss"
 _GRADIENT = "gradient of "
 OUTPUT = "output "
 """Before the name of a recorded model's output."""
+LEFT_OUT = "left out"
+"""The digest of an output that a call was free not to compute."""
 
 Digests = list[dict[str, str]]
 """For each rank, the digest of each result."""
@@ -33,10 +35,10 @@ def is_gradient(name: str) -> bool:
 
 
 def differing(expected: Digests, found: Digests) -> dict[str, list[int]]:
-    """The ranks on which each result differs."""
+    """The ranks on which each result differs. An output that only `expected` leaves out has nothing to vouch for it."""
     ranks: dict[str, list[int]] = {}
     for rank, (ours, theirs) in enumerate(zip(expected, found, strict=True)):
         for name in ours | theirs:
-            if ours.get(name) != theirs.get(name):
+            if theirs.get(name) not in (ours.get(name), LEFT_OUT):
                 ranks.setdefault(name, []).append(rank)
     return ranks

@@ -72,8 +72,15 @@ class Parts:
         return _text_of(*facts) if type(tensor) is Tensor else _text_of.__wrapped__(*facts)
 
 
+def is_unread(tensor: Tensor) -> bool:
+    """Whether it is the output of a flat call that becomes a plain tensor as soon as it is read."""
+    return hasattr(type(tensor), "is_unread")
+
+
 def is_plain(tensor: Tensor) -> bool:
     """Whether its layout and its memory say all that there is to say of its values."""
+    if is_unread(tensor):
+        return True
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or tensor.layout != torch.strided:
         return False
     is_own_class = type(tensor) in (Tensor, nn.Parameter) or getattr(tensor, "acts_plainly", False)

@@ -17,7 +17,7 @@ from flatstep.files.uses import ARGUMENT, SEED
 from flatstep.workloads import batches
 from flatstep.workloads.casting import casting
 from flatstep.workloads.left_behind import attributes_of, left_behind
-from flatstep.workloads.parts import Parts, Skeleton, call_with
+from flatstep.workloads.parts import Parts, Skeleton, call_with, is_unread
 from flatstep.workloads.workload import Workload
 
 _PLAIN_FIELDS: tuple[str, ...] = ("texts", "device_type", "autocast", "differentiable_arguments", "arguments_on_host")
@@ -45,8 +45,8 @@ class RecordedCall:
     """The paths of the tensors that each call leaves in the model's attributes. These are outputs too."""
     output_texts: dict[str, str] | None = None
     """Of the last eager call. A flat call gives the same numbers and text at every size."""
-    found: dict[str, Tensor] = field(default_factory=dict)
-    """What the last step gave besides a loss and the parameters' gradients."""
+    found: dict[str, Tensor | None] = field(default_factory=dict)
+    """What the last step gave besides a loss and the parameters' gradients. None is an output that it left out."""
 
     @classmethod
     def from_data(cls, data: Mapping[str, Any]) -> "RecordedCall":
@@ -70,7 +70,7 @@ class RecordedCall:
             tensors[name].register_hook(partial(self.found.__setitem__, gradient_of(ARGUMENT + name)))
         with self.casting():
             outputs = self.outputs(model, tensors)
-        self.found |= {OUTPUT + name: output.detach() for name, output in outputs.items()}
+        self.found |= {OUTPUT + name: None if is_unread(x) else x.detach() for name, x in outputs.items()}
         seeds = [batch.get(SEED + name) for name in self.grad_outputs]
         loss: Tensor = _Seeded.apply(seeds, *(outputs[name] for name in self.grad_outputs))
         return loss

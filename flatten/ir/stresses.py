@@ -52,6 +52,9 @@ UPDATE_STRESSES = {
 Part = Literal["both", "model", "update"]
 """What a call runs: the model's step, the optimizer's update, or both. The two have no tensor in common."""
 
+IN_FULL = ("initial", "fourfold", "repeated")
+"""Under these a file computes every row, as it does for a script that reads all outputs."""
+
 NOT_FINITE = ("nonfinite", "early-nan", "infinite", "infinite-batch", "nan-batch")
 
 LEAST_LOSS = dict.fromkeys(NOT_FINITE, math.inf) | {"vast-head": 1e25}

@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Callable
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 from unittest import mock
@@ -9,10 +10,12 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from flatstep.files.manifest import Halves
+from flatstep.files.manifest import Manifest
 from flatstep.files.results import OUTPUT, gradient_of
 from flatstep.files.uses import ARGUMENT, SEED
 from flatstep.training.runtime.pausing import in_pieces
+from flatstep.training.runtime.skipping import can_skip
+from flatstep.workloads.digest import rng_states, set_rng_states
 
 Tensors = dict[str, Tensor]
 
@@ -20,10 +23,15 @@ Tensors = dict[str, Tensor]
 class WatchedHalves:
     """Stands for the file's `step`, and puts the outputs and the arguments' gradients into `found`."""
 
-    def __init__(self, file: ModuleType, halves: Halves, found: Tensors, code: Callable[[], ast.Module]) -> None:
+    def __init__(
+        self, file: ModuleType, manifest: Manifest, found: dict[str, Tensor | None], code: Callable[[], ast.Module]
+    ) -> None:
         """`code` parses the file."""
-        self._file, self._code = file, code
-        self._halves, self._found, self._step = halves, found, file.step
+        assert manifest.halves
+        self._file, self._code, self._can_skip = file, code, can_skip(file, manifest)
+        self._halves, self._found, self._step = manifest.halves, found, file.step
+        self.may_skip = True
+        """Whether the next step may leave rows out, if the file can."""
         self._forward, self._backward = file.forward, file.backward
         vars(file).update(forward=self._noted_forward, backward=self._disturbed_backward)
         self.other_call: tuple[Tensors, Callable[[], Callable[[], None]]] | None = None
@@ -31,6 +39,15 @@ class WatchedHalves:
         state that a call changes and returns how to put that back."""
 
     def __call__(self, *inputs: Any) -> tuple[Tensor, Tensors]:
+        if self._can_skip and self.may_skip:
+            random_states = rng_states(device := inputs[2].device)
+            with suppress(OverflowError):
+                return self._step_with({"may_skip": True}, inputs)
+            set_rng_states(random_states, device)
+        return self._step_with({}, inputs)
+
+    def _step_with(self, flags: dict[str, bool], inputs: tuple[Any, ...]) -> tuple[Tensor, Tensors]:
+        self._flags = flags
         self._found.clear()
         loss, grads = self._step(*inputs)
         for name in [name for name in grads if name.startswith(ARGUMENT)]:
@@ -38,8 +55,10 @@ class WatchedHalves:
         return loss, grads
 
     def _noted_forward(self, weights: Tensors, batch: Tensors) -> tuple[Tensors, Any]:
-        outputs, saved = self._forward(weights, _arguments(batch))
-        self._found.update({OUTPUT + name: output for name, output in outputs.items()})
+        outputs, saved = self._forward(weights, _arguments(batch), **self._flags)
+        for name, output in outputs.items():
+            if output is not None or (self._flags and name not in self._halves.grad_outputs):
+                self._found[OUTPUT + name] = output
         return outputs, saved
 
     def _disturbed_backward(self, weights: Tensors, batch: Tensors, saved: Any, seeds: Tensors) -> Any:
@@ -50,7 +69,7 @@ class WatchedHalves:
         self._overwrite_outputs()
         other_seeds = {name: other.get(SEED + name, seed * 3) for name, seed in seeds.items()}
         put_back = keep_state()
-        other_saved = self._forward(weights, _arguments(other))[1]
+        other_saved = self._forward(weights, _arguments(other), **self._flags)[1]
         self._backward(weights, batch, dict(saved), other_seeds)  # as under retain_graph
         put_back()
         grads = self._backward_as_in_training(weights, batch, saved, seeds)
@@ -70,9 +89,9 @@ class WatchedHalves:
     def _overwrite_outputs(self) -> None:
         """A script may write to those that eager does not keep for its backward pass."""
         free = [OUTPUT + name for name in self._halves.outputs if name not in self._halves.saved_outputs]
-        outputs = [self._found[name] for name in free]
-        self._found.update({name: _copy(self._found[name]) for name in free})
-        for output in outputs:
+        outputs = {name: output for name in free if (output := self._found[name]) is not None}
+        self._found.update({name: _copy(output) for name, output in outputs.items()})
+        for output in outputs.values():
             if output.is_floating_point() and 0 not in output.stride():
                 output.fill_(torch.nan)
 

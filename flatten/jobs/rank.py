@@ -15,6 +15,7 @@ from flatstep.errors import FlatstepError
 from flatstep.files.layout import Layout
 from flatstep.files.manifest import Manifest
 from flatstep.files.rank_files import manifest_name, rank_file_name
+from flatstep.files.results import LEFT_OUT
 from flatstep.training.runtime.flat_step import FlatStep, import_rank_file
 from flatstep.workloads import parallel, results, sharding
 from flatstep.workloads.digest import Digester, rng_states
@@ -72,7 +73,7 @@ class Rank:
             raise FlatstepError("The recording has another optimizer than these files were made for.")
         if self.optimizer:
             self.optimizer.load(self.module)
-        self.halves = WatchedHalves(self.module, manifest.halves, self._found, parsed) if manifest.halves else None
+        self.halves = WatchedHalves(self.module, manifest, self._found, parsed) if manifest.halves else None
         self.step = FlatStep(self.halves or self.module.step, manifest, self.model, self._mesh.groups)
         return sha256(code).hexdigest()
 
@@ -83,11 +84,14 @@ class Rank:
         keep_buffers: bool = False,
         aims: Sequence[Aim] = (),
         part: Part = "both",
+        may_skip: bool = True,
         **form: Any,
     ) -> None:
         if stress == "moved" and self.module is None and self._mesh.dense:
             stress = "ordinary"  # fully_shard keeps pointers of its own; the values are the same either way
         self.part = part
+        if self.halves:
+            self.halves.may_skip = may_skip
         self.batch, self.loss_scale = self.inputs.draw(seed, stress, keep_buffers, aims, part, **form)
 
     def run(self) -> None:
@@ -101,7 +105,7 @@ class Rank:
 
     def outputs(self) -> dict[str, torch.Tensor]:
         grads = {name: sharding.local_grad(x, x.grad) for name, x in self.params.items() if x.grad is not None}
-        return results.outputs(self.loss, grads) | self._found
+        return results.outputs(self.loss, grads) | {name: x for name, x in self._found.items() if x is not None}
 
     def state(self) -> dict[str, torch.Tensor]:
         """The step's inputs, as they are now."""
@@ -114,4 +118,5 @@ class Rank:
 
     def digests(self) -> dict[str, str]:
         """The layout and checksum of each result."""
-        return {name: f"{Layout.of(tensor)} {self.digest(tensor)}" for name, tensor in self.results().items()}
+        digests = {name: f"{Layout.of(tensor)} {self.digest(tensor)}" for name, tensor in self.results().items()}
+        return digests | {name: LEFT_OUT for name, x in self._found.items() if x is None and self.part != "update"}

@@ -35,7 +35,7 @@ def header() -> str:
 
 def kit_files(name: str, device_type: str = "cpu") -> dict[str, bytes]:
     """The kit of the workload `name`, by file name. That of a GPU has the CPU's too."""
-    module, text = _joined(("library.py",)), header()
+    module, text = _joined(("library.py", "rows.py")), header()
     if device_type == "cuda":
         lines = _joined(("cuda_library.py",)).splitlines(keepends=True)
         module += "\n\n" + "".join(line for line in lines if not line.startswith("from flatten."))

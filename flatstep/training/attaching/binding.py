@@ -2,6 +2,8 @@
 
 import ast
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -24,7 +26,9 @@ from flatstep.training.runtime.flat_step import FlatStep, release_memory
 from flatstep.training.runtime.guards import Guards
 from flatstep.training.runtime.ledger import Eager, Ledger
 from flatstep.training.runtime.pausing import at_once, in_pieces
+from flatstep.training.runtime.rewind import Snapshot
 from flatstep.training.runtime.size_checks import size_checks_for
+from flatstep.training.runtime.skipping import Skipping, can_skip
 from flatstep.training.runtime.trust import Difference, Trust
 from flatstep.training.witnessing.placeholders import Misled
 from flatstep.training.witnessing.witness import tapes_by_size
@@ -53,6 +57,7 @@ class Binding:
         self.tape_at = tapes_by_size(Tape.read(tape_beside(path)), self.device) if self.halves.has_tape else None
         self.guards = Guards(self.model, manifest.assumed, lambda: vars(self.model).get(INNER), is_inside=True)
         self.has_guards = hasattr(file, "expect")
+        self.skipping = Skipping(can_skip(file, manifest))
         self._backward = in_pieces(file, ast.parse(path.read_bytes())) if self.halves.can_pause else at_once(file)
         self.groups = by_block(self.halves.uses, manifest.blocks if self.halves.can_pause else ())
         """The keys of the uses whose gradients reach autograd together."""
@@ -71,10 +76,23 @@ class Binding:
         self.cast_weights = list(dict.fromkeys(owner_of(source) for source in self._sources if source.endswith(CAST)))
         self._mixed = {name for name in self.cast_weights if name in self._sources}
 
-    def forward(self, weights: Tensors, batch: Tensors) -> tuple[Tensors, Any]:
+    def forward(self, weights: Tensors, batch: Tensors, start: Snapshot | None = None) -> tuple[Tensors, Any]:
+        """Given the state at its `start`, the call may leave rows out. It then lacks the outputs that have those."""
+        if start:
+            with suppress(OverflowError):
+                outputs, saved = self._forward(weights, batch, may_skip=True)
+                # A write to a view among the outputs must show in its base.
+                if all(set(self.relations.aliases.get(name, ())) <= {None, *outputs} for name in outputs):
+                    return outputs, saved
+                del outputs, saved
+            self.skipping.count_waste()
+            start.rewind()
+        return self._forward(weights, batch)
+
+    def _forward(self, weights: Tensors, batch: Tensors, **flags: bool) -> tuple[Tensors, Any]:
         with torch._C._DisableAutocast():
-            outputs, saved = without_filling(self._file.forward, weights, batch)
-        return outputs, saved
+            outputs, saved = without_filling(partial(self._file.forward, **flags), weights, batch)
+        return {name: output for name, output in outputs.items() if output is not None}, saved
 
     def backward(
         self, weights: Tensors, batch: Tensors, saved: Any, seeds: Tensors, layouts: Mapping[str, Layout]

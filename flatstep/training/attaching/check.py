@@ -24,7 +24,8 @@ _GRADIENT = gradient_of("")
 class Check:
     """It costs one flat call beside eager's, which is made when eager's graph has been freed."""
 
-    def __init__(self, binding: Binding, ticket: Ticket) -> None:
+    def __init__(self, binding: Binding, ticket: Ticket, may_skip: bool) -> None:
+        self._may_skip = may_skip
         self._binding, self.ticket, self._settings = binding, ticket, all_settings()
 
     def note_forward(self, outputs: Tensors, start: Snapshot) -> None:
@@ -49,7 +50,9 @@ class Check:
                 raise MemoryError
             self._start.rewind()
             with settings_in_force(self._settings), torch.no_grad():
-                outputs, saved = binding.forward(weights, batch)
+                outputs, saved = binding.forward(weights, batch, self._start if self._may_skip else None)
+            for name in binding.halves.outputs - outputs.keys() if self._may_skip else ():
+                del self._expected[OUTPUT + name]
             ticket.require_equal(self._expected, self._digests(outputs, OUTPUT) | self._state(after))
             del outputs
             before.rewind()
@@ -59,6 +62,8 @@ class Check:
             ticket.require_equal(expected, found | self._state(after))
             ticket.note_pass(uses.values())
         except Exception as error:
+            if self._may_skip and isinstance(error, OverflowError):  # the next call is checked in its place
+                return binding.skipping.count_waste()
             if not says_out_of_memory(repr(error)):
                 reason = binding.reason_for(error)
                 if not (isinstance(error, Eager) or binding.has_guards):  # an `expect` line may hold for the next batch

@@ -114,7 +114,7 @@ class Outputs:
 
     def hand_out(self, outputs: Mapping[str, Tensor]) -> None:
         relations = self.relations
-        self._held = {name: weakref.ref(output) for name, output in outputs.items()}
+        self._held |= {name: weakref.ref(output) for name, output in outputs.items()}
         for name, output in outputs.items():
             if name in relations.aliases and not output.is_inference():
                 self._versions[name] = output.detach(), output._version

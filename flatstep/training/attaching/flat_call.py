@@ -1,31 +1,35 @@
 """One call through a file's two halves, behind a node of autograd."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from operator import attrgetter
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from flatstep.files.layout import Layout
 from flatstep.files.results import OUTPUT
 from flatstep.files.size import Point
 from flatstep.files.uses import ARGUMENT
+from flatstep.training.attaching.beginning import Beginning, Failure, copy_of, has_changed
 from flatstep.training.attaching.binding import Binding, Tensors, has_hooks
 from flatstep.training.attaching.chain import Chain
 from flatstep.training.attaching.check import Check
 from flatstep.training.attaching.eager_graph import EagerGraph, edge_of, stand_in
 from flatstep.training.attaching.entangled import Outputs, Relations
 from flatstep.training.attaching.model_python import ModelPython, SkippedPython, WitnessedPython
+from flatstep.training.attaching.unread import LateOutputs
 from flatstep.training.runtime.ledger import Eager
-from flatstep.training.runtime.rewind import Snapshot
 from flatstep.training.witnessing.placeholders import become
 from flatstep.workloads.casting import casting
-from flatstep.workloads.parts import is_plain, laid_out
+from flatstep.workloads.parts import is_plain
+from flatstep.workloads.settings import all_settings, settings_in_force
 from flatstep.workloads.uses import cached_casts
 
-_VERSION = attrgetter("_version")
+_NOTHING = torch.empty(0, device="cpu")
+"""For an output that has been left out, and that nothing holds."""
 _CHANGED_IN_PLACE = "one of the variables needed for gradient computation has been modified by an inplace operation"
 _TWICE = "Trying to backward through the graph a second time. Specify retain_graph=True the first time."
 _PERHAPS_TWICE = "A second backward pass goes through a call, and the first had no retain_graph=True."
@@ -38,9 +42,9 @@ class FlatCall:
         """`point` has the call's named sizes. Raises `Eager` if the file is known to differ there."""
         self._binding, self._weights, self._arguments = binding, weights, arguments
         self._tensors = binding.step.tensors()
-        self._batch = {name: tensor.detach() for name, tensor in arguments.items()}
         (ticket := binding.trust.ticket()).note_size(point, arguments)
-        self._check = Check(binding, ticket) if ticket.is_due else None
+        self._may_skip, self._settings = binding.skipping.takes_next_call(), all_settings()
+        self._check = Check(binding, ticket, self._may_skip) if ticket.is_due else None
         self._grad_outputs = binding.grad_outputs(point)
         self._python: ModelPython = (
             WitnessedPython(binding, self._tensors, arguments, point) if binding.tape_at else SkippedPython(binding)
@@ -48,7 +52,8 @@ class FlatCall:
         self._graph: EagerGraph | None = None
         self._spent: set[str] = set()
         """The outputs whose graph a backward pass without `retain_graph` has freed, in whole or in part."""
-        self._changed_names = binding.changed_by_a_call(is_checked=bool(self._check))
+        self._beginning = Beginning(binding, self._tensors, arguments, is_checked=bool(self._check))
+        self._saved: Any = None
         self._is_counted = True
         """Whether the ledger still counts this call as flat."""
         self._grounding = ""
@@ -56,7 +61,7 @@ class FlatCall:
 
     def forward(self, model_forward: Callable[[], Any]) -> Any:
         """What the model returns. Raises `Eager` with all as it was before, or else `RanEagerly`."""
-        binding, self._start = self._binding, self._snapshot()
+        binding = self._binding
         self._python.start(model_forward)
         reason, self._chain = None, Chain(binding.device)
         try:
@@ -67,29 +72,61 @@ class FlatCall:
             reason = binding.reason_for(error)
         if reason:  # only here has the error let go of the failed attempt's tensors
             self._graph = None
-            self._start.rewind()
+            self._beginning.state.rewind()
             self._python.give_up(reason)
+        unread = {name: x for name, x in self._python.placeholders().items() if name not in outputs}
+        outputs |= {name: torch.empty((), dtype=x.dtype, device=x.device).expand(x.shape) for name, x in unread.items()}
         # A view that is made inside a Function could not be written to.
-        outputs = {name: outputs[name].detach() for name in binding.halves.outputs}
-        self._keep_for_backward(outputs)
+        outputs = {name: outputs.get(name, _NOTHING).detach() for name in binding.halves.outputs}
+        self._beginning.note_outputs(outputs)
         sources = binding.sources(self._tensors | casts, self._arguments)
         self._casts = binding.casts_among(sources)
-        *tied, _ = _Node.apply(self, outputs, self.outputs.anchor, self._chain.link(binding.groups, sources))
-        value, held = self._python.finish(dict(zip(outputs, tied, strict=True)))
-        self.outputs.hand_out(held)
+        *results, _ = _Node.apply(self, outputs, self.outputs.anchor, self._chain.link(binding.groups, sources))
+        tied = dict(zip(outputs, results, strict=True))
+        if unread:
+            LateOutputs(self, {name: tied.pop(name) for name in unread}, unread)
+        value, held = self._python.finish(tied)
+        self.hand_out(held)
         return value
+
+    def hand_out(self, outputs: Mapping[str, Tensor]) -> None:
+        self.outputs.hand_out(outputs)
+
+    def keep_weights(self, most_bytes: int) -> bool:
+        return self._beginning.keep_weights(most_bytes)
+
+    def outputs_in_full(self, is_read: bool) -> Tensors:
+        is_awaited = self._saved is not None
+        if is_read:  # all ends if this fails, so the memory can be freed first
+            self._saved = None
+        reason = "The script reads an output that a flat call has left out."
+        outputs, saved = self._forward_in_full(reason, self._binding.stop if is_read else Eager)
+        self._saved = saved if is_awaited else None
+        return outputs
+
+    def _forward_in_full(self, reason: str, fail: Failure) -> tuple[Tensors, Any]:
+        """This may happen in the midst of any call of torch."""
+        beginning = self._beginning
+        self._binding.skipping.count_waste()
+        with _plainly(), beginning.again(reason, fail, uses_kept_weights=True), settings_in_force(self._settings):
+            batch = {name: tensor.detach() for name, tensor in beginning.arguments().items()}
+            outputs, saved = self._binding.forward(self._weights | beginning.kept_weights, batch)
+            beginning.require_same(outputs, reason, fail)
+        return outputs, saved
 
     def _flat_forward(self) -> Tensors:
         self._require_no_idle_hooks()
         self.outputs = Outputs(self._binding.relations, self._ground)
-        outputs, self._saved = self._binding.forward(self._weights, self._batch)
+        outputs, self._saved = self._binding.forward(
+            self._weights, self._beginning.batch, self._beginning.state if self._may_skip else None
+        )
         return outputs
 
     def _checked_forward(self, check: Check) -> Tensors:
         """The script gets eager's results. The file has its turn once the backward pass has shown its seeds."""
         binding = self._binding
-        outputs, sources = self._eager_forward(self._arguments)
-        self._graph = EagerGraph(outputs, sources)
+        outputs = self._build_graph(self._arguments)
+        assert self._graph
         if (list(outputs), list(self._graph.uses)) != (binding.halves.outputs, binding.halves.uses):
             check.ticket.require_none(["its outputs or the weights that it uses"])
         inputs = [*self._tensors.values(), *self._arguments.values()]
@@ -97,7 +134,7 @@ class FlatCall:
         self._require_no_idle_hooks()
         self.outputs = Outputs(binding.relations, self._ground)
         self._follow(outputs)
-        check.note_forward(outputs, self._start)
+        check.note_forward(outputs, self._beginning.state)
         return outputs
 
     def _require_no_idle_hooks(self) -> None:
@@ -106,17 +143,6 @@ class FlatCall:
             if name in self._tensors and self._tensors[name]._backward_hooks:
                 raise Eager(f"The parameter {name} has a hook, and gets no gradient.", kind="idle hooks")
 
-    def _keep_for_backward(self, outputs: Tensors) -> None:
-        """What it takes to notice a later write, and to compute the call again."""
-        binding = self._binding
-        saved = {OUTPUT + name: outputs[name] for name in binding.halves.saved_outputs}
-        inputs = (self._tensors | self._batch | saved).items()
-        self._watched = {name: x for name, x in inputs if not (name in binding.written or x.is_inference())}
-        self._versions = list(map(_VERSION, self._watched.values()))
-        data = (name for name, x in self._arguments.items() if not (x.requires_grad or name in binding.written))
-        self._copies = {name: _copy(self._batch[name]) for name in data}  # a script may refill its buffers
-        self._samples = {name: _sample(outputs[name]).clone() for name in self._grad_outputs}
-
     def backward(self, node: Any, grads: tuple[Tensor | None, ...]) -> None:
         """Start the pass that gives the chain the gradient of each use."""
         binding = self._binding
@@ -124,6 +150,7 @@ class FlatCall:
         if not (seeds or (self._graph and self._graph.waiting)):
             return
         self._require_usable(seeds)
+        LateOutputs.settle_with_backward(at_once=lambda: has_hooks(self._tensors))
         pieces: Iterator[Tensors] = iter(())
         if reason := self._unlike_the_recording(seeds):
             self._count_as_eager(reason)
@@ -171,12 +198,17 @@ class FlatCall:
 
     def _guarded_backward(self, node: Any, seeds: Tensors, saved: Any) -> Iterator[Tensors]:
         """What has been written to since is left out. As in eager, that is an error only if it is needed."""
-        binding, changed = self._binding, self._changed()
-        before = self._snapshot() if binding.has_guards else None  # an `expect` line may fail only now
-        weights, batch = ({k: x for k, x in each.items() if k not in changed} for each in (self._weights, self._batch))
+        binding, beginning, changed = self._binding, self._beginning, self._beginning.changed()
+        before = beginning.snapshot() if binding.has_guards else None  # an `expect` line may fail only now
+        weights, batch = ({k: x for k, x in xs.items() if k not in changed} for xs in (self._weights, beginning.batch))
         try:
             if written := next((name for name in changed if name.startswith(OUTPUT)), None):
                 raise KeyError(written)
+            with suppress(*[OverflowError] if self._may_skip else []):
+                yield from binding.backward(weights, batch, saved, seeds, self._grad_outputs)
+                return
+            saved.clear()
+            saved = self._forward_in_full("A gradient is too large for rows to be left out.", binding.stop)[1]
             yield from binding.backward(weights, batch, saved, seeds, self._grad_outputs)
             return
         except Exception as error:
@@ -195,26 +227,25 @@ class FlatCall:
         check, self._check = self._check, None
         if not check:
             return self._eager_backward(node, seeds)
-        if self._changed() - self._copies.keys():
+        if self._beginning.changed() - self._beginning.copies.keys():
             self._binding.count_setback("The model changes between forward and backward, so it cannot be checked.")
             return self._eager_backward(node, seeds)
-        copies, before = {name: _copy(seed) for name, seed in seeds.items()}, self._snapshot()
+        copies, before = {name: copy_of(seed) for name, seed in seeds.items()}, self._beginning.snapshot()
         uses = self._eager_backward(node, seeds)
-        batch = {name: tensor.detach() for name, tensor in self._arguments_then().items()}
+        batch = {name: tensor.detach() for name, tensor in self._beginning.arguments().items()}
         try:
-            check.compare(self._weights, batch, copies, uses, self._grad_outputs, before, self._snapshot())
+            check.compare(self._weights, batch, copies, uses, self._grad_outputs, before, self._beginning.snapshot())
         except Eager as reason:
             self._count_as_eager(reason)
         return uses
 
     def _eager_backward(self, node: Any, seeds: Tensors, reason: str = "") -> Tensors:
         if not self._graph:
-            with self._as_at_the_start(reason):
-                outputs, sources = self._eager_forward(self._arguments_then())
-            self._require_same(outputs, reason)
-            self._graph, self._saved = EagerGraph(outputs, sources), None
+            outputs = self._repeat_eagerly(self._build_graph, reason)
+            self._saved = None
             self._follow(outputs)
             del outputs
+        assert self._graph
         graph, observers = self._graph, self.outputs.observers
         observers.totals.clear()
         if not torch.is_grad_enabled():
@@ -247,16 +278,15 @@ class FlatCall:
         self._binding.trust.retire(reason)
         held, self._grounding = self.outputs.held(), reason
         self.outputs.release()
-        with self._as_at_the_start(reason), casting(self._binding.device.type, self._binding.halves.autocast):
-            outputs = self._python.eager_outputs({}, self._arguments_then())
-        self._require_same(outputs, reason)
+        with casting(self._binding.device.type, self._binding.halves.autocast):
+            outputs = self._repeat_eagerly(partial(self._python.eager_outputs, {}), reason)
         for name, output in held.items():
             if output is not outputs[name] and output.equal(outputs[name]):  # or the script has written to it
                 self.outputs.hand_over_hooks(name, output, outputs[name])
                 become(output, outputs[name])
 
-    def _eager_forward(self, arguments: Tensors) -> tuple[Tensors, Tensors]:
-        """Eager's outputs on stand-ins, and the stand-ins that get gradients."""
+    def _build_graph(self, arguments: Tensors) -> Tensors:
+        """Make eager's own graph on stand-ins, and return its outputs."""
         (binding := self._binding).release_memory()
         params = {name: stand_in(x, is_leaf=True) for name, x in self._tensors.items() if x.requires_grad}
         needing = {name: stand_in(x, is_leaf=False) for name, x in arguments.items() if x.requires_grad}
@@ -265,41 +295,22 @@ class FlatCall:
             casts = dict(cached_casts({name: params[name] for name in binding.cast_weights}))
         for name in (name for name, param in params.items() if param.data_ptr() != self._tensors[name].data_ptr()):
             self._tensors[name].data = params[name].data  # the model has assigned to its `.data`
-        return outputs, params | casts | {ARGUMENT + name: x for name, x in needing.items()}
+        self._graph = EagerGraph(outputs, params | casts | {ARGUMENT + name: x for name, x in needing.items()})
+        return outputs
 
     def _follow(self, eager_outputs: Tensors) -> None:
         for name in self.outputs.relations.inner:
             self.outputs.observers.follow(name, eager_outputs[name])
 
-    @contextmanager
-    def _as_at_the_start(self, reason: str) -> Iterator[None]:
-        """For computing the call again."""
-        inputs = self._changed() & (self._tensors.keys() | (self._batch.keys() - self._copies.keys()))
-        if inputs or not self._python.can_repeat():
-            raise self._binding.stop(f"{reason} That needs the call again, and the model has changed since.")
-        now = self._snapshot()
-        self._start.rewind()
-        try:
-            with torch.enable_grad(), _outside_vmap():
-                yield
-        finally:
-            now.rewind()
-
-    def _require_same(self, repeated: Tensors, reason: str) -> None:
-        """A write through `.data` leaves no other sign."""
-        for name, sample in self._samples.items():
-            if not torch.allclose(_sample(repeated[name].detach()), sample, rtol=0, atol=0, equal_nan=True):
-                raise self._binding.stop(f"{reason} That needs the call again, and it now gives another `{name}`.")
-
-    def _arguments_then(self) -> Tensors:
-        copies = self._copies.items()
-        return self._arguments | {name: copy for name, copy in copies if not copy.equal(self._batch[name])}
-
-    def _changed(self) -> set[str]:
-        versions = list(map(_VERSION, self._watched.values()))
-        if versions == self._versions:
-            return set()
-        return {name for name, now, then in zip(self._watched, versions, self._versions, strict=True) if now != then}
+    def _repeat_eagerly(self, compute: Callable[[Tensors], Tensors], reason: str) -> Tensors:
+        """`compute` gets the arguments as they were, and returns the outputs."""
+        beginning, stop = self._beginning, self._binding.stop
+        if not self._python.can_repeat():
+            raise has_changed(reason, stop)
+        with beginning.again(reason, stop):
+            outputs = compute(beginning.arguments())
+        beginning.require_same(outputs, reason, stop)
+        return outputs
 
     def _count_as_eager(self, reason: Eager | str) -> None:
         """Such a call costs more than eager's, so a file that keeps needing that is given up."""
@@ -308,9 +319,6 @@ class FlatCall:
             self._binding.ledger.recount_as_eager(Eager(reason) if isinstance(reason, str) else reason)
             if isinstance(reason, str):
                 self._binding.count_setback(reason)
-
-    def _snapshot(self) -> Snapshot:
-        return Snapshot(self._binding.model, self._batch, self._changed_names, self._binding.device)
 
 
 class _Node(torch.autograd.Function):
@@ -340,25 +348,10 @@ class _Node(torch.autograd.Function):
 
 
 @contextmanager
-def _outside_vmap() -> Iterator[None]:
-    """A backward pass with `is_grads_batched=True` runs inside it, where nothing may be drawn."""
-    levels = range(torch._C._vmapmode_increment_nesting() - 1)
-    for _ in (0, *levels):
-        torch._C._vmapmode_decrement_nesting()
-    try:
+def _plainly() -> Iterator[None]:
+    """Without the modes that the script may have turned on."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.inference_mode(False):
         yield
-    finally:
-        for _ in levels:
-            torch._C._vmapmode_increment_nesting()
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    return tensor.clone() if tensor.is_contiguous() else laid_out(Layout.of(tensor), tensor)
-
-
-def _sample(output: Tensor) -> Tensor:
-    """Its last row."""
-    return output[(-1,) * (output.dim() - 1)] if output.numel() else output
 
 
 def _texts(layouts: Mapping[str, Layout]) -> dict[str, str]:

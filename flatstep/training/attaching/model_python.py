@@ -33,6 +33,9 @@ class ModelPython(Protocol):
     def give_up(self, reason: Eager) -> NoReturn:
         """Have the call be eager's after all. All that it has changed has been put back."""
 
+    def placeholders(self) -> Tensors:
+        """Those that the model holds for its outputs."""
+
     def finish(self, outputs: Tensors) -> tuple[Any, Tensors]:
         """What the model returns, and the tensors in that."""
 
@@ -63,6 +66,9 @@ class WitnessedPython:
     def give_up(self, reason: Eager) -> NoReturn:
         self._witness.go_on_eagerly(str(reason))
         raise RanEagerly(reason, self._value)
+
+    def placeholders(self) -> Tensors:
+        return self._witness.held()
 
     def finish(self, outputs: Tensors) -> tuple[Any, Tensors]:
         value, self._value = self._value, None
@@ -114,6 +120,9 @@ class SkippedPython:
 
     def give_up(self, reason: Eager) -> NoReturn:
         raise reason.again()
+
+    def placeholders(self) -> Tensors:
+        return {}
 
     def finish(self, outputs: Tensors) -> tuple[Any, Tensors]:
         assert self._binding.outputs

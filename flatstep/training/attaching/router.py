@@ -14,6 +14,7 @@ from flatstep.training.attaching.forwarding import install, plain_forward
 from flatstep.training.attaching.recorder import Recorder
 from flatstep.training.attaching.shelf import Shelf, files_for
 from flatstep.training.attaching.snapshot import is_fsdp_unit
+from flatstep.training.attaching.unread import LateOutputs
 from flatstep.training.runtime.ledger import Eager, Ledger, RanEagerly
 from flatstep.workloads.casting import is_cached_by_autocast
 from flatstep.workloads.parts import Arguments, Opaque, Parts, call_with
@@ -41,6 +42,7 @@ class Router:
     def __call__(self, arguments: Arguments) -> Any:
         if self._is_in_a_call:  # the model calls itself
             return self._eager(arguments)
+        LateOutputs.settle_all()
         if self._has_sharded_blocks:
             with self.ledger.as_one_call():
                 return self._eager(arguments)

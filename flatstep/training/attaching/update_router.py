@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from flatstep.files.update import Update
 from flatstep.training.attaching.checked_update import CheckedUpdate
 from flatstep.training.attaching.router import Router
+from flatstep.training.attaching.unread import LateOutputs
 from flatstep.training.runtime.ledger import Eager, Ledger
 from flatstep.training.updating.description import describe
 
@@ -31,6 +32,7 @@ class UpdateRouter:
         """Why there is no file."""
 
     def step(self) -> Container[int]:
+        LateOutputs.settle_all()
         self._steps += 1
         if self._is_recording:
             self._record()

@@ -104,9 +104,13 @@ class Witness(TorchFunctionMode):
             self.go_on_eagerly(self._fault_at_the_end(value))
         return value
 
+    def held(self) -> dict[str, Tensor]:
+        """The outputs that Python still holds, by name."""
+        return {name: tensor for name, key in self._outputs.items() if (tensor := self._find(key)) is not None}
+
     def fill(self, outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Turn the placeholders that Python still holds into these outputs. Returns the model's own objects."""
-        held = {name: tensor for name, key in self._outputs.items() if (tensor := self._find(key)) is not None}
+        held = {name: tensor for name, tensor in self.held().items() if name in outputs}
         for name, tensor in held.items():
             if type(tensor) is Placeholder:
                 become(tensor, outputs[name])
