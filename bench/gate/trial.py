@@ -12,8 +12,8 @@ from bench.gate.sizes import largest_draw, proven_draws, timed_sizes, unseen_dra
 from bench.gate.survey import dropped, with_margin
 from bench.result import Rejection, mebibytes
 from bench.side import Draw, Side
+from flatstep.files.layer_loops import skippable_layers
 from flatten.control.launcher import new_seed
-from flatten.ir.layer_loops import skippable_layers
 
 _SIZE_TRIES = 4
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from flatstep.errors import FlatstepError, some_of
+from flatstep.files.layer_loops import skippable_layers
 from flatstep.files.manifest import Assumed, Manifest
 from flatstep.files.rank_files import RankFiles, constants_name, manifest_name, tape_name
 from flatstep.files.results import Digests, differing
@@ -18,7 +19,6 @@ from flatten.control.size_proof import proven_sizes
 from flatten.control.tracings import Traced, Tracings, tracer_for
 from flatten.folding.file import print_rank_files
 from flatten.folding.sizes import Unsized
-from flatten.ir.layer_loops import skippable_layers
 from flatten.ir.trace import Basis, Trace
 from flatten.kit import kit_files
 from flatten.workers.team import Team, TeamFailure

@@ -5,6 +5,7 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from flatstep.errors import FlatstepError
+from flatstep.files.layer_loops import skippable_layers
 from flatstep.files.manifest import Manifest
 from flatstep.files.presets import PRESETS
 from flatstep.files.rank_files import RankFiles, manifest_name, rank_file_name
@@ -12,7 +13,6 @@ from flatstep.files.room import COPIES, free_host_bytes, require_room
 from flatstep.files.stored import StoredWorkload
 from flatten.control.launcher import Launcher, Say, ignore
 from flatten.control.sandboxing import choose_sandbox, require_bubblewrap
-from flatten.ir.layer_loops import skippable_layers
 from flatten.store.repository import Repository
 from flatten.workers.pool import Pool, Sandbox
 

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from flatstep.errors import FlatstepError
+from flatstep.files.layer_loops import without_layers
 from flatstep.files.layout import Layout
 from flatstep.files.manifest import Manifest
 from flatstep.files.rank_files import manifest_name, rank_file_name
@@ -22,7 +23,6 @@ from flatstep.workloads.digest import Digester, rng_states
 from flatstep.workloads.materialize import materialize
 from flatstep.workloads.recorded import Recorded
 from flatstep.workloads.step import eager_step
-from flatten.ir.layer_loops import without_layers
 from flatten.ir.stresses import Aim, Part
 from flatten.jobs.halves import WatchedHalves
 from flatten.jobs.inputs import Inputs

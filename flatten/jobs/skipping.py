@@ -1,4 +1,4 @@
-"""Make the eager model leave out the layers that a rank file's short step does; see `flatten.ir.layer_loops`."""
+"""Make the eager model leave out the layers that a rank file's short step does; see `flatstep.files.layer_loops`."""
 
 from collections.abc import Collection
 from typing import Any

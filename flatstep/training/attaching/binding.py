@@ -22,6 +22,7 @@ from flatstep.files.uses import ARGUMENT, CAST, SEED, owner_of, source_of
 from flatstep.training.attaching.chain import by_block
 from flatstep.training.attaching.entangled import Relations
 from flatstep.training.attaching.forwarding import INNER
+from flatstep.training.attaching.short_check import ShortCheck
 from flatstep.training.runtime.flat_step import FlatStep, release_memory
 from flatstep.training.runtime.guards import Guards
 from flatstep.training.runtime.ledger import Eager, Ledger
@@ -65,6 +66,8 @@ class Binding:
         trained = (layout for name, layout in manifest.params.items() if name not in manifest.frozen)
         sizes = size_checks_for(manifest, path, self.model, self.device)
         self.trust = Trust(ledger, self.device, manifest.conditions, sizes, sum(layout.nbytes for layout in trained))
+        is_worth_cutting = manifest.is_costly and self.halves.has_tape and self.device.type == "cpu"
+        self.short_check = ShortCheck(path) if is_worth_cutting else None
         self.outputs: Skeleton | None = None
         """What the model returns, from the first check. It is empty if the model's Python gives that in each call."""
         self.output_texts: dict[str, str] = {}

@@ -33,15 +33,16 @@ class CheckedUpdate(FlatUpdate):
         assert update
         super().__init__(file, update, optimizer, params)
         copies = sum((2 + len(update.state_keys(g))) * x.nbytes for g in update.groups for x in g.params.values())
+        self._is_costly = manifest.is_costly and self._device.type == "cpu"
         self.trust = Trust(ledger, self._device, manifest.conditions, needed_bytes=copies)
         self.trust.known_cause = lambda: "The file's update is wrong for this step of the optimizer."
 
     def _run(self, groups: Groups) -> None:
         ticket = self.trust.ticket()
-        found = self._digests_on_copies(groups) if ticket.is_due else None
-        if found is None:
-            if ticket.is_due:
-                ticket.note_no_room()
+        if not ticket.is_due or (self._is_costly and ticket.may_be_short):
+            return super()._run(groups)
+        if (found := self._digests_on_copies(groups)) is None:
+            ticket.note_no_room()
             return super()._run(groups)
         step_eagerly(self._optimizer, groups)
         try:

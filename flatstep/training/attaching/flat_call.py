@@ -1,6 +1,6 @@
 """One call through a file's two halves, behind a node of autograd."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -22,6 +22,7 @@ from flatstep.training.attaching.entangled import Outputs, Relations
 from flatstep.training.attaching.model_python import ModelPython, SkippedPython, WitnessedPython
 from flatstep.training.attaching.unread import LateOutputs
 from flatstep.training.runtime.ledger import Eager
+from flatstep.training.runtime.trust import Ticket
 from flatstep.training.witnessing.placeholders import become
 from flatstep.workloads.casting import casting
 from flatstep.workloads.parts import is_plain
@@ -67,6 +68,8 @@ class FlatCall:
         try:
             casts = binding.casts(self._tensors)
             self._weights |= {key: cast.detach() for key, cast in casts.items()}
+            if self._check and self._passes_short_check(self._check.ticket):
+                self._check = None
             outputs = self._checked_forward(self._check) if self._check else self._flat_forward()
         except Exception as error:
             reason = binding.reason_for(error)
@@ -113,6 +116,14 @@ class FlatCall:
             outputs, saved = self._binding.forward(self._weights | beginning.kept_weights, batch)
             beginning.require_same(outputs, reason, fail)
         return outputs, saved
+
+    def _passes_short_check(self, ticket: Ticket) -> bool:
+        binding, beginning = self._binding, self._beginning
+        if not (ticket.may_be_short and binding.short_check and binding.trust.has_room()):
+            return False
+        eager, flags = partial(self._eager_forward, self._arguments), {"may_skip": True} if self._may_skip else {}
+        inputs = self._weights, beginning.batch
+        return binding.short_check.passes(ticket, eager, inputs, flags, self._grad_outputs, beginning.state)
 
     def _flat_forward(self) -> Tensors:
         self._require_no_idle_hooks()
@@ -286,17 +297,22 @@ class FlatCall:
                 become(output, outputs[name])
 
     def _build_graph(self, arguments: Tensors) -> Tensors:
-        """Make eager's own graph on stand-ins, and return its outputs."""
-        (binding := self._binding).release_memory()
+        """Returns its outputs."""
+        self._binding.release_memory()
+        outputs, self._graph = self._eager_forward(arguments)
+        return outputs
+
+    def _eager_forward(self, arguments: Tensors, skipped: Collection[str] = ()) -> tuple[Tensors, EagerGraph]:
+        """Eager's outputs and its own graph, on stand-ins."""
+        binding = self._binding
         params = {name: stand_in(x, is_leaf=True) for name, x in self._tensors.items() if x.requires_grad}
         needing = {name: stand_in(x, is_leaf=False) for name, x in arguments.items() if x.requires_grad}
         with torch.enable_grad(), casting(binding.device.type, binding.halves.autocast):
-            outputs = self._python.eager_outputs(params, arguments | needing)
+            outputs = self._python.eager_outputs(params, arguments | needing, skipped)
             casts = dict(cached_casts({name: params[name] for name in binding.cast_weights}))
         for name in (name for name, param in params.items() if param.data_ptr() != self._tensors[name].data_ptr()):
             self._tensors[name].data = params[name].data  # the model has assigned to its `.data`
-        self._graph = EagerGraph(outputs, params | casts | {ARGUMENT + name: x for name, x in needing.items()})
-        return outputs
+        return outputs, EagerGraph(outputs, params | casts | {ARGUMENT + name: x for name, x in needing.items()})
 
     def _follow(self, eager_outputs: Tensors) -> None:
         for name in self.outputs.relations.inner:

@@ -1,6 +1,6 @@
 """What becomes of the model's own Python in one flat call. It runs on placeholders, or else guards stand for it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from typing import Any, NoReturn, Protocol
 
@@ -24,8 +24,8 @@ class ModelPython(Protocol):
     def start(self, forward: Callable[[], Any]) -> None:
         """Raises `Eager` or `RanEagerly` unless the model would make the calls that the file was traced from."""
 
-    def eager_outputs(self, weights: Tensors, arguments: Tensors) -> Tensors:
-        """Compute the call as eager does, with these in place of some of its inputs."""
+    def eager_outputs(self, weights: Tensors, arguments: Tensors, skipped: Collection[str] = ()) -> Tensors:
+        """Compute the call as eager does, with these in place of some of its inputs. A tape can skip layers."""
 
     def can_repeat(self) -> bool:
         """Whether `eager_outputs` would still give this call's."""
@@ -57,8 +57,9 @@ class WitnessedPython:
             reason = Eager(witness.difference, kind=f"call {witness.agreed_calls}", is_planned=is_first)
             raise RanEagerly(reason, self._value)
 
-    def eager_outputs(self, weights: Tensors, arguments: Tensors) -> Tensors:
-        return self._witness.replay(inputs_by_name(weights, arguments))
+    def eager_outputs(self, weights: Tensors, arguments: Tensors, skipped: Collection[str] = ()) -> Tensors:
+        layers = [f"{block}." for block in self._binding.step.manifest.blocks]
+        return self._witness.replay(inputs_by_name(weights, arguments), layers, skipped)
 
     def can_repeat(self) -> bool:
         return True
@@ -90,7 +91,7 @@ class SkippedPython:
         if change and (change.is_of_code or not is_first):
             raise Eager(change.text, kind=change.path)
 
-    def eager_outputs(self, weights: Tensors, arguments: Tensors) -> Tensors:
+    def eager_outputs(self, weights: Tensors, arguments: Tensors, skipped: Collection[str] = ()) -> Tensors:
         binding = self._binding
         with ExitStack() as stack:
             for rnn in (module for module in binding.model.modules() if isinstance(module, nn.RNNBase)):

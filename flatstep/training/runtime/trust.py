@@ -53,15 +53,18 @@ class Trust:
     """Why the file is used no more."""
 
     def __post_init__(self) -> None:
-        self._calls, self._is_owed, self._checked = 0, False, set[tuple[Any, ...]]()
+        self._calls, self._checked = 0, set[tuple[Any, ...]]()
+        self._is_owed = self._is_owed_in_full = False
 
     def ticket(self) -> "Ticket":
         """For a new call. A check that falls on a call which runs eagerly is made on the next flat one."""
         self._calls += 1
         if self.checks_recur:
-            self._is_owed |= self._calls.bit_count() == 1 or bool(self.every and self._calls % self.every == 0)
-        settings = kernel_settings()
-        return Ticket(self, settings, is_due=self.checks and (self._is_owed or settings not in self._checked))
+            is_asked_for, is_doubled = bool(self.every and self._calls % self.every == 0), self._calls.bit_count() == 1
+            self._is_owed |= is_doubled or is_asked_for
+            self._is_owed_in_full |= (is_doubled and self._calls.bit_length() % 4 == 1) or is_asked_for
+        is_new = (settings := kernel_settings()) not in self._checked
+        return Ticket(self, settings, self.checks and (self._is_owed or is_new), not (self._is_owed_in_full or is_new))
 
     def retire(self, reason: object) -> Eager:
         self.retired = str(reason)
@@ -88,7 +91,7 @@ class Trust:
         return torch.cuda.memory_allocated(self.device), torch.cuda.max_memory_allocated(self.device)
 
     def _settle(self, settings: tuple[Any, ...]) -> None:
-        self._is_owed = False
+        self._is_owed = self._is_owed_in_full = False
         self._checked.add(settings)
 
     def _cause(self) -> str:
@@ -103,8 +106,10 @@ class Trust:
 class Ticket:
     """Says whether one call is checked, and takes the outcome. Other calls may begin before that is known."""
 
-    def __init__(self, trust: Trust, settings: tuple[Any, ...], is_due: bool) -> None:
+    def __init__(self, trust: Trust, settings: tuple[Any, ...], is_due: bool, may_be_short: bool) -> None:
         self._trust, self._settings, self.is_due = trust, settings, is_due
+        self.may_be_short = may_be_short
+        """Whether a costly step may get less than a full check. Calls 1, 16, 256 and so on may not."""
         self._case: SizeCase | None = None
         self.is_at_new_size = False
 

@@ -20,6 +20,8 @@ from flatstep.workloads.settings import NAMES, Settings, all_settings
 
 MADE = "%"
 """How the name of a call's result starts."""
+WEIGHT = "model."
+"""The same, for a parameter or a buffer."""
 
 _CONTAINERS: dict[str, Any] = {"tuple": tuple, "list": list, "Size": torch.Size}
 _CONTAINERS |= {kind.__name__: kind for kind in torch.return_types.all_return_types}
@@ -89,7 +91,7 @@ class Keys:
 
 
 def inputs_by_name(weights: Mapping[str, Tensor], arguments: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {f"model.{name}": x for name, x in weights.items()} | {f"argument {k}": x for k, x in arguments.items()}
+    return {WEIGHT + name: x for name, x in weights.items()} | {f"argument {k}": x for k, x in arguments.items()}
 
 
 def key_of_return(outputs: Mapping[str, Key]) -> Key:

@@ -4,7 +4,7 @@ import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -34,12 +34,15 @@ from flatstep.training.witnessing.placeholders import (
     placeholder,
 )
 from flatstep.training.witnessing.scopes import back_in, watching_for_detours
+from flatstep.training.witnessing.shortening import shortened
 from flatstep.workloads.digest import rng_states, set_rng_states
 from flatstep.workloads.parts import Opaque, Parts
 from flatstep.workloads.settings import Settings, all_settings, put_in_force, settings_in_force
 from flatstep.workloads.source_lines import current_line
 
 _REMEMBERED_SIZES = 256
+
+_Agreed = tuple[Callable[..., Any], TapedCall, Settings]
 
 
 class SizedTape(NamedTuple):
@@ -117,10 +120,20 @@ class Witness(TorchFunctionMode):
         self._placeholders, self._random_states, self._free_values = {}, {}, {}
         return held
 
-    def replay(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Make all the calls for real, with these in place of some inputs. Returns the outputs by name."""
-        values = self._make_calls(self._keys.values | dict(inputs), kept=set(self._outputs.values()))
-        return {name: values[key] for name, key in self._outputs.items()}
+    def replay(
+        self, inputs: Mapping[str, Tensor], layers: Sequence[str] = (), skipped: Collection[str] = ()
+    ) -> dict[str, Tensor]:
+        """Make the calls for real, with these in place of some inputs. Returns the outputs by name.
+
+        Of the `layers`, given by the prefixes of their weights, it leaves out those that are `skipped`.
+        """
+        calls, outputs = self._agreed(), self._outputs
+        if skipped:
+            kept, names = shortened(self._variant, layers, skipped)
+            calls = [(function, kept[at], settings) for at, (function, _, settings) in enumerate(calls) if at in kept]
+            outputs = {name: names.get(key, key) for name, key in outputs.items()}
+        values = self._make_calls(calls, self._keys.values | dict(inputs), kept=set(outputs.values()))
+        return {name: values[key] for name, key in outputs.items()}
 
     def go_on_eagerly(self, difference: str, may_have_seeded: bool = False) -> None:
         """Make the calls so far for real, so that each placeholder which Python still holds becomes eager's tensor."""
@@ -134,7 +147,7 @@ class Witness(TorchFunctionMode):
                 raise Misled("The model has set the state of a generator of torch directly.")
             set_rng_states(self._random_states, self._device)
             with back_in(self._keys.scopes, self._device):
-                self._make_calls(dict(self._keys.values), kept=set())
+                self._make_calls(self._agreed(), dict(self._keys.values), kept=set())
         except Misled as problem:
             self._misleading.append(str(problem))
             raise
@@ -178,7 +191,7 @@ class Witness(TorchFunctionMode):
         self._functions.append(function)
         self._settings.append(self._keys.settings)
 
-    def _agreed(self) -> list[tuple[Callable[..., Any], TapedCall, Settings]]:
+    def _agreed(self) -> list[_Agreed]:
         return list(zip(self._functions, self._variant, self._settings, strict=False))
 
     def _read(self, function: Callable[..., Any], call: TapedCall) -> Any:
@@ -227,9 +240,9 @@ class Witness(TorchFunctionMode):
             return f"The model keeps a result of {maker} that the rank file does not give."
         return ""
 
-    def _make_calls(self, values: dict[str, Any], kept: set[str]) -> dict[str, Any]:
+    def _make_calls(self, agreed: list[_Agreed], values: dict[str, Any], kept: set[str]) -> dict[str, Any]:
         """As in eager, a result lives for as long as a later call needs it, unless it is to be `kept`."""
-        calls = [each for each in self._agreed() if each[1].role != "read"]
+        calls = [each for each in agreed if each[1].role != "read"]
         last_uses = {name: at for at, (_, call, _) in enumerate(calls) for name in texts_in((call.key, call.result))}
         with settings_in_force(all_settings()):
             in_force = None

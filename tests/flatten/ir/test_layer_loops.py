@@ -2,7 +2,7 @@
 
 import pytest
 
-from flatten.ir.layer_loops import skippable_layers, without_layers
+from flatstep.files.layer_loops import skippable_layers, without_layers
 
 FILE = """
 def block(weights, layer, seen):
