@@ -8,10 +8,12 @@ import ast
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 
 from agent.compiler import NotApplicable
 from agent.compiler.program import Function, Program, Statement
+from agent.compiler.rows.graph import Node
 from agent.compiler.rows.listing import Listing, SetNames
 from agent.compiler.rows.plan import Mask, Place, Plan
 from flatstep.files.manifest import Manifest
@@ -43,7 +45,12 @@ def rewrite(program: Program) -> str:
         statements.insert(statements.index(value.node.statement) + 1, check)
     _check("require_small", ((x.node.function, x.name) for x in inputs if not x.later_writes))
     _check("require_small_gradients", (place for plan in plans if plan.masks for place in plan.gradients))
-    _connect(program, [_finder(program, plan, found, names) for plan, found in zip(plans, sets, strict=True)], kit)
+    if checks_zeros := not blas_drops_minus_zero():
+        outputs, products = zip(*(plan.signed_zeros() for plan in plans if plan.masks), strict=True)
+        _check("require_no_zeros", ((x.node.function, x.name) for x in chain(*outputs)))
+        _check("require_no_underflow", ((x.function, _with_factors(x)) for x in chain(*products)))
+    finders = [_finder(program, plan, found, names, checks_zeros) for plan, found in zip(plans, sets, strict=True)]
+    _connect(program, finders, kit)
     return program.render()
 
 
@@ -54,8 +61,6 @@ def _require_fit(program: Program) -> str:
         raise NotApplicable("it is for an attached model that has a tape, writes to no buffer and needs no autocast")
     if "class Rows" not in (kit := file.with_name(kit_beside(file.name))).read_text("utf-8"):
         raise NotApplicable("its kit is an older one; flatten the workload again, with --restart")
-    if not blas_drops_minus_zero():
-        raise NotApplicable("this CPU's BLAS keeps a sum of -0, whose sign would depend on the rows that are left out")
     lines = [ast.unparse(each) for each in getattr(program.definitions.get("forward"), "body", ())]
     if _START not in lines or program.names.new(_ROWS) != _ROWS:
         raise NotApplicable("it leaves rows out already, or its `forward` has been rewritten")
@@ -93,13 +98,20 @@ def _check(method: str, places: Iterable[Place]) -> None:
         function.statements.insert(end, Statement(f"{_ROWS}.{method}({', '.join(names)})"))
 
 
-def _finder(program: Program, plan: Plan, sets: dict[str, list[Mask]], names: SetNames) -> tuple[str, str]:
+def _with_factors(product: Node) -> str:
+    assert product.op
+    return f"({', '.join([product.results[0].name, *(each.name for each in product.op.args)])})"
+
+
+def _finder(
+    program: Program, plan: Plan, sets: dict[str, list[Mask]], names: SetNames, checks_zeros: bool
+) -> tuple[str, str]:
     """The call of the function that finds one variant's rows, and its definition."""
     if not any(sets.values()):
         return "Rows()", ""
     call = f"{program.names.new('live_rows')}({', '.join(['weights', 'batch', *program.sizes.names])})"
     about = '    """The rows that the loss depends on. Each product gets zeros for the others."""'
-    body = Listing(plan, names, [*program.namespace, *program.sizes.names]).body(sets)
+    body = Listing(plan, names, [*program.namespace, *program.sizes.names]).body(sets, checks_zeros)
     return f"{call} if may_skip else Rows()", "\n".join([f"def {call}:", about, *body])
 
 

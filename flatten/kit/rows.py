@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 _HIDING_GAP = 2.0**110  # a key whose bias is this far below another's has a weight of 0, whatever their scores
+_LEAST_TERM = 2.0**-100  # all of whose bits a float can hold
 _LEAST_SAVING = 0.05  # of the products' work, or the checks would cost as much
 
 
@@ -35,16 +36,19 @@ class Rows:
         self._attentions.append((queries, keys, (~is_hidden.all(1)).expand(texts, *square)))
         self.need(keys, nothing.new_zeros(texts, square[1], dtype=torch.bool))
 
-    def settle(self, work: dict[str, int]) -> None:
-        """Follow the attentions through any number of layers. `work` has the multiplications for a row of each set."""
+    def settle(self, work: dict[str, int], checks_zeros: bool = False) -> None:
+        """Follow the attentions through any number of layers. `work` has the multiplications for a row of each set.
+
+        On a BLAS that keeps -0, only a file that `checks_zeros` with the last two methods below may skip.
+        """
         live, count = self._live, -1
         while count < (count := sum(int(rows.sum()) for rows in live.values())):
             for queries, keys, sees in self._attentions:
                 self.need(keys, (sees & live[queries].view(len(sees), -1, 1) if queries else sees).any(1))
         spared = sum(each * int((~live[name]).sum()) for name, each in work.items())
         is_worth_it = spared > _LEAST_SAVING * sum(each * len(live[name]) for name, each in work.items())
-        # A product of a single term keeps a -0 on any BLAS.
-        self._is_skipping = is_worth_it and min(map(len, live.values())) > 1 and blas_drops_minus_zero()
+        has_sums = min(map(len, live.values())) > 1  # a product of a single term keeps a -0 on any BLAS
+        self._is_skipping = is_worth_it and has_sums and (checks_zeros or blas_drops_minus_zero())
         self._attentions.clear()
 
     def of(self, name: str, shape: list[int], strides: list[int] | None = None) -> Any:
@@ -67,6 +71,17 @@ class Rows:
     def require_small_gradients(self, *tensors: Any) -> None:
         self._require(tensors, self._most_gradient)
 
+    def require_no_zeros(self, *outputs: Any) -> None:
+        if self._is_skipping and any(each.count_nonzero() < each.numel() for each in outputs):
+            raise OverflowError("the sign of a zero might follow the rows that were left out")
+
+    def require_no_underflow(self, *products: tuple[Any, Any, Any]) -> None:
+        """Each is a result and its two factors. A zero in it is +0, unless its terms have underflowed."""
+        for result, a, b in products if self._is_skipping else ():
+            if result.count_nonzero() < result.numel():
+                of_a, of_b = (x.abs().masked_fill_(x == 0, math.inf).amin(dim, True) for x, dim in ((a, -1), (b, -2)))
+                self.require_no_zeros(result[of_a < _LEAST_TERM / of_b])
+
     def _require(self, tensors: tuple[Any, ...], most: float) -> None:
         for tensor in tensors if self._is_skipping else ():
             if tensor.numel() and not all(abs(end.item()) <= most for end in tensor.aminmax()):
@@ -74,7 +89,7 @@ class Rows:
 
 
 def blas_drops_minus_zero() -> bool:
-    """Otherwise a sum that underflows gets its sign from the terms of zero, which only the true rows would tell."""
+    """Where it does not, a sum that underflows gets its sign from the terms of zero, and so from the dead rows."""
     import torch
 
     tiny = torch.full((24, 24), 2.0**-100, dtype=torch.float32, device="cpu")

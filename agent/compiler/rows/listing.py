@@ -39,7 +39,7 @@ class Listing:
         self._seen: set[Node] = set()
         self._by_code: dict[str, list[str]] = {}
 
-    def body(self, sets: Mapping[str, list[Mask]]) -> list[str]:
+    def body(self, sets: Mapping[str, list[Mask]], checks_zeros: bool) -> list[str]:
         """`sets` has the masks that use each name."""
         plan, name_of = self._plan, self._set_names.of_pool
         members = [(name, mask.rows) for name, masks in sets.items() for mask in masks]
@@ -50,7 +50,8 @@ class Listing:
             calls.append(f'rows.attend({seeing}, "{name_of(keys)}", {list(shape)}, {self._code(bias)}, {is_causal})')
         work = ", ".join(f'"{name}": {sum(x.work for x in masks):_}' for name, masks in sets.items() if masks)
         limits = ", ".join(f"2.0**{math.log2(each):.0f}" for each in (plan.limit, plan.gradient_limit))
-        lines = [*self._lines, f"rows = Rows({limits})", *dict.fromkeys(calls), f"rows.settle({{{work}}})"]
+        calls.append(f"rows.settle({{{work}}}{', checks_zeros=True' if checks_zeros else ''})")
+        lines = [*self._lines, f"rows = Rows({limits})", *dict.fromkeys(calls)]
         return [INDENT + line for line in (*lines, "return rows")]
 
     def _code(self, part: Formula | Value) -> str:

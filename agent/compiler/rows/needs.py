@@ -101,7 +101,8 @@ class Needs:
         elif name in POINTWISE or name in ("expand", "clone"):
             yield from ((each, _broadcast(need, shape, each.shape)) for each in node.operands)
         elif name == "cat":
-            yield from ((x, _moved(need, _all_but(shape, given["dim"]))) for x in node.operands)
+            beside = _moved(need, _all_but(shape, given["dim"]))  # a new cache joins its keys to an empty tensor
+            yield from ((each, need if each.shape == shape else beside) for each in node.operands)
         elif name in RESHAPES or (name == "slice" and shape == node.source.shape):
             yield node.source, _reshaped(need, shape, node.source.shape)
         elif name in ("mm", "addmm"):

@@ -12,8 +12,9 @@ from agent.compiler.rows.needs import Needs, RowSet
 
 _LIMITS = [2.0**exponent for exponent in range(16, 5, -1)]
 """For the weights. Trained models have single ones in the hundreds."""
-_SUMS = ("sum", "mm", "bmm", "embedding_dense_backward")
-"""Each starts from +0, so the sign of a term of zero does not show in it."""
+_PRODUCTS = ("mm", "bmm")
+_SUMS = (*_PRODUCTS, "sum", "embedding_dense_backward")
+"""Each starts from +0, so the sign of a term of zero does not show in it. `signed_zeros` has the exception."""
 
 Place = tuple[Function, str]
 """A variable of a function."""
@@ -105,6 +106,22 @@ class Plan:
         if seen := [key for key, gradient in self._graph.grads.items() if gradient in doubtful]:
             raise NotApplicable(f"the gradient of {seen[0]} would show the rows that are left out")
         return list(dict.fromkeys(watched))
+
+    def signed_zeros(self) -> tuple[list[Value], list[Node]]:
+        """For a BLAS that keeps -0: the outputs and the products in which the sign of a zero would show."""
+        reached, products = set(self._made_up), dict[Value, list[Node]]()
+        for node in (*self._graph.forward, *self._graph.backward):
+            reached.update(() if reached.isdisjoint(node.operands) else node.results)
+            earlier = [product for value in node.operands for product in products.get(value, ())]
+            for value in node.results if node.name not in _SUMS or node.name in _PRODUCTS else ():
+                is_own_sum = node.name in _PRODUCTS or (node.name.endswith("backward") and len(node.results) > 1)
+                products[value] = [node] if is_own_sum else list(dict.fromkeys(earlier))
+        last = [node for grad in self._graph.grads.values() if grad in reached for node in products.get(grad, ())]
+        if other := {node.name for node in last} - {*_PRODUCTS, "native_layer_norm_backward"}:
+            raise NotApplicable(f"on this CPU, the sign of a zero from {min(other)} could follow the dead rows")
+        outputs = (value for node in self._graph.outputs.values() for value in node.operands if value in reached)
+        floats = [x for x in outputs if x not in self._made_up and x.layout and "float" in x.layout.dtype]
+        return floats, [node for node in last if node.name in _PRODUCTS]
 
     def _prove(self, bounds: Bounds) -> tuple[list[Value], float]:
         """Returns the values that must be within the limit, and the limit for the gradients."""

@@ -63,7 +63,7 @@ class SizeCase:
     def note_pass(self, grads: Iterable[Tensor]) -> None:
         """Gradients that overflow, or that are all zero, would match whatever the file does."""
         self._checks._has_passed = True
-        if self.is_new and 0 < sum(float(torch.linalg.vector_norm(x, math.inf)) for x in grads if x.numel()) < math.inf:
+        if self.is_new and 0 < sum(map(_largest, grads)) < math.inf:
             self._memory.note({self._case: None})
 
     def note_no_room(self) -> None:
@@ -87,6 +87,11 @@ class SizeCase:
     def distrust_all(self) -> None:
         """After a difference that no new size explains."""
         self._memory.forget()
+
+
+def _largest(grad: Tensor) -> float:
+    ends = (torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad).aminmax() if grad.numel() else ()
+    return sum(abs(float(end)) for end in ends)
 
 
 def size_checks_for(manifest: Manifest, file: Path, model: nn.Module, device: torch.device) -> SizeChecks | None:
