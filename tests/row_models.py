@@ -96,10 +96,13 @@ def batch(mask=None, is_labelled=None):
     return tokens, mask.long(), tokens.where(is_labelled, IGNORED)
 
 
+def with_rows_skipped(session, files):
+    return files.carry_over(split_header(run_rewrite(session, files, "skip_rows", {}))[1])
+
+
 def skip_rows(session):
     """Flatten the recording, and give it this rewrite alone. Returns the file's text."""
     flatten(session)
-    files = session.read(session.stored.optimized)
-    files = files.carry_over(split_header(run_rewrite(session, files, "skip_rows", {}))[1])
+    files = with_rows_skipped(session, session.read(session.stored.optimized))
     files.write(session.stored.optimized)
     return files.sources[0]

@@ -120,7 +120,7 @@ class Function:
             return op.writes
         calls = [node.func for node in ast.walk(statement.node) if isinstance(node, ast.Call)]
         stores = [node for node in ast.walk(statement.node) if isinstance(getattr(node, "ctx", None), ast.Store)]
-        return any(ast.unparse(call) != "saved.pop" for call in calls) or not all(
+        return any(ast.unparse(call) not in ("saved.pop", "layer.split") for call in calls) or not all(
             isinstance(store, ast.Name | ast.Tuple | ast.List) or _is_entry(store, *_FILLED) for store in stores
         )
 

@@ -101,6 +101,8 @@ def _treats_layers_alike(tree: ast.Module, loops: list[_LayerLoop], heads: set[a
     keys: list[ast.expr] = []
     for node in ast.walk(tree):
         match node:
+            case ast.Subscript(ast.Name("outputs"), key):
+                keys += [part for part in ast.walk(key) if isinstance(part, ast.Name)]
             case ast.Subscript(slice=key) | ast.Call(ast.Attribute(attr="pop"), [key]):
                 keys.append(key)
             case ast.Call(ast.Name(name), arguments) if name in parameters:

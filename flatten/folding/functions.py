@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from flatten.folding.segments import Segment, cut_segments
+from flatten.folding.segments import Segment, around_number, cut_segments
 from flatten.ir.listing import INDENT, Line, print_lines
 from flatten.ir.names import Names
 from flatten.ir.trace import Node, Trace
@@ -106,7 +106,7 @@ class _Printer:
             return Line(f"grads[{self._key(node.key)}] = {reads[0]}", reads)
         if node.kind == "output":
             self._uses.add("outputs")
-            return Line(f"outputs[{_quote(node.key)}] = {reads[0]}", reads)
+            return Line(f"outputs[{self._output_key(node.key)}] = {reads[0]}", reads)
         outputs = [output for output in node.outputs if output is not None]
         if node.kind == "constant":
             self.names[outputs[0]] = f"CONSTANT_{node.key}"
@@ -152,6 +152,12 @@ class _Printer:
             return _quote(name)
         self._uses.add("layer")
         return f"layer + {_quote(self._relative(name))}"
+
+    def _output_key(self, name: str) -> str:
+        if not (texts := around_number(name, self._segment.prefix)):
+            return _quote(name)
+        self._uses.add("layer")
+        return f'{_quote(texts[0])} + layer.split(".")[-2] + {_quote(texts[1])}'.removesuffix(' + ""')
 
     def _saved_key(self) -> str:
         self._uses.add("saved")

@@ -29,7 +29,11 @@ class Segment:
 
 def cut_segments(trace: Trace) -> list[Segment]:
     repeatable = _repeatable_nodes(trace)
-    own = [node for node in trace.nodes if not any(output in repeatable for output in node.outputs)]
+    own = [
+        node
+        for node in _with_outputs_in_their_layers(trace)
+        if not any(output in repeatable for output in node.outputs)
+    ]
     segments = [
         Segment(region, backward, trace.regions[region], _with_repeats(list(nodes), repeatable))
         for (region, backward), nodes in groupby(own, lambda node: (node.region, node.backward))
@@ -48,6 +52,25 @@ def cut_segments(trace: Trace) -> list[Segment]:
     for segment in segments:
         segment.results = [value for value in segment.defined if value in passed]
     return segments
+
+
+def around_number(name: str, prefix: str | None) -> tuple[str, str] | None:
+    """What stands before and after the block's number in an output's name, such as `cache.layers.3.keys`."""
+    number = (prefix or "..").split(".")[-2]
+    before, found, after = f"{name}.".partition(f".{number}.")
+    return (f"{before}.", f".{after}"[:-1]) if found and number.isdigit() else None
+
+
+def _with_outputs_in_their_layers(trace: Trace) -> list[Node]:
+    """A block hands out those that bear its number. Were they passed on, the blocks could not be a loop."""
+    regions = {value: node.region for node in trace.nodes if node.kind in ("op", "view") for value in node.outputs}
+    last = {node.region: at for at, node in enumerate(trace.nodes) if not node.backward}
+    placed = []
+    for at, node in enumerate(trace.nodes):
+        region = regions.get(node.inputs[0], 0) if node.kind == "output" else 0
+        is_moved = around_number(node.key, trace.regions[region])
+        placed.append((last[region], node.model_copy(update={"region": region})) if is_moved else (at, node))
+    return [node for _, node in sorted(placed, key=lambda each: each[0])]
 
 
 def _repeatable_nodes(trace: Trace) -> dict[int, Node]:

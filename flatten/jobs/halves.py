@@ -89,7 +89,7 @@ class WatchedHalves:
     def _overwrite_outputs(self) -> None:
         """A script may write to those that eager does not keep for its backward pass."""
         free = [OUTPUT + name for name in self._halves.outputs if name not in self._halves.saved_outputs]
-        outputs = {name: output for name in free if (output := self._found[name]) is not None}
+        outputs = {name: output for name in free if (output := self._found.get(name)) is not None}
         self._found.update({name: _copy(output) for name, output in outputs.items()})
         for output in outputs.values():
             if output.is_floating_point() and 0 not in output.stride():

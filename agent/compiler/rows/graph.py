@@ -108,8 +108,8 @@ class Graph:
             match statement.node:
                 case ast.Return(ast.expr() as value):
                     return eval(ast.unparse(value), local)
-                case ast.Assign([ast.Subscript(ast.Name("outputs"), ast.Constant(str(name)))], ast.Name()):
-                    self.outputs[name] = self._node(function, statement, local)
+                case ast.Assign([ast.Subscript(ast.Name("outputs"), key)], ast.Name()):
+                    self.outputs[eval(ast.unparse(key), local)] = self._node(function, statement, local)
                 case ast.Assign([ast.Subscript()]) | ast.Assign(_, ast.Call(ast.Attribute(ast.Name("saved")))):
                     exec(statement.code, local)
                 case ast.Assign(_, ast.Subscript(ast.Name("weights" | "batch" | "grad_outputs" as table), key)):

@@ -94,27 +94,34 @@ def only(*places):
 
 
 BATCHES = {
-    "padding on the left": (padded().flip(1), None, True),
-    "a label whose query sees no key": (padded().flip(1), padded().flip(1), True),
-    "holes": (torch.arange(3 * LENGTH).view(3, -1) % 4 != 2, None, True),
-    "a text of padding alone": (padded() & ~only(1), None, True),
-    "a label on padding": (padded(), only((2, 7)), True),
-    "no live row": (padded(), only(), True),
-    "one live row": (padded(), only((1, 1)), True),
-    "three live rows": (padded(), only((0, 3)), True),
+    "padding on the left": (padded().flip(1), None),
+    "a label whose query sees no key": (padded().flip(1), padded().flip(1)),
+    "holes": (torch.arange(3 * LENGTH).view(3, -1) % 4 != 2, None),
+    "a text of padding alone": (padded() & ~only(1), None),
+    "a label on padding": (padded(), only((2, 7))),
+    "no live row": (padded(), only()),
+    "one live row": (padded(), only((1, 1))),
+    "three live rows": (padded(), only((0, 3))),
 }
 
 
 @pytest.mark.parametrize("name", BATCHES)
 def test_any_mask_and_labels_have_eagers_bits(same, name):
-    mask, is_labelled, skips = BATCHES[name]
 
     def odd(model):
-        loss = model(*batch(mask, is_labelled))["loss"]
+        loss = model(*batch(*BATCHES[name]))["loss"]
         loss.backward()
         return loss.nan_to_num()
 
-    assert same(odd) == [skips, True, True]
+    assert same(odd) == [True] * 3
+
+
+def test_a_batch_with_nothing_to_leave_out_has_all_its_outputs(recorded, calls):
+    def step(model, mask=None):
+        model(*batch(mask))["loss"].backward()
+
+    recorded(training(partial(step, mask=~only()), partial(Transformer, rows.first_token), step))
+    assert calls == [True] * WARM + [False, True, True]
 
 
 def spoiling(name, place, value):
@@ -320,11 +327,10 @@ def test_an_output_whose_view_is_an_output_too_is_never_left_out(recorded, calls
 
 
 @pytest.mark.parametrize("options", [{"attention": rows.softly_masked}, {"heads": 2}])
-def test_where_a_hidden_key_could_still_count_every_key_is_computed(recorded, options):
+def test_where_a_dead_row_could_still_show_in_attention_only_the_head_leaves_it_out(recorded, options):
     """With two heads, the scale of the scores is no power of two."""
     text = recorded(training(make=partial(Transformer, **options)))
-    assert 'rows.of("read"' in text
-    assert "rows.attend" not in text or options == {"attention": rows.softly_masked}
+    assert 'rows.of("read"' in text and 'rows.of("live"' not in text
 
 
 def test_a_model_that_reads_every_row_is_left_alone(recorded):
@@ -372,4 +378,4 @@ def test_the_layers_of_transformers_leave_rows_out(recorded, calls, kind):
         model(input_ids=tokens, attention_mask=mask, labels=labels).loss.backward()
 
     text = recorded(training(step, lambda: auto.from_config(transformers.AutoConfig.for_model(kind, **sizes)), step))
-    assert calls == [True] * 7 and 'rows.of("live"' in text
+    assert calls == [True] * 7 and 'rows.of("live"' in text and (kind != "llama" or text.count("for i in") == 2)
