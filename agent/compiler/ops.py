@@ -17,6 +17,7 @@ RELAYOUTS = frozenset(
 
 _NAMESPACES = ("aten", "torch.ops.aten", "torch", "torch._C._nn")
 _HIDDEN_WRITES = ("batch_norm", "instance_norm", "rrelu", "fused_moving_avg")  # their schemas do not say so
+_READ_ONLY = ("_functional", "_backward")
 _HIDDEN_ALIASES = ("unsafe_", "lift")
 
 
@@ -47,7 +48,7 @@ class Op:
     def writes(self) -> bool:
         schemas = [each._schema for each in _overloads(self.name)]
         outs = {argument.name for schema in schemas for argument in schema.arguments if argument.is_out}
-        hidden = any(word in self.name for word in _HIDDEN_WRITES)
+        hidden = any(word in self.name for word in _HIDDEN_WRITES) and not self.name.endswith(_READ_ONLY)
         return (
             hidden
             or not {"out", "inplace", *outs}.isdisjoint(self.kwargs)

@@ -15,6 +15,7 @@ from agent.compiler.cpu.dropout import large_draws
 from agent.compiler.cpu.native_bundles import Bundle, schedule
 from agent.compiler.cpu.native_ops import native_code
 from agent.compiler.cpu.numerics import C_TYPES
+from agent.compiler.cpu.routines.batch_norm import separate_statistics
 from agent.compiler.kernels import Kernels, function_signature
 from agent.compiler.program import Function, Program, Statement
 from agent.compiler.views import Address, find_views
@@ -27,6 +28,8 @@ throw true typedef typeid typename union unix unsigned using virtual void volati
 
 def rewrite(program: Program) -> str:
     kernels = Kernels(program, "cpu")
+    for function in program.functions if "void batch_norm(" in kernels.header() else ():
+        separate_statistics(function, program.names)
     code = native_code(program, kernels)
     sources, bindings, absorbed = [], {}, Counter[str]()
     for function in program.functions:

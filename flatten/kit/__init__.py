@@ -19,6 +19,7 @@ _HEADERS = (
     "activations.h",
     "gelu.h",
     "layer_norm.h",
+    "batch_norm.h",
     "softmax.h",
     "tiles.h",
     "zero_rows.h",

@@ -55,6 +55,32 @@ def test_convolutions_of_one_pixel_are_products(rewrite, threads):
     assert len(left_to_aten(rewritten)) == 1
 
 
+@pytest.mark.parametrize("shape", [(4, 64, 10, 10), (3, 21, 5, 5), (2, 40, 7), (16, 32, 40)])
+def test_batch_norm_has_atens_results_and_running_statistics(rewrite, threads, shape):
+    source = HEAD + (
+        "def f(x, weight, bias, mean, var):\n"
+        "    y, saved_mean, invstd = aten.native_batch_norm.default(x, weight, bias, mean, var, True, 0.1, 1e-05)\n"
+        "    return y, saved_mean, invstd\n"
+    )
+    rewritten = rewrite(source, [torch.randn(shape) * 3 + 1, *torch.rand(4, shape[1])], "native_driver")
+    skip_unless_orders_are_known()
+    assert "batch_norm({" in rewritten and "mean.copy_(new_mean)" in rewritten
+
+
+def test_so_has_its_backward_pass(rewrite, threads):
+    calls = []
+    for shape, wanted in (
+        ((4, 64, 10, 10), [True] * 3),
+        ((3, 21, 5, 5), [True, False, False]),
+        ((9, 40, 7), [True] * 3),
+    ):
+        call = f"aten.native_batch_norm_backward.default({'{}, ' * 7}True, 1e-05, {wanted})"
+        calls.append((call, [*torch.randn(2, *shape), *torch.rand(5, shape[1])], wanted))
+    rewritten = rewrite(*function_of(calls), "native_driver")
+    skip_unless_orders_are_known()
+    assert not left_to_aten(rewritten)
+
+
 def test_a_large_product_that_the_blas_makes_faster_still_skips_rows_of_zeros(rewrite, monkeypatch):
     monkeypatch.setattr(native_ops, "seconds", lambda calls, _: [1, *[1000] * (len(calls) - 1)])
     grad = torch.randn(400, 64) * (torch.arange(400) % 2)[:, None]

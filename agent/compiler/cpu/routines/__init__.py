@@ -7,7 +7,7 @@ candidates, in which `$name` stands for the address of the file's tensor `name`.
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from agent.compiler.cpu.routines import activations, attention, convolutions, products, reductions
+from agent.compiler.cpu.routines import activations, attention, batch_norm, convolutions, products, reductions
 from agent.compiler.cpu.routines.value import Operand
 from agent.compiler.ops import Op, Variable
 from flatstep.files.layout import Layout
@@ -35,6 +35,8 @@ _ROUTINES = {
         "bmm": _Routine(products.bmm, "matmul"),
         "convolution": _Routine(convolutions.forward, "matmul"),
         "convolution_backward": _Routine(convolutions.backward, "matmul", skips_results=True),
+        batch_norm.FUNCTIONAL: _Routine(batch_norm.forward, "batch_norm"),
+        "native_batch_norm_backward": _Routine(batch_norm.backward, "batch_norm_backward", skips_results=True),
         "sum": _Routine(reductions.total, "sum_rows"),
         "_softmax": _Routine(reductions.softmax, "softmax_rows"),
         "_safe_softmax": _Routine(reductions.safe_softmax, "softmax_rows"),
