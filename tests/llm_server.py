@@ -16,6 +16,14 @@ class Status:
     kind: str = "error"
     message: str = "scripted"
     should_retry: str | None = None
+    param: str | None = None
+
+
+@dataclass
+class Events:
+    """A stream as it is given, whatever the API."""
+
+    events: list
 
 
 @dataclass
@@ -39,6 +47,11 @@ class Together:
         number = re.search(r"This is request (\d+) of", prompt_of(request))
         answer = self.answers[int(number[1]) - 1]
         return answer() if callable(answer) else answer
+
+
+class _Requests(list):
+    def __init__(self):
+        self.paths = []
 
 
 _AS = {"garbled": "broken", "garbled at the end": None}
@@ -101,21 +114,24 @@ def scripted_server(*script):
     replies = [
         each for entry in script for each in [entry] * (len(entry.answers) if isinstance(entry, Together) else 1)
     ]
-    requests = []
+    requests = _Requests()
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             requests.append(request := json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            requests.paths.append(self.path)
             reply = replies.pop(0) if replies else Status(400, message="the script has ended")
             reply = reply.answer(request) if isinstance(reply, Together) else reply
             if isinstance(reply, Status):
-                error = {"type": "error", "error": {"type": reply.kind, "message": reply.message}}
+                error = {"type": "error", "error": {"type": reply.kind, "message": reply.message, "param": reply.param}}
                 return self.answer(reply.code, "application/json", json.dumps(error), reply.should_retry)
             stream = {"messages": _messages, "completions": _completions, "responses": _responses}[
-                self.path.split("/")[-1]
+                self.path.partition("?")[0].split("/")[-1]
             ]
             events = (
-                stream(reply, None)
+                reply.events
+                if isinstance(reply, Events)
+                else stream(reply, None)
                 if isinstance(reply, str)
                 else stream(reply.text, _AS.get(reply.ending, reply.ending))
             )
@@ -137,7 +153,8 @@ def scripted_server(*script):
             if should_retry:
                 self.send_header("x-should-retry", should_retry)
             self.end_headers()
-            self.wfile.write(body.encode())
+            with contextlib.suppress(OSError):  # the client has read enough
+                self.wfile.write(body.encode())
 
         def log_message(self, *_):
             pass

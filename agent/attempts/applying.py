@@ -11,6 +11,7 @@ from agent.attempts.history import before_and_after, promoted_files
 from agent.llm.edits import BadReply, apply_reply, require_readable
 from agent.llm.edits.kernel_source import common_ground
 from agent.llm.edits.merging import Conflict, merge
+from agent.llm.providers.exchange import MOST_CHARACTERS, TOO_LONG
 from agent.log.events import Proposed, Received
 from agent.log.run_log import RunLog
 from bench.result import Rejection
@@ -29,6 +30,8 @@ def candidate_of(
     """The incumbent with the reply's edits. Raises `BadReply`."""
     if origin.problem:
         raise BadReply(origin.problem)
+    if len(reply) > MOST_CHARACTERS and not origin.source.startswith("rewrite:"):  # from a proposer, or from a log
+        raise BadReply(TOO_LONG)
     promotions = log.promotions if origin.reply is None else log.received[origin.reply].promotions
     base = incumbent if promotions == log.promotions else files_after(log, promotions, incumbent)
     try:

@@ -33,8 +33,8 @@ class Usage(BaseModel):
 
 
 _COUNTS = {name for name in Usage.model_fields if name.endswith("_tokens")}
-# As multiples of the input's price, for 1 hour and for 12. genai-prices does not have OpenAI's.
-_LONG_WRITE_PRICES = {"anthropic": 2.0, "openai": 2.5}
+_LONG_WRITE_PRICE = 2.0  # times the input's, for Anthropic's hour and OpenAI's 12 alike
+_OPEN_WEIGHTS = "gpt-oss"
 
 
 def total(usages: Sequence[Usage]) -> Usage:
@@ -51,11 +51,13 @@ class Tariff:
     llm: str
     price: tuple[float, float, float] | None = None
     """The user's, which goes before a published one."""
+    is_hosted: bool = True
+    """Whether the server is the provider's own. Another may run a model with open weights as it likes."""
 
     def cost(self, usage: Usage) -> float | None:
         if long := usage.long_cache_write_tokens:
             # They are priced as plain input first, and then get their surcharge.
-            surcharge = _LONG_WRITE_PRICES.get(self.llm.partition(":")[0], 1) - 1
+            surcharge = _LONG_WRITE_PRICE - 1
             short = {"cache_write_tokens": usage.cache_write_tokens - long, "long_cache_write_tokens": 0}
             tokens = max(usage.input_tokens, long)  # the input's price can depend on the whole prompt's length
             once, as_input = self.cost(usage.model_copy(update=short)), self.cost(Usage(input_tokens=tokens))
@@ -85,7 +87,7 @@ class Tariff:
 
     def _published(self, usage: Usage) -> Any:
         provider, _, model = self.llm.partition(":")
-        if provider not in ("anthropic", "openai"):
+        if provider not in ("anthropic", "openai") or (_OPEN_WEIGHTS in model and not self.is_hosted):
             return None
         import genai_prices  # it takes a while, and most runs with no LLM never need it
 

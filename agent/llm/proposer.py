@@ -11,7 +11,7 @@ from agent.llm.batch import Batch
 from agent.llm.describing import logged_fields
 from agent.llm.prompt import Prompt, Prompter
 from agent.llm.providers.exchange import Request
-from agent.llm.providers.retrying import AFTER_A_REFUSAL, Retrier
+from agent.llm.providers.retrying import Retrier
 from agent.log.events import Received, Wasted
 from agent.log.run_log import RunLog
 from agent.proposing.budget import Guard
@@ -112,8 +112,8 @@ class LLM:
                 check_limits()
 
         reply = self._retrier.ask(request, on_waste, check_in_turn)
-        if reply.is_refused:
-            self._failure = FlatstepError(redact(f"{self._name}: {reply.problem}\n{AFTER_A_REFUSAL}"))
+        if reply.last_words:
+            self._failure = FlatstepError(redact(f"{self._name}: {reply.problem}\n{reply.last_words}"))
         usage = reply.counted(request) if reply.is_whole else _with_unseen_reasoning(reply.counted(request), log)
         return Proposal(reply.text, self._name, problem=reply.problem, usage=self._priced(usage))
 

@@ -10,12 +10,13 @@ import httpx2
 
 from agent.choices.usage import Usage
 from agent.llm.providers import deadline
-from agent.llm.providers.exchange import CUT_OFF, BrokenStream, Reply, Request
+from agent.llm.providers.exchange import CUT_OFF, BrokenStream, Reply, Request, without_query
 from agent.llm.providers.wishes import Way, Wish
 
 _PROBLEMS = {
     "max_tokens": CUT_OFF,
     "model_context_window_exceeded": "The reply was cut off at the end of the model's context.",
+    "pause_turn": "The model paused before the reply was whole.",
 }
 # The default of five minutes is often over before a reply has been written and judged.
 _CACHING = (
@@ -30,6 +31,13 @@ _NO_THINKING = (
     Way({"output_config": {"effort": "low"}}, "cannot turn its thinking off, so it is asked for the lowest effort"),
     Way({}, "takes no effort either, so none is sent"),
 )
+# Older models take a budget of tokens for their thinking, and no effort.
+_THINKING = (
+    Way({"type": "adaptive"}),
+    Way({"type": "enabled"}, "has no adaptive thinking, so it may think for up to half of --max-output-tokens"),
+    Way({}, "cannot think, so it is not asked to"),
+)
+_LEAST_BUDGET = 1024
 
 
 @dataclass
@@ -40,10 +48,13 @@ class Anthropic:
     model: str
     caching: Wish = field(default_factory=lambda: Wish(r"cache_control|\bttl\b", list(_CACHING)))
     no_thinking: Wish = field(default_factory=lambda: Wish("thinking|effort|output_config", list(_NO_THINKING)))
+    thinking: Wish = field(default_factory=lambda: Wish("thinking|does not support the effort", list(_THINKING)))
     failures = (anthropic.APIError, httpx2.RequestError, JSONDecodeError)
 
     def ask(self, request: Request, reply: Reply) -> None:
-        wishes = [self.caching, self.no_thinking] if request.effort == "none" else [self.caching]
+        wishes = [self.caching]
+        if request.effort:
+            wishes.append(self.no_thinking if request.effort == "none" else self.thinking)
         while True:
             sent = [(wish, wish.fields) for wish in wishes]
             try:
@@ -59,9 +70,12 @@ class Anthropic:
         options: dict[str, Any] = {"max_tokens": request.max_output_tokens}
         if request.effort == "none":
             options |= self.no_thinking.fields
-        elif request.effort:
+        elif request.effort and self.thinking.fields.get("type") == "enabled":
+            budget = max(request.max_output_tokens // 2, _LEAST_BUDGET)
+            options["thinking"] = self.thinking.fields | {"budget_tokens": budget}
+        elif request.effort and self.thinking.fields:
             effort = "low" if request.effort == "minimal" else request.effort
-            options |= {"thinking": {"type": "adaptive"}, "output_config": {"effort": effort}}
+            options |= {"thinking": self.thinking.fields, "output_config": {"effort": effort}}
         counts: dict[str, Any] = {}
         stream = self.client.messages.create(
             model=self.model,
@@ -77,9 +91,9 @@ class Anthropic:
                 if event.type == "message_start" and event.message.usage:
                     counts = event.message.usage.model_dump(exclude={"output_tokens"}, warnings=False)
                 elif event.type == "content_block_delta" and event.delta.type == "text_delta":
-                    reply.pieces.append(event.delta.text)
+                    reply.add(event.delta.text)
                 elif event.type == "content_block_delta" and event.delta.type == "thinking_delta":
-                    reply.reasoning.append(event.delta.thinking)
+                    reply.add(reasoning=event.delta.thinking)
                 elif event.type == "message_delta":
                     reply.is_whole, reply.problem = (
                         bool(event.delta.stop_reason),
@@ -110,9 +124,11 @@ def _usage(counts: dict[str, Any]) -> Usage:
 
 def connect(model: str, base_url: str | None) -> Anthropic:
     has_key = os.environ.get("ANTHROPIC_API_KEY") or os.environ.get("ANTHROPIC_AUTH_TOKEN")
+    address, query = without_query(base_url or os.environ.get("ANTHROPIC_BASE_URL"))
     client = anthropic.Anthropic(
         api_key=None if has_key else "no key",
-        base_url=base_url and base_url.rstrip("/").removesuffix("/v1"),  # the SDK adds that itself
+        base_url=address and address.removesuffix("/messages").removesuffix("/v1"),  # the SDK adds those itself
+        default_query=query,
         max_retries=0,
         http_client=anthropic.DefaultHttpxClient(event_hooks=deadline.HOOKS),
     )

@@ -3,12 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
+from urllib.parse import parse_qsl
 
 from agent.choices.usage import Usage
 from agent.llm.providers.cancelling import Cancellation
 from flatstep.files.rank_files import estimate_tokens
 
 CUT_OFF = "The reply was cut off at the output limit, which reasoning counts towards. Give a shorter one."
+MOST_CHARACTERS = 2_000_000
+"""Of a reply with its reasoning. The largest output limits allow about a quarter of that."""
+TOO_LONG = f"The reply has more than {MOST_CHARACTERS:,} characters, so it was not read."
+AFTER_A_REFUSAL = "The run stops, since asking again would only pay for another refusal."
 
 
 @dataclass(frozen=True)
@@ -39,13 +44,23 @@ class Reply:
     is_whole: bool = False
     """Whether its stop reason has come."""
     reasoning: list[str] = field(default_factory=list)
-    is_refused: bool = False
+    last_words: str | None = None
+    """Why the run must stop after this reply."""
+    characters: int = 0
     headers: Mapping[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     """For the user: the settings that the server did not take."""
 
+    def add(self, text: str = "", reasoning: str = "") -> None:
+        """Raises `TooLong`."""
+        self.characters += len(text) + len(reasoning)
+        if self.characters > MOST_CHARACTERS:
+            raise TooLong
+        self.pieces.append(text)
+        self.reasoning.append(reasoning)
+
     def refuse(self, category: str | None, explanation: str | None = None) -> None:
-        self.is_refused = True
+        self.last_words = AFTER_A_REFUSAL
         self.problem = f"The model refused to answer ({category or 'no category given'}). {explanation or ''}".strip()
 
     @property
@@ -61,12 +76,27 @@ class Reply:
         return usage
 
 
+class TooLong(Exception):
+    """More has come than any model writes, so the rest is not read."""
+
+
 class BrokenStream(Exception):
     """The stream ended, or reported a failure, before the reply had a stop reason."""
 
     def __init__(self, message: str, body: object = None) -> None:
         super().__init__(message)
         self.body = body
+
+
+def without_query(url: str | None) -> tuple[str | None, dict[str, str]]:
+    """A server's address and its query, after which an SDK would otherwise put its own path."""
+    address, _, query = (url or "").partition("?")
+    return address.rstrip("/") or None, dict(parse_qsl(query))
+
+
+def words_of(error: BaseException) -> str:
+    """All that a server has said. An SDK's message may lack the name of the field that was rejected."""
+    return f"{error} {getattr(error, 'body', None) or ''}"
 
 
 class Provider(Protocol):

@@ -10,17 +10,26 @@ from typing import Any
 import tenacity
 
 from agent.choices.usage import Usage
-from agent.llm.providers.exchange import BrokenStream, Provider, Reply, Request
+from agent.llm.providers.exchange import (
+    AFTER_A_REFUSAL,
+    TOO_LONG,
+    BrokenStream,
+    Provider,
+    Reply,
+    Request,
+    TooLong,
+    words_of,
+)
 from flatstep.errors import FlatstepError
 from flatten.store.redaction import redact
-
-AFTER_A_REFUSAL = "The run stops, since asking again would only pay for another refusal."
 
 _LONGEST_WAIT_S = 120
 _PASSING_STATUSES = (200, 408, 409, 429)  # 200: an error in the middle of a stream
 # No credit is a 429 too. Only a type or a code tells: an ordinary limit's message may speak of billing as well.
 _NO_CREDIT = re.compile(r"'\w*(type|code)': '\w*(insufficient_quota|billing|spend_limit)")
 _OUR_FAULT = re.compile(r"'\w*(type|code)': '\w*(invalid_|authentication|permission|not_found|context_|data_residency)")
+_STATUS_IN_STREAM = re.compile(r"'code': '?(4\d\d)\b")
+_OVER_THE_RATE = re.compile("Request too large")  # one request is above the limit for a minute, so waiting is no use
 # Such as cyber_policy and misalignment_policy_violation. Some servers put the code where the type belongs.
 _POLICY = re.compile(r"'(?:type|code)': '(\w*_policy(?:_violation)?|invalid_prompt|content_filter)'")
 _TOO_LONG = re.compile(r"context[ _](size|length|window)|prompt is too long|too large", re.I)
@@ -48,6 +57,8 @@ class Retrier:
             reply, start = Reply(), time.monotonic()
             try:
                 self.provider.ask(request, reply)
+            except TooLong:
+                reply.usage, reply.pieces, reply.problem = reply.counted(request), [], TOO_LONG
             except BaseException as error:
                 if isinstance(error, failures) and reply.is_whole:  # only the end of the connection went wrong
                     return reply
@@ -88,6 +99,10 @@ def _can_pass(error: BaseException, reply: Reply) -> bool:
     status, body = getattr(error, "status_code", 200), repr(getattr(error, "body", None))
     if _NO_CREDIT.search(body) or _POLICY.search(body) or (status == 200 and _OUR_FAULT.search(body)):
         return False
+    if _OVER_THE_RATE.search(words_of(error)):
+        return False
+    if status == 200 and (inner := _STATUS_IN_STREAM.search(body)):
+        status = int(inner[1])
     headers = getattr(getattr(error, "response", None), "headers", reply.headers)
     if (advice := headers.get("x-should-retry")) in ("true", "false"):
         return bool(advice == "true")
@@ -95,13 +110,15 @@ def _can_pass(error: BaseException, reply: Reply) -> bool:
 
 
 def _advice(error: Exception) -> str:
-    status, text = getattr(error, "status_code", None), str(error)
+    status, text = getattr(error, "status_code", None), words_of(error)
     if policy := _POLICY.search(repr(getattr(error, "body", None))):
         return f"\nThe provider refused the request ({policy[1]}). {AFTER_A_REFUSAL}"
     if status in (401, 403):
         return "\nCheck the key."
     if _NO_CREDIT.search(repr(getattr(error, "body", None))) or "credit balance" in text:
         return "\nThe account has no credit left."
+    if _OVER_THE_RATE.search(text):
+        return "\nOne request is above your account's rate limit. Lower --max-output-tokens or --context-tokens."
     if status != 429 and _TOO_LONG.search(text):
         return "\nThe prompt does not fit the model's context. With --context-tokens it is cut to fit, if it can be."
     if status == 400 and re.search(r"max_\w*tokens", text):

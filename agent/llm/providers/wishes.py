@@ -5,7 +5,7 @@ import threading
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from agent.llm.providers.exchange import Reply
+from agent.llm.providers.exchange import Reply, words_of
 
 
 class Way(NamedTuple):
@@ -31,7 +31,7 @@ class Wish:
 
     def gives_way(self, sent: dict[str, Any], error: Any, reply: Reply) -> bool:
         """Whether the server has rejected the fields that were `sent`, and others have taken their place."""
-        if error.status_code not in (400, 422) or not re.search(self.topic, str(error), re.I):
+        if error.status_code not in (400, 422) or not re.search(self.topic, words_of(error), re.I):
             return False
         with self._lock:
             if sent is not self.fields:  # a request that ran beside this one has met the same rejection

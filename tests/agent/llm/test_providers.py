@@ -121,7 +121,7 @@ def test_what_can_pass_is_tried_again_and_broken_streams_are_counted(ask):
         (Partial("half", "bio_policy"), r"refused the request \(bio_policy"),
         (Partial("half", "misalignment_policy_violation"), "refused the request"),
         (Status(400, message="prompt is too long"), "--context-tokens"),
-        (Status(400, message="max_tokens: 5000 > 4096"), "--max-output-tokens"),
+        (Status(429, message="Request too large for m on tokens per min"), "above your account's rate limit"),
     ],
 )
 def test_what_cannot_pass_stops_at_once(ask, failure, message):
@@ -174,7 +174,7 @@ def test_a_cut_off_and_a_refusal_are_named(ask, ending, problem):
 
 def test_a_refusal_keeps_its_category(ask):
     reply = ask(Partial("", "refused"))
-    assert reply.is_refused
+    assert reply.last_words
     assert ("(frontier_llm). Not this." if ask.api == "anthropic" else "(content_filter)") in reply.problem
 
 
