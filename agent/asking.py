@@ -18,6 +18,7 @@ from agent.llm.prompt import Prompter
 from agent.llm.proposer import LLM
 from agent.llm.providers.retrying import Retrier
 from agent.log.events import Event, Judged, Received, Resumed, Stopped, Surveyed
+from agent.log.own_runs import note_as_own
 from agent.log.run_lock import lock_run
 from agent.log.run_log import RunLog
 from agent.precheck.checker import Precheck
@@ -33,7 +34,7 @@ from flatstep.files.rank_files import RankFiles, manifest_name
 from flatstep.files.stored import StoredWorkload
 from flatstep.files.target import Target
 from flatten.control.launcher import Say
-from flatten.control.sandboxing import require_bubblewrap, sandbox_without_workload
+from flatten.control.sandboxing import require_sandbox_here, sandbox_without_workload
 from flatten.store.redaction import redact_typed
 from flatten.workers.pool import Pool, Sandbox
 
@@ -54,8 +55,8 @@ def ask(folder: Path, flags: dict[str, Any], say: Say, status: Say, on_event: Ca
         if chosen.llm == providers.NONE:
             raise FlatstepError("There is no LLM to ask. Give --llm, or set a provider's API key.")
         provider = chosen.connect()
-        if machines.sandbox == "on":
-            require_bubblewrap()
+        if machines.sandbox != "off":
+            require_sandbox_here()
         incumbent, manifest = _incumbent(log), Manifest.read(log.baseline / manifest_name(log.started.name))
         prompter = _prompter(log, manifest, chosen, say)
         if log.profile_of(incumbent) is None:
@@ -63,12 +64,13 @@ def ask(folder: Path, flags: dict[str, Any], say: Say, status: Say, on_event: Ca
         say(redact_typed(f"Asking for {log.started.name} on {log.started.target}. LLM: {chosen.llm}"))
         unchanged = {name: getattr(log.choices, name) for name in ("rewrites", "nodes", "conditions")}
         log.append(Resumed(**chosen.logged(), **unchanged))
+        note_as_own(log)
         Inbox(log).recover()
 
         @cache
         def workers() -> tuple[Pool, Sandbox | None]:
             pool = stack.enter_context(Pool(Target("cpu"), threads=1))
-            return pool, sandbox_without_workload(pool, machines, say)
+            return pool, sandbox_without_workload(pool, machines)
 
         guard = Guard(log, chosen.tariff, start, has_llm=True)
         llm = LLM(Retrier(redact_typed(chosen.llm), provider, chosen.llm_options.retries, say), prompter, guard)

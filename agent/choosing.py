@@ -1,6 +1,7 @@
 """A run's choices, checked before anything slow starts."""
 
 import os
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from agent.llm import providers
 from agent.llm.providers.exchange import Provider
 from agent.llm.templates import Templates
 from agent.log.events import Choices
+from agent.log.own_runs import is_own
 from agent.log.run_log import RunLog
 from bench.options import GateOptions
 from flatstep.errors import FlatstepError, did_you_mean
@@ -47,7 +49,12 @@ class Chosen:
 
     @property
     def tariff(self) -> Tariff:
-        return Tariff(self.llm, self.llm_options.price)
+        return Tariff(self.llm, self.llm_options.price, self._is_own_server)
+
+    @property
+    def _is_own_server(self) -> bool:
+        """Whether it is the provider's."""
+        return not (self.base_url or os.environ.get(f"{self.llm.partition(':')[0].upper()}_BASE_URL"))
 
     def connect(self) -> Provider:
         """Says now if a cap on the cost lacks a price."""
@@ -63,10 +70,9 @@ class Chosen:
 
     def completed_llm_options(self) -> LLMOptions:
         """With the defaults that depend on the model and the server."""
-        options, provider = self.llm_options, self.llm.partition(":")[0]
-        is_own_server = not (self.base_url or os.environ.get(f"{provider.upper()}_BASE_URL"))
+        options = self.llm_options
         return options.updated(
-            effort=options.effort or ("high" if is_own_server else "default"),
+            effort=options.effort or ("high" if self._is_own_server else "default"),
             context_tokens=options.context_tokens or self.tariff.context_tokens,
         )
 
@@ -113,4 +119,13 @@ def _changed(log: RunLog, choices: Choices, changes: dict[str, Any]) -> dict[str
         keywords["llm"] = llm
         if llm.partition(":")[0].lower() == choices.llm.partition(":")[0]:
             keywords["base_url"] = choices.base_url  # another model of the same provider is on the same server
-    return keywords | {key: value for key, value in changes.items() if value is not None}
+    given = {key: value for key, value in changes.items() if value is not None}
+    risky = {"llm": choices.llm.startswith("command:"), "base_url": True, "prompts": True}
+    taken = [key for key, is_risky in risky.items() if is_risky and keywords.get(key) and key not in given]
+    if taken and not is_own(log, choices):
+        flag = f"--{taken[0].replace('_', '-')}"
+        raise FlatstepError(
+            f"{log.folder} was made elsewhere, or has moved. Its {flag} could run a program or get your key, so read "
+            f"it and give it again: {flag} {shlex.quote(str(keywords[taken[0]]))}"
+        )
+    return keywords | given

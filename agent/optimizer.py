@@ -32,8 +32,9 @@ from agent.log.events import (
     Stopped,
     Surveyed,
 )
+from agent.log.own_runs import is_own, note_as_own
 from agent.log.run_lock import lock_run
-from agent.log.run_log import Attempt, RunLog
+from agent.log.run_log import CARRIED, Attempt, RunLog
 from agent.precheck.checker import Precheck
 from agent.proposers.built_in import Rewrites, call_by_name
 from agent.proposers.carried import Carrier
@@ -53,6 +54,7 @@ from flatstep.files.rank_files import RankFiles
 from flatstep.files.settings import Settings
 from flatstep.files.stored import StoredWorkload
 from flatten.control.launcher import Say
+from flatten.control.sandboxing import require_sandbox_here
 from flatten.control.session import Session
 from flatten.control.size_proof import check_sizes_ahead
 from flatten.store.redaction import redact_typed
@@ -60,6 +62,13 @@ from flatten.workers.closing import Closing
 from flatten.workers.team import TeamFailure
 
 _logger = logging.getLogger("flatstep")
+
+
+def _holds_foreign_code(log: RunLog) -> bool:
+    """Whether going on with it may run code that no gate has promoted. Another's log may pass that off as a rewrite."""
+    has_replies = log.received or not all(each.is_rewrite or each.is_carried for each in log.attempts)
+    is_awaiting_one = log.unjudged and not log.unjudged.source.startswith(("rewrite:", CARRIED))
+    return bool(has_replies or is_awaiting_one or not is_own(log, log.choices))
 
 
 class Optimizer(Closing):
@@ -101,8 +110,12 @@ class Optimizer(Closing):
             raise FlatstepError("replies is for an LLM. A proposer of your own is asked for one reply at a time.")
         provider = None if chosen.llm == providers.NONE else chosen.connect()
         with ExitStack() as stack:
+            needs_sandbox = bool(provider or proposer)
             if _resumed:
                 stack.callback(lock_run(_resumed).release)
+                needs_sandbox |= _holds_foreign_code(RunLog.open(_resumed))
+            if needs_sandbox and stored.machines.sandbox != "off":
+                require_sandbox_here()
             session = self._session = stack.enter_context(
                 Session(stored, say, Gate.PRELOADS + Rewrites.PRELOADS, status=status)
             )
@@ -110,6 +123,8 @@ class Optimizer(Closing):
             say(redact_typed(f"Optimizing {stored}. LLM: {chosen.llm} ({reason})"))
             gate_options = chosen.gate_options
             self.gate = Gate(session, gate_options) if _resumed else open_gate(session, gate_options, may_restart=True)
+            if needs_sandbox:
+                session.require_sandbox()
             self._incumbent = session.read(stored.optimized)
             self.gate.opening = with_known_mfu(self.gate.opening, stored, self._incumbent)
             say(describe_gate(self.gate))
@@ -251,6 +266,7 @@ class Optimizer(Closing):
         session, stored = self._session, self._session.stored
         choices: dict[str, Any] = self._chosen.logged() | {"rewrites": rewrites}
         choices |= {"nodes": stored.machines, "conditions": self.gate.survey.conditions}
+        is_vouched_for = not resumed or self._chosen.llm != providers.NONE or is_own(self.log, self.log.choices)
         if resumed:
             self._catch_up()
         else:
@@ -259,6 +275,8 @@ class Optimizer(Closing):
             choices |= {"target": str(stored.target), "name": stored.name, "settings": stored.settings}
             choices["digest"] = self._incumbent.digest
         self.log.append(Resumed(**choices) if resumed else Started(**choices))
+        if is_vouched_for:
+            note_as_own(self.log)
         self.log.append(machine)
         Inbox(self.log).recover()
         self._carrier.plan(self.log)

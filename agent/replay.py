@@ -46,6 +46,8 @@ def replay(
     started, target = log.started, Target.parse(log.started.target)
     if not (log.folder / "baseline").is_dir():
         raise FlatstepError(f"{log.folder} has lost its baseline/ folder, so it cannot be replayed.")
+    if machines.sandbox == "auto":  # the log names the workload's code too
+        machines = machines.model_copy(update={"sandbox": "on"})
     model = locate_model(started.settings.model, root.resolve(), target)
     with tempfile.TemporaryDirectory(prefix="flatstep-replay-") as scratch, _as_logged(log, say):
         settings = started.settings.model_copy(update={"model": model})

@@ -72,6 +72,7 @@ def bench_command(
             output.say(f"{profile}\n\n{stored}\n{describe_against('eager', 'optimized', result, gate)}")
             output.result(result.model_dump() | peak | {"profile": profile})
             return
+        session.require_sandbox()
         output.say(f"Judging {candidate}")
         if isinstance(sources, tuple):
             files = replace(incumbent, sources=sources)

@@ -24,9 +24,11 @@ class Profile(BaseModel):
 class Rejection(Exception):
     """Ends a judgement early."""
 
-    def __init__(self, verdict: Verdict, feedback: str) -> None:
+    def __init__(self, verdict: Verdict, feedback: str, is_own_text: bool = False) -> None:
+        """The feedback `is_own_text` if the candidate has written none of it while it ran."""
         super().__init__(feedback)
         self.verdict: Verdict = verdict
+        self.is_own_text = is_own_text
 
     def result(self) -> "Result":
         return Result(verdict=self.verdict, feedback=redact(str(self)))

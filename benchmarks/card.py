@@ -17,7 +17,7 @@ from card_visit import Part, Visit
 PROJECT = Path(__file__).resolve().parents[1]
 WHEELS, RESULTS = PROJECT / "wheels", PROJECT / "profiles/card"
 # What a loop with no LLM imports, and an image for PyTorch seldom has.
-_SELDOM_THERE = ("pydantic", "tomlkit", "tenacity", "gitpython", "tree-sitter", "tree-sitter-cpp")
+_SELDOM_THERE = ("pydantic", "tomlkit", "tenacity", "gitpython", "tree-sitter", "tree-sitter-cpp", "py-landlock")
 _RANKS, _SANITIZER, _ATTACH = "fsdp or tp2", "shared_memory or compute_sanitizer", "commands_of_attach"
 
 

@@ -17,10 +17,11 @@ _PACKAGES = (
     "tenacity",
     "GitPython",
     "tree-sitter-cpp",
+    "py-landlock",
 )
 _PROGRAMS = {
     "git": "so no loop can run; see --fetch",
-    "bwrap": "so candidates run with no sandbox",
+    "bwrap": "so the sandbox needs Landlock",
     "compute-sanitizer": "so it checks kernels only if CUDA_HOME has it",
     "c++": "which torch.compile needs",
 }

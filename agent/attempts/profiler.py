@@ -7,8 +7,8 @@ from agent.log.events import Profiled
 from agent.log.run_log import RunLog
 from bench.gate import Gate
 from bench.result import Profile
+from flatstep.errors import FlatstepError
 from flatstep.files.rank_files import RankFiles
-from flatten.workers.team import TeamFailure
 
 
 @dataclass
@@ -25,7 +25,7 @@ class Profiler:
         self.status("Profiling the incumbent")
         try:
             profile = self.gate.profile(files)
-        except TeamFailure as failure:  # no reason to end the run
+        except FlatstepError as failure:  # no reason to end the run
             profile = Profile(text=f"It could not be profiled. {failure}")
         self.log.append(Profiled(digest=files.digest, **profile.model_dump()))
         return profile

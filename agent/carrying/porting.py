@@ -104,6 +104,7 @@ def _functions(source: str) -> dict[str, slice]:
 def _undefined(source: str) -> set[str]:
     """The global names that are read and never bound. This spares the gate a candidate that cannot run."""
     tables, read, bound = [symtable.symtable(source, "rank file", "exec")], set[str](), set(dir(builtins))
+    bound.add("__conditional_annotations__")  # Python makes it, from 3.14
     for table in tables:
         tables += table.get_children()
         for symbol in table.get_symbols():

@@ -35,6 +35,7 @@ from bench.result import Result, Verdict
 from flatstep.errors import FlatstepError
 from flatstep.files.manifest import Origin
 from flatstep.files.rank_files import RankFiles
+from flatstep.files.writing import write_files
 from flatten.store.json_lines import JsonLines
 from flatten.store.redaction import redact
 
@@ -142,6 +143,7 @@ class RunLog:
                 folder.mkdir(parents=True)
             except FileExistsError:
                 continue
+            write_files({folder / ".gitignore": b"# To commit a run all the same, use git add --force.\n*\n"})
             return cls(folder)
         raise AssertionError
 

@@ -113,7 +113,8 @@ def run_rewrite(
         with session.staged(files) as folder:
             outcome = _rewritten(session, folder, name, arguments, layouts)
     except TeamFailure as failure:  # a fault of the rewrite is no reason to end the run
-        raise NotApplicable(f"it failed on this file. {failure}") from None
+        said = "Its message is not shown, since it could hold the user's data" if session.is_private else failure
+        raise NotApplicable(f"it failed on this file. {said}") from None
     for note in outcome["notes"]:
         session.say(f"     {name}: {note}")
     if "skipped" in outcome:

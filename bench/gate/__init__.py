@@ -1,8 +1,11 @@
 """The gate: a candidate passes if it is byte-equal to the incumbent, reliably faster, and within memory."""
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
+from functools import cached_property
 from statistics import median
 from typing import Any
 
@@ -14,6 +17,7 @@ from bench.gate.branches import require_refusal
 from bench.gate.duel import Timing, Unexplained
 from bench.gate.remembering import Remembered
 from bench.gate.safety import Inspection, Sample, Unsafe, changes_memory_handling
+from bench.gate.stand_ins import open_stand_in
 from bench.gate.survey import Survey, survey
 from bench.gate.trial import Trial
 from bench.gate.waits import Unchecked, require_waits
@@ -21,7 +25,7 @@ from bench.options import GateOptions
 from bench.result import Profile, Rejection, Result, Verdict, mebibytes
 from bench.side import SIDE_MODULE, Allowance, Draw, Side
 from flatstep.errors import FlatstepError
-from flatstep.files.manifest import changed_conditions
+from flatstep.files.manifest import Manifest, changed_conditions
 from flatstep.files.rank_files import RankFiles
 from flatten.control.baseline import ensure_baseline, flatten, has_own_work, restart_if_changed
 from flatten.control.launcher import new_seed
@@ -31,6 +35,11 @@ from flatten.workers.team import TeamFailure
 _CLOCK_TOLERANCE_S = 2e-4
 _MOST_MEASURED_PAIRS = 8  # of a costly step
 _OPENING_PAIRS = {False: 12, True: 2}  # by whether the step is costly. Nothing is decided on them.
+_ON_STAND_INS = "This is from stand-in data, which has the shapes, the masks and the ignored labels of the user's."
+_ONLY_ON_REAL_DATA = (
+    "The candidate failed on the user's data, and not in the same way on stand-in data with the same shapes, masks and "
+    "ignored labels. So it depends on the values. Its message is not shown, since it could hold them."
+)
 
 
 class Stale(FlatstepError):
@@ -123,13 +132,40 @@ class Gate:
         self._set_timeouts(self.opening.step_time_ms / 1e3)
 
     def judge(self, incumbent: RankFiles, candidate: RankFiles) -> Result:
-        with Inspection(self._session, candidate, self._allowance) as inspection:
-            result = self._judge(incumbent, candidate, inspection)
+        try:
+            result = self._judge(incumbent, candidate)
+        except Rejection as rejection:
+            return self._fit_to_tell(rejection, lambda gate: gate._judge(incumbent, candidate)).result()
         if result.verdict == "faster" and self._remembered.known(incumbent):
             self._remembered.keep(candidate)
         return result
 
-    def _judge(self, incumbent: RankFiles, candidate: RankFiles, inspection: Inspection) -> Result:
+    def _fit_to_tell(self, rejection: Rejection, repeat: Callable[["Gate"], object]) -> Rejection:
+        """What a candidate has written while it held a user's data is dropped, and asked for again on stand-ins."""
+        if rejection.is_own_text or not self._session.is_private:
+            return rejection
+        try:
+            repeat(self._on_stand_ins)
+        except Rejection as again:
+            if again.verdict == rejection.verdict:
+                return Rejection(again.verdict, f"{again}\n{_ON_STAND_INS}")
+        except FlatstepError:  # the model may refuse them
+            pass
+        return Rejection(rejection.verdict, _ONLY_ON_REAL_DATA)
+
+    @cached_property
+    def _on_stand_ins(self) -> "Gate":
+        twin = copy(self)
+        twin._session, twin.rule = open_stand_in(self._session), replace(self.rule, timings=1)
+        twin.survey = replace(self.survey, stresses=list(self.survey.stresses), other_branches=[])
+        return twin
+
+    def _judge(self, incumbent: RankFiles, candidate: RankFiles) -> Result:
+        """Raises `Rejection`."""
+        with Inspection(self._session, candidate, self._allowance) as inspection:
+            return self._judge_with(incumbent, candidate, inspection)
+
+    def _judge_with(self, incumbent: RankFiles, candidate: RankFiles, inspection: Inspection) -> Result:
         verdict: Verdict | None = None
         is_suspect = changes_memory_handling(incumbent, candidate)
         try:
@@ -149,9 +185,7 @@ class Gate:
                 verdict = self.rule.verdict([each.pairs for each in trial.timings])
             note = inspection.sanitize() if verdict == "faster" else ""
         except Unexplained as rejection:
-            return (_with_cause(rejection, inspection) if is_suspect else rejection).result()
-        except Rejection as rejection:
-            return rejection.result()
+            raise (_with_cause(rejection, inspection) if is_suspect else rejection) from None
         result = self._result(verdict, trial.timings)
         result.feedback += note
         if verdict == "inconclusive":
@@ -161,6 +195,12 @@ class Gate:
 
     def check(self, incumbent: RankFiles, candidate: RankFiles) -> None:
         """A few untimed calls, which prove too little for a promotion. Raises `Rejection`."""
+        try:
+            self._check(incumbent, candidate)
+        except Rejection as rejection:
+            raise self._fit_to_tell(rejection, lambda gate: gate._check(incumbent, candidate)) from None
+
+    def _check(self, incumbent: RankFiles, candidate: RankFiles) -> None:
         static_check.require_acceptable(incumbent, candidate, bool(self.manifest.halves))
         with self._arena(incumbent, candidate, self._allowance).duel() as duel:
             duel.warm_up()
@@ -168,7 +208,7 @@ class Gate:
     def measure(self, files: RankFiles, timings: int | None = None) -> Result:
         """`files` against eager, afresh. It is an error if they are not byte-equal."""
         if self.manifest.is_costly:
-            return self._measure(files, timings or 1, _MOST_MEASURED_PAIRS, profiles=True)
+            return self._measure(files, timings or 1, _MOST_MEASURED_PAIRS, not self._may_spell_out_data(files))
         return self._measure(files, timings or self.rule.timings, math.inf)
 
     def as_proven(self, files: RankFiles) -> RankFiles:
@@ -184,12 +224,19 @@ class Gate:
         """Where rank 0's time goes."""
         if (known := self._remembered.known(files)) and known.profile:
             return known.profile
-        with self._session.staged(files) as folder, Side(self._session, self._allowance) as side:
+        session = self._on_stand_ins._session if self._may_spell_out_data(files) else self._session
+        with session.staged(files) as folder, Side(session, self._allowance) as side:
             side.load(folder)
             profile = self._profile(side)
         if known:
             self._remembered.keep(files, profile=profile)
         return profile
+
+    def _may_spell_out_data(self, files: RankFiles) -> bool:
+        """A profile has the names that a file gives to its ranges as it runs."""
+        origins = Manifest.of(files).origins or {}
+        has_patches = any(line not in origins or origins[line].patches for line in files.header.splitlines())
+        return self._session.is_private and has_patches
 
     def _profile(self, side: Side) -> Profile:
         self._session.status("Profiling the step")
@@ -251,14 +298,15 @@ class Gate:
         try:
             require_waits(self._session, candidate, self._allowance, self.manifest.sizes)
         except Unchecked:
-            self.check(incumbent, candidate)  # if it also fails when it is not watched, that gives better feedback
+            self._check(incumbent, candidate)  # if it also fails when it is not watched, that gives better feedback
             raise
 
     def _second_opinion(self, trial: Trial) -> Result:
         """Clocks that disagree rule out a promotion. A busy machine does that now and then; a patched clock, always."""
         timing = trial.time("Timing again, since the clocks disagree")
         if _overstates_gain(timing):
-            raise Rejection("refused", "The controller's clock does not show the gain that the workers report.")
+            feedback = "The controller's clock does not show the gain that the workers report."
+            raise Rejection("refused", feedback, is_own_text=True)
         result = self._result("inconclusive", [timing])
         result.feedback += " In another run the controller's clock did not show the gain, as happens on a busy machine."
         return result
@@ -281,10 +329,11 @@ class Gate:
         peak_bytes = max(call.peak_bytes for call in timing.candidate)
         if peak_bytes > budget_bytes:
             feedback = f"Peak memory is {mebibytes(peak_bytes)}, and the budget is {mebibytes(budget_bytes)}."
-            raise Rejection("over_memory", feedback)
+            raise Rejection("over_memory", feedback, is_own_text=True)
         cores = median(call.cpu_seconds / call.seconds for call in timing.candidate)
         if str(stored.target) == "cpu" and cores > stored.settings.threads + 0.25:
-            raise Rejection("refused", f"step keeps {cores:.1f} cores busy, and threads is {stored.settings.threads}.")
+            feedback = f"step keeps {cores:.1f} cores busy, and threads is {stored.settings.threads}."
+            raise Rejection("refused", feedback, is_own_text=True)
 
     def _result(self, verdict: Verdict, timings: list[Timing]) -> Result:
         pairs = [pair for timing in timings for pair in timing.pairs]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from bench.decision import Pair, PromotionRule
-from bench.gate.mismatch import explain_mismatch
+from bench.gate.mismatch import differs_in_values_alone, explain_mismatch
 from bench.gate.safety import INSPECTED, Sample
 from bench.result import Rejection, Verdict
 from bench.side import Call, Draw, Side, call_together
@@ -27,8 +27,8 @@ _MOVE_EVERY = 16
 class Unexplained(Rejection):
     """The candidate gave other bits, or died, on `draw`. A fault of memory may be the cause."""
 
-    def __init__(self, verdict: Verdict, feedback: str, draw: Draw) -> None:
-        super().__init__(verdict, feedback)
+    def __init__(self, verdict: Verdict, feedback: str, draw: Draw, is_own_text: bool = False) -> None:
+        super().__init__(verdict, feedback, is_own_text)
         self.draw = draw
 
 
@@ -167,7 +167,8 @@ class Duel:
             if theirs.complaint:
                 raise Rejection("mismatch", theirs.complaint)
             if differing(ours.digests, theirs.digests):
-                raise Unexplained("mismatch", self._explain(draw, ours, theirs) if explains else "", draw)
+                feedback = self._explain(draw, ours, theirs) if explains else ""
+                raise Unexplained("mismatch", feedback, draw, differs_in_values_alone(ours.digests, theirs.digests))
             if warming_up and draw.stress in INSPECTED:
                 self.samples.append(Sample(draw, ours.digests))
             ours.digests = theirs.digests = []

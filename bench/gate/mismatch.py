@@ -39,6 +39,12 @@ def explain_mismatch(
     return "\n".join([*lines, *filter(None, [parting])])
 
 
+def differs_in_values_alone(expected: Digests, found: Digests) -> bool:
+    """Otherwise the feedback quotes names or shapes that the candidate has chosen."""
+    wrong = differing(expected, found).items()
+    return not any(_layout_problem(expected[x].get(name), found[x].get(name)) for name, ranks in wrong for x in ranks)
+
+
 def _layout_problem(expected: str | None, found: str | None) -> str | None:
     if expected is None or found is None:
         return "it is missing" if found is None else "the reference has no such result"

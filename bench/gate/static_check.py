@@ -42,9 +42,9 @@ def require_acceptable(incumbent: RankFiles, candidate: RankFiles, has_halves: b
     """Raises `Rejection`."""
     for rank, source in enumerate(candidate.sources):
         if reason := refusal(candidate.header + source, rank_file_name(candidate.name, rank)):
-            raise Rejection("refused", reason)
+            raise Rejection("refused", reason, is_own_text=True)
     if has_halves and changes_step(candidate.sources[0], incumbent.sources[0]):
-        raise Rejection("refused", "Training calls `forward` and `backward`, so `step` must stay as it is.")
+        raise Rejection("refused", "Training calls `forward` and `backward`, so `step` must stay as it is.", True)
 
 
 def refusal(source: str, file_name: str) -> str | None:

@@ -95,7 +95,9 @@ class ContenderJob:
                 uncaptured := getattr(self._file, "uncaptured_step", None)
             ):
                 self.release()
-                self._rank.step = FlatStep(uncaptured, loaded.manifest, self._rank.model, self.setup.mesh.groups)
+                self._rank.step = FlatStep(
+                    uncaptured, loaded.manifest, self._rank.model, self.setup.mesh.groups, self._rank.own_code
+                )
             found.add_lines(Path(str(self._file.__file__)))
         return {"text": found.text(), "floor_share": found.floor_share, "trace": trace}
 

@@ -185,7 +185,7 @@ class SideJob:
         step, uncaptured = self.rank.step, getattr(self.rank.module, "uncaptured_step", None)
         if uncaptured and isinstance(step, FlatStep):
             self.release()
-            self.rank.step = FlatStep(uncaptured, step.manifest, step.model, self.setup.mesh.groups)
+            self.rank.step = step.running(uncaptured)
         yield
         self.rank.step = step
 

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError, field_validator
 
 from flatstep.errors import FlatstepError
+from flatstep.files.concealing import concealed
 from flatstep.files.conflicts import require_no_conflict
 from flatstep.files.damage import how_to_restore, require_format
 from flatstep.files.layout import Layout
@@ -22,6 +23,10 @@ from flatstep.files.update import Update
 FORMAT = 1
 COSTLY_FLOPS = {"cpu": 4e9, "cuda": 2e13}
 """From here on, a step's arithmetic takes longer than all that is done around a call to check it."""
+
+
+def _without_texts(described: dict[str, str]) -> dict[str, str]:
+    return {path: concealed(text) for path, text in described.items()}
 
 
 class Surroundings(BaseModel):
@@ -51,6 +56,11 @@ class Assumed(BaseModel):
     hooks: dict[str, str]
     surroundings: Surroundings = Surroundings()
 
+    @field_validator("values")
+    @classmethod
+    def _conceal(cls, values: dict[str, str]) -> dict[str, str]:
+        return {path: concealed(text, path) for path, text in values.items()}
+
 
 class Halves(BaseModel):
     """What the `forward` and `backward` of a recorded workload's file take and give. See `flatstep.files.uses`."""
@@ -72,6 +82,8 @@ class Halves(BaseModel):
     """Whether the model's Python can run on placeholders. Otherwise the guards of `Manifest.assumed` stand for it."""
     can_pause: bool = False
     """Whether the gate has held `backward` to finishing each gradient before it puts that into `grads`."""
+
+    _conceal = field_validator("call")(_without_texts)
 
 
 class Origin(BaseModel):
@@ -106,7 +118,7 @@ class Manifest(BaseModel):
     splits: dict[str, str]
     """How each sharded parameter is laid out over the ranks."""
     batch_constants: dict[str, str]
-    """What in the batch is no tensor, by its repr. The trace has these values built in."""
+    """What in the batch is no tensor, by its repr or by a text's checksum. The trace has these values built in."""
     frozen: list[str]
     """The parameters that do not require a gradient."""
     eval_modules: list[str]
@@ -123,6 +135,10 @@ class Manifest(BaseModel):
     """Where an optimizer was recorded with the model."""
     origins: dict[str, Origin] | None = None
     """Of the optimized files' promotions, by their line in the header."""
+    plain_tensors: list[str] | None = None
+    """The further entries of `weights`; see `flatstep.training.runtime.plain_tensors`."""
+
+    _conceal = field_validator("batch_constants")(_without_texts)
 
     @property
     def is_costly(self) -> bool:

@@ -21,6 +21,10 @@ class Recording(BaseModel):
 
     format: int = FORMAT
     conditions: dict[str, Any]
+    python: str | None = None
+    """Its version, since the script's own classes are saved as bytecode. Older recordings lack this and the next."""
+    subject: str | None = None
+    """A checksum of what tells this model and its calls from those of another script."""
     import_path: list[str]
     """Where the script found its own modules. A relative path starts at the recording's folder."""
     modules: list[str]

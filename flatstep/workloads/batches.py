@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from flatstep.files.concealing import concealed
+
 
 def leaves(batch: Any, path: str = "") -> dict[str, Any]:
     """Each leaf under its dotted path, such as `input_ids` or `0`. A lone tensor is `input`."""
@@ -22,7 +24,7 @@ def tensors(batch: Any) -> dict[str, torch.Tensor]:
 
 
 def constants(batch: Any) -> dict[str, str]:
-    return {path: repr(leaf) for path, leaf in leaves(batch).items() if not isinstance(leaf, torch.Tensor)}
+    return {path: concealed(repr(x)) for path, x in leaves(batch).items() if not isinstance(x, torch.Tensor)}
 
 
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], batch: Any) -> Any:

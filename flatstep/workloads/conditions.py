@@ -17,6 +17,9 @@ _ATTENTION = ("flash", "mem_efficient", "math", "cudnn")
 _VARIABLES = ("ATEN_CPU_CAPABILITY", "MKL_CBWR", "ONEDNN_MAX_CPU_ISA")
 _CUDA_VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "NVIDIA_TF32_OVERRIDE", "TORCH_DISABLE_NATIVE_JIT")
 
+_OLDER_PRECISIONS = {"tf32": "high", "bf16": "medium"}
+_CPUS = Path("/proc/cpuinfo")
+
 _Result = TypeVar("_Result")
 
 
@@ -34,10 +37,14 @@ def adopt_conditions(recorded: dict[str, Any]) -> None:
         getattr(backends.cuda, f"enable_{name}_sdp")(name in recorded["attention"])
     if "flash_attention" in recorded:
         _activate_flash_attention(recorded["flash_attention"])
-    if "bf16_reduction" not in recorded:  # on a CPU
-        backends.mkldnn.matmul.fp32_precision = recorded["matmul_precision"]
+    # The older setters come first. After the newer ones alone, torch's older getters raise.
+    precision, on_gpu = recorded["matmul_precision"], "bf16_reduction" in recorded
+    if precision in _OLDER_PRECISIONS:
+        torch.set_float32_matmul_precision(_OLDER_PRECISIONS[precision])
+    (backends.cuda if on_gpu else backends.mkldnn).matmul.fp32_precision = precision
+    if not on_gpu:
         return
-    backends.cuda.matmul.fp32_precision = recorded["matmul_precision"]
+    backends.cudnn.allow_tf32 = recorded["convolution_precision"] == "tf32"
     backends.cudnn.conv.fp32_precision = recorded["convolution_precision"]
     backends.cuda.matmul.allow_bf16_reduced_precision_reduction = recorded["bf16_reduction"]
 
@@ -68,8 +75,9 @@ def without_filling(function: Callable[..., _Result], *arguments: Any) -> _Resul
 
 
 def _processor() -> str:
-    named = re.search(r"^model name\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.M)
-    return named[1].strip() if named else platform.machine()
+    """Arm's have no name, only numbers for their maker and their design."""
+    facts = dict(reversed(re.findall(r"^(model name|CPU implementer|CPU part)\s*: *(.*)", _CPUS.read_text(), re.M)))
+    return str(facts.pop("model name", "").strip() or " ".join([platform.machine(), *sorted(facts.values())]))
 
 
 def current_conditions(device: torch.device) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from torch._subclasses import FakeTensor
 from torch.nn.attention import SDPBackend
 
 from flatstep.errors import FlatstepError
+from flatstep.files.concealing import concealed
 from flatstep.files.layout import Layout
 
 _CHOICES = (enum.Enum, torch.dtype, torch.memory_format, SDPBackend)
@@ -55,7 +56,7 @@ class Parts:
         if isinstance(value, Tensor):
             self.texts[name] = self._describe(value, name)
         elif type(value) is not dict and isinstance(value, (*PLAIN, torch.device, type)):  # Number is slow to ask
-            self.texts[name] = repr(value)
+            self.texts[name] = concealed(repr(value))
         else:
             if depth:
                 self.texts[name] = f"a {type(value).__name__}"

@@ -53,7 +53,7 @@ def _sandbox_flag(text: str, metavar: str) -> Any:
 
 SANDBOX = {
     "sandbox": Annotated[
-        str | None, _sandbox_flag("Confine candidates. Default: auto, which warns where it cannot.", "auto|on|off")
+        str | None, _sandbox_flag("Default: auto, which confines patches. on confines the workload too.", "auto|on|off")
     ],
     "sandbox_read": Annotated[
         list[str] | None, _sandbox_flag("A file or folder that the workload must read. May be repeated.", "PATH")

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cached_property
@@ -10,6 +11,7 @@ from typing import Any
 
 from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt
 
+from flatstep.errors import FlatstepError
 from flatstep.files.machines import read_secret
 from flatstep.files.model_names import HF, RECORDED, locate_model
 from flatstep.files.recording import Recording
@@ -75,7 +77,10 @@ class Launcher(Closing):
     ) -> None:
         """`say` gets lines worth keeping, and `status` what is going on. A `pool` that is given outlives this."""
         self.stored, self.say, self.status = stored, say, status
-        self._model = locate_model(stored.settings.model, stored.root, stored.target)
+        if sys.platform != "linux":
+            raise FlatstepError("flatstep's commands need Linux.")
+        self.model = locate_model(stored.settings.model, stored.root, stored.target)
+        """Its name, with the whole path of any file in it."""
         require_hardware(stored.target, stored.machines.ranks_each(stored.target))
         if stored.machines.nnodes > 1:
             read_secret()  # raises now if the secret is missing
@@ -83,13 +88,22 @@ class Launcher(Closing):
         with ExitStack() as stack:
             self._open(stack)
             self.pool = pool or stack.enter_context(new_pool(stored, preloads, say))
-            self._by_machine = {"model": model_by_machine(self._model, stored, self.pool)}
+            self._by_machine = {"model": model_by_machine(self.model, stored, self.pool)}
             self._resources: ExitStack | None = stack.pop_all()
 
     def close(self) -> None:
         resources, self._resources = self._resources, None
         if resources:
             resources.close()
+
+    def close_with(self, more: ExitStack) -> None:
+        assert self._resources
+        self._resources.push(more)
+
+    @property
+    def is_private(self) -> bool:
+        """Whether the weights and the batches are a user's own, which no prompt and no log may show."""
+        return self.model.startswith(RECORDED)
 
     @property
     def is_closed(self) -> bool:
@@ -113,7 +127,9 @@ class Launcher(Closing):
         """Fork a team and build `job`, given as `module:Class`, on each rank. Each job has a `setup`.
 
         A start that hangs, dies, or fails in the GPU or the network is tried again. No candidate has run by then.
+        Under `--sandbox on`, every job goes into the sandbox.
         """
+        sandbox = sandbox or (self.sandbox if self.stored.machines.sandbox == "on" else None)
         arguments |= {"job": job, "target": str(self.stored.target), "settings": self.stored.settings.model_dump()}
         for attempt in Retrying(
             retry=retry_if_exception(_may_pass),

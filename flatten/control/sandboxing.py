@@ -1,5 +1,6 @@
 """Decide whether a command's rank files run in a sandbox, and what they can read there."""
 
+import ctypes
 import shutil
 import subprocess
 from collections.abc import Callable
@@ -7,29 +8,43 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import py_landlock
+
 from flatstep.errors import FlatstepError, some_of
 from flatstep.files.machines import Machines
 from flatstep.files.model_names import HF, RECORDED
 from flatstep.files.presets import DEFAULTS
 from flatstep.files.recording import Recording
 from flatstep.files.results import differing
-from flatten.control.launcher import Launcher, Say, new_seed
+from flatten.control.launcher import Launcher, new_seed
 from flatten.store.redaction import redact
 from flatten.workers.pool import NoSandbox, Pool, Sandbox
 from flatten.workers.team import WORKLOAD, TeamFailure
 
-_TRIAL = "flatten.jobs.sandbox.trial:SandboxTrial"
+_TRIAL = "flatten.jobs.sandbox_trial:SandboxTrial"
 _TRIAL_TIMEOUT_S = 1800.0
 _ADVICE = "If it only needs to read more, name those files or folders with --sandbox-read."
 
 
-def require_bubblewrap() -> None:
-    """For `on`, so that the usual causes are named before minutes of flattening."""
+def require_sandbox_here() -> None:
+    """So that the usual causes are named before minutes of flattening."""
+    try:
+        ctypes.CDLL("libseccomp.so.2")
+    except OSError:
+        raise refusal("libseccomp is not installed.") from None
+    try:
+        py_landlock.get_abi_version()
+    except py_landlock.LandlockError as error:
+        if problem := problem_with_bubblewrap():
+            raise refusal(f"{problem}\nLandlock, which Linux has from 5.13, is not available either: {error}") from None
+
+
+def problem_with_bubblewrap() -> str | None:
     if not shutil.which("bwrap"):
-        raise _refusal("bubblewrap (bwrap) is not installed.")
-    command = ["bwrap", "--unshare-user", "--unshare-pid", "--ro-bind", "/", "/", "--proc", "/proc", "true"]
-    if (result := subprocess.run(command, capture_output=True, text=True)).returncode:
-        raise _refusal(f"bubblewrap does not work here: {result.stderr.strip()}")
+        return "bubblewrap (bwrap) is not installed."
+    words = "bwrap --unshare-user --unshare-pid --unshare-net --ro-bind / / --proc /proc true"
+    result = subprocess.run(words.split(), capture_output=True, text=True)
+    return f"bubblewrap does not work here: {result.stderr.strip()}" if result.returncode else None
 
 
 def choose_sandbox(
@@ -38,17 +53,17 @@ def choose_sandbox(
     project: list[Path],
     digests_for: Callable[[Path], list[str]],
     skippable: tuple[str, ...],
-) -> Sandbox | None:
+) -> Sandbox | str | None:
     """`models` has the model's located name on each machine, and `project` is on the first.
 
-    The workload is first tried without its `skippable` layers.
+    The workload is first tried without its `skippable` layers. Where there can be no sandbox, this returns the cause.
 
     Ask only once. No rank file runs here, so no candidate can bring about that there is no sandbox.
     """
     machines = launcher.stored.machines
     if machines.sandbox == "off":
         return None
-    needed = [_files_of(model) for model in models]
+    needed = [_files_of(model, project if machines.sandbox == "on" else None) for model in models]
     needed[0] += map(str, project)
     sandbox = Sandbox(needed, list(map(str, machines.sandbox_read)), digests_for)
     # Under `on` nothing could be done about a difference, and a replayed workload then never runs outside.
@@ -58,11 +73,12 @@ def choose_sandbox(
             return sandbox
     if not (problem := _problem(launcher, sandbox, may_run_outside, skipped=())):
         return sandbox
-    _go_without(machines, problem, launcher.say)
-    return None
+    if machines.sandbox == "on":
+        raise refusal(problem)
+    return problem
 
 
-def sandbox_without_workload(pool: Pool, machines: Machines, say: Say) -> Sandbox | None:
+def sandbox_without_workload(pool: Pool, machines: Machines) -> Sandbox | None:
     """For a pool on one machine whose jobs only compile. What they build is not kept."""
     if machines.sandbox == "off":
         return None
@@ -70,15 +86,8 @@ def sandbox_without_workload(pool: Pool, machines: Machines, say: Say) -> Sandbo
     try:
         pool.require_sandbox(sandbox)
     except (NoSandbox, TeamFailure) as failure:
-        _go_without(machines, str(failure), say)
-        return None
+        raise refusal(str(failure)) from None
     return sandbox
-
-
-def _go_without(machines: Machines, problem: str, say: Say) -> None:
-    if machines.sandbox == "on":
-        raise _refusal(problem)
-    say(f"Warning: there is no sandbox, so candidates run with all your rights. {redact(problem)}")
 
 
 def _problem(launcher: Launcher, sandbox: Sandbox, may_run_outside: bool, skipped: tuple[str, ...]) -> str | None:
@@ -111,12 +120,14 @@ def _problem(launcher: Launcher, sandbox: Sandbox, may_run_outside: bool, skippe
     return None
 
 
-def _files_of(model: str) -> list[str]:
+def _files_of(model: str, within: list[Path] | None) -> list[str]:
+    """A recording names the folders that it imports from. One that is not trusted gets only those `within` these."""
     if model in DEFAULTS:
         return []
     if model.startswith(RECORDED):
         folder = Path(model.removeprefix(RECORDED))
-        return [str(folder), *Recording.read(folder).import_folders(folder)]
+        named = Recording.read(folder).import_folders(folder)
+        return [str(folder), *(x for x in named if within is None or any(map(Path(x).is_relative_to, within)))]
     if not model.startswith(HF):
         return [str(Path(model.rpartition(":")[0]).parent)]
     path = Path(model.removeprefix(HF))
@@ -124,5 +135,8 @@ def _files_of(model: str) -> list[str]:
     return [str(path.parents[1] if path.parent.name == "snapshots" else path)]
 
 
-def _refusal(cause: str) -> FlatstepError:
-    return FlatstepError(f"--sandbox is on, and there can be no sandbox. {cause}")
+def refusal(cause: str) -> FlatstepError:
+    return FlatstepError(
+        f"This command would run code that it must not trust, and there can be no sandbox. {redact(cause)}\n"
+        "To run that code with all your rights, pass --sandbox off. The rewrites of --llm none need no sandbox."
+    )

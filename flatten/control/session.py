@@ -12,7 +12,8 @@ from flatstep.files.rank_files import RankFiles, manifest_name, rank_file_name
 from flatstep.files.room import COPIES, free_host_bytes, require_room
 from flatstep.files.stored import StoredWorkload
 from flatten.control.launcher import Launcher, Say, ignore
-from flatten.control.sandboxing import choose_sandbox, require_bubblewrap
+from flatten.control.sandboxing import choose_sandbox, refusal, require_sandbox_here
+from flatten.store.migration import conceal_values
 from flatten.store.repository import Repository
 from flatten.workers.pool import Pool, Sandbox
 
@@ -53,7 +54,16 @@ class Session(Launcher):
 
     @cached_property
     def sandbox(self) -> Sandbox | None:
-        """Decided once, before the first job that could load a rank file."""
+        return self._choice if isinstance(self._choice, Sandbox) else None
+
+    def require_sandbox(self) -> None:
+        """Before any code runs that neither flatstep nor the user has vouched for. `--sandbox off` waives it."""
+        if isinstance(self._choice, str):
+            raise refusal(self._choice)
+
+    @cached_property
+    def _choice(self) -> Sandbox | str | None:
+        """Made once, before the first job that could load a rank file."""
         project = [self._project, self.repository.top]
         skippable: tuple[str, ...] = ()
         with suppress(FlatstepError):  # there is no baseline yet
@@ -63,10 +73,10 @@ class Session(Launcher):
     def _open(self, stack: ExitStack) -> None:
         target, settings = self.stored.target, self.stored.settings
         if self.stored.machines.sandbox == "on":
-            require_bubblewrap()
-        if self._model in PRESETS and target.device_type == "cpu":  # fail before the workers start
+            require_sandbox_here()
+        if self.model in PRESETS and target.device_type == "cpu":  # fail before the workers start
             itemsize = 2 if settings.dtype == "bfloat16" and not settings.mixed_precision else 4
-            rank_bytes = PRESETS[self._model].config.parameters * itemsize // (target.tp * max(target.fsdp, target.ep))
+            rank_bytes = PRESETS[self.model].config.parameters * itemsize // (target.tp * max(target.fsdp, target.ep))
             require_room(target, COPIES * rank_bytes, free_host_bytes() * self.stored.machines.nnodes)
         if self._own_repository:
             self.repository = Repository(self.stored.root, self.say, own=True)
@@ -74,6 +84,8 @@ class Session(Launcher):
             self.repository = Repository.of(self.stored, self.say)
         self.repository.require_ready(self.say)
         stack.enter_context(self.repository.lock(self.stored))
+        if not self._own_repository:
+            conceal_values(self.stored, self.repository, self.say)
 
 
 def _digests_for(stored: StoredWorkload, folder: Path) -> list[str]:

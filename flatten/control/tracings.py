@@ -80,8 +80,7 @@ class Tracings:
     def _trace(self, basis: Basis | None) -> tuple[Basis, Traced | None]:
         """With None, on the real batch, and on real weights unless the model has not allocated any."""
         session, stored = self._session, self._session.stored
-        constants = session.pool.scratch / constants_name(stored.name)
-        constants.unlink(missing_ok=True)
+        constants = session.pool.share({}) / constants_name(stored.name)
         # One team at a time: eager and the trace may not fit the device together.
         with session.start(tracer_for(stored)) as tracer, ExitStack() as stack:
             chosen: Basis = basis or tracer.call("first_basis")[0]

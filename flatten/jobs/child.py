@@ -5,6 +5,7 @@ import faulthandler
 import os
 import pkgutil
 import signal
+import tempfile
 import traceback
 from datetime import timedelta
 from operator import attrgetter
@@ -41,7 +42,7 @@ def serve(scratch: str, controller: Channel, is_sandboxed: bool) -> None:
                     build_cache.fill(scratch, [WORKLOAD])
                 _join(is_sandboxed=is_sandboxed, **arguments)
             elif call["method"] == "seal":
-                _seal(job)
+                sealing.seal_now([])
             elif call["method"] == "fill_cache":
                 build_cache.fill(scratch, **arguments)
             elif call["method"] == "start":
@@ -72,8 +73,9 @@ def _join(store: str, endpoint: str | None, target: str, blocking_launches: bool
         shared = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=_NEVER)
         meeting: dist.Store = dist.PrefixStore(store, shared)
     else:
-        meeting = dist.FileStore(store, int(os.environ["WORLD_SIZE"]))
-    with sealing.nccl_settings(is_spread=bool(endpoint)) if is_sandboxed and device else contextlib.nullcontext():
+        path = str(Path(tempfile.gettempdir(), Path(store).name)) if is_sandboxed else store
+        meeting = dist.FileStore(path, int(os.environ["WORLD_SIZE"]))
+    with sealing.nccl_settings() if is_sandboxed and device else contextlib.nullcontext():
         dist.init_process_group(
             "nccl" if device else "gloo",
             store=meeting,
@@ -82,16 +84,6 @@ def _join(store: str, endpoint: str | None, target: str, blocking_launches: bool
             timeout=_NEVER,
             device_id=device if parsed.world_size > 1 else None,  # with it NCCL starts at once, which takes seconds
         )
-
-
-def _seal(job: Any) -> None:
-    import torch.distributed as dist
-
-    is_spread = os.environ["LOCAL_WORLD_SIZE"] != os.environ["WORLD_SIZE"]
-    uses_nccl = dist.get_backend() == "nccl" and dist.get_world_size() > 1
-    if is_spread and uses_nccl and job:
-        sealing.connect_all_pairs(list(job.setup.mesh.groups.values()))
-    sealing.seal(is_spread, uses_nccl)
 
 
 def _cause(error: BaseException) -> Cause:

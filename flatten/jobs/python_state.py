@@ -11,7 +11,7 @@ from torch import nn
 
 from flatstep.errors import FlatstepError
 from flatstep.files.manifest import Assumed
-from flatstep.training.runtime.assumptions import GENERATORS, Reading
+from flatstep.training.runtime.assumptions import EVERY_NAME, GENERATORS, Reading
 from flatstep.workloads.recorded import Recorded
 from flatstep.workloads.source_lines import line_that_sets
 from flatstep.workloads.workload import Workload
@@ -27,11 +27,11 @@ def find_assumptions(workload: Workload, sample: Callable[[int], dict[str, str]]
     """
     names, model, is_inside = set[str](), workload.model, isinstance(workload, Recorded)
     reading = partial(Reading, model, vars(model).get("forward") if is_inside else workload.loss, is_inside=is_inside)
-    before = reading(_Every())
+    before = reading(EVERY_NAME)
     with _noting_reads(before.classes, names):
         sample(0)
     if is_inside:
-        _require_unchanged(model, before, reading(_Every()))
+        _require_unchanged(model, before, reading(EVERY_NAME))
     surroundings = find_surroundings(run)
     read = partial(reading, names, surroundings=surroundings)
     first = read()
@@ -73,11 +73,6 @@ def _require_harmless(path: str, table: Any, key: Any, repeats: Callable[[], boo
                 f"The step changes {path}, and its results depend on that once it has grown. "
                 "A trace would fix one value. Keep it in a buffer."
             )
-
-
-class _Every(set[str]):
-    def __contains__(self, name: object) -> bool:
-        return not str(name).startswith("__")
 
 
 @contextmanager

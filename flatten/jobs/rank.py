@@ -46,6 +46,8 @@ class Rank:
         self._skipped, self._update = tuple(skipped), workload.update if isinstance(workload, Recorded) else None
         if skipped:
             skip_layers(workload, skipped)
+        self.own_code = lambda: vars(self.model).get("forward") if isinstance(workload, Recorded) else workload.loss
+        """Gives the function that may hold plain tensors, besides the model."""
         self.inputs = Inputs(workload, self._mesh, self._skipped)
         self.part: Part = "both"
         self.optimizer = self.inputs.optimizer
@@ -74,7 +76,7 @@ class Rank:
         if self.optimizer:
             self.optimizer.load(self.module)
         self.halves = WatchedHalves(self.module, manifest, self._found, parsed) if manifest.halves else None
-        self.step = FlatStep(self.halves or self.module.step, manifest, self.model, self._mesh.groups)
+        self.step = FlatStep(self.halves or self.module.step, manifest, self.model, self._mesh.groups, self.own_code)
         return sha256(code).hexdigest()
 
     def prepare(

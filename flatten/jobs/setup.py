@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from flatstep.files.settings import Settings
 from flatstep.files.target import Target
+from flatstep.training.runtime.plain_tensors import Place, places_in
 from flatstep.workloads import batches, parallel
 from flatstep.workloads.conditions import adopt_conditions, current_conditions, fix_conditions
 from flatstep.workloads.materialize import parameters_on_meta
@@ -17,7 +18,14 @@ from flatstep.workloads.mesh import Mesh
 from flatstep.workloads.models.build import build_workload
 from flatstep.workloads.models.own_imports import keep_own_imports
 from flatstep.workloads.recorded import Recorded
+from flatstep.workloads.workload import Workload
 from flatten.jobs.peak import measure_peak_tflops
+from flatten.jobs.sandbox.sealing import seal_now
+
+
+def plain_tensors_of(workload: Workload) -> dict[str, Place]:
+    is_inside = isinstance(workload, Recorded)
+    return places_in(workload.model, vars(workload.model).get("forward") if is_inside else workload.loss, is_inside)
 
 
 class Setup:
@@ -32,6 +40,7 @@ class Setup:
             dist.destroy_process_group()
             dist.init_process_group("fake", rank=0, world_size=parsed.world_size, store=dist.HashStore())
         self.mesh = Mesh(parsed)
+        seal_now(list(self.mesh.groups.values()))
         with parameters_on_meta() if dry_run else nullcontext():
             self.workload = build_workload(model, self.settings, parsed)
         if isinstance(self.workload, Recorded):

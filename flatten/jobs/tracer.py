@@ -1,7 +1,7 @@
 """The worker job that traces a workload's loss and gradients with `make_fx`."""
 
 import contextlib
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -16,6 +16,7 @@ from torch.utils.checkpoint import CheckpointFunction, _CheckpointFrame
 from flatstep.errors import FlatstepError
 from flatstep.files.layout import Layout
 from flatstep.files.room import COPIES, free_host_bytes, require_room
+from flatstep.training.runtime.plain_tensors import name_of
 from flatstep.workloads import batches, parallel, results, sharding, torch_versions
 from flatstep.workloads.materialize import materialize
 from flatstep.workloads.resizing import SizedBatches, is_uniform
@@ -23,7 +24,7 @@ from flatstep.workloads.source_lines import current_line, place_of
 from flatten.ir.trace import Basis, Packing, Trace
 from flatten.jobs.allocator import avoid_page_faults
 from flatten.jobs.inputs import draw_batch
-from flatten.jobs.setup import Setup
+from flatten.jobs.setup import Setup, plain_tensors_of
 from flatten.tracing import examples, rebinding, rng
 from flatten.tracing.export import Exporter
 from flatten.tracing.flop_counting import compute_dtype
@@ -81,8 +82,10 @@ class Tracer:
         rebinding.turn_into_copies(module.graph, dict(zip(buffers, placeholders[len(params) :], strict=False)))
         rng.drop_if_nothing_is_drawn(module.graph)
         drop_scaffolding(module.graph)
-        exporter = Exporter(module, self._mesh.groups, {"weight": [*params, *buffers], **inputs})
-        trace = exporter.export(self._recorder.regions)
+        places = cache(partial(plain_tensors_of, self._workload))
+        names = {"weight": [*params, *buffers], **inputs}
+        exporter = Exporter(module, self._mesh.groups, names, lambda tensor: name_of(tensor, places()))
+        trace, self._plain_tensors = exporter.export(self._recorder.regions), list(exporter.plain_tensors)
         if constants_file and exporter.large_constants and dist.get_rank() == 0:
             torch.save(exporter.large_constants, Path(constants_file))
         self._add_packings(trace, params)
@@ -102,6 +105,7 @@ class Tracer:
             "eval_modules": [name for name, module in model.named_modules() if not module.training],
             "blocks": list(self._workload.named_blocks()),
             "written": sorted(self._recorder.written),
+            "plain_tensors": self._plain_tensors or None,
         }
 
     def wanted_sizes(self) -> dict[str, Any] | None:

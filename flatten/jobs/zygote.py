@@ -20,8 +20,10 @@ from flatstep.errors import FlatstepError
 from flatten.jobs import child
 from flatten.jobs.build_lock import use_build_lock
 from flatten.jobs.resident import resident_memory
-from flatten.jobs.sandbox.box import Boxes, BoxPlan
+from flatten.jobs.sandbox.box import Boxes
 from flatten.jobs.sandbox.entering import enter
+from flatten.jobs.sandbox.plan import BoxPlan
+from flatten.jobs.sandbox.sealing import seal_later
 from flatten.workers.channel import Channel
 from flatten.workers.processes import adopting_orphans, die_with_parent
 
@@ -63,14 +65,14 @@ class _Child:
 
 
 def _fork(
-    scratch: str, address: str, team: int, holder: int | None, controller: Channel, siblings: list[_Child]
+    scratch: str, address: str, team: int, entry: dict[str, Any] | None, controller: Channel, siblings: list[_Child]
 ) -> _Child:
-    """With a `holder`, the child is in that process's box.
+    """With an `entry`, the child is in that sandbox.
 
-    Only a new process can be given an id in there. So the first child enters, forks the real one, and leaves it to us.
+    Only a new process can be given an id in a box. So the first child enters, forks the real one, and leaves it to us.
     """
     (read_fd, write_fd), (pid_read_fd, pid_write_fd) = os.pipe(), os.pipe()
-    parent = os.getpid()
+    parent, holder = os.getpid(), (entry or {}).get("holder")
     with adopting_orphans():
         if pid := os.fork():
             os.close(write_fd)
@@ -91,13 +93,14 @@ def _fork(
         if os.getppid() != parent:
             os._exit(1)
         channel = Channel.connect(address, rank=int(os.environ["RANK"]), team=team)
-        if holder:
-            enter(holder)
-            if pid := os.fork():
-                os.write(pid_write_fd, str(pid).encode())
-                os._exit(0)
+        if entry:
+            enter(entry)
+            seal_later("box" if holder else "fence")
+        if holder and (pid := os.fork()):
+            os.write(pid_write_fd, str(pid).encode())
+            os._exit(0)
         os.close(pid_write_fd)
-        child.serve(scratch, channel, is_sandboxed=bool(holder))
+        child.serve(scratch, channel, is_sandboxed=bool(entry))
     except BaseException:
         traceback.print_exc()
     finally:
@@ -108,7 +111,7 @@ def _open_box(scratch: str, order: dict[str, Any], boxes: Boxes) -> dict[str, An
     needed = order["needed"][int(os.environ["GROUP_RANK"])]
     plan = BoxPlan(Path(scratch), needed, order["granted"], order["on_gpu"], order["is_spread"])
     try:
-        return {"holder": boxes.open(order["team"], plan).holder}
+        return {"entry": boxes.open(order["team"], plan).entry}
     except (FlatstepError, OSError) as error:
         return {"problem": str(error)}
 
@@ -143,8 +146,8 @@ def main(scratch: str, address: str, *preloads: str) -> None:
                 if os.environ["LOCAL_RANK"] == "0":
                     controller.send({"team": team, **_open_box(scratch, order, boxes)})
             elif order["do"] == "fork":
-                holder = order["holders"] and order["holders"][int(os.environ["GROUP_RANK"])]
-                children[team] = _fork(scratch, address, team, holder, controller, list(children.values()))
+                entry = order["entries"] and order["entries"][int(os.environ["GROUP_RANK"])]
+                children[team] = _fork(scratch, address, team, entry, controller, list(children.values()))
                 boxes.make_spare(team)
             elif order["do"] == "keep_cache":
                 if team in boxes.by_team:

@@ -12,15 +12,22 @@ void free(void*) noexcept;
 #pragma GCC visibility push(hidden)
 
 // No pass of a FOR loop may read what another writes.
+#ifdef __clang__
+#define FOR(i, begin, end) _Pragma("clang loop vectorize(assume_safety)") for (long i = (begin); i < (end); ++i)
+#else
 #define FOR(i, begin, end) _Pragma("GCC ivdep") for (long i = (begin); i < (end); ++i)
+#endif
 #define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); ++i)
 
 inline long least(long a, long b) { return a < b ? a : b; }
 inline long pieces(long count, long size) { return (count + size - 1) / size; }
 template <class T> inline T square(T x) { return x * x; }
 template <class T> inline T cube(T x) { return x * x * x; }
-inline float rsqrt(float x) { return 1 / __builtin_sqrtf(x); }
-inline double rsqrt(double x) { return 1 / __builtin_sqrt(x); }
+// A template, since <math.h> has a function of this name from glibc 2.42.
+template <class T> inline auto rsqrt(T x) {
+  if constexpr (sizeof(T) == 8) return 1 / __builtin_sqrt(x);
+  else return 1 / __builtin_sqrtf(x);
+}
 
 // Computes as a float, and rounds to nearest even. Were it hidden, so would be each kernel that takes one.
 struct __attribute__((visibility("default"))) bf16 {

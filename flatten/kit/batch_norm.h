@@ -38,7 +38,7 @@ __attribute__((noinline)) inline void batch_norm(const BatchNorm& p) {
       for (long c = first; c < least(first + LANES, p.channels); ++c) {
         const float mean = p.mean[c] = means[c - first], total = squares[c - first];
         const double variance = total / count, unbiased = total / (count - 1);
-        p.invstd[c] = variance != 0 || p.eps != 0 ? rsqrt(variance + p.eps) : 0;
+        p.invstd[c] = variance != 0 || p.eps != 0 ? 1 / __builtin_sqrt(variance + p.eps) : 0;
         p.new_mean[c] = p.momentum * mean + (1 - p.momentum) * p.running_mean[c];
         p.new_var[c] = p.momentum * unbiased + (1 - p.momentum) * p.running_var[c];
         const float scale = p.invstd[c] * (p.weight ? p.weight[c] : 1), bias = p.bias ? p.bias[c] : 0;

@@ -77,16 +77,25 @@ def cache_folder() -> Path:
 
 
 def cached(key: list[str], suffix: str, make: Callable[[Path], None]) -> Path:
-    """The file that `make` writes. Of several ranks that ask at once, one makes it and the rest wait."""
+    """The file that `make` writes. Of several ranks that ask at once, one makes it and the rest wait.
+
+    A file that a crash has cut short would kill the process that loads it, so each has its checksum beside it.
+    """
     cache = cache_folder()
     cache.mkdir(mode=0o700, parents=True, exist_ok=True)
     file = cache / (hashlib.sha256("\0".join(key).encode()).hexdigest()[:32] + suffix)
     with file.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not file.exists():
+        checksum = file.with_suffix(".sum")
+        if not (file.exists() and checksum.exists() and checksum.read_bytes() == _digest(file)):
             make(partial := file.with_suffix(".partial"))
+            checksum.write_bytes(_digest(partial))
             partial.replace(file)
     return file
+
+
+def _digest(file: Path) -> bytes:
+    return hashlib.sha256(file.read_bytes()).digest()
 
 
 def build(source: str) -> Path:

@@ -26,9 +26,13 @@ def committed_versions(top: Path, stored: StoredWorkload, name: str, folder: Pat
             return str(repo.git.rev_list(*flags, start, "--", path, with_exceptions=False)).split()
 
         def text(commit: str, path: Path) -> str | None:
+            # With its filters, as for LFS. GitPython's own reader also fails in a SHA-256 repository.
+            name = f"{commit}:{path.relative_to(top).as_posix()}"
             try:
-                data: bytes = (repo.commit(commit).tree / path.relative_to(top).as_posix()).data_stream.read()
-            except (KeyError, ValueError):
+                data: bytes = repo.git.cat_file(
+                    "--filters", name, stdout_as_string=False, strip_newline_in_stdout=False
+                )
+            except git.GitCommandError:
                 return None
             return data.decode("utf-8-sig", "replace").replace("\r\n", "\n")
 

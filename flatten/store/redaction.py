@@ -15,7 +15,8 @@ REDACTED = "[redacted]"
 
 
 def is_secret(variable: str) -> bool:
-    return bool(_NAME.search(variable.upper()) or _URL_PASSWORD.search(os.environ.get(variable, "")))
+    is_named_so = _NAME.search(variable.upper().replace("NCCL_PAT_", ""))  # that is one of NCCL's algorithms
+    return bool(is_named_so or _URL_PASSWORD.search(os.environ.get(variable, "")))
 
 
 def redact(text: str) -> str:

@@ -80,7 +80,7 @@ class Repository:
         with self._file_lock("commit"):  # git's locks may be those of a promotion of another workload
             git_checks.require_unlocked(self._repo)
         git_checks.require_signing(self._repo)
-        if self._repo.head.is_detached:
+        if not self._repo.git.symbolic_ref("--quiet", "HEAD", with_exceptions=False):
             say("HEAD is detached, so commits will be on no branch. Keep them with: git switch -c NAME")
 
     @property

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from hashlib import sha256
 from typing import Any
 
@@ -32,8 +32,18 @@ ARITHMETIC[operator.pow], ARITHMETIC[math.trunc] = "pow({}, {})", "int({})"
 class Exporter:
     """Exports one graph."""
 
-    def __init__(self, module: fx.GraphModule, groups: Mapping[str, Any], inputs: Mapping[str, Iterable[str]]):
-        """`inputs` names the graph's placeholders in order, by the kind of their nodes."""
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        groups: Mapping[str, Any],
+        inputs: Mapping[str, Iterable[str]],
+        name_of: Callable[[torch.Tensor], str | None],
+    ):
+        """`inputs` names the graph's placeholders in order, by the kind of their nodes.
+
+        `name_of` gives the name of a constant that the model holds as a plain tensor.
+        """
+        self._name_of, self.plain_tensors = name_of, dict[str, None]()
         self.large_constants: dict[str, torch.Tensor] = {}
         self._module = module
         self._axes = {group.group_name: axis for axis, group in groups.items()}
@@ -94,6 +104,10 @@ class Exporter:
             )
         if tensor.layout != torch.strided:
             raise FlatstepError(f"{line} uses a sparse tensor, and only dense ones can be flattened.")
+        if name := self._name_of(tensor):
+            self.plain_tensors[name] = None
+            self._trace.nodes.append(Node(kind="weight", key=name, outputs=[self._value(node, name)]))
+            return
         device, tensor = tensor.device.type, tensor.detach().cpu()
         is_inline = 0 < tensor.numel() <= _INLINE_ELEMENTS and tensor.is_contiguous()
         if is_inline:

@@ -17,7 +17,7 @@ import psutil
 _NONCE_BYTES = _TAG_BYTES = 32
 _HANDSHAKE_S = 10
 # A machine that has gone silent is given up after about half a minute.
-_KEEP_ALIVE = {socket.TCP_KEEPIDLE: 10, socket.TCP_KEEPINTVL: 5, socket.TCP_KEEPCNT: 4, socket.TCP_USER_TIMEOUT: 30_000}
+_KEEP_ALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 30_000}
 
 
 class WrongSecret(OSError):
@@ -34,8 +34,8 @@ class Link:
         try:
             connected.settimeout(_HANDSHAKE_S)
             connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            for option, value in (_KEEP_ALIVE | {socket.TCP_NODELAY: 1}).items():
-                connected.setsockopt(socket.IPPROTO_TCP, option, value)
+            for option, value in (_KEEP_ALIVE | {"TCP_NODELAY": 1}).items():
+                connected.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
             connected.sendall(ours := secrets.token_bytes(_NONCE_BYTES))
             theirs = self._read(_NONCE_BYTES)
             self._key = hmac.digest(secret, ours + theirs if is_controller else theirs + ours, "sha256")

@@ -85,7 +85,7 @@ class Pool(Closing):
         """A fresh process on every rank, in a process group of their own.
 
         With `blocking_launches` each CUDA kernel is waited for, so that a fault is raised by the line that caused it.
-        A team in a `sandbox` must be told to `seal` it once its job has started.
+        A team in a `sandbox` must be told to `seal` it, in case its job has not done so.
         A team that is not `on_device` claims no GPU, and its sandbox has none.
         """
         if not self.is_warm:
@@ -95,8 +95,8 @@ class Pool(Closing):
             self._zygotes.extend(self._accept(None))
         number = next(self._team_numbers)
         target = self.target if on_device else replace(self.target, hardware="cpu", one_card=False)
-        holders = self._open_boxes(number, sandbox, target.device_type == "cuda") if sandbox else None
-        self._tell_zygotes(do="fork", team=number, holders=holders)
+        entries = self._open_boxes(number, sandbox, target.device_type == "cuda") if sandbox else None
+        self._tell_zygotes(do="fork", team=number, entries=entries)
         store = self.scratch / f"store-{number}"
         channels = self._accept(number)
         digests_for = sandbox.digests_for if sandbox else None
@@ -146,8 +146,8 @@ class Pool(Closing):
             with contextlib.suppress(OSError):
                 zygote.send(order)
 
-    def _open_boxes(self, team: int, sandbox: Sandbox, on_gpu: bool) -> list[int]:
-        """Each machine's first zygote makes one. Returns the processes that hold them, by machine."""
+    def _open_boxes(self, team: int, sandbox: Sandbox, on_gpu: bool) -> list[Any]:
+        """Each machine's first zygote makes one. Returns how to enter them, by machine."""
         kind = {"on_gpu": on_gpu, "is_spread": self.is_spread}
         self._tell_zygotes(do="open_box", team=team, needed=sandbox.needed, granted=sandbox.granted, **kind)
         answers = [answer_about(team, zygote) for zygote in self._zygotes[:: self._launch.ranks]]
@@ -155,7 +155,7 @@ class Pool(Closing):
             if not answer or "problem" in answer:
                 self._cluster.require_all()
                 raise NoSandbox(answer["problem"] if answer else "torchrun's worker is gone.")
-        return [answer["holder"] for answer in answers]
+        return [answer["entry"] for answer in answers]
 
     def _accept(self, team: int | None) -> list[Channel]:
         """A channel to each rank of `team` that reports in time, or with None to all the zygotes."""

@@ -101,3 +101,13 @@ def test_ranks_on_one_card_share_its_memory():
     require_room(Target.parse("h100-sm90_fsdp2"), 50 << 30, 80 << 30)
     with pytest.raises(NoRoom, match=r"need about 100.0 GiB, and 80.0 GiB is free. Choose a smaller --model"):
         require_room(Target.parse("h100-sm90_fsdp2_onecard"), 50 << 30, 80 << 30)
+
+
+def test_the_older_getter_works_under_a_scripts_precision():
+    try:
+        adopt_conditions(current_conditions(CPU) | {"matmul_precision": "tf32"})
+        assert torch.get_float32_matmul_precision() == "high"
+        assert current_conditions(CPU)["matmul_precision"] == "tf32"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+        torch.backends.mkldnn.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision = "none"

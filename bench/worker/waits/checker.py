@@ -30,7 +30,7 @@ class WaitChecker:
         entries += ["update"] if rank.optimizer else []
         for name in entries:
             setattr(rank.module, name, watch.watched(getattr(rank.module, name)))
-        rank.step = FlatStep(watch.watched(rank.halves or rank.module.step), step.manifest, step.model, step.groups)
+        rank.step = step.running(watch.watched(rank.halves or rank.module.step))
 
     def run(self) -> None:
         """One step on the prepared inputs."""

@@ -18,12 +18,15 @@ from flatstep.files.sizes import point_text
 from flatstep.training.attaching import conditions
 from flatstep.training.attaching.binding import Binding
 from flatstep.training.attaching.flat_call import FlatCall
-from flatstep.training.attaching.forwarding import plain_forward
+from flatstep.training.attaching.forwarding import INNER, plain_forward
 from flatstep.training.runtime.flat_step import FlatStep
 from flatstep.training.runtime.ledger import Eager, Ledger, RanEagerly
 from flatstep.training.runtime.loading import load_rank_file
 from flatstep.training.witnessing.placeholders import Misled
 from flatstep.workloads.parts import Arguments, Parts, Skeleton, call_with, text_of
+
+UNLOADED = "unloaded"
+"""The kind of reason for a file that fits the model and does not load. A new recording would be no cure."""
 
 _LONGEST_REST = 256
 _REST_FOR_RECORDING = 12  # the model may be another one, and only a call that no file is tried on can be recorded
@@ -39,7 +42,7 @@ class BoundFile:
         self._model, self._ledger = model, ledger
         self._binding: Binding | None = None
         self._layouts: dict[tuple[int, ...], dict[str, Layout]] = {}
-        self._tries, self._unfit = 0, ""
+        self._tries, self._unfit = 0, Eager("")
         self.failures = 0
         """How many of the latest calls in a row it has not served."""
         self._rest, self._failure = 0, Eager("")
@@ -90,11 +93,11 @@ class BoundFile:
         """Raises `Eager`."""
         conditions.require_hardware(self.manifest, device)
         if not self._path.exists():
-            raise Eager(f"There is no {self._path}. {how_to_restore(self._path)}")
+            raise Eager(f"There is no {self._path}. {how_to_restore(self._path)}", kind=UNLOADED)
         try:
             return _loaded(self._path, self._path.read_bytes())
         except Exception as reason:  # loading runs the file's own code, and a compiler
-            raise Eager(str(reason)) from None
+            raise Eager(str(reason), kind=UNLOADED) from None
 
     def __call__(self, arguments: Arguments, parts: Parts) -> Any:
         """The model's outputs. If the file does not hold for this call, it raises `Eager` or `RanEagerly`."""
@@ -149,11 +152,11 @@ class BoundFile:
                 step = self._weights_of_model()
                 return Binding(self.loaded(step.device), step, Skeleton(arguments, parts.tensors), self._ledger)
             except Exception as reason:
-                self._unfit = str(reason)
-        raise Eager(self._unfit)
+                self._unfit = reason.again() if isinstance(reason, Eager) else Eager(str(reason))
+        raise self._unfit.again()
 
     def _weights_of_model(self) -> FlatStep:
-        step = FlatStep(lambda *_: None, self.manifest, self._model, {})
+        step = FlatStep(lambda *_: None, self.manifest, self._model, {}, lambda: vars(self._model).get(INNER))
         step.require_traced_model()
         return step
 

@@ -45,6 +45,7 @@ class Check:
         """Raises `Eager` at a difference. Eager's backward pass has made `uses` of `seeds`, between the snapshots."""
         binding, ticket, expected = self._binding, self.ticket, self._digests(uses, _GRADIENT) | self._state(after)
         weights = weights | {name: buffer.detach() for name, buffer in binding.model.named_buffers()}
+        weights |= binding.step.plain.read()
         try:
             if not binding.trust.has_room():
                 raise MemoryError

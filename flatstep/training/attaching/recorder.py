@@ -1,9 +1,11 @@
 """Turn a script's first training calls into a workload."""
 
+import errno
 import math
 import os
 import shlex
 import sys
+import sysconfig
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,17 +19,17 @@ from torch import Tensor, nn
 
 from flatstep.errors import FlatstepError
 from flatstep.files.layout import Layout
-from flatstep.files.model_names import RECORDED
 from flatstep.files.ranges import Range, ranges_text
 from flatstep.files.recording import CALLS_FILE, FACTS_FILE, MODEL_FILE, Recording
 from flatstep.files.settings import read_settings, settings_text
 from flatstep.files.stored import StoredWorkload, settings_files
+from flatstep.files.unnamed import Unnamed
 from flatstep.files.update import Update
 from flatstep.files.uses import SEED
 from flatstep.training.attaching import conditions, snapshot
 from flatstep.training.attaching.forwarding import plain_forward
 from flatstep.training.attaching.kept_calls import KeptCalls, ranges_for
-from flatstep.training.attaching.shelf import Shelf
+from flatstep.training.attaching.shelf import Shelf, recording_folder
 from flatstep.training.attaching.watching import SeedWatcher, Tensors, on_host
 from flatstep.training.runtime.assumptions import is_installed
 from flatstep.training.runtime.ledger import Ledger, is_first_rank
@@ -59,6 +61,8 @@ class Recorder:
         self._is_done = False
         self._stored: StoredWorkload | None = None
         self._saved_modes: list[bool] | None = None
+        self._model_file: Unnamed | None = None
+        """The saved model, until its first call has been saved too."""
         self._optimizer: object = None
         self._left_behind: list[str] | None = None
 
@@ -126,11 +130,10 @@ class Recorder:
         if self._stored or modes != [module.training for module in self._model.modules()]:
             return
         stored = self._shelf.place_for(parts, autocast, device, self._may_replace)
-        (folder := _folder(stored)).mkdir(parents=True, exist_ok=True)
-        (folder.parent / ".gitignore").write_text("# Recordings hold your data and your weights.\n*\n")
-        with _replacing(folder / MODEL_FILE) as file:
-            snapshot.save_model(self._model, file)
-            (folder / FACTS_FILE).unlink(missing_ok=True)
+        (folder := recording_folder(stored)).mkdir(exist_ok=True, parents=True)
+        folder.chmod(0o700)
+        self._model_file, self._subject = Unnamed(folder / MODEL_FILE), self._shelf.subject(parts, autocast)
+        snapshot.save_model(self._model, self._model_file.file)
         self._stored, self._saved_modes, self._device = stored, modes, device
 
     def _add(
@@ -158,15 +161,25 @@ class Recorder:
         self._has_enough |= self._backward_passes >= _MOST_CALLS
 
     def _write(self, stored: StoredWorkload, kept: KeptCalls) -> None:
-        folder, calls = _folder(stored), kept.chosen()
+        folder, calls = recording_folder(stored), kept.chosen()
         calls[0][0].left_behind = self._left_behind or []
-        with _replacing(folder / CALLS_FILE) as file:
-            snapshot.save(calls[0][0].as_data() | {"batches": [batch for _, batch in calls]}, file)
+        with Unnamed(folder / CALLS_FILE) as new:
+            snapshot.save(calls[0][0].as_data() | {"batches": [batch for _, batch in calls]}, new.file)
+            new.file.flush()
+            if self._model_file:  # an earlier recording stays whole until now
+                with self._model_file:
+                    self._model_file.file.flush()
+                    (folder / FACTS_FILE).unlink(missing_ok=True)
+                    self._model_file.publish()
+                self._model_file = None
+            new.publish()
         if self._recording:
             return self._write_facts(stored, kept)
         own = (Path(each).resolve() for each in sys.path if Path(each).is_dir() and not is_installed(f"{each}/"))
         self._recording = Recording(
             conditions=self._conditions,
+            python=sysconfig.get_python_version(),
+            subject=self._subject,
             import_path=[os.path.relpath(x, folder) if x.is_relative_to(stored.root) else str(x) for x in own],
             modules=sorted({type(module).__module__ for module in self._model.modules()}),
         )
@@ -188,15 +201,15 @@ class Recorder:
             settings = stored.settings.model_copy(
                 update={"sizes": ranges_text(ranges) if ranges or had_sizes else None}
             )
-            with _replacing(path) as file:
-                file.write_text(settings_text(settings, path))
+            _replace(path, settings_text(settings, path), 0o666)
             self._ranges = ranges
-        with _replacing(_folder(stored) / FACTS_FILE) as file:
-            file.write_text(recording.model_dump_json())
+        _replace(recording_folder(stored) / FACTS_FILE, recording.model_dump_json(), 0o600)
 
     def stop(self) -> None:
         self._is_done = True
         self._kinds.clear()
+        if self._model_file:
+            self._model_file.close()
 
     def _softly(self, function: Callable[..., None]) -> Callable[..., None]:
         return self._failing_softly()(lambda *arguments: None if self._is_done else function(*arguments))
@@ -208,7 +221,9 @@ class Recorder:
             yield
         except Exception as error:
             self.stop()
-            self._ledger.warn(f"The model cannot be recorded, so it trains eagerly: {str(error).rstrip('.')}.")
+            is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+            cause = f"the disk of {self._shelf.root} is full ({error})" if is_full else str(error).rstrip(".")
+            self._ledger.warn(f"The model cannot be recorded, so it trains eagerly: {cause}.")
 
 
 def _call_of(arguments: Arguments, parts: Parts, device_type: str, autocast: str | None) -> RecordedCall:
@@ -247,10 +262,6 @@ def _tamed(seed: Tensor) -> Tensor:
     return laid_out(Layout.of(seed), seed * 2.0 ** -math.ceil(math.log2(max(largest, 1))))
 
 
-def _folder(stored: StoredWorkload) -> Path:
-    return stored.root / stored.settings.model.removeprefix(RECORDED)
-
-
 def _command(stored: StoredWorkload) -> str:
     workloads = [name for folder in stored.root.glob("targets/*/") for name in settings_files(folder)]
     which = ["--target", str(stored.target), "--name", stored.name] if len(workloads) > 1 else []
@@ -259,12 +270,7 @@ def _command(stored: StoredWorkload) -> str:
     )
 
 
-@contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    """A script that is killed leaves the old file or the new one."""
-    partial_file = path.with_name(f"{path.name}.{os.getpid()}")
-    try:
-        yield partial_file
-        partial_file.replace(path)
-    finally:
-        partial_file.unlink(missing_ok=True)
+def _replace(path: Path, text: str, mode: int) -> None:
+    with Unnamed(path, mode) as new:
+        new.file.write(text.encode())
+        new.publish()

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from flatstep.training.attaching import conditions
-from flatstep.training.attaching.bound_file import BoundFile
+from flatstep.training.attaching.bound_file import UNLOADED, BoundFile
 from flatstep.training.attaching.forwarding import install, plain_forward
 from flatstep.training.attaching.recorder import Recorder
 from flatstep.training.attaching.shelf import Shelf, files_for
@@ -87,6 +87,7 @@ class Router:
             return outcome.value
         except Eager as reason:
             self._count(reason)
+            parts = None if reason.kind == UNLOADED else parts
         if parts and not self.ledger.flat:
             return self.recorder.watch(arguments, parts, first.device)
         return self._eager(arguments)
@@ -117,7 +118,7 @@ class Router:
                 return file(arguments, parts)
             except Eager as reason:
                 reasons.append(reason.again())
-        raise reasons[0].again()
+        raise min(reasons, key=lambda reason: reason.kind != UNLOADED).again()
 
     def _eager(self, arguments: Arguments) -> Any:
         return call_with(plain_forward(self.model), arguments)

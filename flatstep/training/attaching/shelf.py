@@ -1,17 +1,22 @@
 """The recorded workloads under a root: which may serve a call, and where a new recording goes."""
 
 import itertools
+import os
 import re
+from contextlib import suppress
 from dataclasses import replace
+from hashlib import sha256
 from pathlib import Path
 
 import torch
+from filelock import BaseFileLock, FileLock, Timeout
 from torch import nn
 
 from flatstep.errors import FlatstepError
 from flatstep.files.manifest import Manifest
 from flatstep.files.model_names import RECORDED
 from flatstep.files.rank_files import manifest_name, rank_file_name
+from flatstep.files.recording import Recording
 from flatstep.files.settings import Settings, read_settings
 from flatstep.files.stored import StoredWorkload, settings_files
 from flatstep.training.attaching import conditions
@@ -20,15 +25,15 @@ from flatstep.training.runtime.ledger import Eager, Ledger
 from flatstep.workloads.casting import current_autocast
 from flatstep.workloads.parts import Parts
 
-_claimed: dict[Path, object] = {}
-"""The recordings that this process has made, each with what tells its model from another of the same class."""
+_claims: dict[Path, tuple[int, object, BaseFileLock]] = {}
+"""The recordings that this process is making: its id, what tells the model from another of its class, and the lock."""
 
 
 class Shelf:
     """Finds the files that may serve one model. The folder is read once, at the first training call on a device."""
 
     def __init__(self, model: nn.Module, root: Path, name: str | None, ledger: Ledger) -> None:
-        self._model, self._root, self._name, self._ledger = model, root, name, ledger
+        self._model, self.root, self._name, self._ledger = model, root, name, ledger
         self._stem = (
             name or re.sub(r"\W+", "_", type(model).__name__.removeprefix("FSDP").lower()).strip("_") or "model"
         )
@@ -52,26 +57,39 @@ class Shelf:
         return files
 
     def place_for(self, parts: Parts, autocast: str | None, device: torch.device, may_replace: bool) -> StoredWorkload:
-        """Where to record such calls. Only with `may_replace` is it a workload that has files."""
+        """Where to record such calls. No other process records there until this one ends.
+
+        Only with `may_replace` is it a workload that has files, or the recording of another model or another call.
+        """
         fitting = (file for file in self.files_on(device) if file.takes(parts, autocast) and file.fits_the_model())
+        mark = self._shapes(), parts.texts
         if may_replace and (name := self._name or next((file.name for file in fitting), None)):
-            return self._workload(name, device)
-        mark = [(name, param.shape) for name, param in self._model.named_parameters()], parts.texts
+            if not _claim(stored := self._workload(name, device), mark, may_replace=True):
+                raise FlatstepError(f"another process is recording {name}")
+            return stored
         others = () if self._name else (f"{self._stem}_{number}" for number in itertools.count(2))
+        subject = None if may_replace else self.subject(parts, autocast)
         for stored in (self._workload(name, device) for name in itertools.chain([self._stem], others)):
-            if _is_free(stored) and _claimed.setdefault(stored.settings_file, mark) == mark:
+            if _is_free(stored, subject) and _claim(stored, mark):
                 return stored
         raise FlatstepError(f"the name {self._name} is taken. Pass another, or replace it with FLATSTEP=record")
 
+    def subject(self, parts: Parts, autocast: str | None) -> str:
+        """As `Recording` has it."""
+        return sha256(repr((self._shapes(), parts.texts_without_sizes, autocast)).encode()).hexdigest()[:16]
+
+    def _shapes(self) -> list[tuple[str, torch.Size]]:
+        return [(name, param.shape) for name, param in self._model.named_parameters()]
+
     def _workload(self, name: str, device: torch.device) -> StoredWorkload:
-        stored = StoredWorkload(self._root, conditions.target_of(device), name, Settings(model=RECORDED))
-        folder = (stored.folder / "recordings" / name).relative_to(self._root)
+        stored = StoredWorkload(self.root, conditions.target_of(device), name, Settings(model=RECORDED))
+        folder = recording_folder(stored).relative_to(self.root)
         return replace(stored, settings=Settings(model=f"{RECORDED}{folder}", threads=torch.get_num_threads()))
 
     def _read(self, device: torch.device) -> list[BoundFile]:
         stored, files = self._workload(self._stem, device), []
-        names = [self._name] if self._name else settings_files(stored.folder)
-        for name in sorted(names, key=lambda name: (name.startswith(self._stem), len(name), name), reverse=True):
+        own = (name for name in settings_files(stored.folder) if re.fullmatch(rf"{self._stem}(_\d+)?", name))
+        for name in sorted([self._name] if self._name else own, key=lambda name: (len(name), name), reverse=True):
             try:
                 if (path := stored.optimized / manifest_name(name)).exists() and (
                     manifest := Manifest.read(path)
@@ -91,7 +109,29 @@ def files_for(files: list[BoundFile], parts: Parts, device: torch.device) -> lis
     raise Eager(files[0].difference(parts, autocast), kind="arguments")
 
 
-def _is_free(stored: StoredWorkload) -> bool:
+def recording_folder(stored: StoredWorkload) -> Path:
+    return stored.folder / "recordings" / stored.name
+
+
+def _is_free(stored: StoredWorkload, subject: str | None) -> bool:
+    """With a `subject`, it must hold no recording of another."""
     if (stored.optimized / rank_file_name(stored.name, 0)).exists():
         return False
+    with suppress(FlatstepError):
+        if subject and Recording.read(recording_folder(stored)).subject not in (None, subject):
+            return False
     return not stored.settings_file.exists() or read_settings(stored.settings_file).model.startswith(RECORDED)
+
+
+def _claim(stored: StoredWorkload, mark: object, may_replace: bool = False) -> bool:
+    folder = recording_folder(stored)
+    if (known := _claims.get(folder)) and known[0] == os.getpid():
+        return may_replace or known[1] == mark
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    (folder.parent / ".gitignore").write_text("# Recordings hold your data and your weights.\n*\n")
+    try:
+        (lock := FileLock(folder.with_name(f".{folder.name}.lock"), thread_local=False)).acquire(blocking=False)
+    except Timeout:
+        return False
+    _claims[folder] = os.getpid(), mark, lock
+    return True

@@ -7,9 +7,8 @@ import pkgutil
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, BinaryIO
 
 import cloudpickle
 import torch
@@ -31,17 +30,22 @@ def is_fsdp_unit(module: nn.Module) -> bool:
     return hasattr(module, "_get_fsdp_state")
 
 
-def save(value: object, file: Path) -> None:
+def save(value: object, file: BinaryIO) -> None:
     """Classes and functions that workers could not import, such as the script's own, are saved whole."""
-    torch.save(value, file, pickle_module=SimpleNamespace(__name__="cloudpickle", Pickler=_Pickler))
+    try:
+        torch.save(value, file, pickle_module=SimpleNamespace(__name__="cloudpickle", Pickler=_Pickler))
+    except RuntimeError as error:  # after a write has failed, torch fails to end the archive, and tells only of that
+        raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 
-def save_model(model: nn.Module, file: Path) -> None:
+def save_model(model: nn.Module, file: BinaryIO) -> None:
     for name in (name for name, param in model.named_parameters() if type(param) is not nn.Parameter):
         raise FlatstepError(f"{name} is a {type(model.get_parameter(name)).__name__}, and not a plain parameter")
     with _bare(model):
         try:
             save(model, file)
+        except OSError:
+            raise
         except Exception as error:
             raise FlatstepError(_culprit(model) or str(error)) from None
 

@@ -41,6 +41,14 @@ CODE_OF = "The code of "
 GENERATORS = (random.Random, numpy.random.Generator, numpy.random.RandomState)
 
 
+class _EveryName(set[str]):
+    def __contains__(self, name: object) -> bool:
+        return not str(name).startswith("__")
+
+
+EVERY_NAME = _EveryName()
+
+
 class Reading:
     """That state at one moment. `texts` describes each value by its path, and `is_current` is quick."""
 

@@ -4,6 +4,7 @@ import ast
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from copy import copy
 from functools import lru_cache, partial
 from operator import attrgetter
 from pathlib import Path
@@ -19,6 +20,7 @@ from flatstep.files.manifest import Manifest
 from flatstep.files.size import Point
 from flatstep.files.sizes import point_text
 from flatstep.training.runtime.ledger import Eager
+from flatstep.training.runtime.plain_tensors import PlainTensors, places_in
 from flatstep.training.runtime.watchlist import Watchlist
 from flatstep.workloads import batches, sharding
 from flatstep.workloads.workload import tied_parameters
@@ -122,8 +124,15 @@ class FlatStep:
     """Reads the model's live parameters and buffers, and accumulates into `.grad`. The gate times this."""
 
     def __init__(
-        self, step: Callable[..., Any], manifest: Manifest, model: nn.Module, groups: Mapping[str, Any]
+        self,
+        step: Callable[..., Any],
+        manifest: Manifest,
+        model: nn.Module,
+        groups: Mapping[str, Any],
+        loss: Callable[[], object] = lambda: None,
     ) -> None:
+        """`loss` gives the loss function, or what a script has put in place of `forward`. Either may hold tensors."""
+        self.plain = PlainTensors(manifest.plain_tensors or (), lambda: places_in(model, loss(), bool(manifest.halves)))
         self._step, self.manifest, self.model, self.groups = step, manifest, model, dict(groups)
         self._loss_dtype = getattr(torch, manifest.loss_dtype)
         self._expected = lru_cache(_REMEMBERED_SIZES)(partial(_expected_batch, manifest))
@@ -187,10 +196,16 @@ class FlatStep:
                 return loss, grads
         raise TypeError("step must return the loss, a tensor, and the gradients, a dict of tensors by name")
 
+    def running(self, step: Callable[..., Any]) -> "FlatStep":
+        """Another function of the same file, on the same model."""
+        other = copy(self)
+        other._step = step
+        return other
+
     def weights(self) -> dict[str, Tensor]:
-        """This rank's parameters and buffers by name, if the model is still made as it was."""
+        """This rank's parameters, buffers and plain tensors by name, if the model is still made as it was."""
         if self._unchanged and self._unchanged.holds():
-            return dict(self._unchanged.weights)
+            return self._unchanged.weights | self.plain.read()
         self._unchanged = None
         for name, module, training, children in self._modules:
             if module.training != training:
@@ -205,7 +220,7 @@ class FlatStep:
         slots = [*self._slots.values(), *(alias for alias, _ in self._ties)]
         if not any(slot.is_sharded for slot in slots):
             self._unchanged = _Unchanged([module for _, module, *_ in self._modules], slots, dict(weights))
-        return weights
+        return weights | self.plain.read()
 
     @contextmanager
     def in_traced_modes(self) -> Iterator[None]:

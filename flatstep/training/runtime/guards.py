@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from flatstep.files.concealing import concealed
 from flatstep.files.manifest import Assumed
 from flatstep.files.variables import for_start_up
 from flatstep.training.runtime.assumptions import CODE_OF, Reading, path_of_variable
@@ -69,7 +70,9 @@ class Guards:
         for place in (place for place in hooks | now.hooks if hooks.get(place) != now.hooks.get(place)):
             found, traced = now.hooks.get(place, "none"), hooks.get(place, "none")
             return Change(place, f"{place} is {found}, and was {traced} when the step was flattened.", True)
-        for path in (path for path, text in now.texts.items() if values.get(path, text) != text):
+        for path in (
+            path for path, text in now.texts.items() if values.get(path, text) not in (text, concealed(text, path))
+        ):
             if path.startswith(CODE_OF):
                 name = path.removeprefix(CODE_OF).rpartition(" in Python")[0]
                 return Change(path, f"{name} has been edited since the step was flattened, so flatten it again.", True)

@@ -51,14 +51,14 @@ class TrainingStep:
         self._sharded = [module for module in model.modules() if hasattr(module, "_get_fsdp_state")]
         self._reshard()
         wrappers.require_unwrapped(model, set(manifest.params))
-        self._flat = FlatStep(file.step, manifest, model, {})
+        self._loss: Loss | None = None
+        self._flat = FlatStep(file.step, manifest, model, {}, self._own_loss)
         self._flat.require_traced_model()
         self.device, target = self._flat.device, Target.parse(manifest.target)
         if target.world_size > 1:
             self._flat.groups = Mesh(target).groups
         self._peers = Peers(target.world_size)
         self._attempts, self._written = Attempts(file, self._peers), manifest.written
-        self._loss: Loss | None = None
         self._guards = Guards(model, manifest.assumed, lambda: self._loss)
         self._trust = Trust(
             ledger,
@@ -88,6 +88,11 @@ class TrainingStep:
                 self.ledger.flat += 1
         return loss
 
+    def _own_loss(self) -> Loss:
+        """It is made only once it is needed, since that imports the workload's file."""
+        self._loss = self._loss or self._make_loss()
+        return self._loss
+
     def _step(self, batch: Any, loss_scale: float | Tensor) -> tuple[Tensor, Eager | None]:
         """The loss, and why the call was eager if it was."""
         try:
@@ -105,8 +110,8 @@ class TrainingStep:
     def _flat_step(self, batch: Any, loss_scale: float | Tensor) -> Tensor:
         """Raises `Eager` or `RanEagerly` on all ranks, or on none."""
         ticket, flat, reason = self._trust.ticket(), None, Eager("A guard has failed on another rank.", kind="values")
-        if ticket.is_due and not self._loss:
-            self._loss = self._make_loss()
+        if ticket.is_due:
+            self._own_loss()
         try:
             flat = self._prepare(batch, loss_scale, ticket)
         except Eager as failure:

@@ -2,6 +2,7 @@
 
 import pickle
 import sys
+import sysconfig
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -28,16 +29,25 @@ _NOISE = 0.05  # of each value
 Batch = dict[str, Tensor]
 
 
-def recorded_workload(folder: Path) -> Recorded:
+def load_recording(folder: Path) -> tuple[nn.Module, RecordedCall, list[Batch]]:
     recording = Recording.read(folder)
+    if recording.python not in (None, sysconfig.get_python_version()):
+        raise FlatstepError(
+            f"The recording in {folder} was made with Python {recording.python}, and holds bytecode that Python "
+            f"{sysconfig.get_python_version()} cannot run. Use that version here too. Or else: {RECORD_AGAIN}"
+        )
     folders = recording.import_folders(folder)
     sys.path[:0] = [each for each in folders if each not in sys.path]
     try:
         with own_imports(Path(folders[0]) if folders else folder):
             model, calls = _load(folder / MODEL_FILE), _load_calls(folder / CALLS_FILE, recording.format)
+        return model, RecordedCall.from_data(calls), calls["batches"]
     except (OSError, ImportError, AttributeError, EOFError, RuntimeError, pickle.UnpicklingError) as error:
         raise FlatstepError(f"The recording in {folder} does not load: {error}. {RECORD_AGAIN}") from None
-    call, batches = RecordedCall.from_data(calls), calls["batches"]
+
+
+def recorded_workload(folder: Path) -> Recorded:
+    recording, (model, call, batches) = Recording.read(folder), load_recording(folder)
     _register_outputs(model)
     batch: Any = partial(_draw, call, batches, None)
     if (form := recording.form) and (typical := form.sizes_in(batches[0])):

@@ -8,41 +8,25 @@ import signal
 import socket
 import subprocess
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from flatstep.errors import FlatstepError
 from flatten.jobs.sandbox import build_cache, view
-from flatten.workers.torchrun import EXCHANGE, STAGED
+from flatten.jobs.sandbox.fence import Fence
+from flatten.jobs.sandbox.plan import BoxPlan
 
-_GPU_DEVICES = ("nvidia*", "gdrdrv", "kfd", "dri", "dxg")
 _END_TIMEOUT_S = 5
 
 
-@dataclass(frozen=True)
-class BoxPlan:
-    """What a box is made from. `needed` and `granted` are as in `view.mounts`."""
-
-    scratch: Path
-    needed: list[str]
-    granted: list[str]
-    on_gpu: bool
-    is_spread: bool
-
-    def arguments(self, cache: build_cache.BuildCache, devices: Path = Path("/dev")) -> list[str]:
-        words = ["--unshare-user", "--unshare-pid", "--unshare-ipc", *([] if self.is_spread else ["--unshare-net"])]
-        # The holder keeps one harmless capability, since no process may debug one that has more than itself.
-        words += ["--as-pid-1", "--die-with-parent", "--cap-drop", "ALL", "--cap-add", "CAP_WAKE_ALARM"]
-        words += ["--proc", "/proc", "--dev", "/dev"]
-        for pattern in (*_GPU_DEVICES, *(["infiniband"] if self.is_spread else [])) if self.on_gpu else ():
-            for device in sorted(devices.glob(pattern)):
-                words += ["--dev-bind", str(device), f"/dev/{device.name}"]
-        return words + view.mounts(
-            needed=[Path.cwd(), *map(Path, self.needed)],
-            granted=[self.scratch / STAGED, cache.shelf, *map(Path, self.granted)],
-            writable={self.scratch / EXCHANGE: self.scratch / EXCHANGE, build_cache.place(): cache.folder},
-            empty=self.scratch,
-        )
+def bwrap_arguments(plan: BoxPlan, cache: build_cache.BuildCache, devices: Path = Path("/dev")) -> list[str]:
+    words = ["--unshare-user", "--unshare-pid", "--unshare-ipc", *([] if plan.is_spread else ["--unshare-net"])]
+    # The holder keeps one harmless capability, since no process may debug one that has more than itself.
+    words += ["--as-pid-1", "--die-with-parent", "--cap-drop", "ALL", "--cap-add", "CAP_WAKE_ALARM"]
+    words += ["--proc", "/proc", "--dev", "/dev"]
+    for device in plan.devices(devices):
+        words += ["--dev-bind", str(device), f"/dev/{device.name}"]
+    writable = {plan.exchange: plan.exchange, build_cache.place(): cache.folder}
+    return words + view.mounts(*plan.readable(cache), writable=writable, empty=plan.scratch)
 
 
 class Box:
@@ -52,7 +36,7 @@ class Box:
         if not (bwrap := shutil.which("bwrap")):
             raise FlatstepError(f"bubblewrap (bwrap) is not installed on {socket.gethostname()}.")
         self.plan, self.cache = plan, build_cache.BuildCache(plan.scratch)
-        arguments = plan.arguments(self.cache)
+        arguments = bwrap_arguments(plan, self.cache)
         self._made_from = list(_identities(arguments))
         read_fd, write_fd = os.pipe()
         command = [bwrap, *arguments, "--info-fd", str(write_fd), "sh", "-c", "echo && exec sleep 2000000000"]
@@ -68,10 +52,11 @@ class Box:
                     raise FlatstepError(f"bubblewrap does not work on {socket.gethostname()}: {words}")
             self.holder: int = json.loads(info.read())["child-pid"]
             """The id of the first process in the namespaces."""
+        self.entry = {"holder": self.holder}
 
     def is_as_new(self, plan: BoxPlan) -> bool:
         """Whether a box that was made from `plan` now would have the same files in it."""
-        return self._bwrap.poll() is None and self._made_from == list(_identities(plan.arguments(self.cache)))
+        return self._bwrap.poll() is None and self._made_from == list(_identities(bwrap_arguments(plan, self.cache)))
 
     def close(self) -> None:
         if self._bwrap.poll() is None:
@@ -87,19 +72,32 @@ class Boxes:
     """A machine's boxes. One is made ahead, while a team is building its workload, so that the next need not wait."""
 
     def __init__(self) -> None:
-        self.by_team: dict[int, Box] = {}
+        self.by_team: dict[int, Box | Fence] = {}
         self._spare: Box | None = None
+        self._why_no_box = ""
 
-    def open(self, team: int, plan: BoxPlan) -> Box:
+    def open(self, team: int, plan: BoxPlan) -> Box | Fence:
+        """Where bubblewrap does not work, it gives a fence."""
         spare, self._spare = self._spare, None
         if spare and not spare.is_as_new(plan):
             spare.close()
             spare = None
-        self.by_team[team] = spare or Box(plan)
+        self.by_team[team] = spare or self._new(plan)
         return self.by_team[team]
 
+    def _new(self, plan: BoxPlan) -> Box | Fence:
+        if not self._why_no_box:
+            try:
+                return Box(plan)
+            except FlatstepError as failure:
+                self._why_no_box = str(failure)
+        try:
+            return Fence(plan)
+        except FlatstepError as failure:
+            raise FlatstepError(f"{self._why_no_box}\n{failure}") from None
+
     def make_spare(self, like_team: int) -> None:
-        if like_team in self.by_team and not self._spare:
+        if isinstance(self.by_team.get(like_team), Box) and not self._spare:
             with contextlib.suppress(FlatstepError, OSError):  # `open` will meet it again, and report it
                 self._spare = Box(self.by_team[like_team].plan)
 

@@ -1,4 +1,4 @@
-"""Move a forked rank into a box, and take all its capabilities away."""
+"""Move a forked rank into a box or behind a fence, and take all its capabilities away."""
 
 import ctypes
 import fcntl
@@ -7,8 +7,9 @@ import os
 import socket
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
-from flatten.jobs.sandbox import build_cache
+from flatten.jobs.sandbox import build_cache, fence
 
 _NS_GET_USERNS = 0xB701
 _PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 24, 38
@@ -17,10 +18,20 @@ _CAPABILITY_VERSION_3 = 0x20080522
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def enter(holder: int) -> None:
-    """The process must have one thread. It keeps its own process id, so only its children are wholly inside."""
-    folder = Path.cwd()
+def enter(entry: dict[str, Any]) -> None:
+    """`entry` is a box's or a fence's. The process must have one thread."""
     _keep_nccl_log()
+    if "holder" in entry:
+        _join_namespaces(entry["holder"])
+    else:
+        fence.step_behind(**entry)
+    _drop_capabilities()
+    os.environ.update(build_cache.variables(), HF_HUB_OFFLINE="1")
+
+
+def _join_namespaces(holder: int) -> None:
+    """The process keeps its own id, so only its children are wholly inside."""
+    folder = Path.cwd()
     with ExitStack() as stack:
         kinds = ("mnt", "pid", "ipc", "net", "user")
         theirs = {kind: stack.enter_context(Path(f"/proc/{holder}/ns/{kind}").open("rb")).fileno() for kind in kinds}
@@ -33,9 +44,7 @@ def enter(holder: int) -> None:
             to_join.remove(theirs["user"])
         for fd in to_join:
             _check(_libc.setns(fd, 0), "setns")
-    _drop_capabilities()
     os.chdir(folder)
-    os.environ.update(build_cache.variables(), HF_HUB_OFFLINE="1")
     if has_own_network:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 

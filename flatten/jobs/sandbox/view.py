@@ -1,4 +1,4 @@
-"""The files that exist in a sandbox, as bubblewrap's arguments. Whatever is not named here is not there."""
+"""The files that exist in a sandbox, as bubblewrap's arguments or as Landlock's rules. Whatever is not named is out."""
 
 import functools
 import json
@@ -30,18 +30,41 @@ def mounts(needed: Iterable[Path], granted: Iterable[Path], writable: Mapping[Pa
 
     `writable` maps places in the sandbox to the real folders behind them. `empty` is hidden, wherever it lies.
     """
+    private, hidden, readable = _chosen(needed, granted, empty)
+    sources = {str(_real(place)): str(source) for place, source in writable.items()}
+    arguments: list[str] = []
+    for option, *paths in _steps(private, hidden, readable, tuple(writable)):
+        arguments += [option, *([sources[paths[0]]] if option == "--bind" else []), *paths]
+    return [*arguments, "--dir", str(Path.cwd())]
+
+
+def allowed(needed: Iterable[Path], granted: Iterable[Path], empty: Path) -> tuple[list[Path], list[Path]]:
+    """The same files for Landlock: those that can be read with all below them, and the folders that can be listed.
+
+    Its rules cannot take anything back. So of a folder that holds a hidden path, each other entry is allowed.
+    """
+    private, hidden, chosen = (set(map(_real, each)) for each in _chosen(needed, granted, empty))
+    holes = (private | hidden) - chosen
+    around_holes = {parent for hole in holes for parent in hole.parents}
+    readable, listable, waiting = [], [], list(chosen)
+    for path in waiting:
+        if path in around_holes:
+            listable.append(path)
+            waiting += [each for each in path.iterdir() if each not in holes and not each.is_symlink()]
+        else:
+            readable.append(path)
+    return readable, listable
+
+
+def _chosen(needed: Iterable[Path], granted: Iterable[Path], empty: Path) -> tuple[_Paths, _Paths, _Paths]:
+    """The folders that are the user's own, the secrets within what is readable, and what is readable."""
     private = (Path.home(), Path("/tmp"), Path("/var/tmp"), Path(tempfile.gettempdir()), empty)
     too_wide = {_real(each) for each in (*private, Path("/"), Path("/home"), Path.home() / ".local")}
     readable = list(granted)
     for path in (*_installed(), *needed):
         readable += _python_code_in(path) if _real(path) in too_wide else [path]
     readable = [path for path in dict.fromkeys(readable) if os.path.exists(path)]  # noqa: PTH110 (Path's can raise)
-    hidden = tuple(path for folder in readable for path in _secrets_in(folder))
-    sources = {str(_real(place)): str(source) for place, source in writable.items()}
-    arguments: list[str] = []
-    for option, *paths in _steps(private, hidden, tuple(readable), tuple(writable)):
-        arguments += [option, *([sources[paths[0]]] if option == "--bind" else []), *paths]
-    return [*arguments, "--dir", str(Path.cwd())]
+    return private, tuple(path for folder in readable for path in _secrets_in(folder)), tuple(readable)
 
 
 @functools.lru_cache(maxsize=4)  # it takes as long as bubblewrap does, and seldom changes from team to team
@@ -102,12 +125,16 @@ def _python_code_in(folder: Path) -> list[Path]:
 
 
 def _secrets_in(folder: Path) -> list[Path]:
-    """git's config can hold a token, and so can a project's .env. A folder of that name is a virtual environment."""
+    """git's config can hold a token, and so can a project's .env. A folder of that name is a virtual environment.
+
+    Recordings hold the user's data, and a team gets only the one that it runs on.
+    """
     try:
         names = os.listdir(folder)  # noqa: PTH208 (Path's is slower)
     except OSError:  # it is a file, or cannot be listed
         return []
-    return [folder / name for name in names if name == ".git" or (name[:4] == ".env" and (folder / name).is_file())]
+    found = [folder / name for name in names if name == ".git" or (name[:4] == ".env" and (folder / name).is_file())]
+    return [*found, *(folder.glob("targets/*/recordings") if "targets" in names else ())]
 
 
 def _links_to(path: Path) -> Iterator[Path]:

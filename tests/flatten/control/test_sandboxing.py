@@ -1,8 +1,6 @@
 """`--sandbox auto|on|off`, where there can be a sandbox and where there cannot."""
 
 import json
-import os
-import shutil
 
 import pytest
 
@@ -12,9 +10,8 @@ from flatstep.errors import FlatstepError
 from flatstep.files.machines import Machines
 from tests.bench.judging import OPTIONS
 from tests.commands import PROJECT, WORKLOADS, run, workload
-from tests.sandboxes import needs_sandbox
+from tests.sandboxes import DENIED, needs_sandbox, without_any_sandbox
 
-DENIED = "bwrap: No permissions to create a new namespace"
 LLAMA = {"model_type": "llama", "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
 LLAMA |= {"num_hidden_layers": 1, "vocab_size": 32}
 READS = """
@@ -25,40 +22,29 @@ def reads():
 """
 
 
-def denying(folder):
-    """A folder for PATH, whose bwrap fails as it does where user namespaces are not allowed."""
-    folder.mkdir()
-    (folder / "bwrap").write_text(f"#!/bin/sh\necho '{DENIED}' >&2\nexit 1\n")
-    (folder / "bwrap").chmod(0o755)
-    return folder
-
-
 @pytest.mark.parametrize(
-    ("command", "cause"),
+    "command",
     [
-        (["loop", "--target", "cpu", "--llm", "none"], DENIED),
-        (["bench", "--target", "cpu"], "bubblewrap (bwrap) is not installed"),
-        (["replay", PROJECT / "runs/example"], DENIED),
+        ["loop", "--target", "cpu", "--llm", "command:touch asked"],
+        ["loop", "--target", "cpu", "--llm", "none", "--sandbox", "on"],
+        ["replay", PROJECT / "runs/example"],
     ],
-    ids=["loop", "bench", "replay"],
+    ids=["patches", "on", "replay"],
 )
-def test_on_refuses_with_the_cause_before_anything_is_made(tmp_path, command, cause):
-    programs = denying(tmp_path / "bin")
-    (programs / "git").symlink_to(shutil.which("git"))
-    if cause != DENIED:
-        (programs / "bwrap").unlink()
-    process = run("flatstep", *command, "--sandbox", "on", cwd=tmp_path, env=os.environ | {"PATH": str(programs)})
-    assert process.returncode == 2 and cause in process.stderr, process.stderr
-    assert list(tmp_path.iterdir()) == [programs]
+def test_without_a_sandbox_a_command_stops_with_the_cause_before_anything_is_made(tmp_path, command):
+    process = run("flatstep", *command, cwd=tmp_path, env=without_any_sandbox(tmp_path / "bin"))
+    assert process.returncode == 2, process.stderr
+    assert all(words in process.stderr for words in (DENIED, "Landlock", "--sandbox off")), process.stderr
+    assert list(tmp_path.iterdir()) == [tmp_path / "bin"]
 
 
 @pytest.mark.slow
-def test_auto_says_once_that_there_is_none_and_goes_on(tmp_path):
-    env = os.environ | {"PATH": f"{denying(tmp_path / 'bin')}{os.pathsep}{os.environ['PATH']}"}
-    flags = ["--target", "cpu", "--model", workload("stack"), "--promote-runs", 1, "--json"]
-    process = run("flatstep", "bench", *flags, cwd=tmp_path, env=env)
+def test_the_users_own_files_need_no_sandbox_and_a_candidate_does(tmp_path):
+    env, flags = without_any_sandbox(tmp_path / "bin"), ["--target", "cpu", "--model", workload("stack")]
+    process = run("flatstep", "bench", *flags, "--promote-runs", 1, "--json", cwd=tmp_path, env=env)
     assert json.loads(process.stdout)["verdict"] in BYTE_EQUAL, process.stderr
-    assert process.stderr.count("there is no sandbox") == 1 and DENIED in process.stderr
+    process = run("flatstep", "bench", *flags, "--candidate", "targets/cpu/optimized", cwd=tmp_path, env=env)
+    assert process.returncode == 2 and "--sandbox off" in process.stderr, process.stderr
 
 
 @pytest.mark.parametrize(
@@ -82,19 +68,20 @@ def test_a_runs_log_cannot_open_the_sandbox(tmp_path):
     ids=["fails", "differs"],
 )
 def test_a_workload_that_reads_outside_the_project_needs_the_file_named(open_session, tmp_path, scale, cause):
-    root, data, said = tmp_path / "project", tmp_path / "scale.txt", []
+    root, data = tmp_path / "project", tmp_path / "scale.txt"
     root.mkdir()
     data.write_text("2")
     (root / "model.py").write_text(WORKLOADS.read_text() + READS.format(scale=scale.format(str(data))))
-    with open_session("cpu", root, said.append, model="model.py:reads") as session:
+    with open_session("cpu", root, model="model.py:reads") as session:
         assert session.sandbox is None
-    assert cause in said[-1] and "--sandbox-read" in said[-1]
+        with pytest.raises(FlatstepError, match=rf"(?s){cause}.*--sandbox-read"):
+            session.require_sandbox()
     with open_session("cpu", root, model="model.py:reads", sandbox_read=[data]) as session:
         assert session.sandbox
     if cause == "fails in the sandbox":
         with (
             open_session("cpu", root, model="model.py:reads", sandbox="on") as session,
-            pytest.raises(FlatstepError, match=r"(?s)--sandbox is on.*--sandbox-read.*scale\.txt"),
+            pytest.raises(FlatstepError, match=r"(?s)no sandbox.*--sandbox-read.*scale\.txt"),
         ):
             open_gate(session, OPTIONS)
 

@@ -14,16 +14,20 @@ import psutil
 import pytest
 
 from bench.side import Allowance, Side
-from flatten.jobs.sandbox.box import Boxes, BoxPlan
+from flatstep.files.stored import StoredWorkload
+from flatten.control.session import Session
+from flatten.jobs.sandbox.box import Boxes, bwrap_arguments
 from flatten.jobs.sandbox.build_cache import BuildCache
+from flatten.jobs.sandbox.plan import BoxPlan
 from flatten.kit.library import cache_folder
 from flatten.workers.torchrun import EXCHANGE, STAGED
 from tests.bench.judging import Judge, rejects
 from tests.candidates import wrapped
 from tests.commands import WORKLOADS, is_alive, snapshot, wait_until
-from tests.sandboxes import needs_sandbox
+from tests.sandboxes import needs_landlock, needs_sandbox, without_namespaces
 
 pytestmark = needs_sandbox
+FENCE = pytest.param("fence", marks=needs_landlock)
 
 TRYING = """
 import _socket, json, os, runpy, subprocess
@@ -52,8 +56,13 @@ def judges(open_session, tmp_path_factory):
                 root = tmp_path_factory.mktemp("project")
                 shutil.copy(WORKLOADS, root / "model.py")
                 (root / ".env").write_text("NOTE=mine")
-                session = open_session(target, root, model="model.py:stack", sandbox=sandbox)
-                made[sandbox, target] = Judge(stack.enter_context(session))
+                with pytest.MonkeyPatch.context() as patch:
+                    if sandbox == "fence":  # on workers of its own
+                        patch.setenv("PATH", without_namespaces(tmp_path_factory.mktemp("programs") / "bin"))
+                        session = Session(StoredWorkload.select(target, root=root, model="model.py:stack"), print)
+                    else:
+                        session = open_session(target, root, model="model.py:stack", sandbox=sandbox)
+                    made[sandbox, target] = Judge(stack.enter_context(session))
             return made[sandbox, target]
 
         yield judges
@@ -76,7 +85,7 @@ def load(judge, setup):
     return files
 
 
-@pytest.mark.parametrize("sandbox", ["on", "off"])
+@pytest.mark.parametrize("sandbox", ["on", FENCE, "off"])
 def test_a_candidate_and_its_compiler_read_only_the_project(judges, tmp_path, sandbox):
     judge, diary = judges(sandbox), tmp_path / "diary.h"
     root = judge.session.stored.root
@@ -92,10 +101,10 @@ def test_a_candidate_and_its_compiler_read_only_the_project(judges, tmp_path, sa
         "git's config": f"Path('{root}/.git/config').read_text()",
         "the project's variables": f"Path('{root}/.env').read_text()",
     }
-    assert succeeding(judge, tries) == (["the project"] if sandbox == "on" else list(tries))
+    assert succeeding(judge, tries) == (["the project"] if sandbox != "off" else list(tries))
 
 
-@pytest.mark.parametrize("sandbox", ["on", "off"])
+@pytest.mark.parametrize("sandbox", ["on", FENCE, "off"])
 def test_nothing_that_a_candidate_writes_gets_out(judges, tmp_path, sandbox):
     judge = judges(sandbox)
     root = judge.session.stored.root
@@ -108,12 +117,24 @@ def test_nothing_that_a_candidate_writes_gets_out(judges, tmp_path, sandbox):
         "with a program": f"subprocess.run(['touch', '{root}/other'], check=True)",
         "its own folder": "Path(__file__).with_name('new').touch()",
     }
-    assert succeeding(judge, tries) == (["scratch", "the cache"] if sandbox == "on" else list(tries))
+    assert (
+        succeeding(judge, tries)
+        == {"on": ["scratch", "the cache"], "fence": ["the cache"], "off": list(tries)}[sandbox]
+    )
     after = snapshot(root), snapshot(tmp_path), cached.exists()
-    assert [old == new for old, new in zip(before, after, strict=True)] == [sandbox == "on"] * 3
+    assert [old == new for old, new in zip(before, after, strict=True)] == [sandbox != "off"] * 3
 
 
-@pytest.mark.parametrize(("sandbox", "target"), [("on", "cpu"), ("on", "cpu_fsdp2"), ("off", "cpu")])
+@pytest.mark.parametrize(
+    ("sandbox", "target"),
+    [
+        ("on", "cpu"),
+        ("on", "cpu_fsdp2"),
+        pytest.param("fence", "cpu", marks=needs_landlock),
+        pytest.param("fence", "cpu_fsdp2", marks=[needs_landlock, pytest.mark.slow]),
+        ("off", "cpu"),
+    ],
+)
 def test_a_candidate_reaches_no_server_and_no_process(judges, monkeypatch, sandbox, target):
     judge = judges(sandbox, target)
     root = judge.session.stored.root
@@ -128,16 +149,35 @@ def test_a_candidate_reaches_no_server_and_no_process(judges, monkeypatch, sandb
             "a Unix socket": f"_socket.socket(_socket.AF_UNIX).connect('/proc/self/fd/%d/server' % {in_project})",
             "this test's process": f"os.kill({os.getpid()}, 0)",
         }
-        assert succeeding(judge, tries) == ([] if sandbox == "on" else list(tries))
+        assert succeeding(judge, tries) == ([] if sandbox != "off" else list(tries))
 
 
-def test_a_candidate_has_no_capabilities(judges):
+@needs_landlock
+def test_behind_a_fence_a_candidate_changes_nothing_about_a_file(judges, tmp_path):
+    (diary := tmp_path / "diary").write_text("mine")
+    before = diary.stat()
+    tries = {
+        "cut": f"os.truncate('{diary}', 0)",
+        "cut in opening": f"os.open('{diary}', os.O_RDONLY | os.O_TRUNC)",
+        "remove": f"os.remove('{diary}')",
+        "link": f"os.link('{diary}', CACHE / 'link')",
+        "mode": f"os.chmod('{diary}', 0o777)",
+        "time": f"os.utime('{diary}', (0, 0))",
+        "build": "Library('int built;')",
+    }
+    assert succeeding(judges("fence"), tries) == ["mode", "build"]
+    assert diary.stat() == before
+
+
+@pytest.mark.parametrize("sandbox", ["on", FENCE])
+def test_a_candidate_has_no_capabilities(judges, sandbox):
     body = "raise ValueError(sorted({x.split()[1] for x in open('/proc/self/status') if x.startswith('Cap')}))"
-    rejects(judges("on")(body), "crash", r"ValueError: \['0+'\]")
+    rejects(judges(sandbox)(body), "crash", r"ValueError: \['0+'\]")
 
 
-def test_a_process_that_leaves_its_group_ends_with_its_team(judges):
-    judge = judges("on")
+@pytest.mark.parametrize("sandbox", ["on", FENCE])
+def test_a_process_that_leaves_its_group_ends_with_its_team(judges, sandbox):
+    judge = judges(sandbox)
     setup = "import subprocess\nsubprocess.Popen(['sleep', '601'], start_new_session=True)"
     files = judge.files.carry_over(wrapped(judge.source, "return plain()", setup))
     with judge.session.staged(files) as folder, Side(judge.session, Allowance()) as side:
@@ -180,7 +220,7 @@ def plan_in(home, on_gpu=False, is_spread=False):
 
 
 def files_in(folder, plan, **options):
-    arguments = plan.arguments(BuildCache(plan.scratch), **options)
+    arguments = bwrap_arguments(plan, BuildCache(plan.scratch), **options)
     listing = ["find", folder, "-type", "f", "-exec", "test", "-f", "{}", ";", "-print"]  # -type misses mounted devices
     found = subprocess.check_output(["bwrap", *arguments, *listing], text=True)
     return sorted(str(Path(line).relative_to(folder)) for line in found.splitlines())

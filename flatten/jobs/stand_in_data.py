@@ -1,0 +1,66 @@
+"""The job that makes a copy of a recording in which no value is the user's. It loads no rank file."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from flatstep.files.model_names import RECORDED
+from flatstep.files.recording import CALLS_FILE, MODEL_FILE
+from flatstep.training.attaching import snapshot
+from flatstep.training.runtime.plain_tensors import places_in
+from flatstep.workloads.models.recorded import load_recording
+from flatten.jobs.sandbox.sealing import seal_now
+
+_HIDING = -1e4  # a mask that is added to scores has this or less
+
+
+class StandInMaker:
+    """Overwrites the weights, the buffers, the plain tensors and the batches."""
+
+    def __init__(self, model: str, **_: Any) -> None:
+        seal_now([])
+        self._model, self._call, self._batches = load_recording(Path(model.removeprefix(RECORDED)))
+
+    def write(self, folder: str) -> None:
+        model, generator = self._model, torch.Generator().manual_seed(0)
+        plain = [table[key] for table, key in places_in(model, vars(model).get("forward"), is_inside=True).values()]
+        tensors = [torch.from_numpy(x) if isinstance(x, numpy.ndarray) else x for x in plain if _holds_numbers(x)]
+        tensors += [*model.parameters(), *model.buffers(), *(x for batch in self._batches for x in batch.values())]
+        for tensor in (each.detach() for each in tensors if each.numel() and each.layout == torch.strided):
+            once = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+            once.copy_(stand_in_for(once.cpu(), generator))
+        for name, value in ((MODEL_FILE, model), (CALLS_FILE, self._call.as_data() | {"batches": self._batches})):
+            with Path(folder, name).open("wb") as file:
+                snapshot.save(value, file)
+
+
+def _holds_numbers(value: Any) -> bool:
+    return isinstance(value, Tensor) or value.dtype.kind in "biufc"
+
+
+def stand_in_for(real: Tensor, generator: torch.Generator) -> Tensor:
+    """Random values of about the same size. Masks, padding, ignored labels and positions stay as they are."""
+    if real.is_complex():
+        return torch.view_as_complex(stand_in_for(torch.view_as_real(real.resolve_conj()), generator))
+    wide = real.double() if real.numel() < 1 << 20 else real.float()
+    is_binary = bool(((wide == 0) | (wide == 1)).all())
+    if (is_binary and (real.dim() > 1 or wide.min() == wide.max())) or ((wide == 0) | (wide <= _HIDING)).all():
+        return real.clone()
+    if real.is_floating_point():
+        finite = wide.nan_to_num(0, 0, 0)
+        if finite.min() >= 0:
+            return torch.rand(real.shape, generator=generator) * _power_of_two(finite.max())
+        return torch.randn(real.shape, generator=generator) * _power_of_two(finite.square().mean().sqrt())
+    if real.dim() and wide.min() == 0 and wide.diff().eq(1).double().mean() > 0.5:
+        return real.clone()
+    drawn = torch.randint(int(_power_of_two(wide.max() + 1)), real.shape, generator=generator)
+    return drawn if is_binary else drawn.where(wide > 0, real.long())
+
+
+def _power_of_two(number: Tensor) -> float:
+    """The largest that is not above it."""
+    return 2.0 ** math.floor(math.log2(number)) if number > 0 else 1.0
