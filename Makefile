@@ -16,7 +16,7 @@ install-oldest: $(OLDEST)/.installed
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "flatstep needs Python 3.11 or newer; name one with PYTHON=")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt torch==2.13.0 --editable '.[hf,dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt torch==2.13.0 --editable '.[hf,dev,trainers]'
 	@touch $@
 
 demo: $(INSTALLED)

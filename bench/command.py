@@ -11,24 +11,10 @@ from flatstep.errors import FlatstepError
 from flatstep.files.rank_files import UNVERIFIED, RankFiles, rank_file_name, read_source
 from flatstep.files.stored import StoredWorkload, only_target
 from flatten.control import command_line as flags
+from flatten.control.model_flags import flags_of
 from flatten.control.output import Output
 
-
-def _gate_flag(text: str) -> Any:
-    return typer.Option(help=text, rich_help_panel="Gate", show_default=False)
-
-
-GATE = {
-    "promote_runs": Annotated[int | None, _gate_flag("Consecutive runs that must show the gain. Default: 3.")],
-    "min_speedup": Annotated[float | None, _gate_flag("The gain that each run must show. Default: 1.01.")],
-    "timeout": Annotated[float | None, _gate_flag("Seconds for one call. Default: 20 steps' time, at least 10.")],
-    "setup_timeout": Annotated[
-        float | None, _gate_flag("Seconds for loading, builds and the first call. Default: 6 timeouts, at least 60.")
-    ],
-    "max_memory": Annotated[
-        str | None, _gate_flag("One rank's budget, such as 2GiB. Default: the baseline's peak plus 10% or 256 MiB.")
-    ],
-}
+GATE = flags_of(GateOptions, "Gate")
 
 
 @flags.grouped(workload=flags.WORKLOAD, gate_flags=GATE, sandboxing=flags.SANDBOX)

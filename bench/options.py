@@ -18,12 +18,13 @@ class GateOptions(Options):
     promote_runs: Annotated[int, Field(ge=1)] = 3
     """Consecutive runs, each in fresh processes, that must all show the gain."""
     min_speedup: Annotated[float, Field(ge=1, allow_inf_nan=False)] = 1.01
+    """The gain that each run must show."""
     timeout: Seconds | None = None
-    """For one call of a candidate. Default: 20 times the incumbent's step, and at least 10."""
+    """Seconds for one call of a candidate. Default: 20 times the incumbent's step, and at least 10."""
     setup_timeout: Seconds | None = None
-    """For loading a candidate, and for its first call. Default: 6 times `timeout`, and at least 60."""
+    """Seconds for loading a candidate and for its first call. Default: 6 times `timeout`, and at least 60."""
     max_memory: Annotated[int, Field(gt=0)] | None = None
-    """Bytes on one rank. Default: the baseline's peak plus 10% or 256 MiB, whichever is more."""
+    """One rank's budget, such as 2GiB. Default: the baseline's peak plus 10% or 256 MiB, whichever is more."""
 
     @field_validator("max_memory", mode="before")
     @classmethod

@@ -68,6 +68,13 @@ def plain_imports():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_closing_words():
+    """Each model that a test attaches would speak when pytest ends, and a strict one would set its exit status."""
+    with mock.patch("flatstep.training.attaching.in_place.say_closing_words_later", lambda _: None):
+        yield
+
+
 @pytest.fixture(scope="session")
 def pools(clean_environment):
     with Pools() as pools:

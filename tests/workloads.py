@@ -82,7 +82,9 @@ class Constants(nn.Module):
         self.table = torch.linspace(0, 1, 40)
 
     def forward(self, x):
-        scores = (self.inf(x) * self.table).masked_fill(self.table > 0.9, -float("inf"))
+        scores = (self.inf(x) * self.table * torch.tensor([1 + n / 8 for n in range(40)])).masked_fill(
+            self.table > 0.9, -float("inf")
+        )
         return scores.softmax(-1)[:, :2] * torch.tensor([0.5, -0.0]) + (self.a + self.b)
 
 

@@ -23,13 +23,13 @@ class Limits(Options):
     """A run ends at the first of these that it reaches."""
 
     budget: Annotated[int, Field(ge=0)] | None = None
-    """Counted attempts in the whole run: the LLM's, or with none the rewrites'."""
+    """The LLM's attempts in the whole run, 10 by default. With no LLM, the rewrites'."""
     max_cost: Dollars | None = None
-    """For the whole run."""
+    """Dollars for the whole run. Several workloads get equal shares."""
     max_time: Seconds | None = None
-    """From the start of the run, or from its last resume."""
+    """Start no attempt after this long since the start or the last resume: seconds, 90m or 8h."""
     patience: Annotated[int, Field(ge=1)] | None = None
-    """Counted attempts in a row without a promotion."""
+    """Stop after this many attempts in a row with no promotion."""
 
     @field_validator("max_time", mode="before")
     @classmethod

@@ -16,18 +16,21 @@ class LLMOptions(Options):
     """The flags that say how the LLM is asked."""
 
     effort: Effort | None = None
-    """`default` sends none. None is `high` for the providers' own servers, and `default` for others."""
+    """Reasoning, from `none` to `max`. Default: `high`, and on other servers `default`, which sends no value."""
     max_output_tokens: Annotated[int, Field(gt=0)] = 64_000
-    """A strong reply has been 29 kB of kernels, and reasoning counts too."""
+    """For a reply with its reasoning. A strong one has tens of kB of kernels."""
     context_tokens: Annotated[int, Field(gt=0)] | None = None
+    """The model's context, to which the prompt is cut."""
     price: tuple[Dollars, Dollars, Dollars] | None = None
-    """For a million tokens of input, of output and of cached input."""
+    """Dollars for a million tokens: INPUT,OUTPUT or INPUT,OUTPUT,CACHED."""
     retries: Annotated[int, Field(ge=0)] = 10
+    """More tries after a failure that can pass."""
     llm_timeout: Seconds = 3600
-    """For one request, however steadily its stream trickles."""
+    """Seconds for one whole reply."""
     replies: Annotated[int, Field(ge=1, le=64)] = 1
-    """How many are asked for at once."""
+    """How many to ask for at once. Each is an attempt."""
     hint: tuple[str, ...] = ()
+    """Your own words, added to the prompt."""
     prompts: Path | None = None
     """A folder whose files replace those of the same names in `prompts/`."""
 

@@ -4,13 +4,14 @@ import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-
+from agent.choices.limits import Limits
+from agent.choices.options import LLMOptions
 from agent.commands.replay import NoBenchFlag, RootFlag, open_run, replay_run
 from bench.command import GATE
 from flatstep.errors import FlatstepError
-from flatstep.files.stored import StoredWorkload, only_target
+from flatstep.files.stored import StoredWorkload, each_workload, only_target
 from flatten.control import command_line as flags
+from flatten.control.model_flags import FIRST, flag, flags_of
 from flatten.control.output import Output
 
 if TYPE_CHECKING:
@@ -19,58 +20,40 @@ if TYPE_CHECKING:
     from agent.optimizer import Optimizer
 
 
-def _loop_flag(text: str, *names: str) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel="Loop", show_default=False)
-
-
-def _llm_flag(text: str, *names: str) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel="LLM", show_default=False)
-
+_LLM_HELP = "anthropic:MODEL, openai:MODEL, command:CMD or none. Default: by the key that is set."
 
 LLM = {
-    "llm": Annotated[
-        str | None, _llm_flag("anthropic:MODEL, openai:MODEL, command:CMD or none. Default: by the key that is set.")
-    ],
-    "base_url": Annotated[str | None, _llm_flag("Another server for the provider. It needs no key.")],
-    "replies": Annotated[int | None, _llm_flag("How many to ask for at once. Each is an attempt. Default: 1.")],
-    "effort": Annotated[str | None, _llm_flag("Reasoning, from none to max. Default: high; on other servers, theirs.")],
-    "max_output_tokens": Annotated[int | None, _llm_flag("For a reply with its reasoning. Default: 64000.")],
-    "context_tokens": Annotated[int | None, _llm_flag("The model's context, to which the prompt is cut.")],
-    "price": Annotated[str | None, _llm_flag("Dollars for a million tokens: INPUT,OUTPUT or INPUT,OUTPUT,CACHED.")],
-    "retries": Annotated[int | None, _llm_flag("More tries after a failure that can pass. Default: 10.")],
-    "llm_timeout": Annotated[float | None, _llm_flag("Seconds for one whole reply. Default: 3600.")],
-    "hint": Annotated[list[str] | None, _llm_flag("Your own words, added to the prompt. May be repeated.")],
-    "prompts": Annotated[Path | None, _llm_flag("A folder whose files replace those of prompts/.")],
+    "llm": Annotated[str | None, flag(_LLM_HELP, FIRST)],
+    "base_url": Annotated[str | None, flag("Another server for the provider. It needs no key.", "LLM")],
+    **flags_of(LLMOptions, "LLM"),
 }
-LIMITS = {
-    "budget": Annotated[int | None, _loop_flag("The LLM's attempts; with none, the rewrites'. Default: 10.")],
-    "max_cost": Annotated[float | None, _loop_flag("Dollars for the whole run.")],
-    "max_time": Annotated[str | None, _loop_flag("Start no attempt after this long: seconds, 90m or 8h.")],
-    "patience": Annotated[int | None, _loop_flag("Stop after this many attempts in a row with no promotion.")],
-}
+LIMITS = flags_of(Limits, "Loop", first=("budget", "max_cost", "max_time"))
 
 
 @flags.grouped(workload=flags.WORKLOAD, gate=GATE, asking=LLM, limits=LIMITS, sandboxing=flags.SANDBOX)
 def loop_command(
     *,
+    asking: dict[str, Any],
+    limits: dict[str, Any],
     target: flags.OptionalTargetFlag = None,
     workload: dict[str, Any],
     gate: dict[str, Any],
-    asking: dict[str, Any],
-    limits: dict[str, Any],
     sandboxing: dict[str, Any],
     root: RootFlag = None,
     show_prompt: Annotated[
-        bool, _llm_flag("Print the next prompt and its tokens. No LLM is called.", "--show-prompt")
+        bool, flag("Print the next prompt and its tokens. No LLM is called.", "LLM", "--show-prompt")
     ] = False,
-    no_rewrites: Annotated[bool, _loop_flag("Skip the built-in rewrites.", "--no-rewrites")] = False,
-    no_carry: Annotated[bool, _loop_flag("Do not offer the patches of earlier files.", "--no-carry")] = False,
-    resume: Annotated[Path | None, _loop_flag("Go on with runs/ID.")] = None,
-    replay: Annotated[Path | None, _loop_flag("Judge the patches of runs/ID again, with no LLM.")] = None,
+    no_rewrites: Annotated[bool, flag("Skip the built-in rewrites.", "Loop", "--no-rewrites")] = False,
+    no_carry: Annotated[bool, flag("Do not offer the patches of earlier files.", "Loop", "--no-carry")] = False,
+    resume: Annotated[Path | None, flag("Go on with runs/ID.", "Loop")] = None,
+    replay: Annotated[Path | None, flag("Judge the patches of runs/ID again, with no LLM.", "Loop")] = None,
     no_bench: NoBenchFlag = False,
     as_json: flags.JsonFlag = False,
 ) -> None:
-    """Make a step faster: propose a patch, judge it, and commit it or feed it back. Flattens first if need be."""
+    """Make a step faster: propose a patch, judge it, and commit it or feed it back. Flattens first if need be.
+
+    After a script has recorded its workloads, it needs no flag, and takes each in turn.
+    """
     from agent.commands.display import Display
     from agent.optimizer import Optimizer
 
@@ -86,16 +69,31 @@ def loop_command(
     if replay:
         return replay_run(replay, no_bench, root, gate | workload | sandboxing, as_json)
 
-    keywords = asking | limits | gate | sandboxing | ({} if log else workload)
+    keywords = asking | limits | gate | sandboxing
     keywords |= ({"root": root} if root else {}) | ({"rewrites": False} if no_rewrites else {})
     keywords |= {"carry": False} if no_carry else {}
     if show_prompt:
-        return _show_prompt(log.started.target if log else str(target), log, keywords, as_json)
-    with Display(as_json) as display:
-        keywords |= {"say": display.say, "status": display.status, "on_event": display.on_event}
-        with Optimizer.resume(log.folder, **keywords) if log else Optimizer(str(target), **keywords) as optimizer:
-            summary = _run(optimizer, display, sandboxing)
-    display.result(summary)
+        return _show_prompt(
+            log.started.target if log else str(target), log, keywords | ({} if log else workload), as_json
+        )
+
+    def one(chosen: dict[str, Any]) -> dict[str, Any]:
+        with Display(as_json) as display:
+            given: dict[str, Any] = keywords | {
+                "say": display.say,
+                "status": display.status,
+                "on_event": display.on_event,
+            }
+            with (
+                Optimizer.resume(log.folder, **given) if log else Optimizer(str(target), **given, **chosen) as optimizer
+            ):
+                return _run(optimizer, display, sandboxing)
+
+    if log:
+        return Output(as_json).result(one({}))
+    if "max_cost" in keywords:
+        keywords["max_cost"] /= len(each_workload(str(target), root or Path(), workload))
+    flags.in_turn(str(target), root or Path(), workload, Output(as_json), one)
 
 
 def _run(optimizer: "Optimizer", display: "Display", sandboxing: dict[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,18 @@ from bench.sweep.command import sweep_command
 from flatten.control.command import flatten_command, worker_command
 from flatten.control.command_line import run
 
+_ABOUT = """Make a PyTorch training step faster without changing one bit of its result.
+
+Add `model = flatstep.attach(model, optimizer)` to your script. Then:
+
+\b
+  python train.py   trains as before, and records a workload
+  flatstep loop     makes the step faster
+  python train.py   trains faster, to the same weights
+
+--version prints the version.
+"""
+
 
 def main() -> None:
     commands = {
@@ -26,5 +38,4 @@ def main() -> None:
         "report": report_command,
         "worker": worker_command,
     }
-    about = "Make a PyTorch training step faster without changing one bit of its result. --version prints the version."
-    run(commands, "flatstep", about)
+    run(commands, "flatstep", _ABOUT)

@@ -10,7 +10,13 @@ from flatten.kit.library import cache_folder
 
 
 def _mark(log: RunLog, choices: Choices) -> Path:
-    facts = (log.folder.resolve(), log.started.time, choices.llm, choices.base_url, choices.llm_options.prompts)
+    facts = (
+        log.folder.resolve(),
+        log.started.time.isoformat(),
+        choices.llm,
+        choices.base_url,
+        choices.llm_options.prompts,
+    )
     return cache_folder() / f"{sha256(repr(facts).encode()).hexdigest()[:32]}.run"
 
 

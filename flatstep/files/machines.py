@@ -21,12 +21,14 @@ class Machines(Options):
     """The flags `--nnodes`, `--rdzv-endpoint`, `--sandbox` and `--sandbox-read`."""
 
     nnodes: Annotated[int, Field(ge=1)] = 1
+    """Machines to spread the ranks over. The others run `flatstep worker`."""
     rdzv_endpoint: str | None = None
-    """The controller's machine. torchrun meets on this port, and the controller listens on the next."""
+    """HOST:PORT of the controller's machine, where torchrun meets. The next port is used too."""
     # A run's log leaves these two out: someone else's log must not be able to open the sandbox.
     sandbox: Literal["auto", "on", "off"] = Field(default="auto", exclude=True)
+    """`auto` confines patches, and `on` the workload too."""
     sandbox_read: tuple[Path, ...] = Field(default=(), exclude=True)
-    """More files and folders that can be read in the sandbox."""
+    """One more file or folder that can be read in the sandbox."""
 
     @field_validator("sandbox_read", mode="before")
     @classmethod

@@ -80,6 +80,10 @@ class Halves(BaseModel):
     """The keys of `backward`'s gradients. Those of one tensor are in the order in which autograd adds them up."""
     has_tape: bool = False
     """Whether the model's Python can run on placeholders. Otherwise the guards of `Manifest.assumed` stand for it."""
+    idle_numbers: list[str] = []
+    """The whole numbers among the arguments whose values the model does not use."""
+    method: str = "forward"
+    """The method of the model that the script calls."""
     can_pause: bool = False
     """Whether the gate has held `backward` to finishing each gradient before it puts that into `grads`."""
 

@@ -47,7 +47,7 @@ class Settings(BaseModel):
     recipe: Literal["bf16", "fp8_rowwise"] | None = None
     """Of `grouped_mm` and `moe_layer`: how their matmuls are computed."""
     shape: tuple[Count, Count, Count, Count] | None = None
-    """Of the same two: rows or tokens, input width, output or FFN width, and groups or experts."""
+    """Of `grouped_mm` and `moe_layer`, as MxKxNxG: rows, input width, output or FFN width, and groups."""
     threads: Count = 1
     """Threads per rank. On a CPU the bits depend on it."""
     peak_tflops: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None

@@ -123,6 +123,15 @@ def _check_recorded_settings(settings: Settings) -> None:
         )
 
 
+def each_workload(target: str, root: Path, flags: dict[str, Any]) -> list[dict[str, Any]]:
+    """The flags that select each recorded workload in turn, if they name none and the target holds no other kind."""
+    files = settings_files(_folder(root.expanduser().resolve(), Target.parse(target)))
+    are_recorded = all((_model_of(file) or "").startswith(RECORDED) for file in files.values())
+    if len(files) < 2 or not are_recorded or {"name", "model"} & flags.keys():
+        return [flags]
+    return [flags | {"name": name} for name in files]
+
+
 def only_target(root: Path) -> str:
     """For a command that was given no --target."""
     found = [folder.name for folder in sorted(root.expanduser().glob("targets/*/")) if settings_files(folder)]

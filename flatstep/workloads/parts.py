@@ -20,6 +20,7 @@ from flatstep.files.layout import Layout
 _CHOICES = (enum.Enum, torch.dtype, torch.memory_format, SDPBackend)
 PLAIN = (Number, numpy.generic, str, bytes, range, slice, type(None), *_CHOICES)
 _DEEPEST = 8
+_LARGEST_CHOICE = 8  # a smaller number is taken to choose something, such as a task
 
 Arguments = dict[int | str, Any]
 """Of one call: those that are passed by position under their numbers, and then the keywords."""
@@ -41,6 +42,8 @@ class Parts:
         """Tensors of the class `also` count as plain ones."""
         self.tensors: dict[str, Tensor] = {}
         self.texts: dict[str, str] = {}
+        self.numbers: dict[str, int] = {}
+        """The whole numbers among the value's own members."""
         self._names: dict[int, str] = {}
         self._lone_name, self._also = lone_name, also
         self._add(value, "", 0)
@@ -51,12 +54,19 @@ class Parts:
         tensors = self.tensors.items()
         return self.texts | {name: f"{x.dtype} {x.dim()} {x.device.type} {x.requires_grad}" for name, x in tensors}
 
+    @property
+    def texts_of_the_kind(self) -> dict[str, str]:
+        """The same for calls whose counts differ too. Flattening finds out whether the model uses those."""
+        return self.texts_without_sizes | {name: "a count" for name, x in self.numbers.items() if x > _LARGEST_CHOICE}
+
     def _add(self, value: Any, path: str, depth: int) -> None:
         name = path[:-1] or self._lone_name
         if isinstance(value, Tensor):
             self.texts[name] = self._describe(value, name)
         elif type(value) is not dict and isinstance(value, (*PLAIN, torch.device, type)):  # Number is slow to ask
             self.texts[name] = concealed(repr(value))
+            if depth == 1 and isinstance(value, int) and not isinstance(value, bool | enum.Enum):
+                self.numbers[name] = value
         else:
             if depth:
                 self.texts[name] = f"a {type(value).__name__}"

@@ -21,7 +21,7 @@ from flatstep.workloads.parts import Parts, Skeleton, call_with, is_unread
 from flatstep.workloads.workload import Workload
 
 _PLAIN_FIELDS: tuple[str, ...] = ("texts", "device_type", "autocast", "differentiable_arguments", "arguments_on_host")
-_PLAIN_FIELDS += ("output_names", "left_behind")
+_PLAIN_FIELDS += ("output_names", "left_behind", "method")
 
 
 @dataclass
@@ -43,6 +43,7 @@ class RecordedCall:
     """Those that the model returns."""
     left_behind: list[str] = field(default_factory=list)
     """The paths of the tensors that each call leaves in the model's attributes. These are outputs too."""
+    method: str = "forward"
     output_texts: dict[str, str] | None = None
     """Of the last eager call. A flat call gives the same numbers and text at every size."""
     found: dict[str, Tensor | None] = field(default_factory=dict)
@@ -52,7 +53,7 @@ class RecordedCall:
     def from_data(cls, data: Mapping[str, Any]) -> "RecordedCall":
         layouts = {name: Layout.from_json(fields) for name, fields in data["grad_outputs"].items()}
         arguments = Skeleton(data["arguments"], data["slots"])
-        return cls(arguments, grad_outputs=layouts, **{name: data[name] for name in _PLAIN_FIELDS})
+        return cls(arguments, grad_outputs=layouts, **{name: data[name] for name in _PLAIN_FIELDS if name in data})
 
     def as_data(self) -> dict[str, Any]:
         """For a recording, which must open wherever flatstep's own classes have moved to."""
@@ -84,7 +85,11 @@ class RecordedCall:
         return casting(self.device_type, self.autocast)
 
     def bound(self, model: nn.Module, tensors: Mapping[str, Tensor]) -> Callable[[], Any]:
-        return partial(call_with, model, self.arguments.filled(tensors))
+        return partial(
+            call_with,
+            model if self.method == "forward" else getattr(model, self.method),
+            self.arguments.filled(tensors),
+        )
 
     def outputs(self, model: nn.Module, tensors: Mapping[str, Tensor], run: Any = operator.call) -> dict[str, Tensor]:
         """`run` gets the model's call, and makes it."""

@@ -11,54 +11,33 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from flatstep.errors import FlatstepError
+from flatstep.files.machines import Machines
+from flatstep.files.settings import Settings
+from flatstep.files.stored import each_workload
+from flatten.control.model_flags import flag, flags_of
 from flatten.control.output import Output
 
 
 def workload_flag(text: str, *names: str) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel="Workload", show_default=False)
+    return flag(text, "Workload", *names)
 
 
 TARGET_HELP = "Hardware and parallelism, such as cpu, cpu_tp2_fsdp4 or h100-sm90_tp2_fsdp4."
-ENDPOINT_HELP = "HOST:PORT of the controller's machine, where torchrun meets. The next port is used too."
 ROOT_HELP = "The folder that holds targets/ and runs/. Default: this one."
 
 TargetFlag = Annotated[str, workload_flag(TARGET_HELP)]
 OptionalTargetFlag = Annotated[str | None, workload_flag(f"{TARGET_HELP} Default: the only one that there is.")]
-ThreadsFlag = Annotated[int | None, workload_flag("Threads per rank. Default: 1.")]
+ThreadsFlag = Annotated[int | None, workload_flag(str(Settings.model_fields["threads"].description))]
 RootFlag = Annotated[Path, workload_flag(ROOT_HELP)]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on stdout.")]
 
 
 WORKLOAD = {
-    "model": Annotated[str | None, workload_flag("A preset, hf:ID_OR_FOLDER or file.py:function.")],
     "name": Annotated[str | None, workload_flag("The workload's name. Default: taken from the model.")],
-    "seq_len": Annotated[int | None, workload_flag("Tokens in a sequence.")],
-    "batch_size": Annotated[int | None, workload_flag("Sequences per data-parallel rank.")],
-    "sizes": Annotated[str | None, workload_flag("Ranges of the sizes that change, as in B=1..8,T=17..256.")],
-    "dtype": Annotated[str | None, workload_flag("float32 or bfloat16.")],
-    "ac": Annotated[str | None, workload_flag("Activation checkpointing: none, selective or full.")],
-    "threads": ThreadsFlag,
-    "recipe": Annotated[str | None, workload_flag("Of grouped_mm and moe_layer: bf16 or fp8_rowwise.")],
-    "shape": Annotated[str | None, workload_flag("Of grouped_mm and moe_layer: MxKxNxG.")],
-    "nnodes": Annotated[
-        int | None, workload_flag("Machines to spread the ranks over. The others run flatstep worker.")
-    ],
-    "rdzv_endpoint": Annotated[str | None, workload_flag(ENDPOINT_HELP)],
+    **flags_of(Settings, "Workload", "model seq_len batch_size sizes dtype ac threads recipe shape"),
+    **flags_of(Machines, "Machines", "nnodes rdzv_endpoint"),
 }
-
-
-def _sandbox_flag(text: str, metavar: str) -> Any:
-    return typer.Option(help=text, metavar=metavar, rich_help_panel="Sandbox", show_default=False)
-
-
-SANDBOX = {
-    "sandbox": Annotated[
-        str | None, _sandbox_flag("Default: auto, which confines patches. on confines the workload too.", "auto|on|off")
-    ],
-    "sandbox_read": Annotated[
-        list[str] | None, _sandbox_flag("A file or folder that the workload must read. May be repeated.", "PATH")
-    ],
-}
+SANDBOX = flags_of(Machines, "Sandbox", "sandbox sandbox_read")
 
 Command = Callable[..., None]
 
@@ -84,6 +63,28 @@ def grouped(**groups: dict[str, Any]) -> Callable[[Command], Command]:
         return flat
 
     return decorate
+
+
+def in_turn(
+    target: str,
+    root: Path,
+    workload: dict[str, Any],
+    output: Output,
+    command: Callable[[dict[str, Any]], dict[str, Any]],
+) -> None:
+    """Run `command` on each workload that the flags mean, and print its result. A failure stops only that one."""
+    if len(choices := each_workload(target, root, workload)) == 1:
+        return output.result(command(workload))
+    results, failures = [], []
+    for choice in choices:
+        try:
+            results.append(command(choice))
+        except FlatstepError as error:
+            failures.append(f"{choice['name']}: {error}")
+            output.say(f"{choice['name']} has failed, and the cause follows at the end.")
+    if failures:
+        raise FlatstepError("\n".join(failures))
+    output.result({"workloads": results})
 
 
 def run(commands: Callable[..., None] | dict[str, Any], program: str, about: str = "") -> NoReturn:

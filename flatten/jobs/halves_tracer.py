@@ -16,6 +16,7 @@ from flatstep.workloads.recorded import Recorded, RecordedCall
 from flatstep.workloads.uses import backward_by_use, cached_casts, find_uses
 from flatstep.workloads.workload import named_tensors
 from flatten.ir.trace import Basis, Trace
+from flatten.jobs.idle_numbers import idle_numbers
 from flatten.jobs.inputs import draw_batch
 from flatten.jobs.tracer import Tracer
 from flatten.tracing.stand_ins import StandIns
@@ -50,6 +51,11 @@ class HalvesTracer(Tracer):
         call, model = self._call, self._workload.model
         trainable = {name: param for name, param in model.named_parameters() if param.requires_grad}
         arguments = self._differentiable(batch)
+        idle = (
+            self._halves.idle_numbers
+            if hasattr(self, "_halves")
+            else idle_numbers(call, model, batch | arguments, self._mesh.device)
+        )
         with call.casting():
             outputs = call.outputs(model, batch | arguments)
             casts = dict(cached_casts({name: x for name, x in trainable.items() if is_cached_by_autocast(x)}))
@@ -71,6 +77,8 @@ class HalvesTracer(Tracer):
             saved_outputs=[],
             grad_outputs=call.grad_outputs,
             uses=list(find_uses(outputs.values(), sources)),
+            idle_numbers=idle,
+            method=call.method,
             can_pause=True,
         )
 

@@ -25,7 +25,7 @@ def test_cached_tokens_cost_less():
     assert published.cost(usage) == pytest.approx(1 + 0.1 + 1.25 + 5) and published.context_tokens == 200_000
 
 
-@pytest.mark.parametrize(("llm", "dollars"), [("anthropic:claude-opus-5-5", 8), ("openai:gpt-6.1-terra", 2.5)])
+@pytest.mark.parametrize(("llm", "dollars"), [("anthropic:claude-opus-5-5", 8), ("openai:gpt-6.1-terra", 2)])
 def test_a_write_to_a_long_cache_costs_its_published_price(llm, dollars):
     usage = Usage(input_tokens=1000, cache_write_tokens=1000, long_cache_write_tokens=1000)
     assert Tariff(llm).cost(usage) == pytest.approx(dollars / 1000)

@@ -63,7 +63,7 @@ def test_a_wrong_patch_is_fed_back_and_a_right_one_committed(root, warm, provide
     assert header.startswith(f"# MFU: {right.mfu:.2f}% (promoted ")
     assert header.endswith(f"fingerprint: cpu) {right.speedup:.3f}x: stop sleeping")
     assert code == incumbent.replace(SLEEP, "").strip()
-    assert git(root, "status", "--porcelain").splitlines() == ["A  notes.txt", "?? runs/"]
+    assert git(root, "status", "--porcelain").splitlines() == ["A  notes.txt"]
     assert len(git(root, "worktree", "list").splitlines()) == 1
 
 

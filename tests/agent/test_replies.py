@@ -168,8 +168,8 @@ def test_until_a_reply_is_paid_for_each_may_take_the_whole_output_limit(folder):
 @pytest.mark.parametrize(
     ("lost", "flags", "message"),
     [
-        ('"event":"surveyed"', {}, "lacks the facts about its machine"),
-        ('"event":"judged","attempt":4', {}, "in the middle of an attempt"),
+        ('"event":"surveyed"', {"llm": "command:true"}, "lacks the facts about its machine"),
+        ('"event":"judged","attempt":4', {"llm": "command:true"}, "in the middle of an attempt"),
         ("nothing", {"llm": "none"}, "no LLM to ask"),
     ],
 )
@@ -179,6 +179,11 @@ def test_a_run_that_cannot_be_asked_for_is_left_as_it_is(folder, lost, flags, me
     with pytest.raises(FlatstepError, match=message):
         ask_quietly(folder, **flags)
     assert file.read_text() == before
+
+
+def test_a_log_from_elsewhere_does_not_choose_the_server(folder):
+    with pytest.raises(FlatstepError, match=r"made elsewhere.*give it again: --base-url http"):
+        ask_quietly(folder)
 
 
 def test_a_gpu_runs_replies_are_compiled_on_a_machine_with_no_gpu(folder, tmp_path, tmp_path_factory):

@@ -30,7 +30,7 @@ def report_command(
 
 
 def status_command(root: flags.RootFlag = Path(), as_json: flags.JsonFlag = False) -> None:
-    """List the workloads under targets/, with their baseline and best MFU."""
+    """List the workloads under targets/, with their speed-up and their MFU."""
     from agent.commands.report import status
 
     output, rows = Output(as_json), status.standings(root.expanduser().resolve())

@@ -5,6 +5,8 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from agent.attempts.file_mfu import logged_result
+from agent.attempts.history import runs_of
+from agent.log.events import Measured
 from bench.promotion import read_header
 from bench.tables import cell, table
 from flatstep.errors import FlatstepError
@@ -18,6 +20,8 @@ class Standing(BaseModel):
     target: str
     name: str
     state: str
+    speedup: float | None = None
+    """Over eager, as the latest run measured the optimized files at its end."""
     promotions: int = 0
     baseline_mfu: float | None = None
     best_mfu: float | None = None
@@ -42,6 +46,7 @@ def _standing(stored: StoredWorkload) -> Standing:
     flat, best = (
         RankFiles.read(each, stored.name, stored.target.world_size) for each in (stored.flattened, stored.optimized)
     )
+    row.speedup = _closing_speedup(stored, best)
     if measured := logged_result(stored, flat):
         row.baseline_mfu = measured.mfu and round(measured.mfu, 2)  # as a header has it
     if promotions := read_header(best.header):
@@ -54,9 +59,29 @@ def _standing(stored: StoredWorkload) -> Standing:
     return row
 
 
+def _closing_speedup(stored: StoredWorkload, files: RankFiles) -> float | None:
+    for log in runs_of(stored, None):
+        digests = [log.started.digest, *(each.digest for each in log.attempts if each.promoted)]
+        if digests[-1] == files.digest and isinstance(last := log.events[-1], Measured):
+            return last.result.speedup
+    return None
+
+
 def describe(rows: list[Standing]) -> str:
     cells = (
-        [r.target, r.name, r.state, str(r.promotions), cell(r.baseline_mfu, ".2f"), cell(r.best_mfu, ".2f")]
+        [
+            r.target,
+            r.name,
+            r.state,
+            cell(r.speedup, ".2f"),
+            str(r.promotions),
+            cell(r.baseline_mfu, ".2f"),
+            cell(r.best_mfu, ".2f"),
+        ]
         for r in rows
     )
-    return table(["Target", "Workload", "State", "Promotions", "Baseline MFU %", "Best MFU %"], cells, text_columns=3)
+    return table(
+        ["Target", "Workload", "State", "Over eager", "Promotions", "Baseline MFU %", "Best MFU %"],
+        cells,
+        text_columns=3,
+    )

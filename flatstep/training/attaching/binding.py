@@ -93,6 +93,8 @@ class Binding:
         return self._forward(weights, batch)
 
     def _forward(self, weights: Tensors, batch: Tensors, **flags: bool) -> tuple[Tensors, Any]:
+        # Eager's batch norm counts no write to its statistics, which the graph of a checked call may have saved.
+        weights = weights | {name: weights[name].data for name in self.written if name in weights}
         with torch._C._DisableAutocast():
             outputs, saved = without_filling(partial(self._file.forward, **flags), weights, batch)
         return {name: output for name, output in outputs.items() if output is not None}, saved

@@ -18,7 +18,7 @@ from flatstep.files.sizes import point_text
 from flatstep.training.attaching import conditions
 from flatstep.training.attaching.binding import Binding
 from flatstep.training.attaching.flat_call import FlatCall
-from flatstep.training.attaching.forwarding import INNER, plain_forward
+from flatstep.training.attaching.forwarding import INNER, own_function
 from flatstep.training.runtime.flat_step import FlatStep
 from flatstep.training.runtime.ledger import Eager, Ledger, RanEagerly
 from flatstep.training.runtime.loading import load_rank_file
@@ -74,13 +74,15 @@ class BoundFile:
 
     def _as_if_typical(self, parts: Parts) -> dict[str, str]:
         """The call's texts. A tensor that has the right layout for a served size is described at the typical one."""
+        idle = self._halves.idle_numbers
+        texts = parts.texts | {x: self._halves.call[x] for x in idle if x in parts.numbers} if idle else parts.texts
         if not ((point := self._point(parts)) and self.manifest.sizes):
-            return parts.texts
+            return texts
         if (key := tuple(point.values())) not in self._layouts:
             self._layouts[key] = self.manifest.sizes.form.at(point)
         now, typical = self._layouts[key], self.manifest.batch
         fitting = {name: x for name, x in parts.tensors.items() if Layout.of(x) == now.get(name)}
-        return parts.texts | {name: text_of(typical[name], x.device, x.requires_grad) for name, x in fitting.items()}
+        return texts | {name: text_of(typical[name], x.device, x.requires_grad) for name, x in fitting.items()}
 
     def fits_the_model(self) -> bool:
         try:
@@ -115,7 +117,7 @@ class BoundFile:
             raise self._failure.again()
         call = FlatCall(binding, weights, parts.tensors, self._point(parts))
         try:
-            outputs = call.forward(partial(call_with, plain_forward(self._model), arguments))
+            outputs = call.forward(partial(call_with, own_function(self._model, self._halves.method), arguments))
         except Misled as problem:
             raise binding.stop(str(problem)) from None
         except RanEagerly as outcome:

@@ -67,6 +67,10 @@ class KeptCalls:
         others = (each for each in calls if each is not typical and (self.form or each[0].texts == typical[0].texts))
         return [typical, *others]
 
+    def served_share(self) -> float:
+        """Of the calls that were counted, those that one file can serve."""
+        return 1 if self.form or not self._counts else max(self._counts.values()) / self._counts.total()
+
     def seen(self) -> list[tuple[Point, int]]:
         points = ((self.form and self.form.sizes_in(dict(key)), count) for key, count in self._counts.items())
         return [(point, count) for point, count in points if point and min(point.values()) > 0]

@@ -9,7 +9,7 @@ from torch.nn.utils.stateless import _reparametrize_module
 
 from flatstep.files.size import Point
 from flatstep.training.attaching.binding import Binding, Tensors
-from flatstep.training.attaching.forwarding import plain_forward
+from flatstep.training.attaching.forwarding import own_function
 from flatstep.training.runtime.ledger import Eager, RanEagerly
 from flatstep.training.witnessing.keys import inputs_by_name
 from flatstep.training.witnessing.witness import Witness
@@ -102,7 +102,10 @@ class SkippedPython:
             stack.enter_context(settings_in_force(self._settings))
             stack.enter_context(binding.step.in_traced_modes())
             before = attributes_of(binding.model)
-            parts = Parts(value := call_with(plain_forward(binding.model), binding.arguments.filled(arguments)))
+            texts = Parts(filled := binding.arguments.filled(arguments)).texts
+            parts = Parts(value := call_with(own_function(binding.model, binding.halves.method), filled))
+            if Parts(filled).texts != texts:
+                raise binding.trust.retire("The model adds to a container that it is passed, and it has no tape.")
             left = left_behind(binding.model, before, [*arguments.values(), *parts.tensors.values()])
         outputs = parts.tensors | {name: left[name] for name in binding.halves.outputs if name in left}
         if self._is_finished:

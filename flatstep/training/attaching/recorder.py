@@ -6,7 +6,7 @@ import os
 import shlex
 import sys
 import sysconfig
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from flatstep.errors import FlatstepError
 from flatstep.files.layout import Layout
 from flatstep.files.ranges import Range, ranges_text
+from flatstep.files.rank_files import rank_file_name
 from flatstep.files.recording import CALLS_FILE, FACTS_FILE, MODEL_FILE, Recording
 from flatstep.files.settings import read_settings, settings_text
 from flatstep.files.stored import StoredWorkload, settings_files
@@ -27,12 +28,14 @@ from flatstep.files.unnamed import Unnamed
 from flatstep.files.update import Update
 from flatstep.files.uses import SEED
 from flatstep.training.attaching import conditions, snapshot
-from flatstep.training.attaching.forwarding import plain_forward
+from flatstep.training.attaching.choices import Choices
+from flatstep.training.attaching.forecast import Prospect, live_share
+from flatstep.training.attaching.forwarding import own_function
 from flatstep.training.attaching.kept_calls import KeptCalls, ranges_for
 from flatstep.training.attaching.shelf import Shelf, recording_folder
 from flatstep.training.attaching.watching import SeedWatcher, Tensors, on_host
 from flatstep.training.runtime.assumptions import is_installed
-from flatstep.training.runtime.ledger import Ledger, is_first_rank
+from flatstep.training.runtime.ledger import is_first_rank
 from flatstep.workloads.casting import current_autocast
 from flatstep.workloads.conditions import current_conditions
 from flatstep.workloads.left_behind import attributes_of, left_behind
@@ -49,8 +52,13 @@ class Recorder:
     The recording is whole after each of them, however the script ends.
     """
 
-    def __init__(self, model: nn.Module, shelf: Shelf, ledger: Ledger, may_replace: bool) -> None:
-        self._model, self._shelf, self._ledger, self._may_replace = model, shelf, ledger, may_replace
+    def __init__(self, model: nn.Module, shelf: Shelf, choices: Choices, is_further: bool) -> None:
+        """One that `is_further` is for a second kind of the same model's calls."""
+        self._model, self._shelf, self._ledger, self._may_replace = model, shelf, choices.ledger, choices.must_record
+        self._outlook, self._is_further, self._prospect = choices.outlook, is_further, Prospect()
+        self.seen: Counter[str] = Counter()
+        """How many calls there have been of each kind."""
+        self._left: set[str] = set()
         self._kinds: dict[tuple[str, str], KeptCalls] = defaultdict(KeptCalls)
         """By the arguments without their sizes, and by the outputs that get a gradient."""
         self._commonest = ("", "")
@@ -58,7 +66,7 @@ class Recorder:
         self._ranges: dict[str, Range] | None = None
         self._recording: Recording | None = None
         self._calls = self._backward_passes = 0
-        self._is_done = False
+        self._is_done = not choices.may_record
         self._stored: StoredWorkload | None = None
         self._saved_modes: list[bool] | None = None
         self._model_file: Unnamed | None = None
@@ -70,6 +78,17 @@ class Recorder:
     def is_recording(self) -> bool:
         return self._recording is not None and not self._is_done
 
+    @property
+    def kind(self) -> str:
+        """That of the calls in its recording."""
+        return self._commonest[0]
+
+    def leave(self, kind: str) -> None:
+        """Another recorder takes these calls."""
+        self._left.add(kind)
+        for key in [key for key in self._kinds if key[0] == kind]:
+            del self._kinds[key]
+
     def note_update(self, optimizer: object, update: Update) -> None:
         """Of several optimizers, the first is kept."""
         assert self._recording
@@ -80,24 +99,29 @@ class Recorder:
 
     def watch(self, arguments: Arguments, parts: Parts, device: torch.device) -> Any:
         """Make the call eagerly."""
-        forward = partial(call_with, plain_forward(self._model), arguments)
+        forward = partial(
+            self._outlook.timed, partial(call_with, own_function(self._model, self._shelf.method), arguments)
+        )
         self._calls += 1
-        is_early = self._calls <= _PATIENCE and not self._may_replace and self._shelf.files_on(device)
-        if self._is_done or is_early or not is_first_rank():
+        is_patient = not (self._may_replace or self._is_further) and self._calls <= _PATIENCE
+        if self._is_done or (is_patient and self._shelf.files_on(device)) or not is_first_rank():
             return forward()
-        autocast = current_autocast(device.type)
-        kind = repr((parts.texts_without_sizes, autocast))
+        autocast, kind = current_autocast(device.type), kind_of(parts, device)
+        if kind in self.seen or not self._has_enough:
+            self.seen[kind] += 1
+        self._prospect.calls = self.seen[self.kind] * self._kinds[self._commonest].served_share() if self.kind else 1
         if self._has_enough and not self._shows_a_new_size(kind, parts):
             return forward()
         with self._failing_softly():
             call, before = _call_of(arguments, parts, device.type, autocast), attributes_of(self._model)
+            call.method = self._shelf.method
             batch, collectives = {name: on_host(x) for name, x in parts.tensors.items()}, _collectives()
             self._conditions = current_conditions(device)  # some may hold for the forward pass alone
         value = forward()
         with self._failing_softly():
             if not self._is_done:
-                _require_recordable(Parts(arguments).texts != parts.texts, _collectives() != collectives)
                 call.output_names = list(outputs := _outputs_of(value))
+                _require_recordable(parts, Parts(arguments), outputs, _collectives() != collectives)
                 outputs |= self._left_by_each_call(before, [*parts.tensors.values(), *outputs.values()])
                 modes = [module.training for module in self._model.modules()]
                 start = self._softly(partial(self._save_model, parts, call.autocast, device, modes))
@@ -129,7 +153,7 @@ class Recorder:
             raise FlatstepError("its backward pass runs under autocast. Call backward() outside autocast")
         if self._stored or modes != [module.training for module in self._model.modules()]:
             return
-        stored = self._shelf.place_for(parts, autocast, device, self._may_replace)
+        stored = self._shelf.place_for(parts, autocast, device, self._may_replace, self._is_further)
         (folder := recording_folder(stored)).mkdir(exist_ok=True, parents=True)
         folder.chmod(0o700)
         self._model_file, self._subject = Unnamed(folder / MODEL_FILE), self._shelf.subject(parts, autocast)
@@ -145,7 +169,7 @@ class Recorder:
             )
         self._backward_passes += 1
         is_finite = all(seed.isfinite().all() for seed in seeds.values())  # not while GradScaler finds its scale
-        if self._stored and seeds and is_finite and modes == self._saved_modes:
+        if self._stored and seeds and is_finite and kind not in self._left and modes == self._saved_modes:
             order = [*call.output_names, *sorted(seeds)]
             names = sorted(seeds, key=lambda name: (seeds[name].dim() > 0, order.index(name)))
             call.grad_outputs = {name: Layout.of(seeds[name]) for name in names}
@@ -162,6 +186,8 @@ class Recorder:
 
     def _write(self, stored: StoredWorkload, kept: KeptCalls) -> None:
         folder, calls = recording_folder(stored), kept.chosen()
+        self._prospect.live, self._prospect.is_on_cpu = live_share(x for _, x in calls), self._device.type == "cpu"
+        self._outlook.workloads[stored.name] = self._prospect
         calls[0][0].left_behind = self._left_behind or []
         with Unnamed(folder / CALLS_FILE) as new:
             snapshot.save(calls[0][0].as_data() | {"batches": [batch for _, batch in calls]}, new.file)
@@ -226,6 +252,11 @@ class Recorder:
             self._ledger.warn(f"The model cannot be recorded, so it trains eagerly: {cause}.")
 
 
+def kind_of(parts: Parts, device: torch.device) -> str:
+    """What calls have in common that one file can serve."""
+    return repr((parts.texts_of_the_kind, current_autocast(device.type)))
+
+
 def _call_of(arguments: Arguments, parts: Parts, device_type: str, autocast: str | None) -> RecordedCall:
     tensors = parts.tensors.items()
     differentiable, on_cpu = [name for name, x in tensors if x.requires_grad], [name for name, x in tensors if x.is_cpu]
@@ -244,8 +275,10 @@ def _outputs_of(value: object) -> Tensors:
     return outputs
 
 
-def _require_recordable(has_changed_arguments: bool, has_communicated: bool) -> None:
-    if has_changed_arguments:
+def _require_recordable(before: Parts, after: Parts, outputs: Tensors, has_communicated: bool) -> None:
+    """`before` and `after` are the arguments. The model may add its outputs to them."""
+    known = {id(tensor) for tensor in (*before.tensors.values(), *outputs.values())}
+    if not (before.texts.items() <= after.texts.items() and known.issuperset(map(id, after.tensors.values()))):
         raise FlatstepError("it changes a container that it is passed, such as a cache")
     if has_communicated:
         raise FlatstepError("its forward pass runs collectives, as SyncBatchNorm does")
@@ -263,8 +296,16 @@ def _tamed(seed: Tensor) -> Tensor:
 
 
 def _command(stored: StoredWorkload) -> str:
-    workloads = [name for folder in stored.root.glob("targets/*/") for name in settings_files(folder)]
-    which = ["--target", str(stored.target), "--name", stored.name] if len(workloads) > 1 else []
+    """Without a name, the loop takes every workload. So it gets one unless all are recordings that wait for it."""
+    settings = [file for folder in stored.root.glob("targets/*/") for file in settings_files(folder).values()]
+    are_all_new = all(
+        file.parent == stored.folder
+        and (recording_folder(stored).with_name(file.stem) / FACTS_FILE).exists()
+        and not (stored.optimized / rank_file_name(file.stem, 0)).exists()
+        for file in settings
+        if file != stored.settings_file
+    )
+    which = [] if are_all_new else ["--target", str(stored.target), "--name", stored.name]
     return shlex.join(
         ["flatstep", "loop", *which, *([] if stored.root == Path.cwd() else ["--root", str(stored.root)])]
     )

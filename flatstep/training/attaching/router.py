@@ -1,8 +1,7 @@
 """Send each call of an attached model down the flat path or the eager one."""
 
-from functools import cached_property
+from functools import partial
 from operator import attrgetter
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,47 +9,28 @@ from torch import nn
 
 from flatstep.training.attaching import conditions
 from flatstep.training.attaching.bound_file import UNLOADED, BoundFile
-from flatstep.training.attaching.forwarding import install, plain_forward
+from flatstep.training.attaching.choices import Choices
+from flatstep.training.attaching.forwarding import INNER, entrance_behind, own_function
 from flatstep.training.attaching.recorder import Recorder
+from flatstep.training.attaching.recorders import Recorders
 from flatstep.training.attaching.shelf import Shelf, files_for
-from flatstep.training.attaching.snapshot import is_fsdp_unit
-from flatstep.training.attaching.unread import LateOutputs
-from flatstep.training.runtime.ledger import Eager, Ledger, RanEagerly
+from flatstep.training.runtime.hooks import OF_MODULES
+from flatstep.training.runtime.ledger import Eager, RanEagerly
 from flatstep.workloads.casting import is_cached_by_autocast
 from flatstep.workloads.parts import Arguments, Opaque, Parts, call_with
-from flatstep.workloads.workload import find_blocks
 
 _BUCKETS = "DDP learns the order of its buckets from one eager backward pass."
 
 
 class Router:
-    """Stands for the model's `forward`."""
+    """Stands for one method of the model."""
 
-    def __init__(self, model: nn.Module, root: Path, name: str | None, ledger: Ledger, must_record: bool) -> None:
-        self.model, self.ledger, self._must_record = model, ledger, must_record
-        self._shelf = Shelf(model, root, name, ledger)
-        self.recorder = Recorder(model, self._shelf, ledger, must_record)
-        self.optimizers = 0
-        """How many have been attached with the model."""
-        self._root, self._name = root, name
-        self._is_in_a_call = False
+    def __init__(self, model: nn.Module, method: str, choices: Choices) -> None:
+        self.model, self._method, self.ledger, self._must_record = model, method, choices.ledger, choices.must_record
+        self._shelf = Shelf(model, method, choices.root, choices.name, choices.ledger)
+        self.recorders = Recorders(partial(Recorder, model, self._shelf, choices))
+        self._has_been_flat = False
         self._last_found: tuple[dict[str, nn.Parameter | None], str] = {}, ""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()
-
-    def __call__(self, arguments: Arguments) -> Any:
-        if self._is_in_a_call:  # the model calls itself
-            return self._eager(arguments)
-        LateOutputs.settle_all()
-        if self._has_sharded_blocks:
-            with self.ledger.as_one_call():
-                return self._eager(arguments)
-        self._is_in_a_call = True
-        try:
-            return self._route(arguments)
-        finally:
-            self._is_in_a_call = False
 
     def files_on(self, device: torch.device) -> list[BoundFile]:
         """Raises `Eager` if there is none to use."""
@@ -58,28 +38,20 @@ class Router:
             raise Eager("FLATSTEP is record.", is_news=False)
         return self._shelf.some_files(device)
 
-    @cached_property
-    def _has_sharded_blocks(self) -> bool:
-        """`fully_shard` gathers a block's weights only around its call, so each such block gets a router of its own."""
-        blocks = [block for _, block in find_blocks(self.model) if is_fsdp_unit(block)]
-        recording = {(type(block), *(param.shape for param in block.parameters())): block for block in blocks}.values()
-        for block in blocks:
-            install(block, router := Router(block, self._root, self._name, self.ledger, self._must_record))
-            if block not in recording:  # like blocks share one file
-                router.recorder.stop()
-        return bool(blocks)
-
-    def _route(self, arguments: Arguments) -> Any:
+    def route(self, arguments: Arguments) -> Any:
         if not torch.is_grad_enabled() or (first := self._trained_parameter()) is None:
             self.ledger.evaluations += 1
             return self._eager(arguments)
         parts = None
         try:
             conditions.require_plain_autograd()
+            if self._method != "forward":
+                _require_nothing_around_forward(self.model)
             parts = _parts_of(arguments)
             files = files_for(self.files_on(first.device), parts, first.device)
             if not conditions.is_ordering_buckets():
-                return self._flat(files, arguments, parts)
+                value, self._has_been_flat = self._flat(files, arguments, parts), True
+                return value
             self.ledger.count_eager(Eager(_BUCKETS, is_planned=True))
             parts = None
         except RanEagerly as outcome:
@@ -88,8 +60,8 @@ class Router:
         except Eager as reason:
             self._count(reason)
             parts = None if reason.kind == UNLOADED else parts
-        if parts and not self.ledger.flat:
-            return self.recorder.watch(arguments, parts, first.device)
+        if parts and not self._has_been_flat:
+            return self.recorders.watch(arguments, parts, first.device)
         return self._eager(arguments)
 
     def _count(self, reason: Eager) -> None:
@@ -121,7 +93,15 @@ class Router:
         raise min(reasons, key=lambda reason: reason.kind != UNLOADED).again()
 
     def _eager(self, arguments: Arguments) -> Any:
-        return call_with(plain_forward(self.model), arguments)
+        return call_with(own_function(self.model, self._method), arguments)
+
+
+def _require_nothing_around_forward(model: nn.Module) -> None:
+    """Another method may call the model. It is recorded without its hooks, and without a wrapper of its `forward`."""
+    entrance = entrance_behind(vars(model).get("forward"))
+    is_wrapped = not entrance or entrance.own is not vars(model).get(INNER)
+    if is_wrapped or any(getattr(model, f"_{kind}") for kind in OF_MODULES):
+        raise Eager("The model has a hook of its own, or a wrapper around its `forward`, so only that is served.")
 
 
 def _parts_of(arguments: Arguments) -> Parts:

@@ -32,11 +32,14 @@ _claims: dict[Path, tuple[int, object, BaseFileLock]] = {}
 class Shelf:
     """Finds the files that may serve one model. The folder is read once, at the first training call on a device."""
 
-    def __init__(self, model: nn.Module, root: Path, name: str | None, ledger: Ledger) -> None:
-        self._model, self.root, self._name, self._ledger = model, root, name, ledger
+    def __init__(self, model: nn.Module, method: str, root: Path, name: str | None, ledger: Ledger) -> None:
+        self._model, self.method, self.root, self._ledger = model, method, root, ledger
+        self._is_named = bool(name)
+        self._given_out: set[str] = set()
         self._stem = (
             name or re.sub(r"\W+", "_", type(model).__name__.removeprefix("FSDP").lower()).strip("_") or "model"
         )
+        self._stem += "" if method == "forward" else f"_{method}"
         self._problems: list[str] = []
         self._files: dict[torch.device, list[BoundFile]] = {}
 
@@ -56,27 +59,33 @@ class Shelf:
             raise Eager(next(iter(self._problems), absent), is_news=bool(self._problems))
         return files
 
-    def place_for(self, parts: Parts, autocast: str | None, device: torch.device, may_replace: bool) -> StoredWorkload:
+    def place_for(
+        self, parts: Parts, autocast: str | None, device: torch.device, may_replace: bool, is_further: bool
+    ) -> StoredWorkload:
         """Where to record such calls. No other process records there until this one ends.
 
         Only with `may_replace` is it a workload that has files, or the recording of another model or another call.
+        The user's name is for the first kind of call, and one that `is_further` gets a number after it.
         """
         fitting = (file for file in self.files_on(device) if file.takes(parts, autocast) and file.fits_the_model())
-        mark = self._shapes(), parts.texts
-        if may_replace and (name := self._name or next((file.name for file in fitting), None)):
+        mark, is_bound = (self._shapes(), parts.texts), self._is_named and not is_further
+        if may_replace and (name := next((file.name for file in fitting), self._stem if is_bound else None)):
             if not _claim(stored := self._workload(name, device), mark, may_replace=True):
                 raise FlatstepError(f"another process is recording {name}")
+            self._given_out.add(name)
             return stored
-        others = () if self._name else (f"{self._stem}_{number}" for number in itertools.count(2))
+        others = () if is_bound else (f"{self._stem}_{number}" for number in itertools.count(2))
         subject = None if may_replace else self.subject(parts, autocast)
-        for stored in (self._workload(name, device) for name in itertools.chain([self._stem], others)):
+        names = (name for name in itertools.chain([self._stem], others) if name not in self._given_out)
+        for stored in (self._workload(name, device) for name in names):
             if _is_free(stored, subject) and _claim(stored, mark):
+                self._given_out.add(stored.name)
                 return stored
-        raise FlatstepError(f"the name {self._name} is taken. Pass another, or replace it with FLATSTEP=record")
+        raise FlatstepError(f"the name {self._stem} is taken. Pass another, or replace it with FLATSTEP=record")
 
     def subject(self, parts: Parts, autocast: str | None) -> str:
         """As `Recording` has it."""
-        return sha256(repr((self._shapes(), parts.texts_without_sizes, autocast)).encode()).hexdigest()[:16]
+        return sha256(repr((self._shapes(), parts.texts_of_the_kind, autocast)).encode()).hexdigest()[:16]
 
     def _shapes(self) -> list[tuple[str, torch.Size]]:
         return [(name, param.shape) for name, param in self._model.named_parameters()]
@@ -88,12 +97,14 @@ class Shelf:
 
     def _read(self, device: torch.device) -> list[BoundFile]:
         stored, files = self._workload(self._stem, device), []
-        own = (name for name in settings_files(stored.folder) if re.fullmatch(rf"{self._stem}(_\d+)?", name))
-        for name in sorted([self._name] if self._name else own, key=lambda name: (len(name), name), reverse=True):
+        own = (name for name in settings_files(stored.folder) if re.fullmatch(rf"{re.escape(self._stem)}(_\d+)?", name))
+        for name in sorted(own, key=lambda name: (len(name), name), reverse=True):
             try:
-                if (path := stored.optimized / manifest_name(name)).exists() and (
-                    manifest := Manifest.read(path)
-                ).halves:
+                if (
+                    (path := stored.optimized / manifest_name(name)).exists()
+                    and (manifest := Manifest.read(path)).halves
+                    and manifest.halves.method == self.method
+                ):
                     file = stored.optimized / rank_file_name(name, 0)
                     files.append(BoundFile(name, file, manifest, self._model, self._ledger))
             except FlatstepError as problem:

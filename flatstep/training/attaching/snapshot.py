@@ -3,6 +3,7 @@
 import copyreg
 import io
 import marshal
+import operator
 import pkgutil
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -17,13 +18,13 @@ from torch.nn.attention import SDPBackend
 from torch.nn.utils import parametrize
 
 from flatstep.errors import FlatstepError
-from flatstep.training.attaching.forwarding import INNER, ROUTER
+from flatstep.training.attaching.forwarding import INNER, entrance_behind, uncovered
 from flatstep.training.runtime import hooks
 from flatstep.training.runtime.assumptions import is_installed
 from flatstep.workloads.source_lines import line_that_sets
 
 _HOOKS = tuple(f"_{kind}" for kind in hooks.OF_MODULES)
-_AROUND = (ROUTER, INNER, "forward", "_original_forward", "_replicate_for_data_parallel", "_compiled_call_impl")
+_AROUND = ("forward", "_original_forward", "_compiled_call_impl")
 
 
 def is_fsdp_unit(module: nn.Module) -> bool:
@@ -57,6 +58,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         """These refuse to be pickled only because plain pickle could not find their code again."""
+        if isinstance(value, FunctionType) and entrance_behind(value):  # a wrapper holds it
+            return operator.getitem, ((vars(value)["__wrapped__"],), 0)
         if isinstance(value, FunctionType) and is_installed(value.__code__.co_filename):
             # A library's closure is saved whole, and must go on sharing the library's own objects, not copies.
             own = value.__globals__
@@ -80,6 +83,9 @@ def _bare(model: nn.Module) -> Iterator[None]:
     whole = [(vars(module), dict(vars(module))) for module in model.modules()]
     inner = {"forward": own[INNER]} if INNER in own else {}
     try:
+        for table, before in whole:
+            table.clear()
+            table.update(uncovered(before))
         for name in [name for name in own if name in _AROUND or name.startswith("__composable_api")]:
             del own[name]
         own |= inner | {name: OrderedDict() for name in own if name.startswith(_HOOKS)}

@@ -7,8 +7,8 @@ from contextlib import suppress
 from torch.optim import Optimizer
 
 from flatstep.files.update import Update
+from flatstep.training.attaching.attachment import Attachment
 from flatstep.training.attaching.checked_update import CheckedUpdate
-from flatstep.training.attaching.router import Router
 from flatstep.training.attaching.unread import LateOutputs
 from flatstep.training.runtime.ledger import Eager, Ledger
 from flatstep.training.updating.description import describe
@@ -23,11 +23,11 @@ _NOT_RECORDED = (
 class UpdateRouter:
     """The `Handler` of an attached optimizer. Its ledger counts steps."""
 
-    def __init__(self, optimizer: Optimizer, router: Router, ledger: Ledger) -> None:
-        self.ledger, self._router, self._reference = ledger, router, weakref.ref(optimizer)
+    def __init__(self, optimizer: Optimizer, attachment: Attachment, ledger: Ledger) -> None:
+        self.ledger, self._attachment, self._reference = ledger, attachment, weakref.ref(optimizer)
         self._flat: CheckedUpdate | None = None
         self._steps = self._recorded_steps = 0
-        router.optimizers += 1
+        attachment.optimizers += 1
         self._unbound = Eager("")
         """Why there is no file."""
 
@@ -54,7 +54,7 @@ class UpdateRouter:
 
     @property
     def _is_recording(self) -> bool:
-        return self._recorded_steps < _RECORDED_STEPS and self._router.recorder.is_recording
+        return self._recorded_steps < _RECORDED_STEPS and any(self._attachment.recorders())
 
     def _flat_step(self, flat: CheckedUpdate) -> Container[int]:
         try:
@@ -69,12 +69,12 @@ class UpdateRouter:
         return done
 
     def _describe(self) -> Update:
-        return describe(self._optimizer, {id(param): name for name, param in self._router.model.named_parameters()})
+        return describe(self._optimizer, {id(param): name for name, param in self._attachment.model.named_parameters()})
 
     def _record(self) -> None:
         self._recorded_steps += 1
         with suppress(Eager):
-            self._router.recorder.note_update(self, self._describe())
+            next(self._attachment.recorders()).note_update(self, self._describe())
 
     def _bind(self) -> None:
         try:
@@ -92,14 +92,14 @@ class UpdateRouter:
         self._unbound = Eager(reason, is_planned=True)
 
     def _bind_to(self, wanted: Update) -> None:
-        params = dict(self._router.model.named_parameters())
+        params = dict(self._attachment.model.named_parameters())
         device = params[next(iter(wanted.layouts))].device
-        offered = [(file, update) for file in self._router.files_on(device) if (update := file.manifest.update)]
+        offered = [(file, update) for file in self._attachment.files_on(device) if (update := file.manifest.update)]
         for file, update in offered:
             if update == wanted:
                 self._flat = CheckedUpdate(file.loaded(device), file.manifest, self._optimizer, params, self.ledger)
                 return
         serves_another = any(update.layouts.keys().isdisjoint(wanted.layouts) for _, update in offered)
-        if self._router.optimizers > 1 and serves_another:
+        if self._attachment.optimizers > 1 and serves_another:
             return self._leave_alone("A file serves one optimizer, and this model's file serves another one.")
-        raise Eager(_NOT_RECORDED, is_news=not self._router.recorder.is_recording)
+        raise Eager(_NOT_RECORDED, is_news=not any(self._attachment.recorders()))

@@ -10,7 +10,6 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from functools import cache, partial
-from itertools import filterfalse
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -152,7 +151,7 @@ class Reading:
 
     def _hooks(self, place: str, table: dict[int, Any]) -> None:
         self._sized.append(table)
-        found = list(filterfalse(hooks.is_of_target, [self._watch(table, key) for key in table]))
+        found = hooks.that_count([self._watch(table, key) for key in table])
         if found:
             self.hooks[f"The {place}"] = ", ".join(map(_name_of, found))
         for number, hook in enumerate(found):
@@ -164,7 +163,7 @@ class Reading:
             also = list(own)
         self._sized.append(own)
         for name in list(own):
-            is_apart = name in _BOOKKEEPING or name in _STAND_INS_FOR_FORWARD
+            is_apart = name in _BOOKKEEPING or name in _STAND_INS_FOR_FORWARD or name.startswith("_flatstep")
             if not (is_apart and isinstance(holder, nn.Module)) and (name in also or self._is_read(name)):
                 self._value(f"{path}.{name}", own, name, depth, also)
         if cls not in self.classes:

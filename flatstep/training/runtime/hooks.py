@@ -1,6 +1,7 @@
 """Where torch keeps the hooks of a model."""
 
 from collections.abc import Iterator
+from types import FunctionType
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,9 +12,26 @@ ACCUMULATION = "accumulation hook"
 OF_MODULES = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
 
 
+def _asks(_module: nn.Module, _inputs: Any, output: Tensor) -> None:
+    output.requires_grad_(True)
+
+
 def tables(model: nn.Module, is_inside: bool = False) -> Iterator[tuple[str, dict[int, Any]]]:
     """Each table that holds hooks, with words for its place. `is_inside` keeps only those of the inner modules."""
     return ((place, table) for place, table in _all_tables(model, is_inside) if table)
+
+
+def that_count(registered: list[Any]) -> list[Any]:
+    """Some trainers add one more copy of a hook at each step. One that only asks for a gradient does that once."""
+    found = [hook for hook in registered if not is_of_target(hook)]
+    return [hook for at, hook in enumerate(found) if not (at and _only_asks(hook) and _only_asks(found[at - 1]))]
+
+
+def _only_asks(hook: object) -> bool:
+    if not isinstance(hook, FunctionType):
+        return False
+    ours, theirs = ((x.co_code, x.co_names, x.co_consts, x.co_argcount) for x in (_asks.__code__, hook.__code__))
+    return ours == theirs
 
 
 def is_of_target(hook: object) -> bool:

@@ -98,10 +98,6 @@ class Ledger:
             self.flat -= 1
             self.count_eager(reason)
 
-    def say_if_unused(self) -> None:
-        if not (self.flat or self._reasons or self.evaluations or self.is_strict):
-            self.say(f"The model from {self.line} was never called outside torch.compile, so flatstep did nothing.")
-
     def warn(self, text: str) -> None:
         if self._postponed is None:
             warnings.warn(f"flatstep ({self.line}): {text}", stacklevel=1)

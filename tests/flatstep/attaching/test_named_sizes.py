@@ -205,8 +205,8 @@ def test_a_difference_at_a_size_that_had_passed_makes_all_sizes_new(outcome, roo
     sizes = [(2, 5)] * 2 + [(2, 9), (2, 7), (2, 7)]
     outcome(training(sizes), root)
 
-    def wrong_at_one_size(binding, weights, batch, original=Binding.forward):
-        outputs, saved = original(binding, weights, batch)
+    def wrong_at_one_size(binding, weights, batch, start=None, original=Binding.forward):
+        outputs, saved = original(binding, weights, batch, start)
         return {name: output + (batch["0"].shape[1] == 7) for name, output in outputs.items()}, saved
 
     monkeypatch.setattr(Binding, "forward", wrong_at_one_size)

@@ -43,7 +43,7 @@ def test_the_users_own_files_need_no_sandbox_and_a_candidate_does(tmp_path):
     env, flags = without_any_sandbox(tmp_path / "bin"), ["--target", "cpu", "--model", workload("stack")]
     process = run("flatstep", "bench", *flags, "--promote-runs", 1, "--json", cwd=tmp_path, env=env)
     assert json.loads(process.stdout)["verdict"] in BYTE_EQUAL, process.stderr
-    process = run("flatstep", "bench", *flags, "--candidate", "targets/cpu/optimized", cwd=tmp_path, env=env)
+    process = run("flatstep", "bench", *flags, "--candidate", "targets/cpu/optimized_models", cwd=tmp_path, env=env)
     assert process.returncode == 2 and "--sandbox off" in process.stderr, process.stderr
 
 

@@ -110,6 +110,7 @@ sys.modules["flatten"] = None
 import {files.name}_rank0 as rank_file
 manifest = json.load(open("{files.name}_manifest.json"))
 weights, batch = ({{k: torch.rand(v[1]) for k, v in manifest[part].items()}} for part in ("params", "batch"))
+weights |= {{name: torch.rand(40) for name in manifest["plain_tensors"]}}
 loss, grads = rank_file.step(weights, batch, torch.ones(()), {{}})
 print(bool(loss.isfinite()), sorted(grads), grads["a"].data_ptr() != grads["b"].data_ptr())
 """

@@ -1,0 +1,48 @@
+"""What an attached model says when the script ends."""
+
+import atexit
+import ctypes
+import os
+
+from flatstep.training.attaching.attachment import Attachment
+from flatstep.training.attaching.forecast import Outlook
+from flatstep.training.runtime.ledger import Counts, Ledger
+
+_UNSEEN = (
+    "No training call has reached the model from {line}, so flatstep did nothing. If the script trains through another "
+    "method than forward, name that in attach's methods=. If it trains a copy of the model, attach the copy. And a "
+    "model that is compiled runs as it is."
+)
+
+
+def say_closing_words_later(attachment: Attachment) -> None:
+    """The model may be gone by then, and this does not keep it."""
+    atexit.register(_say, attachment.ledger, attachment.outlook, os.getpid())
+
+
+def _say(ledger: Ledger, outlook: Outlook, process: int) -> None:
+    if os.getpid() != process:
+        return
+    counts = ledger.counts()
+    if not (counts.flat or counts.eager):
+        ledger.say(_UNSEEN.format(line=ledger.line))
+    else:
+        words = outlook.forecast(counts.eager) if outlook.workloads and not counts.flat else _summary(counts)
+        ledger.say(f"For the model from {ledger.line}: {words}")
+    if ledger.is_strict and not counts.flat:
+        ledger.say("FLATSTEP is strict, and no call was flat, so the script's exit status is 1.")
+        _fail_at_the_very_end()
+
+
+def _summary(counts: Counts) -> str:
+    total = counts.flat + counts.eager
+    text = f"{counts.flat:,} of {total:,} training calls were flat ({100 * counts.flat // total}%)."
+    if not counts.reasons:
+        return text
+    return f"{text} The main reason for the others: {max(counts.reasons, key=counts.reasons.__getitem__)}"
+
+
+def _fail_at_the_very_end() -> None:
+    """Python's exit handlers cannot set the status. C's run later, when the script's files have been closed."""
+    library = ctypes.CDLL(None)
+    library["__cxa_atexit"](library["_exit"], ctypes.c_void_p(1), None)

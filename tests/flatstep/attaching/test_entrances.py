@@ -1,0 +1,170 @@
+"""The ways in which scripts and libraries come into a model, and what they do to it on the way."""
+
+import io
+import pickle
+from functools import partial
+from types import MethodType
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import flatstep
+from flatstep import FlatstepError
+
+
+def layers():
+    return nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1))
+
+
+@pytest.mark.parametrize("enter", [lambda model: model, lambda model: model.train().forward], ids=["call", "forward"])
+@pytest.mark.parametrize("bind", [MethodType, partial])
+def test_a_forward_that_is_replaced_after_attach_is_served(three_commands, enter, bind):
+    def train(prepare):
+        earlier = (model := prepare(layers())).forward
+
+        def with_loss(self, x, wants_loss=False):
+            return self[2](self[0](x)).square().mean() if wants_loss else earlier(x)
+
+        model.forward = bind(with_loss, model)
+        for _ in range(10):
+            enter(model)(torch.randn(2, 4), wants_loss=True).backward()
+            with torch.no_grad():
+                last = enter(model)(torch.randn(2, 4))
+        return model, last
+
+    counts = three_commands(train)
+    assert (counts.flat, counts.eager, counts.evaluations) == (9, 1, 10)
+
+
+class Agent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.actor, self.critic = nn.Linear(4, 2), nn.Linear(4, 1)
+
+    def judge(self, x):
+        return self.actor(x).log_softmax(-1), self.critic(x)
+
+    def learn(self):
+        scores, value = self.judge(torch.randn(8, 4))
+        (scores.mean() + value.square().mean()).backward()
+
+
+class Policy(Agent):
+    def forward(self, x):
+        return self.actor(x)
+
+    def judge(self, x):
+        return self(x).log_softmax(-1), self.critic(x)
+
+
+def test_the_methods_of_a_model_without_forward_are_found(three_commands):
+    def train(prepare):
+        model = prepare(Agent())
+        for _ in range(10):
+            model.learn()
+        return (model,)
+
+    counts = three_commands(train)
+    assert (counts.flat, counts.eager) == (9, 1)
+
+
+def test_a_named_method_is_served_beside_forward(three_commands):
+    def train(prepare):
+        model = prepare(Policy()) if not isinstance(prepare, partial) else prepare(Policy(), methods=["judge"])
+        for _ in range(5):
+            model.learn()
+            model(torch.randn(8, 4)).sum().backward()
+        return (model,)
+
+    counts = three_commands(train)
+    assert (counts.flat, counts.eager) == (10, 0)
+    with pytest.raises(FlatstepError, match=r"no method 'jugde'.*judge"):
+        flatstep.attach(Policy(), methods=["jugde"])
+
+
+def test_each_frequent_kind_of_call_is_served_and_recorded_once(three_commands, outcome, tmp_path):
+    def train(prepare):
+        critic = prepare(layers())
+        critic(torch.randn(4)).sum().backward()  # a rare one
+        for _ in range(10):
+            for needs_gradient in (True, False, False):
+                critic(torch.randn(2, 4, requires_grad=needs_gradient)).mean().backward()
+        return (critic,)
+
+    outcome(train, tmp_path)
+    with pytest.warns(UserWarning, match="Such calls run eagerly"):
+        counts = three_commands(train)
+    assert (counts.flat, counts.eager) == (30, 1) and len(list(tmp_path.glob("targets/cpu/*.toml"))) == 2
+
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(20, 8)
+
+    def forward(self, batch):
+        batch["pooled"] = self.table(batch["ids"]).mean(1)
+        return batch
+
+
+def test_a_forward_may_add_to_its_dict(three_commands):
+    def train(prepare):
+        model = prepare(Encoder())
+        for _ in range(6):
+            left, right = ({"ids": torch.randint(20, (4, 6))} for _ in range(2))
+            assert model(left) is left and model(right) is right
+            (left["pooled"] @ right["pooled"].T).square().mean().backward()
+        return model, left
+
+    assert three_commands(train).eager == 0
+
+
+class Checkpointing(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(self[1], self[0](x), use_reentrant=False)
+
+
+class Counting(Checkpointing):
+    def forward(self, x, longest, total):
+        return super().forward(x) * (isinstance(longest, int) and total > 25)
+
+
+@pytest.mark.filterwarnings("ignore:flatstep")
+def test_a_count_may_change_if_the_model_does_not_use_it(three_commands):
+    def train(prepare):
+        model = prepare(Counting(nn.Linear(4, 4), layers()))
+        for step in range(12):
+            model(torch.randn(2, 4), 20 + step, total=30 if step < 10 else 20).sum().backward()
+        return (model,)
+
+    counts = three_commands(train)
+    assert (counts.flat, counts.eager) == (10, 2)
+
+
+def asks_for_a_gradient(module, inputs, output):
+    output.requires_grad_(True)
+
+
+@pytest.mark.filterwarnings("ignore:flatstep")
+@pytest.mark.parametrize("is_harmless", [True, False])
+def test_more_copies_of_a_hook_are_served_only_if_it_acts_once(three_commands, is_harmless):
+    def train(prepare):
+        model = prepare(Checkpointing(nn.Embedding(16, 4).requires_grad_(False), layers()))
+        for _ in range(8):
+            model[0].register_forward_hook(asks_for_a_gradient if is_harmless else lambda module, inputs, x: x * 2)
+            model(torch.randint(16, (4, 5))).square().mean().backward()
+        return (model,)
+
+    assert three_commands(train).flat == (8 if is_harmless else 1)
+
+
+def test_a_checkpoint_has_no_trace_of_the_line(tmp_path):
+    model = nn.Linear(4, 4)
+    before = set(vars(model))
+    flatstep.attach(model, root=tmp_path)(torch.randn(2, 4)).sum().backward()
+    assert b"flatstep" not in pickle.dumps(model)
+    torch.save(model, file := io.BytesIO())
+    with torch.serialization.safe_globals([nn.Linear]):
+        assert set(vars(torch.load(io.BytesIO(file.getvalue())))) == before
