@@ -18,6 +18,8 @@ import torch
 from torch._dynamo.utils import counters
 
 import flatstep
+from flatstep.training.attaching.forecast import Outlook
+from flatstep.training.attaching.forwarding import ATTACHMENT
 from flatstep.training.runtime.ledger import Counts
 from flatstep.training.witnessing.witness import Witness
 
@@ -42,7 +44,8 @@ class Training:
         """`workload` is given as `module:function`."""
         torch.set_num_threads(threads)
         torch.manual_seed(0)
-        self._model, self._batch = pkgutil.resolve_name(workload)()
+        self._model, self._batch, *own_loss = pkgutil.resolve_name(workload)()
+        self._loss = own_loss[0] if own_loss else lambda **batch: self._model(**batch)["loss"]
         self._model.train()
         self._params = [param for param in self._model.parameters() if param.requires_grad]
         self._optimizer = torch.optim.AdamW(self._params, lr=2e-5)
@@ -56,7 +59,7 @@ class Training:
     def step(self, batch_number: int) -> Step:
         batch, graphs = self._batch(batch_number), counters["stats"]["unique_graphs"]
         start = time.perf_counter()
-        self._model(**batch)["loss"].backward()
+        self._loss(**batch).backward()
         torch.nn.utils.clip_grad_norm_(self._params, 1.0)
         self._optimizer.step()
         self._optimizer.zero_grad()
@@ -77,6 +80,11 @@ class Training:
         for tensor in self._model.state_dict().values():
             checksum.update(tensor.flatten().view(torch.uint8).numpy())
         return checksum.hexdigest()
+
+    def forecast(self) -> str:
+        """What a script would say at its end, after it has recorded."""
+        outlook: Outlook = vars(self._model)[ATTACHMENT].outlook
+        return outlook.forecast(flatstep.counts(self._model).eager)
 
     def counts(self) -> tuple[Counts, Counts]:
         """The paths that the model's calls and the optimizer's steps have taken."""

@@ -26,7 +26,7 @@ from agent.log.events import Judged, Proposed
 from agent.log.run_log import RunLog
 from flatstep.errors import FlatstepError
 
-_ROWS = ("minilm", "distilgpt2", "smollm2", "smollm2_lora", "t5", "resnet", "dinov2")
+_ROWS = ("minilm", "distilgpt2", "smollm2", "smollm2_lora", "t5", "resnet", "dinov2", "trl_sft", "embeddings")
 _BATCHES = 8
 """So many are recorded. The contenders warm up on them, and the timed steps go through them again."""
 _HEADINGS = "Workload | Eager, ms | torch.compile, ms | flatstep, ms | Over eager | Over compile | Guard | "
@@ -80,6 +80,7 @@ def record(workload: str, threads: int, root: Path) -> None:
     with Contender(workload, "flatstep", threads, root) as script:
         for number in range(_BATCHES):
             script.call(Training.step, number)
+        say(script.call(Training.forecast))
 
 
 def run_loop(root: Path) -> float:
@@ -125,7 +126,7 @@ def race(contenders: dict[Way, Contender], batch_numbers: list[int]) -> dict[Way
 
 def require_flat_and_equal(eager: Contender, ours: Contender, steps: int) -> None:
     calls, updates = ours.call(Training.counts)
-    if calls.flat != steps:
+    if calls.eager or calls.flat < steps:
         raise FlatstepError(f"Not all {steps} calls were flat: {calls}")
     if updates.flat != steps - 1:  # the first step is torch's own, since it makes the optimizer's state
         raise FlatstepError(f"Not all of the optimizer's steps after its first were flat: {updates}")

@@ -1,6 +1,7 @@
 """Pretrained models, fine-tuned at the sizes that people use.
 
-Each function gives a model, and a function that makes the arguments of its call number `n`.
+Each function gives a model, and a function that makes the arguments of its call number `n`. If the loss is
+not the model's own, a function of those arguments comes third.
 """
 
 from collections.abc import Callable
@@ -76,6 +77,31 @@ def smollm2_lora() -> FineTuning:
     model, batch = smollm2()
     config = peft.LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, lora_dropout=0.05, target_modules="all-linear")
     return peft.get_peft_model(model, config), batch
+
+
+def trl_sft() -> FineTuning:
+    """SmolLM2's instruction tuning with the `forward` that TRL's SFTTrainer gives a model, in float32."""
+    from trl.trainer.utils import add_fused_lm_head
+
+    model, batch = smollm2()
+    add_fused_lm_head(model, outputs=("log_probs", "entropy", "is_top1"))
+    return model, lambda n: batch(n) | {"fused_lm_head": True}
+
+
+def embeddings() -> tuple[nn.Module, Callable[[int], Batch], Callable[..., Tensor]]:
+    """sentence-transformers' MiniLM and its usual loss, on 8 pairs of padded rows of up to 96 tokens."""
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+
+    def batch(n: int) -> Batch:
+        sides = (_padded(_generator(2 * n + side), 8, 96, 30000) for side in range(2))
+        return {
+            "sentence_features": [{"input_ids": ids, "attention_mask": mask} for ids, mask in sides],
+            "labels": None,
+        }
+
+    model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
+    return model, batch, MultipleNegativesRankingLoss(model)
 
 
 def t5() -> FineTuning:

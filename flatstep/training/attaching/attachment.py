@@ -12,7 +12,7 @@ from torch import nn
 
 from flatstep.training.attaching.bound_file import BoundFile
 from flatstep.training.attaching.choices import Choices
-from flatstep.training.attaching.forwarding import INNER, Entrance, cover, install
+from flatstep.training.attaching.forwarding import INNER, Entrance, cover, entrance_behind, install
 from flatstep.training.attaching.recorder import Recorder
 from flatstep.training.attaching.router import Router
 from flatstep.training.attaching.snapshot import is_fsdp_unit
@@ -39,7 +39,7 @@ class Attachment:
         install(model, self)
         self._serve(cover(model, "forward"))
         for method in _methods_in_place_of_forward(type(model)):
-            cover(model, method)
+            self._entrance_to(method)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For a class that copies its attributes in a way of its own."""
@@ -47,8 +47,8 @@ class Attachment:
 
     def serve(self, methods: Iterable[str]) -> None:
         for method in methods:
-            if method not in self._served:
-                self._serve(cover(self.model, method))
+            if method not in self._served and (entrance := self._entrance_to(method)):
+                self._serve(entrance)
 
     def enter(self, entrance: Entrance, arguments: Arguments) -> Any:
         self._entries += 1
@@ -83,6 +83,11 @@ class Attachment:
         """Those that are making a recording."""
         for _, router in self._served.values():
             yield from (each for each in router.recorders.all() if each.is_recording)
+
+    def _entrance_to(self, method: str) -> Entrance | None:
+        """A recording has the class's method, so one that the script has replaced stays as it is."""
+        own = vars(self.model)
+        return entrance_behind(own[method]) if method in own else cover(self.model, method)
 
     def _serve(self, entrance: Entrance) -> None:
         if entrance.method == "forward":

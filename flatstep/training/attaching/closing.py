@@ -9,7 +9,7 @@ from flatstep.training.attaching.forecast import Outlook
 from flatstep.training.runtime.ledger import Counts, Ledger
 
 _UNSEEN = (
-    "No training call has reached the model from {line}, so flatstep did nothing. If the script trains through another "
+    "No training call has reached it, so flatstep did nothing. If the script trains through another "
     "method than forward, name that in attach's methods=. If it trains a copy of the model, attach the copy. And a "
     "model that is compiled runs as it is."
 )
@@ -25,9 +25,10 @@ def _say(ledger: Ledger, outlook: Outlook, process: int) -> None:
         return
     counts = ledger.counts()
     if not (counts.flat or counts.eager):
-        ledger.say(_UNSEEN.format(line=ledger.line))
+        words = _UNSEEN
     else:
         words = outlook.forecast(counts.eager) if outlook.workloads and not counts.flat else _summary(counts)
+    if os.environ.get("RANK", "0") == "0":  # the process group is gone by now
         ledger.say(f"For the model from {ledger.line}: {words}")
     if ledger.is_strict and not counts.flat:
         ledger.say("FLATSTEP is strict, and no call was flat, so the script's exit status is 1.")

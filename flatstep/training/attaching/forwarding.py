@@ -1,6 +1,7 @@
 """Put stand-ins in front of a model's methods, and leave the model as ordinary as it was."""
 
 import functools
+import sys
 from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any, Protocol
@@ -51,8 +52,10 @@ def own_function(model: nn.Module, method: str) -> Callable[..., Any]:
 
 def install(model: nn.Module, handler: _Handler) -> None:
     """A copy or a pickle of the model gets none of this."""
+    _uncover(model)  # a class may have copied it in a way of its own
     vars(model)[ATTACHMENT] = handler
-    vars(model).update({name: MethodType(function, model) for name, function in _HELPERS.items()})
+    for name, function in _HELPERS.items():
+        vars(model).setdefault(name, MethodType(function, model))
 
 
 def cover(model: nn.Module, method: str) -> Entrance:
@@ -87,6 +90,12 @@ def uncovered(attributes: dict[str, Any]) -> dict[str, Any]:
     return plain
 
 
+def _uncover(copy: nn.Module) -> None:
+    plain = uncovered(vars(copy))
+    vars(copy).clear()
+    vars(copy).update(plain)
+
+
 def _is_helper(name: str, value: object) -> bool:
     return isinstance(value, MethodType) and value.__func__ is _HELPERS.get(name)
 
@@ -101,6 +110,10 @@ def _cover_a_new_forward(model: nn.Module) -> None:
 
 def _call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if not torch.compiler.is_compiling():
+        # A copy that shares the model's attributes has this very method, and only the caller tells the two apart.
+        called = sys._getframe(1).f_locals.get("self")
+        if called is not self and getattr(getattr(called, "_call_impl", None), "__self__", None) is self:
+            _uncover(self := called)
         _cover_a_new_forward(self)
     return type(self)._call_impl(self, *args, **kwargs)
 
@@ -120,7 +133,7 @@ def _state(self: nn.Module) -> Any:
 def _replica(self: nn.Module) -> nn.Module:
     """It is a shallow copy, whose stand-ins would still be those of the first card's model."""
     replica: nn.Module = type(self)._replicate_for_data_parallel(self)
-    replica.__dict__ = uncovered(vars(replica))
+    _uncover(replica)
     return replica
 
 

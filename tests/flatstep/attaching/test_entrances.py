@@ -160,6 +160,21 @@ def test_more_copies_of_a_hook_are_served_only_if_it_acts_once(three_commands, i
     assert three_commands(train).flat == (8 if is_harmless else 1)
 
 
+def test_what_the_script_has_set_on_the_model_stays(tmp_path):
+    model = Policy()
+    model.train, model.judge = lambda mode=True: model, lambda x: "its own"
+    flatstep.attach(model, root=tmp_path, methods=["judge"])
+    assert model.eval().training and model.judge(torch.ones(4)) == "its own"
+
+
+def test_a_copy_that_shares_the_attributes_runs_on_its_own_weights(tmp_path):
+    model = flatstep.attach(nn.Linear(4, 4), root=tmp_path)
+    twin = nn.Linear.__new__(nn.Linear)
+    twin.__dict__ = vars(model) | {"_parameters": {"weight": torch.zeros(4, 4), "bias": None}}
+    assert not twin(torch.ones(4)).any() and model(torch.ones(4)).all()
+    assert flatstep.counts(model).eager == 1
+
+
 def test_a_checkpoint_has_no_trace_of_the_line(tmp_path):
     model = nn.Linear(4, 4)
     before = set(vars(model))
