@@ -44,9 +44,9 @@ from agent.proposing.budget import Guard
 from agent.proposing.inbox import Inbox
 from agent.proposing.proposal import Context, Proposer
 from bench.decision import is_unproven_gain
-from bench.gate import Gate, open_gate
+from bench.gate import Gate, has_patches, open_gate
 from bench.promotion import promote
-from bench.result import Rejection, Result
+from bench.result import BYTE_EQUAL, Rejection, Result
 from bench.summary import describe_gate
 from flatstep.errors import FlatstepError
 from flatstep.files.machines import Machines
@@ -123,9 +123,9 @@ class Optimizer(Closing):
             say(redact_typed(f"Optimizing {stored}. LLM: {chosen.llm} ({reason})"))
             gate_options = chosen.gate_options
             self.gate = Gate(session, gate_options) if _resumed else open_gate(session, gate_options, may_restart=True)
-            if needs_sandbox:
-                session.require_sandbox()
             self._incumbent = session.read(stored.optimized)
+            if needs_sandbox or has_patches(self._incumbent):
+                session.require_sandbox()
             self.gate.opening = with_known_mfu(self.gate.opening, stored, self._incumbent)
             say(describe_gate(self.gate))
             self._history = History(stored, _resumed)
@@ -206,7 +206,9 @@ class Optimizer(Closing):
         self._resources.close()
 
     def _has_only_own_code(self) -> bool:
-        """Whether flattening and the built-in rewrites have written all of the incumbent."""
+        """Whether flattening and the built-in rewrites have written all of the incumbent. An older log may lie."""
+        if any(isinstance(event, Resumed) for event in self.log.events):
+            return False
         is_from_baseline = self.log.started.digest == self._session.read(self._session.stored.flattened).digest
         return is_from_baseline and all(attempt.is_rewrite for attempt in self.log.attempts if attempt.promoted)
 
@@ -215,6 +217,8 @@ class Optimizer(Closing):
             raise FlatstepError("This Optimizer has been closed.")
         log, candidate = self.log, None
         proposed = log.awaiting_verdict() or self._propose(limits)
+        if not proposed.source.startswith("rewrite:"):
+            self._session.require_sandbox()
         try:
             candidate = self._apply(proposed)
             self._status(f"Judging attempt {proposed.attempt}: {proposed.idea}")
@@ -245,7 +249,7 @@ class Optimizer(Closing):
     def _call_rewrite(self, base: RankFiles, edited: RankFiles, name: str, arguments: dict[str, Any]) -> str:
         in_the_gate = [self.gate.check] if edited.digest != base.digest else []
         check_before_rewrite(base, edited, name, self._precheck.check, *in_the_gate)
-        return call_by_name(self._session, edited, name, arguments)
+        return call_by_name(self.gate.session_for(edited, is_edited=bool(in_the_gate)), edited, name, arguments)
 
     def _judge(self, candidate: RankFiles) -> Result:
         self._precheck.check(self._incumbent, candidate)
@@ -298,4 +302,9 @@ class Optimizer(Closing):
         elif log.incumbent_digest != self._incumbent.digest or log.started.settings.differences(stored.settings):
             raise FlatstepError(f"{stored} has changed since {log.folder} stopped. Start a new run.")
         elif last and is_cut_short:
-            self._promote(patch_in_worktree(self._session, self._incumbent, log.patch(last.number))[0])
+            candidate = patch_in_worktree(self._session, self._incumbent, log.patch(last.number))[0]
+            if not is_own(log, log.choices) and (result := self._judge(candidate)).verdict not in BYTE_EQUAL:
+                raise FlatstepError(
+                    f"{log.folder} was made elsewhere, and its last attempt does not hold here. {result.feedback}"
+                )
+            self._promote(candidate)

@@ -83,6 +83,7 @@ def trl_sft() -> FineTuning:
     """SmolLM2's instruction tuning with the `forward` that TRL's SFTTrainer gives a model, in float32."""
     from trl.trainer.utils import add_fused_lm_head
 
+    model: Any
     model, batch = smollm2()
     add_fused_lm_head(model, outputs=("log_probs", "entropy", "is_top1"))
     return model, lambda n: batch(n) | {"fused_lm_head": True}

@@ -36,6 +36,7 @@ _CLOCK_TOLERANCE_S = 2e-4
 _MOST_MEASURED_PAIRS = 8  # of a costly step
 _OPENING_PAIRS = {False: 12, True: 2}  # by whether the step is costly. Nothing is decided on them.
 _ON_STAND_INS = "This is from stand-in data, which has the shapes, the masks and the ignored labels of the user's."
+_HIDDEN = "A promoted patch fails. Its message is not shown, since it could hold your data."
 _ONLY_ON_REAL_DATA = (
     "The candidate failed on the user's data, and not in the same way on stand-in data with the same shapes, masks and "
     "ignored labels. So it depends on the values. Its message is not shown, since it could hold them."
@@ -68,6 +69,12 @@ def open_gate(session: Session, options: GateOptions, *, may_restart: bool = Fal
         elif not (may_restart and restart_if_changed(session, stale.finding, stale.is_mismatch)):
             raise
     return Gate(session, options)
+
+
+def has_patches(files: RankFiles) -> bool:
+    """Whether anything else than a built-in rewrite has been promoted onto them."""
+    origins = Manifest.of(files).origins or {}
+    return any(line not in origins or origins[line].patches for line in files.header.splitlines())
 
 
 def _overstates_gain(timing: Timing) -> bool:
@@ -224,7 +231,7 @@ class Gate:
         """Where rank 0's time goes."""
         if (known := self._remembered.known(files)) and known.profile:
             return known.profile
-        session = self._on_stand_ins._session if self._may_spell_out_data(files) else self._session
+        session = self.session_for(files)
         with session.staged(files) as folder, Side(session, self._allowance) as side:
             side.load(folder)
             profile = self._profile(side)
@@ -232,11 +239,15 @@ class Gate:
             self._remembered.keep(files, profile=profile)
         return profile
 
+    def session_for(self, files: RankFiles, is_edited: bool = False) -> Session:
+        """Where to run `files` if a text that is made there will be kept, such as the names in a profile."""
+        if not (is_edited or has_patches(files)):
+            return self._session
+        self._session.require_sandbox()
+        return self._on_stand_ins._session if self._session.is_private else self._session
+
     def _may_spell_out_data(self, files: RankFiles) -> bool:
-        """A profile has the names that a file gives to its ranges as it runs."""
-        origins = Manifest.of(files).origins or {}
-        has_patches = any(line not in origins or origins[line].patches for line in files.header.splitlines())
-        return self._session.is_private and has_patches
+        return self._session.is_private and has_patches(files)
 
     def _profile(self, side: Side) -> Profile:
         self._session.status("Profiling the step")
@@ -283,13 +294,18 @@ class Gate:
             for number in range(1, timings + 1):
                 trial.time(f"Timing against eager, {number} of {timings}", most_pairs, take_profile)
         except Rejection as rejection:
-            raise self._stale("optimized", str(rejection), rejection.verdict == "mismatch") from None
+            is_hidden = self._may_spell_out_data(files) and not rejection.is_own_text
+            raise self._stale(
+                "optimized", _HIDDEN if is_hidden else str(rejection), rejection.verdict == "mismatch"
+            ) from None
         pairs = [timing.pairs for timing in trial.timings]
         result = self._result(self.rule.verdict(pairs) or self.rule.verdict_so_far(pairs), trial.timings)
         self._remembered.keep(files, against_eager=result, **learnt)
         return result
 
     def _arena(self, reference: RankFiles | None, candidate: RankFiles, allowance: Allowance) -> Arena:
+        if has_patches(candidate):
+            self._session.require_sandbox()
         generous = self._generous_allowance
         return Arena(self._session, self.manifest, self.survey, reference, candidate, allowance, generous)
 

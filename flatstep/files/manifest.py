@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError, field_validator
 
 from flatstep.errors import FlatstepError
-from flatstep.files.concealing import concealed
+from flatstep.files.concealing import concealed, concealed_path
 from flatstep.files.conflicts import require_no_conflict
 from flatstep.files.damage import how_to_restore, require_format
 from flatstep.files.layout import Layout
@@ -59,7 +59,7 @@ class Assumed(BaseModel):
     @field_validator("values")
     @classmethod
     def _conceal(cls, values: dict[str, str]) -> dict[str, str]:
-        return {path: concealed(text, path) for path, text in values.items()}
+        return {concealed_path(path): concealed(text, path) for path, text in values.items()}
 
 
 class Halves(BaseModel):

@@ -1,7 +1,7 @@
 """Find the whole numbers that a script passes to its model, and that the model only hands on or drops."""
 
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any, NoReturn
 
 import torch
@@ -28,7 +28,7 @@ class _Tripwire:
 
 
 def idle_numbers(call: RecordedCall, model: nn.Module, tensors: dict[str, Tensor], device: torch.device) -> list[str]:
-    """The names of the arguments without whose values the model gives the same outputs."""
+    """The names of the arguments without whose values the model gives the same outputs, and makes its backward pass."""
 
     def results(**replaced: object) -> dict[str, str]:
         def run(bound: partial[Any]) -> Any:
@@ -39,13 +39,16 @@ def idle_numbers(call: RecordedCall, model: nn.Module, tensors: dict[str, Tensor
         with torch.random.fork_rng([device] if device.type == "cuda" else []), _reparametrize_module(model, buffers):
             with call.casting():
                 outputs = call.outputs(model, {name: x.clone() for name, x in tensors.items()}, run)
+            if ends := [x for x in outputs.values() if x.requires_grad]:  # a hook may use a number only now
+                sources = [x for x in (*model.parameters(), *tensors.values()) if x.requires_grad]
+                torch.autograd.grad(ends, sources, list(map(torch.ones_like, ends)), allow_unused=True)
             return described_digests({name: x.detach() for name, x in outputs.items()}, device)
 
     if not (numbers := Parts(call.arguments.filled(tensors)).numbers):
         return []
-    idle, expected = [], results()
+    idle, expected = [], cache(results)
     for name in numbers:
         with suppress(Exception):
-            if results(**{name: (wire := _Tripwire())}) == expected and not wire.is_tripped:
+            if results(**{name: (wire := _Tripwire())}) == expected() and not wire.is_tripped:
                 idle.append(name)
     return idle

@@ -47,9 +47,10 @@ def stand_in_for(real: Tensor, generator: torch.Generator) -> Tensor:
     if real.is_complex():
         return torch.view_as_complex(stand_in_for(torch.view_as_real(real.resolve_conj()), generator))
     wide = real.double() if real.numel() < 1 << 20 else real.float()
-    is_binary = bool(((wide == 0) | (wide == 1)).all())
-    if (is_binary and (real.dim() > 1 or wide.min() == wide.max())) or ((wide == 0) | (wide <= _HIDING)).all():
+    if ((wide == 0) | (wide <= _HIDING)).all():
         return real.clone()
+    if ((wide == 0) | (wide == 1)).all():
+        return real.clone() if _is_mask(wide) else (torch.rand(real.shape, generator=generator) < wide.mean()).to(real)
     if real.is_floating_point():
         finite = wide.nan_to_num(0, 0, 0)
         if finite.min() >= 0:
@@ -58,7 +59,16 @@ def stand_in_for(real: Tensor, generator: torch.Generator) -> Tensor:
     if real.dim() and wide.min() == 0 and wide.diff().eq(1).double().mean() > 0.5:
         return real.clone()
     drawn = torch.randint(int(_power_of_two(wide.max() + 1)), real.shape, generator=generator)
-    return drawn if is_binary else drawn.where(wide > 0, real.long())
+    return drawn.where(wide > 0 if real.dim() > 1 else wide >= 0, real.long())
+
+
+def _is_mask(bits: Tensor) -> bool:
+    """Each row is padded at one end, or in a mask of attention at both. Labels and images may be bits too."""
+    if bits.min() == bits.max():
+        return True
+    if bits.dim() < 2 or bits.shape[-1] < 3:
+        return False
+    return bool(bits.diff().ne(0).sum(-1).max() <= (1 if bits.dim() == 2 else 2))
 
 
 def _power_of_two(number: Tensor) -> float:

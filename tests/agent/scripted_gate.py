@@ -23,6 +23,7 @@ class ScriptedGate:
 
     def __init__(self, session, options, **_):
         self.rule = PromotionRule(options.promote_runs, options.min_speedup)
+        self.session_for = lambda *_, **__: session
 
     def __getattr__(self, name):
         return getattr(self.real, name)

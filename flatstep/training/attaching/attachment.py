@@ -1,18 +1,20 @@
 """All that `attach` keeps for one model. It finds out through which entrances the script trains."""
 
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from flatstep.training.attaching.bound_file import BoundFile
 from flatstep.training.attaching.choices import Choices
-from flatstep.training.attaching.forwarding import INNER, Entrance, cover, entrance_behind, install
+from flatstep.training.attaching.forwarding import INNER, Entrance, cover, cover_a_new_forward, entrance_behind, install
 from flatstep.training.attaching.recorder import Recorder
 from flatstep.training.attaching.router import Router
 from flatstep.training.attaching.snapshot import is_fsdp_unit
@@ -37,6 +39,7 @@ class Attachment:
         self._served: dict[str, tuple[Entrance, Router]] = {}
         self._is_in_a_call, self._entries = False, 0
         install(model, self)
+        self._lookout = register_optimizer_step_pre_hook(partial(_look_for_a_new_forward, weakref.ref(model)))
         self._serve(cover(model, "forward"))
         for method in _methods_in_place_of_forward(type(model)):
             self._entrance_to(method)
@@ -53,14 +56,16 @@ class Attachment:
     def enter(self, entrance: Entrance, arguments: Arguments) -> Any:
         self._entries += 1
         if self._is_in_a_call or entrance.leads_further:
-            return call_with(entrance.on(self.model), arguments)
+            return call_with(partial(entrance.call, self.model), arguments)
         served, router = self._served.get(entrance.method, (None, None))
         if not (router and served is entrance):
             return self._follow(entrance, arguments)
+        if torch.is_grad_enabled():
+            self._lookout.remove()
         LateOutputs.settle_all()
         if self._sharded_blocks:
             with self.ledger.as_one_call():
-                return call_with(entrance.on(self.model), arguments)
+                return call_with(partial(entrance.call, self.model), arguments)
         self._is_in_a_call = True
         try:
             return router.route(arguments)
@@ -96,7 +101,7 @@ class Attachment:
         self._served[entrance.method] = entrance, Router(self.model, entrance.method, self._choices)
 
     def _follow(self, entrance: Entrance, arguments: Arguments) -> Any:
-        entries, value = self._entries, call_with(entrance.on(self.model), arguments)
+        entries, value = self._entries, call_with(partial(entrance.call, self.model), arguments)
         if not torch.is_grad_enabled():
             self.ledger.evaluations += self._entries == entries
         elif self._entries > entries:
@@ -116,6 +121,12 @@ class Attachment:
         recording = {(type(block), *(param.shape for param in block.parameters())): block for block in blocks}.values()
         # Like blocks share one file.
         return [Attachment(block, replace(self._choices, may_record=block in recording)) for block in blocks]
+
+
+def _look_for_a_new_forward(reference: weakref.ref[nn.Module], *_: object) -> None:
+    """Until a training call has come. Some wrappers call the `forward` of a model, and never the model."""
+    if not torch.compiler.is_compiling() and (model := reference()) is not None:
+        cover_a_new_forward(model)
 
 
 def _methods_in_place_of_forward(kind: type[nn.Module]) -> list[str]:

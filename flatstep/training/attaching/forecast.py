@@ -14,7 +14,7 @@ from torch import Tensor
 
 _DENSE_GAIN = 1.05, 2.7
 _SHARE_IN_ROWS = 0.5, 0.9  # of a step's time, which shrinks with the rows that are left out
-_WHOLE_CALL = 3  # times its forward pass
+_WHOLE_CALL, _MOST_IN_A_CALL = 3, 5  # times its forward pass; the second is with the optimizer
 _LOOP_STEPS, _SHORTEST_LOOP_S = 130, 60.0
 _WORTH_IT = 1.1
 _IGNORED = -100
@@ -53,8 +53,10 @@ class Outlook:
         text = f"Files will serve about {served:.0%} of calls like this run's."
         if not all(each.is_on_cpu for each in prospects):
             return f"{text} No gain has been measured on a GPU yet, so there is no forecast of one."
-        call_s, share = _WHOLE_CALL * median(self._seconds), self._share_of_the_time()
-        low, high = gain_range(mean(each.live for each in prospects), served * share)
+        call_s, share = _WHOLE_CALL * median(self._seconds), self._share_of_the_time(_WHOLE_CALL)
+        low, high = gain_range(
+            mean(each.live for each in prospects), served * share, served * self._share_of_the_time(_MOST_IN_A_CALL)
+        )
         loop_s = len(prospects) * max(_LOOP_STEPS * call_s, _SHORTEST_LOOP_S)
         text += f" Expect the training to be {low:g} to {high:g} times as fast, and the loop to take about "
         text += f"{math.ceil(loop_s / 60)} min without an LLM."
@@ -64,10 +66,10 @@ class Outlook:
         saved_s = call_s / share * (1 - 1 / math.sqrt(max(low, 1) * high))
         return f"{text} That has paid after about {int(float(f'{loop_s / saved_s:.1g}')):,} training calls."
 
-    def _share_of_the_time(self) -> float:
+    def _share_of_the_time(self, times_forward: float) -> float:
         """The later calls count, since the first ones are being recorded."""
         starts, seconds = (each[len(each) // 2 :] for each in (self._starts, self._seconds))
-        return min(_WHOLE_CALL * sum(seconds[:-1]) / (starts[-1] - starts[0]), 1) if len(starts) > 1 else 1
+        return min(times_forward * sum(seconds[:-1]) / (starts[-1] - starts[0]), 1) if len(starts) > 1 else 1
 
 
 def live_share(batches: Iterable[Mapping[str, Tensor]]) -> float:
@@ -83,8 +85,8 @@ def live_share(batches: Iterable[Mapping[str, Tensor]]) -> float:
     return mean(shares or [1.0])
 
 
-def gain_range(live: float, share_of_time: float) -> tuple[float, float]:
-    """Of the whole script, if the calls that files serve take this share of its time."""
+def gain_range(live: float, *shares_of_time: float) -> tuple[float, float]:
+    """Of the whole script, if what files serve takes at least the first share of its time, and at most the second."""
     gains = (dense / (1 - in_rows * (1 - live)) for dense, in_rows in zip(_DENSE_GAIN, _SHARE_IN_ROWS, strict=True))
-    low, high = (1 / (1 - share_of_time + share_of_time / gain) for gain in gains)
+    low, high = (1 / (1 - share + share / gain) for gain, share in zip(gains, shares_of_time, strict=True))
     return math.floor(low * 10) / 10, math.ceil(high * 10) / 10

@@ -6,6 +6,7 @@ from pathlib import Path
 from types import FunctionType
 from typing import TypeVar
 
+import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -60,6 +61,9 @@ def attach(
     if mode == "off":
         return model
     line = line_of(sys._getframe(1))
+    if isinstance(inner, torch.jit.ScriptModule):
+        Ledger(line).say("The model is TorchScript, so it runs as it is.")
+        return model
     if not (attachment := vars(inner).get(ATTACHMENT)):
         attachment = Attachment(inner, Choices(Path(root).expanduser().resolve(), name, Ledger(line), mode == "record"))
         say_closing_words_later(attachment)

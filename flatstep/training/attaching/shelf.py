@@ -68,7 +68,7 @@ class Shelf:
         The user's name is for the first kind of call, and one that `is_further` gets a number after it.
         """
         fitting = (file for file in self.files_on(device) if file.takes(parts, autocast) and file.fits_the_model())
-        mark, is_bound = (self._shapes(), parts.texts), self._is_named and not is_further
+        mark, is_bound = (self.subject(parts, autocast), parts.texts), self._is_named and not is_further
         if may_replace and (name := next((file.name for file in fitting), self._stem if is_bound else None)):
             if not _claim(stored := self._workload(name, device), mark, may_replace=True):
                 raise FlatstepError(f"another process is recording {name}")
@@ -85,10 +85,11 @@ class Shelf:
 
     def subject(self, parts: Parts, autocast: str | None) -> str:
         """As `Recording` has it."""
-        return sha256(repr((self._shapes(), parts.texts_of_the_kind, autocast)).encode()).hexdigest()[:16]
+        layers = re.sub(r"0x\w+", "", repr(self._model))  # with their rates of dropout and the like
+        return sha256(repr((self._shapes(), layers, parts.texts_of_the_kind, autocast)).encode()).hexdigest()[:16]
 
-    def _shapes(self) -> list[tuple[str, torch.Size]]:
-        return [(name, param.shape) for name, param in self._model.named_parameters()]
+    def _shapes(self) -> list[tuple[str, torch.Size, bool]]:
+        return [(name, param.shape, param.requires_grad) for name, param in self._model.named_parameters()]
 
     def _workload(self, name: str, device: torch.device) -> StoredWorkload:
         stored = StoredWorkload(self.root, conditions.target_of(device), name, Settings(model=RECORDED))

@@ -3,7 +3,6 @@
 import copyreg
 import io
 import marshal
-import operator
 import pkgutil
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -18,7 +17,7 @@ from torch.nn.attention import SDPBackend
 from torch.nn.utils import parametrize
 
 from flatstep.errors import FlatstepError
-from flatstep.training.attaching.forwarding import INNER, entrance_behind, uncovered
+from flatstep.training.attaching.forwarding import INNER, entrance_behind, reduced_to_what_it_covers, uncovered
 from flatstep.training.runtime import hooks
 from flatstep.training.runtime.assumptions import is_installed
 from flatstep.workloads.source_lines import line_that_sets
@@ -59,7 +58,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         """These refuse to be pickled only because plain pickle could not find their code again."""
         if isinstance(value, FunctionType) and entrance_behind(value):  # a wrapper holds it
-            return operator.getitem, ((vars(value)["__wrapped__"],), 0)
+            return reduced_to_what_it_covers(value)
         if isinstance(value, FunctionType) and is_installed(value.__code__.co_filename):
             # A library's closure is saved whole, and must go on sharing the library's own objects, not copies.
             own = value.__globals__

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from flatstep.files.concealing import concealed
+from flatstep.files.concealing import concealed, concealed_path
 from flatstep.files.manifest import Assumed
 from flatstep.files.variables import for_start_up
 from flatstep.training.runtime.assumptions import CODE_OF, Reading, path_of_variable
@@ -63,7 +63,8 @@ class Guards:
         if before := self._accepted:
             values, hooks = before.texts, before.hooks
         elif self._assumed:
-            values = {path: text for path, text in self._assumed.values.items() if path not in _OF_THE_WORKERS}
+            stored = ((path, self._assumed.values.get(concealed_path(path))) for path in now.texts)
+            values = {path: text for path, text in stored if text is not None and path not in _OF_THE_WORKERS}
             hooks = self._assumed.hooks
         else:
             values, hooks = {}, {place: names for place, names in now.hooks.items() if ACCUMULATION not in place}

@@ -68,5 +68,7 @@ def test_a_stand_in_keeps_masks_padding_and_ignored_labels_and_nothing_else():
     for fill in (0, -100):
         found = stand_in_for(real := tokens.where(mask, fill), generator)
         assert torch.equal(found == real, ~mask) and found.max() <= real.max()
+    for labels in (torch.eye(64), torch.zeros(64, dtype=torch.long).index_fill(0, torch.tensor(5), 9)):
+        assert not stand_in_for(labels, generator)[labels == 0].eq(0).all()
     values = torch.randn(64, generator=generator)
     assert not torch.isin(stand_in_for(values, generator), values).any()

@@ -63,7 +63,7 @@ def test_padding_and_ignored_labels_raise_the_forecast():
     ids = torch.randint(2, 50, (2, 8))
     assert live_share([{"ids": ids, "image": torch.rand(2, 8)}]) == 1
     assert live_share([{"ids": ids, "mask": mask.long(), "labels": ids.where(mask, -100)}]) == 0.5
-    assert (gain_range(1, 1), gain_range(0.5, 1), gain_range(0.5, 0)) == ((1.0, 2.7), (1.4, 5.0), (1.0, 1.0))
+    assert (gain_range(1, 1, 1), gain_range(0.5, 1, 1), gain_range(0.5, 0, 0)) == ((1.0, 2.7), (1.4, 5.0), (1.0, 1.0))
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The ways in which scripts and libraries come into a model, and what they do to it on the way."""
 
+import copy
 import io
 import pickle
 from functools import partial
@@ -18,7 +19,7 @@ def layers():
     return nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1))
 
 
-@pytest.mark.parametrize("enter", [lambda model: model, lambda model: model.train().forward], ids=["call", "forward"])
+@pytest.mark.parametrize("enter", [lambda model: model, lambda model: model.forward], ids=["call", "forward"])
 @pytest.mark.parametrize("bind", [MethodType, partial])
 def test_a_forward_that_is_replaced_after_attach_is_served(three_commands, enter, bind):
     def train(prepare):
@@ -28,7 +29,9 @@ def test_a_forward_that_is_replaced_after_attach_is_served(three_commands, enter
             return self[2](self[0](x)).square().mean() if wants_loss else earlier(x)
 
         model.forward = bind(with_loss, model)
+        optimizer = torch.optim.SGD(model.parameters())
         for _ in range(10):
+            optimizer.step()
             enter(model)(torch.randn(2, 4), wants_loss=True).backward()
             with torch.no_grad():
                 last = enter(model)(torch.randn(2, 4))
@@ -143,6 +146,23 @@ def test_a_count_may_change_if_the_model_does_not_use_it(three_commands):
     assert (counts.flat, counts.eager) == (10, 2)
 
 
+class Scheduled(nn.Linear):
+    def forward(self, x, step):
+        (hidden := super().forward(x)).register_hook(lambda grad: grad * (step > 25))
+        return hidden.tanh()
+
+
+@pytest.mark.filterwarnings("ignore:flatstep")
+def test_a_count_that_only_the_backward_pass_uses_may_not(three_commands):
+    def train(prepare):
+        model = prepare(Scheduled(4, 4))
+        for step in [30] * 9 + [20] * 3:
+            model(torch.randn(2, 4), step).sum().backward()
+        return (model,)
+
+    assert three_commands(train).flat == 9
+
+
 def asks_for_a_gradient(module, inputs, output):
     output.requires_grad_(True)
 
@@ -162,9 +182,9 @@ def test_more_copies_of_a_hook_are_served_only_if_it_acts_once(three_commands, i
 
 def test_what_the_script_has_set_on_the_model_stays(tmp_path):
     model = Policy()
-    model.train, model.judge = lambda mode=True: model, lambda x: "its own"
+    model.compile, model.judge = lambda: "its own", lambda x: "its own"
     flatstep.attach(model, root=tmp_path, methods=["judge"])
-    assert model.eval().training and model.judge(torch.ones(4)) == "its own"
+    assert model.compile() == model.judge(torch.ones(4)) == "its own"
 
 
 def test_a_copy_that_shares_the_attributes_runs_on_its_own_weights(tmp_path):
@@ -173,6 +193,55 @@ def test_a_copy_that_shares_the_attributes_runs_on_its_own_weights(tmp_path):
     twin.__dict__ = vars(model) | {"_parameters": {"weight": torch.zeros(4, 4), "bias": None}}
     assert not twin(torch.ones(4)).any() and model(torch.ones(4)).all()
     assert flatstep.counts(model).eager == 1
+
+
+def test_a_forward_that_is_borrowed_runs_on_its_owner(tmp_path):
+    model, x = flatstep.attach(nn.Sequential(layers(), nn.Tanh()), root=tmp_path), torch.randn(2, 4)
+    model.forward = model[0].forward
+    assert torch.equal(model(x), model[0](x))
+
+
+def through_the_old_forward(model, x):
+    return model.old_forward(x)
+
+
+def test_a_copy_trains_itself_even_if_a_wrapper_holds_the_stand_in(tmp_path):
+    model = nn.Linear(4, 4)
+    model.forward = partial(nn.Linear.forward, model)
+    model.old_forward = flatstep.attach(model, root=tmp_path).forward
+    model.forward = partial(through_the_old_forward, model)
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        twin(torch.ones(4)).sum().backward()
+        assert twin.weight.grad is not None and model.weight.grad is None
+
+
+@pytest.mark.parametrize("kind", [layers, Policy])
+@pytest.mark.parametrize("is_in_place", [False, True])
+def test_torch_compile_gets_the_graphs_that_it_gets_without_the_line(tmp_path, kind, is_in_place):
+    def graphs(model):
+        torch.compiler.reset()
+        found = []
+        options = {
+            "backend": lambda graph, _: found.append(len(graph.graph.nodes)) or graph,
+            "fullgraph": not is_in_place,
+        }
+        (model.compile(**options) or model if is_in_place else torch.compile(model, **options))(torch.ones(2, 4))
+        return found
+
+    assert graphs(flatstep.attach(kind(), root=tmp_path)) == graphs(kind())
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_traced_models_go_on_working(tmp_path):
+    traced, x = flatstep.attach(torch.fx.symbolic_trace(layers()), root=tmp_path), torch.ones(4)
+    assert torch.equal(pickle.loads(pickle.dumps(traced))(x), traced(x))
+    assert flatstep.attach(torch.jit.trace(layers(), x), root=tmp_path)(x).shape == (1,)
+
+
+def test_models_of_one_class_and_shape_are_recorded_apart(tmp_path):
+    for activation in (nn.ReLU(), nn.Tanh()):
+        flatstep.attach(nn.Sequential(nn.Linear(4, 4), activation), root=tmp_path)(torch.ones(4)).sum().backward()
+    assert len(list(tmp_path.glob("targets/cpu/*.toml"))) == 2
 
 
 def test_a_checkpoint_has_no_trace_of_the_line(tmp_path):

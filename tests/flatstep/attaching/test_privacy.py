@@ -19,7 +19,7 @@ OFFSETS = 0.4242 + torch.arange(4.0)
 class Configured(nn.Module):
     def __init__(self):
         super().__init__()
-        self.layer, self.config = nn.Linear(4, 4), {"scale": 1.5, "key": "MARKED-KEY", "account": 4242000}
+        self.layer, self.config = nn.Linear(4, 4), {"scale": 1.5, "key": "MARKED-KEY", "MARKED-NAME": 4242000}
         self.tables, self.array = [torch.randn(4, 40)], numpy.float32(0.4242) + numpy.arange(4, dtype="float32")
 
     def forward(self, x, note):
