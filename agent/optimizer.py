@@ -303,7 +303,10 @@ class Optimizer(Closing):
             raise FlatstepError(f"{stored} has changed since {log.folder} stopped. Start a new run.")
         elif last and is_cut_short:
             candidate = patch_in_worktree(self._session, self._incumbent, log.patch(last.number))[0]
-            if not is_own(log, log.choices) and (result := self._judge(candidate)).verdict not in BYTE_EQUAL:
+            if (
+                not is_own(log, log.choices)
+                and (result := self.gate.judge(self._incumbent, candidate)).verdict not in BYTE_EQUAL
+            ):
                 raise FlatstepError(
                     f"{log.folder} was made elsewhere, and its last attempt does not hold here. {result.feedback}"
                 )
