@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -74,18 +74,21 @@ def ask(folder: Path, flags: dict[str, Any], say: Say, status: Say, on_event: Ca
 
         guard = Guard(log, chosen.tariff, start, has_llm=True)
         llm = LLM(Retrier(redact_typed(chosen.llm), provider, chosen.llm_options.retries, say), prompter, guard)
+        stack.callback(llm.stop)
         reason = "The replies are in."
         try:
             guard.check(chosen.limits, is_counted=True)
-            llm.ask_ahead(Context(incumbent, log, status))
+            llm.ask(Context(incumbent, log, status))
+            llm.wait(for_all=True)
         except Exhausted as limit:
             reason = f"No reply was added. {limit}"
         precheck = Precheck(Target.parse(log.started.target), log.choices, bool(manifest.halves), workers, say)
-        for received in log.waiting:
+        for received in (each for each in log.waiting if not each.is_trial):
             status(f"Checking a reply: {received.idea}")
             _screen(log, incumbent, received, precheck)
         log.append(Stopped(reason=reason))
-        llm.raise_failure()
+        with suppress(Exhausted):
+            llm.raise_failure()
     return log
 
 

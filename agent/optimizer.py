@@ -25,10 +25,9 @@ from agent.log.events import (
     Judged,
     Limited,
     Measured,
-    Promoted,
     Proposed,
+    Received,
     Resumed,
-    Started,
     Stopped,
     Surveyed,
 )
@@ -43,6 +42,7 @@ from agent.proposers.near_misses import NearMisses
 from agent.proposing.budget import Guard
 from agent.proposing.inbox import Inbox
 from agent.proposing.proposal import Context, Proposer
+from agent.trials import Trials
 from bench.decision import is_unproven_gain
 from bench.gate import Gate, has_patches, open_gate
 from bench.promotion import promote
@@ -142,17 +142,17 @@ class Optimizer(Closing):
             facts, say, history.earlier_attempts, chosen.templates, options, self._profiler.of, history.left_behind
         )
         self._guard = Guard(self.log, chosen.tariff, self._start, has_llm=bool(provider or proposer))
-        asked: Source | None = proposer
-        if provider:
-            asked = LLM(Retrier(redact_typed(chosen.llm), provider, options.retries, say), self._prompter, self._guard)
+        retrier = provider and Retrier(redact_typed(chosen.llm), provider, options.retries, say)
+        self._llm = retrier and LLM(retrier, self._prompter, self._guard)
+        asked: Source | None = self._llm or proposer
         # A CPU has no card to spare, and there the gate compiles beside other work.
         workers = (lambda: (session.pool, session.sandbox)) if stored.target.device_type == "cuda" else None
         self._precheck = Precheck(stored.target, self.log.choices, bool(gate.manifest.halves), workers, say)
         self._rewrites = Rewrites(session)
-        inbox, own = Inbox(self.log), [asked] if asked else []
+        inbox, own = Inbox(self.log, self._llm.wait) if self._llm else Inbox(self.log), [asked] if asked else []
         sources: list[Source] = [NearMisses(), inbox] if asked or self.log.waiting else []
         sources += [self._carrier.before_rewrites(), *([self._rewrites] if rewrites else []), self._carrier, *own]
-        self._lineup = Lineup(sources, [inbox, asked] if asked else [self._rewrites], self._guard)
+        self._lineup = Lineup(sources, [inbox, asked] if asked else [self._rewrites], self._guard, options.trials)
 
     @classmethod
     def resume(cls, run: str | Path, **changes: Any) -> Self:
@@ -161,7 +161,10 @@ class Optimizer(Closing):
         return cls(log.started.target, _resumed=log.folder, **require_no_redaction(resumed_keywords(log, changes)))
 
     def step(self) -> Attempt:
-        """Make one attempt: a reply that waits, the next rewrite, a patch that is carried over, or a new reply."""
+        """Make one attempt: a reply that waits, the next rewrite, a patch that is carried over, or a new reply.
+
+        The trials that the LLM asks for first belong to it.
+        """
         return self._attempt(self._chosen.limits)
 
     def run(self, budget: int | None = None, **limits: Any) -> list[Attempt]:
@@ -173,8 +176,10 @@ class Optimizer(Closing):
         self.log.append(Limited(limits=given))
         self._rewrites.starts_with_all = True
         try:
-            while True:
-                self._attempt(given)
+            with ExitStack() as stack:
+                stack.callback(self._hang_up)
+                while True:
+                    self._attempt(given)
         except Exhausted as reason:
             self.log.append(Stopped(reason=str(reason)))
         # On a costly step such a check takes longer here than in training, which makes one of its two steps anyway.
@@ -203,7 +208,12 @@ class Optimizer(Closing):
         return self._guard.counted(self.log.attempts)
 
     def close(self) -> None:
-        self._resources.close()
+        with self._resources:
+            self._hang_up()
+
+    def _hang_up(self) -> None:
+        if self._llm:
+            self._llm.stop()
 
     def _has_only_own_code(self) -> bool:
         """Whether flattening and the built-in rewrites have written all of the incumbent. An older log may lie."""
@@ -219,6 +229,7 @@ class Optimizer(Closing):
         proposed = log.awaiting_verdict() or self._propose(limits)
         if not proposed.source.startswith("rewrite:"):
             self._session.require_sandbox()
+        self._ask_meanwhile()
         try:
             candidate = self._apply(proposed)
             self._status(f"Judging attempt {proposed.attempt}: {proposed.idea}")
@@ -232,9 +243,20 @@ class Optimizer(Closing):
         return log.attempts[-1]
 
     def _propose(self, limits: Limits) -> Proposed:
+        while isinstance(offer := self._lineup.next(self._context(), limits), Received):
+            self._session.require_sandbox()
+            self._status(f"Making trial {len(self.log.trials) + 1}: {offer.idea}")
+            Trials(self.gate, self.log, self._precheck).run(offer, self._incumbent, self._call_rewrite)
+            self._ask_meanwhile()
+        return offer
+
+    def _context(self) -> Context:
         log, incumbent, prompter = self.log, self._incumbent, self._prompter
-        context = Context(incumbent, log, self._status, lambda: prompter.prompt(incumbent, log).text)
-        return self._lineup.next(context, limits)
+        return Context(incumbent, log, self._status, lambda: prompter.prompt(incumbent, log).text)
+
+    def _ask_meanwhile(self) -> None:
+        if self._llm:
+            self._llm.ask_meanwhile(self._context())
 
     def _apply(self, proposed: Proposed) -> RankFiles:
         log, number, incumbent = self.log, proposed.attempt, self._incumbent
@@ -260,11 +282,7 @@ class Optimizer(Closing):
         self._incumbent, commit = promote(
             self._session, self._incumbent, self.gate.as_proven(candidate), attempt.result, attempt.idea, attempt.origin
         )
-        self._log_promotion(commit)
-
-    def _log_promotion(self, commit: str) -> None:
-        header = self._incumbent.header.partition("\n")[0]
-        self.log.append(Promoted(attempt=self.log.attempts[-1].number, commit=commit, header=header))
+        self.log.append_promotion(self._incumbent, commit)
 
     def _open_log(self, resumed: bool, rewrites: bool, machine: Surveyed) -> None:
         session, stored = self._session, self._session.stored
@@ -273,12 +291,9 @@ class Optimizer(Closing):
         is_vouched_for = not resumed or self._chosen.llm != providers.NONE or is_own(self.log, self.log.choices)
         if resumed:
             self._catch_up()
+            self.log.append(Resumed(**choices))
         else:
-            session.read(stored.flattened).write(self.log.baseline.with_name(stored.flattened.name))
-            self._incumbent.write(self.log.baseline)
-            choices |= {"target": str(stored.target), "name": stored.name, "settings": stored.settings}
-            choices["digest"] = self._incumbent.digest
-        self.log.append(Resumed(**choices) if resumed else Started(**choices))
+            self.log.start(stored, session.read(stored.flattened), self._incumbent, choices)
         if is_vouched_for:
             note_as_own(self.log)
         self.log.append(machine)
@@ -298,7 +313,7 @@ class Optimizer(Closing):
             repository, files = self._session.repository, self._incumbent.contents(stored.optimized)
             if repository.has_changes(list(files)):  # the machine went down between writing and committing
                 repository.commit(files, f"Speed up {stored} {last.speedup:.3f}x: {last.idea}")
-            self._log_promotion(repository.last_commit(stored.optimized))
+            log.append_promotion(self._incumbent, repository.last_commit(stored.optimized))
         elif log.incumbent_digest != self._incumbent.digest or log.started.settings.differences(stored.settings):
             raise FlatstepError(f"{stored} has changed since {log.folder} stopped. Start a new run.")
         elif last and is_cut_short:

@@ -10,13 +10,16 @@ from pathlib import Path
 
 from agent.attempts.patching import patch_in_worktree
 from agent.llm.edits import BadReply
+from agent.log.events import Judged, Tried
+from agent.log.reply_folder import ReplyFolder
 from agent.log.run_log import Attempt, RunLog
 from bench.gate import Gate, Stale
 from bench.options import GateOptions
-from bench.result import BYTE_EQUAL, Result
+from bench.result import BYTE_EQUAL, Result, TrialResult
 from flatstep.errors import FlatstepError
 from flatstep.files.machines import Machines
 from flatstep.files.model_names import locate_model
+from flatstep.files.rank_files import RankFiles
 from flatstep.files.stored import StoredWorkload
 from flatstep.files.target import Target
 from flatten.control.launcher import Say, ignore
@@ -36,10 +39,18 @@ class Replayed:
     """How the code or its bits differ from the log. Timings never make a divergence."""
 
 
+@dataclass
+class Retried:
+    """A logged trial, and what came of it this time. It proves too little for another verdict to be a divergence."""
+
+    trial: Tried
+    result: TrialResult
+
+
 def replay(
     log: RunLog, root: Path, options: GateOptions, machines: Machines, say: Say, status: Say = ignore
-) -> Iterator[Replayed]:
-    """Apply the logged patches to the logged baseline, judge each anew, and follow the logged promotions.
+) -> Iterator[Replayed | Retried]:
+    """Apply the logged patches to the logged baseline, judge or try each anew, and follow the logged promotions.
 
     `root` is where a relative path in the model's name starts. Nothing under it is written.
     """
@@ -63,16 +74,17 @@ def replay(
             except Stale as stale:
                 raise (Diverged if stale.is_mismatch else FlatstepError)(stale.finding) from None
             results: dict[tuple[str, str], Result] = {}
-            for attempt in log.attempts:
+            for event in log.events:
+                if isinstance(event, Tried):
+                    yield _tried_again(event, log, session, gate, incumbent)
+                if not isinstance(event, Judged):
+                    continue
+                attempt = log.attempts[event.attempt - 1]
                 if attempt.digest is None:  # the reply gave no candidate
                     yield Replayed(attempt, attempt.result)
                     continue
-                try:
-                    candidate = patch_in_worktree(session, incumbent, log.patch(attempt.number))[0]
-                except BadReply as problem:
-                    raise Diverged(f"The patch of attempt {attempt.number} does not apply. {problem}") from None
-                if candidate.digest != attempt.digest:
-                    raise Diverged(f"The patch of attempt {attempt.number} gives other code than was judged.")
+                folder = log.attempt_folder(attempt.number)
+                candidate = _patched(session, incumbent, folder, attempt.digest, f"attempt {attempt.number}")
                 pair = (incumbent.digest, candidate.digest)
                 result = results[pair] = results.get(pair) or gate.judge(incumbent, candidate)
                 yield Replayed(attempt, result, _divergence(attempt.result, result))
@@ -85,6 +97,24 @@ def replay(
                 if attempt.promoted:
                     incumbent = replace(candidate, header=f"{attempt.header}\n{incumbent.header}")
                     incumbent.write(stored.optimized)  # so that later candidates start from its built kernels
+
+
+def _tried_again(trial: Tried, log: RunLog, session: Session, gate: Gate, incumbent: RankFiles) -> Retried:
+    folder = log.trial_folder(trial.trial)
+    if trial.result.verdict == "bad_reply" or (folder.read("patch.diff") and not trial.digest):
+        return Retried(trial, trial.result)
+    candidate = _patched(session, incumbent, folder, trial.digest, f"trial {trial.trial}") if trial.digest else None
+    return Retried(trial, gate.try_out(incumbent, candidate, folder.read("snippet.py") or None))
+
+
+def _patched(session: Session, incumbent: RankFiles, folder: ReplyFolder, digest: str, what: str) -> RankFiles:
+    try:
+        candidate = patch_in_worktree(session, incumbent, folder.read("patch.diff"))[0]
+    except BadReply as problem:
+        raise Diverged(f"The patch of {what} does not apply. {problem}") from None
+    if candidate.digest != digest:
+        raise Diverged(f"The patch of {what} gives other code than was judged.")
+    return candidate
 
 
 @contextmanager

@@ -58,5 +58,21 @@ class Result(BaseModel):
     """Whether the two sides did not fit the device together, and so ran in alternating blocks."""
 
 
+class TrialResult(BaseModel):
+    """What a quick trial has shown. It proves nothing."""
+
+    verdict: Literal["equal", "ran"] | Verdict
+    """A candidate is `equal`, and a snippet alone `ran`, unless it is one of the gate's rejections."""
+    feedback: str = ""
+    speedup: float | None = None
+    """A rough figure, from a few calls."""
+    output: str = ""
+    """What the snippet has printed."""
+
+    @property
+    def text(self) -> str:
+        return "\n".join(filter(None, [self.feedback, self.output]))
+
+
 def mebibytes(count: float) -> str:
     return f"{count / 2**20:,.0f} MiB"

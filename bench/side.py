@@ -116,10 +116,11 @@ class Side(Closing):
             complaint=complaints[0] if complaints else None,
         )
 
-    def profile(self, step_s: float, is_costly: bool = False) -> Profile:
+    def profile(self, step_s: float, peak_tflops: float, is_costly: bool = False) -> Profile:
         """Where rank 0's time goes, on the draw of the last call."""
         steps = max(1, min(10, int(0.1 / step_s)))
-        return Profile.model_validate(self.team.call("profile", steps=steps, is_costly=is_costly)[0])
+        found = self.team.call("profile", steps=steps, peak_tflops=peak_tflops, is_costly=is_costly)
+        return Profile.model_validate(found[0])
 
     def release(self) -> int:
         """Free all but the weights. Returns the free bytes on the fullest device."""

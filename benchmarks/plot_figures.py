@@ -1,4 +1,4 @@
-"""Draw docs/figures.svg, the README's plot, from the first table of docs/figures.md, which `make bench` prints."""
+"""Draw docs/figures.svg, the README's plot, from the first table of workloads in docs/figures.md, which `make bench` prints."""
 
 import re
 from itertools import dropwhile, takewhile
@@ -16,7 +16,7 @@ _RATIO = re.compile(r"([\d.]+)x \(([\d.]+) to ([\d.]+)\)")
 
 def first_table(page: str) -> list[dict[str, str]]:
     """Each row's cells, by heading."""
-    lines = dropwhile(lambda line: not line.startswith("|"), page.splitlines())
+    lines = dropwhile(lambda line: not line.startswith("| Workload |"), page.splitlines())
     headings, _, *rows = (
         [cell.strip().replace("`", "") for cell in line.strip("|").split("|")]
         for line in takewhile(lambda line: line.startswith("|"), lines)

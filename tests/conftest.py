@@ -57,6 +57,7 @@ def clean_environment(run_folder, pytestconfig):
         patch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
         patch.setenv("GIT_CONFIG_NOSYSTEM", "1")
         patch.setenv("HF_HUB_OFFLINE", "1")
+        patch.setenv("FLATSTEP_KEEP_WARM", "0")
         patch.setenv("XDG_CACHE_HOME", str(cache))
         yield
 

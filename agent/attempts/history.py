@@ -83,13 +83,17 @@ def runs_of(stored: StoredWorkload, own_folder: Path | None) -> Iterator[RunLog]
             return
 
 
-def before_and_after(log: RunLog, number: int) -> tuple[str, str]:
-    """Rank 0's code as attempt `number` found it, and as its edits left it. Raises `BadReply`."""
-    if not 1 <= number <= len(log.attempts):
-        raise BadReply(f"This run has no attempt {number} to build on.")
-    if not (patch := log.patch(number)):
-        raise BadReply(f"No edit of attempt {number} applied, so there is nothing to build on.")
-    promotions = sum(attempt.promoted for attempt in log.attempts[: number - 1])
+def before_and_after(log: RunLog, number: int, is_trial: bool = False) -> tuple[str, str]:
+    """Rank 0's code as attempt or trial `number` found it, and as its edits left it. Raises `BadReply`."""
+    what = f"{'trial' if is_trial else 'attempt'} {number}"
+    if not 1 <= number <= len(log.trials if is_trial else log.attempts):
+        raise BadReply(f"This run has no {what} to build on.")
+    if is_trial:
+        patch, promotions = log.trial_folder(number).read("patch.diff"), log.trials[number - 1].promotions
+    else:
+        patch, promotions = log.patch(number), sum(attempt.promoted for attempt in log.attempts[: number - 1])
+    if not patch:
+        raise BadReply(f"No edit of {what} applied, so there is nothing to build on.")
     files = next(islice(promoted_files(log), promotions, None))
     return files.sources[0], apply_reply(files, patch).sources[0]
 

@@ -28,7 +28,9 @@ class LLMOptions(Options):
     llm_timeout: Seconds = 3600
     """Seconds for one whole reply."""
     replies: Annotated[int, Field(ge=1, le=64)] = 1
-    """How many to ask for at once. Each is an attempt."""
+    """How many to have under way at once. Each is judged when it arrives."""
+    trials: Annotated[int, Field(ge=0, le=64)] = 2
+    """Quick trials that the LLM may ask for, for each attempt. They cost a reply, and are no attempts."""
     hint: tuple[str, ...] = ()
     """Your own words, added to the prompt."""
     prompts: Path | None = None

@@ -5,11 +5,11 @@ from textwrap import shorten
 from rich.text import Text
 
 from agent.choices.usage import Usage, total
-from agent.log.events import Carrying, Event, Judged, Promoted, Proposed, Received, Skipped, Stopped, Wasted
+from agent.log.events import Carrying, Event, Judged, Promoted, Proposed, Received, Skipped, Stopped, Tried, Wasted
 from agent.log.run_log import RunLog
 from bench.mfu import mfu_text
 from bench.promotion import one_line
-from bench.result import BYTE_EQUAL, Result
+from bench.result import BYTE_EQUAL, Result, TrialResult
 from flatten.control.output import Output
 
 _STYLES = {"faster": "bold green", "inconclusive": "yellow", "slower": "yellow"}
@@ -27,6 +27,7 @@ class Display(Output):
         super().__init__(as_json)
         self._idea = ""
         self._usage: Usage | None = None
+        self._usages: dict[int | None, Usage | None] = {}
 
     def on_event(self, event: Event) -> None:
         match event:
@@ -36,7 +37,11 @@ class Display(Output):
                 origins = " and ".join(dict.fromkeys(patch.origin for patch in event.patches))
                 self.say(f"Carrying over {_patches(len(event.patches))} from {origins}, with no LLM")
             case Received():
-                self.say(Text(f"     received: {event.idea}", "dim"))
+                self._usages[event.reply] = event.usage
+            case Tried():
+                self.trial(event.trial, event.result, event.idea)
+                if usage := self._usages.get(event.reply):
+                    self.say(Text(f"     {usage}", "dim"))
             case Proposed():
                 self._idea, self._usage = event.idea, event.usage
             case Judged():
@@ -52,7 +57,8 @@ class Display(Output):
 
     def totals(self, log: RunLog) -> None:
         self._carried(log)
-        promoted = f"{sum(attempt.promoted for attempt in log.attempts)} of {len(log.attempts)} attempts promoted."
+        trials = f", with {len(log.trials)} trial{'' if len(log.trials) == 1 else 's'}" if log.trials else ""
+        promoted = f"{log.promotions} of {len(log.attempts)} attempts promoted{trials}."
         self.say(f"{promoted} In all, {total(log.usages)}." if log.usages else promoted)
         if waiting := log.waiting:
             self.say(
@@ -72,6 +78,10 @@ class Display(Output):
             self.say(Text.assemble("  ", Text(f"{word:<13}", style), f"patch {number}: {row['idea']}"))
             if row["reason"]:
                 self.say(Text(f"{'':15}{shorten(row['reason'], 240, placeholder=' ...')}", "dim"))
+
+    def trial(self, number: int, result: TrialResult, note: str) -> None:
+        gain = f"about {result.speedup:.2f}x  " if result.speedup else ""
+        self.say(Text(f"{f'T{number}':>3}  {result.verdict:<12} {gain}{note}", "dim"))
 
     def attempt(self, number: int, result: Result, note: str) -> None:
         verdict = Text(f"{result.verdict:<12}", _STYLES.get(result.verdict, "red"))

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from agent.choices.limits import Limits
 from agent.choices.options import LLMOptions
+from agent.commands.bench import GATE
 from agent.commands.replay import NoBenchFlag, RootFlag, open_run, replay_run
-from bench.command import GATE
 from flatstep.errors import FlatstepError
 from flatstep.files.stored import StoredWorkload, each_workload, only_target
 from flatten.control import command_line as flags

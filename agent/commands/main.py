@@ -1,10 +1,11 @@
 """The `flatstep` command."""
 
 from agent.commands.ask import ask_command
+from agent.commands.bench import bench_command, try_command
 from agent.commands.loop import loop_command
 from agent.commands.replay import replay_command
 from agent.commands.report.command import report_command, status_command
-from bench.command import bench_command
+from agent.commands.skill import skill_command
 from bench.compare.command import compare_command
 from bench.recipes.command import recipes_command
 from bench.sweep.command import sweep_command
@@ -30,6 +31,8 @@ def main() -> None:
         "ask": ask_command,
         "flatten": flatten_command,
         "bench": bench_command,
+        "try": try_command,
+        "skill": skill_command,
         "replay": replay_command,
         "compare": compare_command,
         "sweep": sweep_command,

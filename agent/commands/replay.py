@@ -61,14 +61,19 @@ def _show(log: "RunLog", display: "Display") -> dict[str, Any]:
 
 
 def _judge_again(log: "RunLog", root: Path | None, given: dict[str, Any], display: "Display") -> dict[str, Any]:
-    from agent.replay import Diverged, replay
+    from agent.replay import Diverged, Retried, replay
     from flatstep.files.machines import Machines
 
     root = root or (log.folder.parents[1] if log.folder.parent.name == "runs" else Path())
-    options, rows, divergences = log.choices.options.taking(dict(given)), [], []
+    options, rows, trials, divergences = log.choices.options.taking(dict(given)), [], [], []
     display.say(f"Replaying {len(log.attempts)} attempts on {log.started.name}, with no LLM")
     try:
         for each in replay(log, root, options, Machines().taking(dict(given)), display.say, display.status):
+            if isinstance(each, Retried):
+                trial = each.trial
+                display.trial(trial.trial, each.result, f"(was {trial.result.verdict}) {trial.idea}")
+                trials.append({"number": trial.trial, "logged": trial.result.model_dump(), **each.result.model_dump()})
+                continue
             old = each.attempt
             was = f"{old.verdict} {old.speedup:.3f}x, {old.result.step_time_ms:.2f} ms" if old.speedup else old.verdict
             display.attempt(old.number, each.result, f"(was {was}{', promoted' if old.promoted else ''}) {old.idea}")
@@ -77,4 +82,5 @@ def _judge_again(log: "RunLog", root: Path | None, given: dict[str, Any], displa
     except Diverged as divergence:
         divergences.append(str(divergence))
     display.say("\n".join(["The replay diverged.", *divergences]) if divergences else "The replay agrees with the log.")
-    return {"run": str(log.folder), "diverged": bool(divergences), "divergences": divergences, "attempts": rows}
+    outcome = {"run": str(log.folder), "diverged": bool(divergences), "divergences": divergences}
+    return outcome | {"attempts": rows, "trials": trials}

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from agent.llm.edits import idea_of
+from agent.llm.edits import heading_of
 from agent.proposing.proposal import Proposal
 from bench.promotion import one_line
 from flatten.store.redaction import redact
@@ -13,7 +13,7 @@ def logged_fields(proposal: Proposal) -> dict[str, Any]:
     has_secret = redact(proposal.reply) != proposal.reply
     return {
         "source": proposal.source,
-        "idea": one_line(proposal.idea or idea_of(proposal.reply)),
+        "idea": one_line(proposal.idea or heading_of(proposal.reply)[1]),
         "problem": "The reply holds a secret, or a URL with a password." if has_secret else proposal.problem,
         "usage": proposal.usage,
     }

@@ -9,7 +9,8 @@ from agent.choices.options import LLMOptions
 from agent.choices.usage import Usage
 from agent.llm.abridging import abridged
 from agent.llm.templates import Templates
-from agent.log.events import Carried
+from agent.llm.trials import trials_left
+from agent.log.events import Carried, Tried
 from agent.log.run_log import Attempt, RunLog
 from bench.result import Profile
 from flatstep.errors import FlatstepError
@@ -74,10 +75,10 @@ class Prompter:
     def prompt(self, incumbent: RankFiles, log: RunLog) -> Prompt:
         return self.prompts(incumbent, log, 1)[0]
 
-    def prompts(self, incumbent: RankFiles, log: RunLog, count: int) -> list[Prompt]:
-        """For requests that go out together. They differ only in the last part, which asks each for another idea."""
+    def prompts(self, incumbent: RankFiles, log: RunLog, count: int, ahead: int = 0) -> list[Prompt]:
+        """For requests that go out together, after `ahead` others. The last part asks each for another idea."""
         context, output = self.options.context_tokens, self.options.max_output_tokens
-        for cuts, prompts in enumerate(self._ever_shorter(incumbent, log, count)):
+        for cuts, prompts in enumerate(self._ever_shorter(incumbent, log, range(ahead + 1, ahead + count + 1))):
             tokens = max(estimate_tokens("".join(parts)) for parts in prompts)
             if context is None or tokens + min(output, context // 4) <= context:
                 if cuts:
@@ -90,15 +91,15 @@ class Prompter:
             f"for a reply that does not fit a context of {context:,}. Use another model, or correct --context-tokens."
         )
 
-    def _ever_shorter(self, incumbent: RankFiles, log: RunLog, count: int) -> Iterator[list[tuple[str, ...]]]:
+    def _ever_shorter(self, incumbent: RankFiles, log: RunLog, numbers: range) -> Iterator[list[tuple[str, ...]]]:
         profile = self.profile_of(incumbent)
         shorter = abridged(incumbent.text, profile.line_seconds if profile else {})
         for detail, file in chain(zip(_DETAILS, repeat(incumbent.text)), zip(repeat(_ABRIDGED), shorter)):
             values = self.facts | {"file": file, "is_abridged": detail is _ABRIDGED}
             values["profile"] = profile.text if profile and detail.profile else None
-            values |= self._history(log, detail) | {"hints": self.options.hint}
+            values |= self._history(log, detail) | {"hints": self.options.hint, "has_trials": self.options.trials > 0}
             shared = (self._render("rules", values), self._render("file", values))
-            requests = (values | {"request": number, "requests": count} for number in range(1, count + 1))
+            requests = (values | {"request": number, "requests": numbers[-1]} for number in numbers)
             yield [(*shared, self._render("history", each)) for each in requests]
 
     def _render(self, name: str, values: dict[str, Any]) -> str:
@@ -110,15 +111,32 @@ class Prompter:
         patches = {each.number: log.patch(each.number) for each in detailed}
         attempts = log.attempts[-(detail.lines + len(detailed)) :]
         earlier = self.earlier_attempts[::-1][: max(detail.lines - len(attempts), detail.lines // 4)][::-1]
+        recent = log.trials[-max(2 * detail.patches, 1) :]
         return {
             "attempts": attempts,
             "left_out": len(log.attempts) - len(attempts),
             "patches": {number: patch if len(patch) <= _PATCH_CHARACTERS else "" for number, patch in patches.items()},
             "near_misses": [each.number for each in attempts if each.is_near_miss],
-            "waiting": [each.idea for each in log.waiting],
+            "waiting": [each.idea for each in (log.unjudged, *log.waiting) if each],
+            "trials": [_shown(log, each, each in recent) for each in log.trials[-detail.lines :]],
+            "trials_left": trials_left(log, self.options.trials),
             "earlier_attempts": earlier,
             "left_behind": _within(self.left_behind(log)[: detail.lines], detail.patches * _PATCH_CHARACTERS // 3),
         }
+
+
+def _shown(log: RunLog, trial: Tried, is_recent: bool) -> dict[str, Any]:
+    """A recent trial comes with its output, its snippet, and its patch unless a later trial or attempt has that."""
+    folder, later = log.trial_folder(trial.trial), log.trials[trial.trial :]
+    is_current = trial.promotions == log.promotions and not any(each.digest for each in later[1:])
+    is_shown = is_recent and is_current and not any(each.digest == trial.digest for each in log.attempts if each.digest)
+    patch = folder.read("patch.diff") if is_shown else ""
+    return {
+        "event": trial,
+        "is_recent": is_recent,
+        "snippet": folder.read("snippet.py")[:_PATCH_CHARACTERS] if is_recent else "",
+        "patch": patch if len(patch) <= _PATCH_CHARACTERS else "",
+    }
 
 
 def _within(patches: list[Carried], characters: int) -> list[Carried]:

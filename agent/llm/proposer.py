@@ -1,17 +1,16 @@
 """The proposer that asks a model."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import replace
+from contextlib import ExitStack, suppress
 from functools import partial
 
 from agent.choices.limits import Exhausted
 from agent.choices.usage import Usage
-from agent.llm.batch import Batch
 from agent.llm.describing import logged_fields
 from agent.llm.prompt import Prompt, Prompter
 from agent.llm.providers.exchange import Request
 from agent.llm.providers.retrying import Retrier
+from agent.llm.trials import asks_for_trial, trials_left
+from agent.llm.under_way import UnderWay
 from agent.log.events import Received, Wasted
 from agent.log.run_log import RunLog
 from agent.proposing.budget import Guard
@@ -22,61 +21,60 @@ from flatten.store.redaction import redact
 
 
 class LLM:
-    """Sends the prompt to a provider, and proposes its reply."""
+    """Sends prompts to a provider. Each reply goes into the run's inbox as soon as it arrives."""
 
     def __init__(self, retrier: Retrier, prompter: Prompter, guard: Guard) -> None:
-        self._retrier, self._prompter, self._guard = retrier, prompter, guard
+        self._retrier, self._prompter, self._guard, self._log = retrier, prompter, guard, guard.log
         self._name, self._options = retrier.name, prompter.options
+        self._under_way, self._last_number = UnderWay(), 0
         self._failure: BaseException | None = None
 
-    def propose(self, context: Context) -> Proposal | Received:
+    def propose(self, context: Context) -> Received:
         """A refusal is proposed too, so that it is logged with its cost. The call after it raises."""
         self.raise_failure()
-        log = context.log
-        if self._options.replies > 1:
-            self.ask_ahead(context)
-            return log.waiting[0]
-        prompt = self._prompter.prompt(context.incumbent, log)
-        log.write(log.next_number, "prompt.md", prompt.text)
-        context.status(f"Asking {self._name}, with a prompt of about {prompt.tokens:,} tokens")
-        return self._ask(self._request(prompt), log, partial(self._guard.check_request, prompt.least_usage))
+        self.ask(context)
+        self.wait()
+        if not self._log.waiting:
+            self.raise_failure()
+        return self._log.waiting[0]
 
-    def ask_ahead(self, context: Context) -> None:
-        """Ask for as many replies at once as the option says and the limits allow. They wait in the run's inbox.
+    def ask(self, context: Context, waiting: int = 0) -> None:
+        """Send requests until `replies` are under way or `waiting`, as far as the limits allow."""
+        log, guard = self._log, self._guard
+        with log.lock:
+            ahead = len(guard.asked)
+            count = guard.attempts_left(self._options.replies - ahead - waiting)
+        if count < 1:
+            return
+        prompts = self._prompter.prompts(context.incumbent, log, count, ahead)
+        affordable = guard.affordable(count, prompts[0].least_usage, prompts[0].most_usage)
+        if affordable < self._options.replies and not self._last_number:
+            self._retrier.say(f"The limits leave room for {affordable} of the {self._options.replies} replies")
+        context.status(f"Asking {self._name}, with a prompt of about {prompts[0].tokens:,} tokens")
+        if affordable < count:
+            prompts = self._prompter.prompts(context.incumbent, log, affordable, ahead) if affordable else []
+        may_try = trials_left(log, self._options.trials) > 0
+        for prompt in prompts:
+            number = self._last_number = max(self._last_number, 0, *log.received) + 1
+            (room := ExitStack()).enter_context(Inbox(log).expecting(number, prompt.text))
+            guard.asked.add(number)
+            self._under_way.start(partial(self._ask, number, prompt, room, log.promotions, may_try))
 
-        If some requests fail and others do not, the failure is kept for `raise_failure`.
-        """
-        log, inbox, batch = context.log, Inbox(context.log), Batch()
-        prompts = self._prompts(context)
-        numbered = dict(enumerate(prompts, max(log.received, default=0) + 1))
-        running = set(numbered)
+    def ask_meanwhile(self, context: Context) -> None:
+        """With several `replies`, the model need not wait for a verdict."""
+        self._collect(waits=False)
+        if self._options.replies > 1 and self._last_number and not self._failure:
+            with suppress(Exhausted):
+                self.ask(context, len(self._log.waiting))
 
-        def ask(number: int, prompt: Prompt) -> None:
-            def check_limits() -> None:
-                self._guard.check_request(prompt.least_usage, requests=len(running))
+    def wait(self, for_all: bool = False) -> None:
+        """Until a reply waits for its turn, or no request is under way."""
+        while self._under_way and (for_all or not self._log.waiting):
+            self._collect(waits=True)
 
-            request = replace(self._request(prompt), cancellation=batch.cancellation)
-            try:
-                proposal = self._ask(request, log, check_limits, batch.turn)
-                received = Received(reply=number, promotions=log.promotions, **logged_fields(proposal))
-                with batch.turn():
-                    running.discard(number)
-                    inbox.receive(received, proposal.reply)
-            finally:
-                running.discard(number)
-
-        with ExitStack() as rooms:
-            for number, prompt in numbered.items():
-                rooms.enter_context(inbox.expecting(number, prompt.text))
-            context.status(f"Asking {self._name} {len(prompts)} times at once, with about {prompts[0].tokens:,} tokens")
-            failures = batch.run([partial(ask, *each) for each in numbered.items()])
-        errors = [each for each in failures if not isinstance(each, Exhausted)]
-        is_in_vain = len(failures) == len(prompts)
-        for error in errors[1:] if is_in_vain else errors:
-            self._retrier.say(f"One of {len(prompts)} requests failed. {error}")
-        if is_in_vain:
-            raise (errors or failures)[0]
-        self._failure = self._failure or next(iter(errors), None)
+    def stop(self) -> None:
+        """Hang up on the requests that are under way."""
+        self._under_way.cancel()
 
     def raise_failure(self) -> None:
         """Raise what ends the run, and was put off so that the replies which are paid for could be judged first."""
@@ -84,38 +82,36 @@ class LLM:
         if failure:
             raise failure
 
-    def _prompts(self, context: Context) -> list[Prompt]:
-        make = partial(self._prompter.prompts, context.incumbent, context.log)
-        prompts = make(self._guard.attempts_left(self._options.replies))
-        count = self._guard.affordable(len(prompts), prompts[0].least_usage, prompts[0].most_usage)
-        if count < self._options.replies:
-            self._retrier.say(f"The limits leave room for {count} of the {self._options.replies} replies")
-        return prompts if count == len(prompts) else make(count)
+    def _collect(self, waits: bool) -> None:
+        for failure in self._under_way.collect(waits):
+            if self._options.replies > 1 and not isinstance(failure, Exhausted):
+                self._retrier.say(f"A request has failed. {failure}")
+            if not self._failure or isinstance(self._failure, Exhausted):
+                self._failure = failure
 
-    def _request(self, prompt: Prompt) -> Request:
+    async def _ask(self, number: int, prompt: Prompt, room: ExitStack, promotions: int, may_try: bool) -> None:
+        log, guard = self._log, self._guard
         effort = None if self._options.effort == "default" else self._options.effort
-        return Request(prompt.parts, prompt.output_tokens, effort, self._options.llm_timeout)
+        request = Request(prompt.parts, prompt.output_tokens, effort, self._options.llm_timeout)
 
-    def _ask(
-        self,
-        request: Request,
-        log: RunLog,
-        check_limits: Callable[[], None],
-        turn: Callable[[], AbstractContextManager[None]] = nullcontext,
-    ) -> Proposal:
         def on_waste(usage: Usage) -> None:
-            with turn():
-                log.append(Wasted(usage=self._priced(_with_unseen_reasoning(usage, log))))
+            log.append(Wasted(usage=self._priced(_with_unseen_reasoning(usage, log))))
 
-        def check_in_turn() -> None:
-            with turn():
-                check_limits()
-
-        reply = self._retrier.ask(request, on_waste, check_in_turn)
-        if reply.last_words:
-            self._failure = FlatstepError(redact(f"{self._name}: {reply.problem}\n{reply.last_words}"))
-        usage = reply.counted(request) if reply.is_whole else _with_unseen_reasoning(reply.counted(request), log)
-        return Proposal(reply.text, self._name, problem=reply.problem, usage=self._priced(usage))
+        with room:
+            room.callback(guard.asked.discard, number)
+            reply = await self._retrier.ask(
+                request, on_waste, lambda: guard.check_request(prompt.least_usage, requests=len(guard.asked))
+            )
+            if reply.last_words:
+                self._failure = FlatstepError(redact(f"{self._name}: {reply.problem}\n{reply.last_words}"))
+            usage = reply.counted(request) if reply.is_whole else _with_unseen_reasoning(reply.counted(request), log)
+            fields = logged_fields(Proposal(reply.text, self._name, problem=reply.problem, usage=self._priced(usage)))
+            is_trial = may_try and asks_for_trial(reply.text)
+            with log.lock:
+                guard.asked.discard(number)
+                Inbox(log).receive(
+                    Received(reply=number, promotions=promotions, is_trial=is_trial, **fields), reply.text
+                )
 
     def _priced(self, usage: Usage) -> Usage:
         return usage.model_copy(update={"cost": self._guard.tariff.cost(usage)})

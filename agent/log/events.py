@@ -9,7 +9,7 @@ from agent.choices.limits import Limits
 from agent.choices.options import LLMOptions
 from agent.choices.usage import Usage
 from bench.options import GateOptions
-from bench.result import Profile, Result
+from bench.result import Profile, Result, TrialResult
 from flatstep.files.machines import Machines
 from flatstep.files.manifest import Origin
 from flatstep.files.settings import Settings
@@ -105,7 +105,7 @@ class Carried(_Event):
 
 
 class Received(_Event):
-    """A reply that was asked for ahead of its turn. It waits in `waiting/<reply>/` until it is `Proposed`."""
+    """A reply has arrived. It waits in `waiting/<reply>/` until it is `Proposed` or `Tried`."""
 
     event: Literal["received"] = "received"
     reply: int
@@ -115,6 +115,23 @@ class Received(_Event):
     idea: str
     problem: str | None = None
     usage: Usage | None = None
+    is_trial: bool = False
+
+
+class Tried(_Event):
+    """A trial has run. `trials/<trial>/` has its `patch.diff` and its `snippet.py`, which may be empty."""
+
+    event: Literal["tried"] = "tried"
+    trial: int
+    promotions: int
+    """How many the run had made, which says what file the patch is for."""
+    source: str
+    idea: str
+    result: TrialResult
+    digest: str | None = None
+    """Of its candidate. None if it had only a snippet, or if not all of its edits applied."""
+    reply: int | None = None
+    """The number in its `Received` line, which has its usage."""
 
 
 class Proposed(_Event):
@@ -123,7 +140,7 @@ class Proposed(_Event):
     event: Literal["proposed"] = "proposed"
     attempt: int
     source: str
-    """`rewrite:NAME`, `near-misses`, `carried:NUMBER`, or the LLM's name."""
+    """`rewrite:NAME`, `near-misses`, `carried:NUMBER`, `command line`, or the LLM's name."""
     idea: str
     problem: str | None = None
     usage: Usage | None = None
@@ -199,6 +216,7 @@ Event = Annotated[
     | Skipped
     | Wasted
     | Received
+    | Tried
     | Proposed
     | Judged
     | Promoted

@@ -18,7 +18,7 @@ _ROOM_BYTES = 2**19  # twice a reply of 64,000 tokens
 
 @dataclass(frozen=True)
 class ReplyFolder:
-    """`attempts/<n>/`, or `waiting/<n>/` for a reply that is no attempt yet."""
+    """`attempts/<n>/`, `trials/<n>/`, or `waiting/<n>/` for a reply that is neither yet."""
 
     path: Path
 

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ from agent.log.events import (
     Skipped,
     Started,
     Stopped,
+    Tried,
     Wasted,
 )
 from agent.log.reply_folder import ReplyFolder
@@ -35,6 +37,7 @@ from bench.result import Result, Verdict
 from flatstep.errors import FlatstepError
 from flatstep.files.manifest import Origin
 from flatstep.files.rank_files import RankFiles
+from flatstep.files.stored import StoredWorkload
 from flatstep.files.writing import write_files
 from flatten.store.json_lines import JsonLines
 from flatten.store.redaction import redact
@@ -121,12 +124,15 @@ class RunLog:
         self.on_event: Callable[[Event], None] = lambda _: None
         self.events: list[Event] = []
         self.attempts: list[Attempt] = []
+        self.trials: list[Tried] = []
+        self.lock = threading.RLock()
+        """Replies arrive on another thread, which holds this while it logs one."""
         self.skipped: set[str] = set()
         self.usages: list[Usage] = []
         """Of every request, whatever came of it."""
         self.unjudged: Proposed | None = None
         self.received: dict[int, Received] = {}
-        """The replies that were asked for ahead of their turn, by their numbers."""
+        """The replies that have arrived, by their numbers."""
         self._taken: set[int] = set()
         self.carrying: Carrying | None = None
         self.carried: dict[int, Carried] = {}
@@ -166,22 +172,36 @@ class RunLog:
         return log
 
     def append(self, event: Event) -> None:
-        self._lines.append(redact(event.model_dump_json()))
-        self._absorb(event)
-        self.on_event(event)
+        with self.lock:
+            self._lines.append(redact(event.model_dump_json()))
+            self._absorb(event)
+            self.on_event(event)
+
+    def start(
+        self, stored: StoredWorkload, flattened: RankFiles, incumbent: RankFiles, choices: dict[str, Any]
+    ) -> None:
+        """Keep the files that the run starts from, and write its first line. `choices` has the fields of `Choices`."""
+        flattened.write(self.baseline.with_name(stored.flattened.name))
+        incumbent.write(self.baseline)
+        workload: dict[str, Any] = {"target": str(stored.target), "name": stored.name, "settings": stored.settings}
+        self.append(Started(digest=incumbent.digest, **workload, **choices))
+
+    def append_promotion(self, promoted: RankFiles, commit: str) -> None:
+        """Of the last attempt."""
+        self.append(Promoted(attempt=len(self.attempts), commit=commit, header=promoted.header.partition("\n")[0]))
 
     def room_for_reply(self) -> AbstractContextManager[None]:
         """Takes the disk space for `append_proposal` before the reply is paid for."""
-        return self._folder(self.next_number).room()
+        return self.attempt_folder(self.next_number).room()
 
     def append_proposal(self, proposed: Proposed, reply: str) -> None:
-        self._folder(proposed.attempt).keep(proposed, reply)
-        with self._folder(proposed.attempt).unpacked():
+        self.attempt_folder(proposed.attempt).keep(proposed, reply)
+        with self.attempt_folder(proposed.attempt).unpacked():
             self.append(proposed)
 
     def awaiting_verdict(self) -> Proposed | None:
         """The proposal that an earlier process left unjudged, even if it never reached the log."""
-        if not self.unjudged and (folder := self._folder(self.next_number)).has_unlogged:
+        if not self.unjudged and (folder := self.attempt_folder(self.next_number)).has_unlogged:
             with folder.unpacked() as proposed:
                 self.append(proposed)
         return self.unjudged
@@ -195,8 +215,9 @@ class RunLog:
 
     @property
     def waiting(self) -> list[Received]:
-        """The replies that are no attempts yet, as they arrived."""
-        return [each for number, each in self.received.items() if number not in self._taken]
+        """The replies that are no attempts or trials yet, as they arrived."""
+        with self.lock:
+            return [each for number, each in self.received.items() if number not in self._taken]
 
     @property
     def promotions(self) -> int:
@@ -231,6 +252,10 @@ class RunLog:
             "promotions": self.promotions,
             "usage": total(self.usages).model_dump(),
             "attempts": attempts,
+            "trials": [
+                {"number": each.trial, "source": each.source, "idea": each.idea} | each.result.model_dump()
+                for each in self.trials
+            ],
             "waiting": [each.model_dump(include={"source", "idea", "usage"}) for each in self.waiting],
             "carried": self.carried_patches(),
         }
@@ -245,17 +270,20 @@ class RunLog:
         return rows
 
     def write(self, attempt: int, name: str, text: str) -> None:
-        self._folder(attempt).write(name, text)
+        self.attempt_folder(attempt).write(name, text)
 
     def patch(self, attempt: int) -> str:
         """The attempt's diff. Of a bad reply, that of the edits that did apply, which may be empty."""
         name = "patch.diff" if self.attempts[attempt - 1].digest else "partial.diff"
-        return self.read(attempt, name) if name == "patch.diff" or self._folder(attempt).has(name) else ""
+        return self.read(attempt, name) if name == "patch.diff" or self.attempt_folder(attempt).has(name) else ""
 
     def read(self, attempt: int, name: str) -> str:
-        return self._folder(attempt).read(name)
+        return self.attempt_folder(attempt).read(name)
 
-    def _folder(self, attempt: int) -> ReplyFolder:
+    def trial_folder(self, trial: int) -> ReplyFolder:
+        return ReplyFolder(self.folder / "trials" / f"{trial:03d}")
+
+    def attempt_folder(self, attempt: int) -> ReplyFolder:
         return ReplyFolder(self.folder / "attempts" / f"{attempt:03d}")
 
     def _absorb(self, event: Event) -> None:
@@ -264,7 +292,7 @@ class RunLog:
             self.choices = event
         if isinstance(event, Choices | Limited):
             self.limits = event.limits
-        if isinstance(event, Proposed) and event.reply is not None:
+        if isinstance(event, Proposed | Tried) and event.reply is not None:
             self._taken.add(self.received[event.reply].reply)
         elif isinstance(event, Proposed | Received | Wasted) and event.usage:
             self.usages.append(event.usage)
@@ -279,6 +307,8 @@ class RunLog:
                 self.carried[event.patch] = event
             case Received():
                 self.received[event.reply] = event
+            case Tried():
+                self.trials.append(event)
             case Proposed():
                 self.unjudged = event
             case Judged():

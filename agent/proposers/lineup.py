@@ -6,6 +6,7 @@ from typing import Protocol
 
 from agent.choices.limits import Exhausted, Limits
 from agent.llm.describing import logged_fields
+from agent.llm.trials import asks_for_trial, trials_left
 from agent.log.events import Proposed, Received
 from agent.log.run_log import RunLog
 from agent.proposing.budget import Guard
@@ -27,9 +28,11 @@ class Lineup:
     counted: Sequence[Source]
     """Those of them that the budget and the patience hold for."""
     guard: Guard
+    trials: int
+    """For each attempt."""
 
-    def next(self, context: Context, limits: Limits) -> Proposed:
-        """Raises `Exhausted`."""
+    def next(self, context: Context, limits: Limits) -> Proposed | Received:
+        """A reply that asks for a trial is no attempt, and is left in the inbox. Raises `Exhausted`."""
         log = context.log
         reached: Exhausted | None = None
         for source in self.sources:
@@ -41,7 +44,7 @@ class Lineup:
                 continue
             with log.room_for_reply():
                 if (proposal := source.propose(context)) is not None:
-                    return _logged(log, proposal)
+                    return _logged(log, proposal, may_try=is_counted and trials_left(log, self.trials) > 0)
         if reached:
             raise reached
         if noisy := [attempt for attempt in log.since_promotion() if log.is_noisy_gain(attempt)]:
@@ -52,10 +55,15 @@ class Lineup:
         raise Exhausted("Nothing is left to propose.")
 
 
-def _logged(log: RunLog, proposal: Proposal | Received | str) -> Proposed:
+def _logged(log: RunLog, proposal: Proposal | Received | str, may_try: bool) -> Proposed | Received:
     if isinstance(proposal, Received):
-        return Inbox(log).take(proposal)
+        return proposal if proposal.is_trial else Inbox(log).take(proposal)
     proposal = proposal if isinstance(proposal, Proposal) else Proposal(proposal)
+    if may_try and asks_for_trial(proposal.reply):
+        number = max(log.received, default=0) + 1
+        received = Received(reply=number, promotions=log.promotions, is_trial=True, **logged_fields(proposal))
+        Inbox(log).receive(received, proposal.reply)
+        return received
     proposed = Proposed(attempt=log.next_number, origin=proposal.origin, **logged_fields(proposal))
     log.append_proposal(proposed, proposal.reply)
     return proposed

@@ -37,4 +37,4 @@ class NearMisses:
 
 
 def _bases(log: RunLog, attempt: Attempt) -> list[int]:
-    return bases_of(log.read(attempt.number, "reply.md"))
+    return [number for number, is_trial in bases_of(log.read(attempt.number, "reply.md")) if not is_trial]

@@ -17,6 +17,8 @@ class Guard:
     tariff: Tariff
     start: float
     has_llm: bool
+    asked: set[int] = field(default_factory=set)
+    """The numbers of the requests that are under way."""
     _limits: Limits = field(default_factory=Limits)
 
     def counted(self, attempts: list[Attempt]) -> int:
@@ -43,14 +45,18 @@ class Guard:
         """How many of the requests may go out together. Until a reply has been paid for, each may use `most`."""
         if self._limits.max_cost is None:
             return requests
-        self.check_request(least)
+        self.check_request(least, 1 + len(self.asked))
         paid = self._paid()
         each = self.tariff.required_cost(least if paid else most)
-        return next((count for count in range(requests, 1, -1) if self._limits.allows_cost(paid, each, count)), 1)
+        counts = (n for n in range(requests, 0, -1) if self._limits.allows_cost(paid, each, n + len(self.asked)))
+        return next(counts, 0 if self.asked else 1)
 
     def _spent(self, with_waiting: bool) -> tuple[int, int]:
         """The counted attempts of the run, and those since its last promotion."""
-        waiting = len(self.log.waiting) if with_waiting and self.has_llm else 0
+        waiting = 0
+        if with_waiting and self.has_llm:
+            is_judging = bool(self.log.unjudged and self.log.unjudged.reply is not None)
+            waiting = sum(not each.is_trial for each in self.log.waiting) + len(self.asked) + is_judging
         return self.counted(self.log.attempts) + waiting, self.counted(self.log.since_promotion()) + waiting
 
     def _paid(self) -> list[float]:

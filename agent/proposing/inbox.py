@@ -1,7 +1,7 @@
-"""Replies that were asked for ahead of their turn. Each waits in `waiting/<n>/` until it becomes an attempt."""
+"""Replies that have arrived. Each waits in `waiting/<n>/` until it becomes an attempt or a trial."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -16,6 +16,8 @@ class Inbox:
     """Takes replies in as they arrive, and proposes them in that order."""
 
     log: RunLog
+    wait: Callable[[], None] = lambda: None
+    """Returns when a reply waits, or none is on its way."""
 
     def folder(self, number: int) -> ReplyFolder:
         return ReplyFolder(self.log.folder / "waiting" / f"{number:03d}")
@@ -39,23 +41,32 @@ class Inbox:
 
     def recover(self) -> None:
         """Log the replies that reached the disk, but not the log, before a kill or a full disk."""
-        for folder in map(ReplyFolder, sorted(self.log.folder.glob("waiting/*/"))):
-            if folder.has_unlogged:
-                self._log_kept(folder)
+        with self.log.lock:
+            for folder in map(ReplyFolder, sorted(self.log.folder.glob("waiting/*/"))):
+                if folder.has_unlogged:
+                    self._log_kept(folder)
 
     def propose(self, context: Context) -> Received | None:
         self.recover()
+        self.wait()
         return next(iter(self.log.waiting), None)
 
     def take(self, received: Received) -> Proposed:
         """Make it the next attempt."""
-        log, folder = self.log, self.folder(received.reply)
-        proposed = Proposed(attempt=log.next_number, **received.model_dump(exclude={"event", "time", "promotions"}))
-        for name in ("prompt.md", "reply.md"):
-            log.write(proposed.attempt, name, folder.read(name))
-        log.append(proposed)
-        shutil.rmtree(folder.path, ignore_errors=True)
+        fields = received.model_dump(exclude={"event", "time", "promotions", "is_trial"})
+        proposed = Proposed(attempt=self.log.next_number, **fields)
+        with self.moving(received, self.log.attempt_folder(proposed.attempt)):
+            self.log.append(proposed)
         return proposed
+
+    @contextmanager
+    def moving(self, received: Received, to: ReplyFolder) -> Iterator[None]:
+        """Moves its prompt and its text. What has become of the reply is to be logged within this."""
+        folder = self.folder(received.reply)
+        for name in ("prompt.md", "reply.md") if folder.has("prompt.md") else ("reply.md",):
+            to.write(name, folder.read(name))
+        yield
+        shutil.rmtree(folder.path, ignore_errors=True)
 
     def _log_kept(self, folder: ReplyFolder) -> None:
         with folder.unpacked() as event:

@@ -11,18 +11,18 @@ from typing import Any
 
 from bench import decision, mfu
 from bench.decision import PromotionRule
-from bench.gate import static_check
+from bench.gate import quick, static_check
 from bench.gate.arena import Arena
 from bench.gate.branches import require_refusal
 from bench.gate.duel import Timing, Unexplained
+from bench.gate.hearing import Hearing
 from bench.gate.remembering import Remembered
 from bench.gate.safety import Inspection, Sample, Unsafe, changes_memory_handling
 from bench.gate.stand_ins import open_stand_in
 from bench.gate.survey import Survey, survey
-from bench.gate.trial import Trial
 from bench.gate.waits import Unchecked, require_waits
 from bench.options import GateOptions
-from bench.result import Profile, Rejection, Result, Verdict, mebibytes
+from bench.result import Profile, Rejection, Result, TrialResult, Verdict, mebibytes
 from bench.side import SIDE_MODULE, Allowance, Draw, Side
 from flatstep.errors import FlatstepError
 from flatstep.files.manifest import Manifest, changed_conditions
@@ -111,6 +111,8 @@ class Gate:
         self.rule = PromotionRule(options.promote_runs, options.min_speedup)
         self.manifest = session.manifest(session.stored.optimized)
         self.changes: list[str] = []
+        self._built: set[str] = set()
+        """The digests of the files whose kernels a trial has built."""
         files = session.read(session.stored.optimized)
         self.survey = self._survey(files)
         self.changes = changed_conditions(self.manifest.conditions, self.survey.conditions)
@@ -178,27 +180,45 @@ class Gate:
         try:
             static_check.require_acceptable(incumbent, candidate, bool(self.manifest.halves))
             self._require_waits(incumbent, candidate)
-            trial = Trial(self._arena(incumbent, candidate, self._allowance), self.rule, inspection)
-            for skipped in {(), trial.skipped} if is_suspect and self.survey.has_spare_room else ():
+            hearing = Hearing(self._arena(incumbent, candidate, self._allowance), self.rule, inspection)
+            for skipped in {(), hearing.skipped} if is_suspect and self.survey.has_spare_room else ():
                 inspection.load_ahead(skipped)
             while verdict is None:
-                number = len(trial.timings) + 1
-                timing = trial.time(f"Timing {number} of {max(number, self.rule.timings)}")
+                number = len(hearing.timings) + 1
+                timing = hearing.time(f"Timing {number} of {max(number, self.rule.timings)}")
                 self._audit(timing)
                 for draw in self.survey.other_branches if number == 1 else []:
                     require_refusal(self._session, candidate, self._allowance, draw)
                 if _overstates_gain(timing):
-                    return self._second_opinion(trial)
-                verdict = self.rule.verdict([each.pairs for each in trial.timings])
+                    return self._second_opinion(hearing)
+                verdict = self.rule.verdict([each.pairs for each in hearing.timings])
             note = inspection.sanitize() if verdict == "faster" else ""
         except Unexplained as rejection:
             raise (_with_cause(rejection, inspection) if is_suspect else rejection) from None
-        result = self._result(verdict, trial.timings)
+        result = self._result(verdict, hearing.timings)
         result.feedback += note
         if verdict == "inconclusive":
             result.feedback += f" It takes {self.rule.min_speedup:g}x in every run and an interval above 1."
             result.feedback += " This is a near miss: combine it with other gains." if (result.speedup or 0) > 1 else ""
         return result
+
+    def try_out(self, incumbent: RankFiles, candidate: RankFiles | None, snippet: str | None = None) -> TrialResult:
+        """A quick trial, which never has a user's data. A snippet runs beside the candidate, if there is one."""
+        self._session.require_sandbox()
+        gate = self._on_stand_ins if self._session.is_private else self
+        arena, tried = gate._arena(incumbent, candidate or incumbent, self._allowance), None
+        if candidate:
+            try:
+                static_check.require_acceptable(incumbent, candidate, bool(self.manifest.halves))
+            except Rejection as rejection:
+                return TrialResult(verdict=rejection.verdict, feedback=str(rejection))
+            tried = quick.try_candidate(arena)
+            self._built |= {incumbent.digest, candidate.digest}
+        if tried and not (snippet and tried.verdict in ("equal", "mismatch")):
+            return tried
+        ran = quick.run_snippet(arena, snippet or "", arena.candidate.digest in self._built)
+        self._built.add(arena.candidate.digest)
+        return tried.model_copy(update={"output": ran.output}) if tried else ran
 
     def check(self, incumbent: RankFiles, candidate: RankFiles) -> None:
         """A few untimed calls, which prove too little for a promotion. Raises `Rejection`."""
@@ -255,7 +275,7 @@ class Gate:
             side.team.call("prepare", side.allowance.setup_s, seed=new_seed(), stress="ordinary")
         else:
             side.call(Draw(new_seed()))
-        return side.profile((self.opening.step_time_ms or 1) / 1e3, self.manifest.is_costly)
+        return side.profile((self.opening.step_time_ms or 1) / 1e3, self.survey.peak.tflops, self.manifest.is_costly)
 
     def _survey(self, files: RankFiles) -> Survey:
         """It is made once for a baseline, and proves the optimized `files` too if they are that baseline."""
@@ -288,18 +308,18 @@ class Gate:
 
         # Against eager nothing is to be decided. So noise lengthens only a costly step's timing, which has few pairs.
         rule = self.rule if self.manifest.is_costly else replace(self.rule, min_speedup=math.inf)
-        trial = Trial(self._arena(None, files, self._generous_allowance), rule)
-        trial.is_checked = known is not None
+        hearing = Hearing(self._arena(None, files, self._generous_allowance), rule)
+        hearing.is_checked = known is not None
         try:
             for number in range(1, timings + 1):
-                trial.time(f"Timing against eager, {number} of {timings}", most_pairs, take_profile)
+                hearing.time(f"Timing against eager, {number} of {timings}", most_pairs, take_profile)
         except Rejection as rejection:
             is_hidden = self._may_spell_out_data(files) and not rejection.is_own_text
             raise self._stale(
                 "optimized", _HIDDEN if is_hidden else str(rejection), rejection.verdict == "mismatch"
             ) from None
-        pairs = [timing.pairs for timing in trial.timings]
-        result = self._result(self.rule.verdict(pairs) or self.rule.verdict_so_far(pairs), trial.timings)
+        pairs = [timing.pairs for timing in hearing.timings]
+        result = self._result(self.rule.verdict(pairs) or self.rule.verdict_so_far(pairs), hearing.timings)
         self._remembered.keep(files, against_eager=result, **learnt)
         return result
 
@@ -317,9 +337,9 @@ class Gate:
             self._check(incumbent, candidate)  # if it also fails when it is not watched, that gives better feedback
             raise
 
-    def _second_opinion(self, trial: Trial) -> Result:
+    def _second_opinion(self, hearing: Hearing) -> Result:
         """Clocks that disagree rule out a promotion. A busy machine does that now and then; a patched clock, always."""
-        timing = trial.time("Timing again, since the clocks disagree")
+        timing = hearing.time("Timing again, since the clocks disagree")
         if _overstates_gain(timing):
             feedback = "The controller's clock does not show the gain that the workers report."
             raise Rejection("refused", feedback, is_own_text=True)

@@ -15,9 +15,12 @@ from bench.worker.conduct import Conduct
 from bench.worker.difference import describe_difference
 from bench.worker.fingerprint import fingerprint
 from bench.worker.memory import Meter
+from bench.worker.profiling.breakdown import Breakdown
 from bench.worker.profiling.cpu import CpuProfile
 from bench.worker.profiling.gpu import GpuProfile
+from bench.worker.profiling.line_times import time_lines
 from bench.worker.safety.inspector import Inspector
+from bench.worker.snippet import run_snippet
 from bench.worker.values import Place, watching
 from bench.worker.waits.checker import WaitChecker
 from flatstep.files.target import Target
@@ -81,6 +84,11 @@ class SideJob:
             self._complaint = self._conduct.left_running()
         self.setup.mesh.synchronize()
         return {"seconds": perf_counter() - start, "cpu_seconds": process_time() - cpu_start}
+
+    def run_again(self) -> float:
+        """The seconds of another step on the last draw."""
+        self.rank.model.zero_grad()
+        return self.timed_run()["seconds"]
 
     def check(self) -> dict[str, Any]:
         report: dict[str, Any] = {
@@ -154,20 +162,29 @@ class SideJob:
         fill_empty_tensors(False)
         return values
 
-    def profile(self, steps: int, is_costly: bool = False) -> dict[str, Any]:
+    def run_snippet(self, **arguments: Any) -> dict[str, str]:
+        return run_snippet(self.rank, **arguments)
+
+    def profile(self, steps: int, peak_tflops: float, is_costly: bool) -> dict[str, Any]:
         """A costly step is made as seldom as possible."""
         if not is_costly:
             self._whole_step()
-        on_gpu = self.setup.mesh.device.type == "cuda"
-        found = self._profile_gpu(steps) if on_gpu else CpuProfile(self._whole_step, steps, self.rank.module, is_costly)
-        return {"text": found.text(), "floor_share": found.floor_share, "line_seconds": found.line_seconds}
-
-    def _profile_gpu(self, steps: int) -> GpuProfile:
-        found = GpuProfile(self._whole_step, steps)
-        if self.rank.module:
+        found: CpuProfile | GpuProfile
+        if self.setup.mesh.device.type == "cuda":
+            found = GpuProfile(self._whole_step, steps)
             with self._line_by_line():
                 found.add_lines(self.rank.file)
-        return found
+                found.diagnose()
+        else:
+            found = CpuProfile(self._whole_step, steps, self.rank.module, is_costly)
+            found.diagnose(peak_tflops)
+        return {"text": found.text(), "line_seconds": found.line_seconds}
+
+    def time_parts(self) -> str:
+        """Where the time of one more step goes, in short."""
+        if self.setup.mesh.device.type == "cuda":
+            return GpuProfile(self._whole_step, 1).text()
+        return "\n".join(Breakdown(time_lines(self._whole_step, self.rank.file), str(self.rank.file), 1).lines())
 
     @contextmanager
     def _warming_up(self) -> Iterator[None]:

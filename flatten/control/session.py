@@ -38,6 +38,14 @@ class Session(Launcher):
         """Whether this session has made the baseline, and so has just proven it at the corners of its sizes."""
         super().__init__(stored, say, preloads, pool=pool, status=status)
 
+    def lock(self) -> None:
+        """Be the only writer of the workload again."""
+        self._locked.enter_context(self.repository.lock(self.stored))
+
+    def unlock(self) -> None:
+        """Let other commands work on the files, while the workers stay up."""
+        self._locked.close()
+
     def staged(self, files: RankFiles) -> AbstractContextManager[Path]:
         """A private folder that holds `files`, for workers to load."""
         return self.pool.shared({str(path): data for path, data in files.contents(Path()).items()})
@@ -83,7 +91,8 @@ class Session(Launcher):
         else:
             self.repository = Repository.of(self.stored, self.say)
         self.repository.require_ready(self.say)
-        stack.enter_context(self.repository.lock(self.stored))
+        self._locked = stack.enter_context(ExitStack())
+        self.lock()
         if not self._own_repository:
             conceal_values(self.stored, self.repository, self.say)
 

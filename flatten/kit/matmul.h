@@ -153,6 +153,7 @@ __attribute__((noinline)) inline Order order_of(const Product& p) {
 __attribute__((noinline)) inline void matmul(const Product& p) {
   Timed timed("matmul", p.m, p.k, p.n, 2.0 * p.m * p.n * p.k);
   const Order order = order_of(p);
+  timed.note_order(order.block, order.even_end, order.onto_zero);
   order.block ? multiply(p, order) : blas(p);
 }
 

@@ -30,6 +30,7 @@ inline void multiply_without_zero_rows(Product p, const Order& order) {
     if (is_blank && first < 0) first = row;
   }
   if (dead_count) p.rows = {live, count};
+  Timed::note_left_out(2.0 * dead_count * p.n * p.k);
   multiply_picked(p, order);
   parallel(0, dead_count, 1 + 65536 / p.n, [&](long begin, long end) {
     for (long i = begin; i < end; ++i) __builtin_memcpy(c(dead[i]), c(first), 4 * p.n);
@@ -47,6 +48,7 @@ inline void multiply_without_zero_terms(Product p, const Order& order) {
   if (count == p.k) return multiply_picked(p, order);
   Product fewer = p;
   fewer.terms = {live, count};
+  Timed::note_left_out(2.0 * p.m * p.n * (p.k - count));
   multiply_picked(fewer, order);
   for (long row = 0; row < p.m && !order.onto_zero; ++row)
     if (any_float(p.c + row * p.c_stride, p.n, [](unsigned bits) { return bits == 0x80000000; }))

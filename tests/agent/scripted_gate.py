@@ -2,6 +2,7 @@
 
 import re
 from contextlib import contextmanager
+from copy import copy
 from unittest import mock
 
 from bench.decision import PromotionRule
@@ -10,6 +11,11 @@ from bench.result import Profile, Result
 
 def _seconds(files):
     return 0.001 + sum(map(float, re.findall(r"time\.sleep\(([\d.]+)\)", files.text)))
+
+
+def _on(gate, session):
+    (other := copy(gate))._session, other._built = session, set()
+    return other
 
 
 class ScriptedGate:
@@ -24,6 +30,7 @@ class ScriptedGate:
     def __init__(self, session, options, **_):
         self.rule = PromotionRule(options.promote_runs, options.min_speedup)
         self.session_for = lambda *_, **__: session
+        self.try_out = lambda *arguments: _on(self.real, session).try_out(*arguments)
 
     def __getattr__(self, name):
         return getattr(self.real, name)

@@ -21,12 +21,11 @@ from agent.proposing.inbox import Inbox
 from agent.replay import replay
 from flatstep.files.machines import Machines
 from flatten.kit import kit_files
-from tests.agent.patches import FILE, RIGHT, patch
+from tests.agent.patches import FILE, RIGHT, WRONG, patch
 from tests.agent.scripted_gate import judging_by_script
 from tests.candidates import SLEEP
 from tests.commands import run, wait_until
 from tests.llm_server import Partial, Status, Together, prompt_of, scripted_server
-from tests.sandboxes import HAS_SANDBOX
 
 MILLION = 1_000_000
 SHORTER = patch("sleep less", SLEEP, "    time.sleep(0.01)\n")
@@ -61,6 +60,7 @@ def batched(template, pools, real_gate, tmp_path_factory):
         flags = {"llm": "anthropic:m", "base_url": address, "price": (0, MILLION), "promote_runs": 1, "budget": 5}
         with Optimizer("cpu", root=root, rewrites=False, replies=8, on_event=on_event, **flags) as optimizer:
             optimizer.step()
+            wait_until(lambda: len(received) == 4)
             after_a_step = optimizer.log.summary()
             with pytest.raises(FlatstepError, match="Check the key"):
                 optimizer.run()
@@ -84,6 +84,25 @@ def test_a_step_makes_one_attempt_and_counts_every_reply(batched):
     summary = batched.after_a_step
     assert (len(summary["attempts"]), len(summary["waiting"]), summary["usage"]["cost"]) == (1, 3, 28)
     assert RunLog.open(batched.log.folder).summary()["usage"]["cost"] == 28
+
+
+def test_a_reply_is_judged_while_another_is_awaited_and_the_next_is_asked_for_meanwhile(root, scripted_gate):
+    first_is_judged, third = threading.Event(), "Idea: the third"
+    script = [Together(WRONG, lambda: first_is_judged.wait(120) and "Idea: the slow one"), third]
+    with scripted_server(*script) as (address, requests):
+        flags = {"llm": "anthropic:m", "base_url": address, "replies": 2, "rewrites": False}
+        with Optimizer("cpu", root=root, **flags) as optimizer:
+            judge = optimizer.gate.judge
+
+            def judge_once_the_next_is_in(*files):
+                wait_until(lambda: optimizer.log.waiting)
+                first_is_judged.set()
+                return judge(*files)
+
+            optimizer.gate.judge = judge_once_the_next_is_in
+            ideas = [each.idea for each in optimizer.run(budget=3)]
+    assert ideas == ["negate the loss", "the third", "the slow one"] and len(requests) == 3
+    assert "- negate the loss" in prompt_of(requests[2]) and "request 2 of 2" in prompt_of(requests[2])
 
 
 def test_later_replies_are_merged_with_a_promotion(batched):
@@ -210,4 +229,4 @@ def test_a_gpu_runs_replies_are_compiled_on_a_machine_with_no_gpu(folder, tmp_pa
     feedback = {each["idea"]: each["feedback"] for each in summary["attempts"] if each["verdict"] == "crash"}
     assert 'identifier "threadIndex" is undefined' in feedback["misspelt"]
     assert 'identifier "y" is undefined' in feedback["misspelt, with a rewrite"]
-    assert ("the private words" in feedback["include"]) != HAS_SANDBOX
+    assert "the private words" not in feedback["include"]

@@ -77,7 +77,7 @@ def test_all_rewrites_keep_eagers_bytes_and_the_result_has_a_profile(open_sessio
         profile = gate.profile(files).text
     assert {"fuse_cross_entropy", "fuse_kernels", "overlap_weight_gradients"} <= set(applied)
     assert ("cuda_graph" in applied) == (kind != "bert")  # BERT reads its mask on the host
-    for pattern in ("the floor", "idle", r"line \d+: fused_.*GB/s", r"line \d+: .*mm\(.*TFLOPS"):
+    for pattern in ("matmuls, convolutions", "idle", r"line \d+: fused_.*GB/s", r"line \d+: .*mm\(.*TFLOPS"):
         assert re.search(pattern, profile), profile
 
 

@@ -1,5 +1,6 @@
 import json
 
+import anyio
 import pytest
 
 from agent.llm.providers import connect
@@ -14,7 +15,7 @@ def llm(request, llama_server):
 
 def ask(llm, question, max_output_tokens):
     reply = Reply()
-    connect(*llm).ask(Request(("You answer briefly. ", question), max_output_tokens, None, 120), reply)
+    anyio.run(connect(*llm).ask, Request(("You answer briefly. ", question), max_output_tokens, None, 120), reply)
     return reply
 
 

@@ -38,6 +38,7 @@ def script(on_device, tmp_path):
 
     def script(source, cwd=tmp_path):
         source = f"import torch\nfrom tests.null_device.launches import launches\n{textwrap.dedent(source)}"
+        source += "\nfrom flatstep.training.attaching.closing import let_autograd_finish\nlet_autograd_finish()"
         return on_device("-c", source, cwd=cwd, NULL_DEVICE_LAUNCHES=str(tmp_path / "launches.txt"))
 
     return script

@@ -45,7 +45,7 @@ def native_code(program: Program, kernels: Kernels) -> dict[Statement, str]:
     header = kernels.header()
     for function in program.functions:
         layouts = function.layouts
-        found |= _kernel_calls(function, kernels)
+        found |= _kernel_calls(function, kernels, "#define TIMED(" in header)
         for statement in function.statements:
             op = function.op(statement)
             bodies = candidates(op, statement.results, layouts, header) if op and op.is_pure else []
@@ -94,14 +94,17 @@ def _binds_all_results(statement: Statement) -> bool:
     return bool(statement.results) and all(statement.results)
 
 
-def _kernel_calls(function: Function, kernels: Kernels) -> Iterator[tuple[Statement, str]]:
+def _kernel_calls(function: Function, kernels: Kernels, can_time: bool) -> Iterator[tuple[Statement, str]]:
     for statement in filter(_binds_all_results, function.statements):
         match statement.node:
             case ast.Assign(_, ast.Call(ast.Name(kernel), arguments, [])) if kernel in kernels.bound:
                 names = [*map(ast.unparse, arguments), *statement.writes]
                 if all(name in function.layouts or name in function.sizes.names for name in names):
                     passed = (f"${name}" if name in function.layouts else name for name in names)
-                    yield statement, f"{kernels.bound[kernel]}({', '.join(passed)});"
+                    symbol = kernels.bound[kernel]
+                    # A timed call hides what the kit times inside it.
+                    callee = f"TIMED({symbol})" if can_time and symbol.startswith("fused_") else symbol
+                    yield statement, f"{callee}({', '.join(passed)});"
 
 
 def _choose(probes: dict[_Form, Probe], kernels: Kernels, notes: list[str]) -> Iterator[tuple[_Form, str]]:

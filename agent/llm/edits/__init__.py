@@ -1,6 +1,7 @@
 """Turn a reply into a candidate. All of its edits apply, or none does."""
 
 import re
+import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -15,7 +16,7 @@ from agent.llm.edits.search_replace import parse_search_replace
 from agent.llm.edits.unified_diff import parse_diff
 from flatstep.files.rank_files import RankFiles, rank_file_name, split_header
 
-__all__ = ["BadReply", "RunRewrite", "apply_reply", "idea_of", "require_readable"]
+__all__ = ["BadReply", "NoEdits", "RunRewrite", "apply_reply", "heading_of", "require_readable", "split_snippet"]
 
 RunRewrite = Callable[[RankFiles, str, dict[str, Any]], str]
 """Given files, a rewrite's name and its arguments: rank 0's new text."""
@@ -23,6 +24,11 @@ RunRewrite = Callable[[RankFiles, str, dict[str, Any]], str]
 _FORMS: tuple[Form, ...] = (parse_search_replace, parse_diff, parse_definitions)
 _PROBLEMS_TOLD = 5
 _THINKING = re.compile(r"\A\s*<(think|thinking)>.*?</\1>", re.S)
+_SNIPPET = re.compile(r"^( *)(`{3,}|~{3,}) *(?:python +)?snippet *\n(.*?)^ *\2 *$", re.I | re.M | re.S)
+
+
+class NoEdits(BadReply):
+    """The reply has nothing to apply."""
 
 
 def apply_reply(
@@ -37,9 +43,12 @@ def apply_reply(
 
     forms: list[Form] = [*_FORMS, partial(parse_call, rewriter)]
     forms += [partial(parse_base, recall)] if recall else []
-    edits, problems = _parse(_lines(reply), rank_file_name(incumbent.name, 0), forms), list[BadReply]()
+    edits, problems = (
+        _parse(_lines(split_snippet(reply)[0]), rank_file_name(incumbent.name, 0), forms),
+        list[BadReply](),
+    )
     if not edits:
-        raise BadReply("The reply has no patch: no SEARCH/REPLACE block, diff or code block with definitions.")
+        raise NoEdits("The reply has no patch: no SEARCH/REPLACE block, diff or code block with definitions.")
     lines = incumbent.text.removesuffix("\n").split("\n")
     for edit in edits:
         try:
@@ -54,7 +63,7 @@ def apply_reply(
         failure.rest = candidate if is_changed else None
         raise failure
     if not is_changed:
-        raise BadReply("The patch changes nothing. A code block counts only if it has top-level definitions.")
+        raise NoEdits("The patch changes nothing. A code block counts only if it has top-level definitions.")
     return candidate
 
 
@@ -65,14 +74,21 @@ def _carried_over(incumbent: RankFiles, lines: list[str]) -> RankFiles:
     return incumbent.carry_over(source)
 
 
-def idea_of(reply: str) -> str:
-    """The reply's `Idea:` line, or else its first line of prose."""
+def heading_of(reply: str) -> tuple[str, str]:
+    """The word `idea` or `trial`, and the rest of the reply's line that starts so. Or else its first line of prose."""
     lines = [line.strip() for line in _lines(reply) if line.strip()]
     for line in lines:
-        if idea := re.match(r"[#*_ ]*idea[*_ ]*:[*_ ]*(.+)", line, re.I):
-            return idea[1].strip("*_ ")
+        if found := re.match(r"[#*_ ]*(idea|trial)[*_ ]*:[*_ ]*(.+)", line, re.I):
+            return found[1].lower(), found[2].strip("*_ ")
     is_prose = lines and not re.match(r"```|~~~|<<<|--- |diff |@@", lines[0])
-    return lines[0].lstrip("# ") if is_prose else "no idea stated"
+    return "idea", lines[0].lstrip("# ") if is_prose else "no idea stated"
+
+
+def split_snippet(reply: str) -> tuple[str, str | None]:
+    """The reply with blank lines in place of its `snippet` blocks, and their code."""
+    text = "\n".join(_lines(reply))
+    code = "".join(textwrap.dedent(found[3]) for found in _SNIPPET.finditer(text))
+    return _SNIPPET.sub(lambda found: "\n" * found[0].count("\n"), text), code or None
 
 
 def _lines(reply: str) -> list[str]:

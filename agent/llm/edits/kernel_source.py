@@ -28,6 +28,11 @@ def is_kernel_source(code: str) -> bool:
     return any(line.startswith(_DECLARES) for line in code.split("\n")) or CppSource(code).defines_a_function
 
 
+def kernel_strings(text: str) -> list[re.Match[str]]:
+    """The strings of a file that include the kit. The first group of each is the C++ below that."""
+    return list(re.finditer(rf"'''\s*{re.escape(INCLUDE)}\n(.*?)'''", text, re.S))
+
+
 def merge_kernels(lines: list[str], code: str, file_name: str, what: str) -> list[str]:
     code = code.replace(INCLUDE, "")
     given = CppSource(code)
@@ -38,8 +43,7 @@ def merge_kernels(lines: list[str], code: str, file_name: str, what: str) -> lis
     if "'''" in code:
         raise BadReply(f"{what} holds ''', which would end the string that it goes into.")
     text = _with_library("\n".join(lines), file_name, LIBRARY_CLASSES["cuda" if given.is_cuda else "cpu"])
-    sources = list(re.finditer(rf"'''\s*{re.escape(INCLUDE)}\n(.*?)'''", text, re.S))
-    if not sources:
+    if not (sources := kernel_strings(text)):
         raise BadReply(f"{what} has no place: the file's C++ is not in r''' quotes. Use SEARCH/REPLACE.")
     names = {each.name for each in members(given.definitions)}
     found = max(sources, key=lambda each: len(names & {old.name for old in members(CppSource(each[1]).definitions)}))

@@ -1,4 +1,4 @@
-"""`BASE: 7`, a line that brings in an earlier attempt's changes, so that a repair need not repeat them."""
+"""`BASE: 7` or `BASE: T2`, a line that brings in the changes of an attempt or a trial, so they need not be repeated."""
 
 import re
 from collections.abc import Callable
@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from agent.llm.edits.matching import BadReply, Edit
 
-Recall = Callable[[int], tuple[str, str]]
-"""Given an attempt's number: rank 0's code before and after its edits."""
+Recall = Callable[[int, bool], tuple[str, str]]
+"""Given a number, and whether it is a trial's and not an attempt's: rank 0's code before and after its edits."""
 
-_BASE = re.compile(r"[\s>*`-]*base[*`]*:[\s*`]*((?:(?:attempts?|and|[\s,+#])*\d++)+)[\s*`.]*(\(.*\))?", re.I)
+_BASE = re.compile(r"[\s>*`-]*base[*`]*:[\s*`]*((?:(?:attempts?|trials?|t|and|[\s,+#])*\d++)+)[\s*`.]*(\(.*\))?", re.I)
 
 
 class Conflict(BadReply):
@@ -31,19 +31,21 @@ def is_base(line: str) -> bool:
     return len(line) < 200 and bool(_BASE.fullmatch(line))
 
 
-def bases_of(reply: str) -> list[int]:
+def bases_of(reply: str) -> list[tuple[int, bool]]:
+    """Each number, and whether it is a trial's."""
     lines = (line.partition("(")[0] for line in reply.splitlines() if is_base(line))
-    return [int(number) for line in lines for number in re.findall(r"\d+", line)]
+    found = (each for line in lines for each in re.findall(r"(\bt(?:rials?)?[\s#]*)?(\d+)", line, re.I))
+    return [(int(number), bool(word)) for word, number in found]
 
 
 def parse_base(recall: Recall, lines: list[str], start: int, _file_name: str) -> tuple[list[Edit], int] | None:
     if not is_base(lines[start]):
         return None
 
-    def edit(number: int) -> Edit:
-        return lambda file: merge(file, *recall(number), f"Attempt {number}")
+    def edit(number: int, is_trial: bool) -> Edit:
+        return lambda file: merge(file, *recall(number, is_trial), f"{'Trial' if is_trial else 'Attempt'} {number}")
 
-    return list(map(edit, bases_of(lines[start]))), start + 1
+    return [edit(*each) for each in bases_of(lines[start])], start + 1
 
 
 def merge(lines: list[str], before: str, after: str, what: str) -> list[str]:

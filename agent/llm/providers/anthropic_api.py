@@ -1,6 +1,7 @@
 """Anthropic's Messages API, or another server that speaks it."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from json import JSONDecodeError
 from typing import Any
@@ -9,7 +10,7 @@ import anthropic
 import httpx2
 
 from agent.choices.usage import Usage
-from agent.llm.providers import deadline
+from agent.llm.providers import bounded
 from agent.llm.providers.exchange import CUT_OFF, BrokenStream, Reply, Request, without_query
 from agent.llm.providers.wishes import Way, Wish
 
@@ -44,26 +45,27 @@ _LEAST_BUDGET = 1024
 class Anthropic:
     """The provider behind `anthropic:MODEL`."""
 
-    client: anthropic.Anthropic
+    new_client: Callable[[], anthropic.AsyncAnthropic]
     model: str
     caching: Wish = field(default_factory=lambda: Wish(r"cache_control|\bttl\b", list(_CACHING)))
     no_thinking: Wish = field(default_factory=lambda: Wish("thinking|effort|output_config", list(_NO_THINKING)))
     thinking: Wish = field(default_factory=lambda: Wish("thinking|does not support the effort", list(_THINKING)))
     failures = (anthropic.APIError, httpx2.RequestError, JSONDecodeError)
 
-    def ask(self, request: Request, reply: Reply) -> None:
+    async def ask(self, request: Request, reply: Reply) -> None:
         wishes = [self.caching]
         if request.effort:
             wishes.append(self.no_thinking if request.effort == "none" else self.thinking)
         while True:
             sent = [(wish, wish.fields) for wish in wishes]
             try:
-                return self._stream(request, reply)
+                async with self.new_client() as client:
+                    return await self._stream(client, request, reply)
             except anthropic.APIStatusError as error:
                 if not any(wish.gives_way(fields, error, reply) for wish, fields in sent):
                     raise
 
-    def _stream(self, request: Request, reply: Reply) -> None:
+    async def _stream(self, client: anthropic.AsyncAnthropic, request: Request, reply: Reply) -> None:
         blocks: list[Any] = [{"type": "text", "text": part} for part in request.parts if part.strip()]
         for block in blocks[:-1]:
             block |= self.caching.fields
@@ -77,16 +79,15 @@ class Anthropic:
             effort = "low" if request.effort == "minimal" else request.effort
             options |= {"thinking": self.thinking.fields, "output_config": {"effort": effort}}
         counts: dict[str, Any] = {}
-        stream = self.client.messages.create(
+        stream = await client.messages.create(
             model=self.model,
             messages=[{"role": "user", "content": blocks}],
             stream=True,
-            timeout=deadline.timeout(request.timeout_s),
             **options,
         )
-        with stream, request.cancellation.hanging_up(stream.response):
+        async with stream:
             reply.headers = stream.response.headers
-            for event in stream:
+            async for event in stream:
                 reply.has_begun = True
                 if event.type == "message_start" and event.message.usage:
                     counts = event.message.usage.model_dump(exclude={"output_tokens"}, warnings=False)
@@ -125,11 +126,15 @@ def _usage(counts: dict[str, Any]) -> Usage:
 def connect(model: str, base_url: str | None) -> Anthropic:
     has_key = os.environ.get("ANTHROPIC_API_KEY") or os.environ.get("ANTHROPIC_AUTH_TOKEN")
     address, query = without_query(base_url or os.environ.get("ANTHROPIC_BASE_URL"))
-    client = anthropic.Anthropic(
-        api_key=None if has_key else "no key",
-        base_url=address and address.removesuffix("/messages").removesuffix("/v1"),  # the SDK adds those itself
-        default_query=query,
-        max_retries=0,
-        http_client=anthropic.DefaultHttpxClient(event_hooks=deadline.HOOKS),
-    )
-    return Anthropic(client, model)
+
+    def new_client() -> anthropic.AsyncAnthropic:
+        return anthropic.AsyncAnthropic(
+            api_key=None if has_key else "no key",
+            base_url=address and address.removesuffix("/messages").removesuffix("/v1"),  # the SDK adds those itself
+            default_query=query,
+            max_retries=0,
+            timeout=bounded.TIMEOUT,
+            http_client=anthropic.DefaultAsyncHttpxClient(event_hooks=bounded.HOOKS),
+        )
+
+    return Anthropic(new_client, model)

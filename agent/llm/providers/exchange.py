@@ -6,7 +6,6 @@ from typing import Protocol
 from urllib.parse import parse_qsl
 
 from agent.choices.usage import Usage
-from agent.llm.providers.cancelling import Cancellation
 from flatstep.files.rank_files import estimate_tokens
 
 CUT_OFF = "The reply was cut off at the output limit, which reasoning counts towards. Give a shorter one."
@@ -25,7 +24,6 @@ class Request:
     max_output_tokens: int
     effort: str | None
     timeout_s: float
-    cancellation: Cancellation = field(default_factory=Cancellation)
 
     @property
     def text(self) -> str:
@@ -106,5 +104,5 @@ class Provider(Protocol):
     def failures(self) -> tuple[type[Exception], ...]:
         """What a request may raise besides `BrokenStream`."""
 
-    def ask(self, request: Request, reply: Reply) -> None:
+    async def ask(self, request: Request, reply: Reply) -> None:
         """One try."""

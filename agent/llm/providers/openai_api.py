@@ -1,6 +1,7 @@
 """OpenAI's Responses API, and Chat Completions for other servers, which often have nothing else."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from hashlib import sha256
 from json import JSONDecodeError
@@ -10,7 +11,7 @@ import httpx2
 import openai
 
 from agent.choices.usage import Usage
-from agent.llm.providers import deadline
+from agent.llm.providers import bounded
 from agent.llm.providers.exchange import CUT_OFF, BrokenStream, Reply, Request, without_query
 from agent.llm.providers.wishes import Way, Wish
 from flatstep.files.rank_files import estimate_tokens
@@ -38,31 +39,33 @@ _SMALLEST_CONTEXT = 512
 class OpenAI:
     """The provider behind `openai:MODEL`."""
 
-    client: openai.OpenAI
+    new_client: Callable[[], openai.AsyncOpenAI]
     model: str
     use_responses: bool
     caching: Wish = field(default_factory=lambda: Wish(r"prompt.cach|\bttl\b", list(_CACHING)))
     limit: Wish = field(default_factory=lambda: Wish(r"max_\w*tokens|in the completion|output tokens", list(_LIMITS)))
     failures = (openai.APIError, httpx2.RequestError, JSONDecodeError)
 
-    def ask(self, request: Request, reply: Reply) -> None:
-        options = {"model": self.model, "timeout": deadline.timeout(request.timeout_s)}
+    async def ask(self, request: Request, reply: Reply) -> None:
         wish, stream = (self.caching, self._respond) if self.use_responses else (self.limit, self._chat)
         while True:
             sent = wish.fields
             try:
-                return stream(request, reply, options | sent)
+                async with self.new_client() as client:
+                    return await stream(client, request, reply, {"model": self.model} | sent)
             except openai.APIStatusError as error:
                 if not wish.gives_way(sent, error, reply):
                     raise
 
-    def _respond(self, request: Request, reply: Reply, options: dict[str, Any]) -> None:
+    async def _respond(
+        self, client: openai.AsyncOpenAI, request: Request, reply: Reply, options: dict[str, Any]
+    ) -> None:
         options |= {"reasoning": {"effort": request.effort}} if request.effort else {}
         blocks: list[Any] = [{"type": "input_text", "text": part} for part in request.parts if part.strip()]
         if "prompt_cache_options" in options:
             for block in blocks[:-1]:
                 block["prompt_cache_breakpoint"] = {"mode": "explicit"}
-        stream = self.client.responses.create(
+        stream = await client.responses.create(
             input=[{"role": "user", "content": blocks}],
             prompt_cache_key=sha256(request.parts[0].encode()).hexdigest()[:32],  # leads to the server that has it
             max_output_tokens=request.max_output_tokens,
@@ -70,9 +73,9 @@ class OpenAI:
             stream=True,
             **options,
         )
-        with stream, request.cancellation.hanging_up(stream.response):
+        async with stream:
             reply.headers = stream.response.headers
-            for event in stream:
+            async for event in stream:
                 reply.has_begun = True
                 if event.type == "response.output_text.delta":
                     reply.add(event.delta)
@@ -96,18 +99,18 @@ class OpenAI:
                     return
         raise BrokenStream("the stream ended before the response did")
 
-    def _chat(self, request: Request, reply: Reply, options: dict[str, Any]) -> None:
+    async def _chat(self, client: openai.AsyncOpenAI, request: Request, reply: Reply, options: dict[str, Any]) -> None:
         options |= {"reasoning_effort": request.effort} if request.effort else {}
         options |= {name: request.max_output_tokens for name in _LIMIT_NAMES if name in options}
-        stream = self.client.chat.completions.create(
+        stream = await client.chat.completions.create(
             messages=[{"role": "user", "content": request.text}],
             stream=True,
             stream_options={"include_usage": True},
             **options,
         )
-        with stream, request.cancellation.hanging_up(stream.response):
+        async with stream:
             reply.headers, refusal = stream.response.headers, ""
-            for chunk in stream:
+            async for chunk in stream:
                 reply.has_begun = True
                 if usage := chunk.usage:
                     reply.usage = _usage(usage.prompt_tokens, usage.completion_tokens, usage.prompt_tokens_details)
@@ -167,12 +170,16 @@ def _usage(input_tokens: int | None, output_tokens: int | None, details: Any) ->
 def connect(model: str, base_url: str | None) -> OpenAI:
     key = os.environ.get("OPENAI_API_KEY") or "no key"
     address, query = without_query(base_url or os.environ.get("OPENAI_BASE_URL"))
-    client = openai.OpenAI(
-        api_key=key,
-        base_url=address and address.removesuffix("/chat/completions"),  # Azure shows its addresses with that
-        default_query=query,
-        default_headers={"api-key": key} if "api-version" in query else None,
-        max_retries=0,
-        http_client=openai.DefaultHttpxClient(event_hooks=deadline.HOOKS),
-    )
-    return OpenAI(client, model, use_responses=client.base_url.host.endswith("api.openai.com"))
+
+    def new_client() -> openai.AsyncOpenAI:
+        return openai.AsyncOpenAI(
+            api_key=key,
+            base_url=address and address.removesuffix("/chat/completions"),  # Azure shows its addresses with that
+            default_query=query,
+            default_headers={"api-key": key} if "api-version" in query else None,
+            max_retries=0,
+            timeout=bounded.TIMEOUT,
+            http_client=openai.DefaultAsyncHttpxClient(event_hooks=bounded.HOOKS),
+        )
+
+    return OpenAI(new_client, model, use_responses=new_client().base_url.host.endswith("api.openai.com"))

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import anyio
 import tenacity
 
 from agent.choices.usage import Usage
@@ -45,26 +46,27 @@ class Retrier:
     retries: int
     say: Callable[[str], None]
 
-    def ask(self, request: Request, on_waste: Callable[[Usage], None], check_limits: Callable[[], None]) -> Reply:
+    async def ask(self, request: Request, on_waste: Callable[[Usage], None], check_limits: Callable[[], None]) -> Reply:
         """`on_waste` gets what each broken stream has used, and `check_limits` may raise to end the tries."""
         failures: tuple[type[Exception], ...] = (*self.provider.failures, BrokenStream)
         reply = Reply()
 
-        def once() -> Reply:
+        async def once() -> Reply:
             nonlocal reply
-            request.cancellation.check()
             check_limits()
-            reply, start = Reply(), time.monotonic()
+            reply, limit = Reply(), f"--llm-timeout, {request.timeout_s:g} s"
             try:
-                self.provider.ask(request, reply)
+                with anyio.fail_after(request.timeout_s):
+                    await self.provider.ask(request, reply)
+            except TimeoutError:  # another try would take as long, and be paid for again
+                if not reply.has_begun:
+                    raise FlatstepError(f"{self.name} gave no reply: it took more than {limit}.") from None
+                if not reply.is_whole:
+                    reply.problem = f"The reply was cut off after {limit}."
             except TooLong:
                 reply.usage, reply.pieces, reply.problem = reply.counted(request), [], TOO_LONG
             except BaseException as error:
                 if isinstance(error, failures) and reply.is_whole:  # only the end of the connection went wrong
-                    return reply
-                is_late = isinstance(error, failures) and time.monotonic() - start > request.timeout_s
-                if reply.has_begun and is_late:  # another try would take as long, and be paid for again
-                    reply.problem = f"The reply was cut off after --llm-timeout, {request.timeout_s:g} s."
                     return reply
                 if reply.has_begun:
                     on_waste(reply.counted(request))
@@ -75,18 +77,17 @@ class Retrier:
             return reply
 
         def is_worth_another_try(error: BaseException) -> bool:
-            return isinstance(error, failures) and _can_pass(error, reply) and not request.cancellation.is_set
+            return isinstance(error, failures) and _can_pass(error, reply)
 
-        retrying = tenacity.Retrying(
+        retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception(is_worth_another_try),
-            sleep=request.cancellation.sleep,
             stop=tenacity.stop_after_attempt(1 + self.retries),
             wait=_wait,
             before_sleep=self._announce,
             reraise=True,
         )
         try:
-            return retrying(once)
+            return await retrying(once)
         except failures as error:
             raise FlatstepError(redact(f"{self.name} gave no reply: {str(error)[:500]}{_advice(error)}")) from None
 

@@ -1,8 +1,7 @@
 """Settings that only some models and servers take. A request that is rejected costs nothing, so each is tried."""
 
 import re
-import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from agent.llm.providers.exchange import Reply, words_of
@@ -23,7 +22,6 @@ class Wish:
     topic: str
     """A pattern that a rejection matches if it is about this."""
     ways: list[Way]
-    _lock: threading.Lock = field(default_factory=threading.Lock)
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -33,12 +31,11 @@ class Wish:
         """Whether the server has rejected the fields that were `sent`, and others have taken their place."""
         if error.status_code not in (400, 422) or not re.search(self.topic, words_of(error), re.I):
             return False
-        with self._lock:
-            if sent is not self.fields:  # a request that ran beside this one has met the same rejection
-                return True
-            if len(self.ways) == 1:
-                return False
-            del self.ways[0]
-            if note := self.ways[0].note:
-                reply.notes.append(note)
+        if sent is not self.fields:  # a request that ran beside this one has met the same rejection
+            return True
+        if len(self.ways) == 1:
+            return False
+        del self.ways[0]
+        if note := self.ways[0].note:
+            reply.notes.append(note)
         return True

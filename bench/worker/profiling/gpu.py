@@ -8,7 +8,8 @@ from pathlib import Path
 
 from bench.worker.profiling.gpu_trace import KernelLaunch, busy_seconds, chrome_trace, gaps, read_launches
 from bench.worker.profiling.line_work import LABEL, Work, labelling_lines
-from bench.worker.profiling.text import Rows, code_at
+from bench.worker.profiling.text import PRODUCTS, Rows, code_at
+from bench.worker.profiling.zeros import Zeros
 
 # Inductor names its pointwise kernels after their neighbours, attention among them.
 _FLOOR = re.compile(r"^(?!triton_(poi|red|per)).*(gemm|gemv|nvjet|matmul|flash|fmha|sdpa|attention)", re.I)
@@ -31,6 +32,7 @@ class GpuProfile:
         self._file = ""
         self._labelled: list[KernelLaunch] = []
         self._work: dict[str, Work] = {}
+        self._diagnosis: list[str] = []
 
     def add_lines(self, file: Path) -> None:
         """Step again, and see which line of the rank file launches what. No graph may be replayed now."""
@@ -40,6 +42,13 @@ class GpuProfile:
                 self._repeat(self._rows.steps)
 
         self._file, self._labelled = str(file), read_launches(chrome_trace(labelled, on_gpu=True), LABEL)
+
+    def diagnose(self) -> None:
+        """After `add_lines`: step once more, to count the zeros in the costly lines' values."""
+        zeros = Zeros(Path(self._file), self.line_seconds)
+        with labelling_lines(Path(self._file), zeros.see):
+            self._run()
+        self._diagnosis = zeros.lines()
 
     @property
     def floor_share(self) -> float:
@@ -65,7 +74,9 @@ class GpuProfile:
         if by_label := _sums((each.label, each.seconds) for each in self._labelled if each.label):
             lines.append("Lines, by the device's time. GB/s is as if each tensor were read or written once:")
             lines += rows.largest({self._line(label, s): s for label, s in by_label.items()}, _MOST_LINES)
-        return "\n".join([*lines, "Idle gaps, which the profiler widens:", *rows.largest(idle, _MOST_GAPS)])
+        return "\n".join(
+            [*lines, *self._diagnosis, "Idle gaps, which the profiler widens:", *rows.largest(idle, _MOST_GAPS)]
+        )
 
     def _repeat(self, steps: int) -> None:
         for _ in range(steps):
@@ -76,7 +87,7 @@ class GpuProfile:
         computing_s = busy_seconds([each for each in self._launches if "nccl" not in each.name.lower()])
         count = len(self._launches) / self._rows.steps
         return {
-            "the floor: matmuls, convolutions and attention": self.floor_share * whole_s,
+            PRODUCTS: self.floor_share * whole_s,
             "other kernels, copies and fills": computing_s - self.floor_share * whole_s,
             "exposed communication": busy_s - computing_s,
             f"idle: waits for the host, and gaps between {count:g} launches": max(whole_s - busy_s, 0),

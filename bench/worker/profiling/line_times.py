@@ -12,6 +12,8 @@ from time import perf_counter
 from types import FrameType
 from typing import Any
 
+from bench.worker.profiling.kit_laps import Cost, Part, Stopwatch
+
 
 @dataclass
 class LineTimes:
@@ -22,12 +24,22 @@ class LineTimes:
     calls: Counter[str] = field(default_factory=Counter)
     in_kernels: float = 0.0
     """The part that is spent in C++: in the kit's kernels, and on lines that call through ctypes."""
+    outside: float = 0.0
+    """While no function of the file runs."""
+    laps: dict[int, dict[Part, Cost]] = field(default_factory=lambda: defaultdict(lambda: defaultdict(Cost)))
+    """What the kit's stopwatch has timed within each line."""
+
+    @property
+    def total(self) -> float:
+        """Without the time that the watching takes."""
+        return sum(self.lines.values()) + self.outside
 
 
 def time_lines(run: Callable[[], object], file: Path) -> LineTimes:
     times, name = LineTimes(), str(file)
     places: list[tuple[str, int]] = []  # the innermost last
-    since = kernel_since = 0.0
+    stopwatch = Stopwatch()
+    since = kernel_since = perf_counter()
     calls_c: dict[tuple[str, int], bool] = {}
 
     def on_call(frame: FrameType, event: str, argument: Any) -> Any:
@@ -41,6 +53,10 @@ def time_lines(run: Callable[[], object], file: Path) -> LineTimes:
         nonlocal since
         if places:
             times.lines[places[-1]] += perf_counter() - since
+            for part, cost in stopwatch.take():
+                times.laps[places[-1][1]][part] += cost
+        else:
+            times.outside += perf_counter() - since
         if event in ("line", "return"):
             places.pop()
         if event in ("line", "call"):
@@ -62,6 +78,8 @@ def time_lines(run: Callable[[], object], file: Path) -> LineTimes:
         run()
     finally:
         sys.settrace(None)
+        times.outside += perf_counter() - since
+        stopwatch.close()
     times.in_kernels += sum(times.lines[place] for place, is_so in calls_c.items() if is_so)
     return times
 

@@ -3,7 +3,7 @@
 import ast
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +18,8 @@ from flatten.tracing.flop_counting import FlopCounter
 
 LABEL = "line "
 
+See = Callable[[int, str, torch.Tensor], None]
+
 
 @dataclass
 class Work:
@@ -29,8 +31,11 @@ class Work:
 
 
 @contextmanager
-def labelling_lines(file: Path) -> Iterator[dict[str, Work]]:
-    """Gives the work by label. A line's label ends where it calls a function of the file, so none overlap."""
+def labelling_lines(file: Path, see: See = lambda *_: None) -> Iterator[dict[str, Work]]:
+    """Gives the work by label. A line's label ends where it calls a function of the file, so none overlap.
+
+    `see` gets each tensor that a line has made.
+    """
     reads, writes = defaultdict[int, set[str]](set), defaultdict[int, set[str]](set)
     for node in ast.walk(ast.parse(file.read_bytes())):
         if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Del):
@@ -41,6 +46,8 @@ def labelling_lines(file: Path) -> Iterator[dict[str, Work]]:
     def finish(frame: FrameType, line: int, flops_before: float) -> None:
         work[f"{LABEL}{line}"].bytes += _bytes_of(frame, writes[line])
         work[f"{LABEL}{line}"].flops += counter.by_dtype.total() - flops_before
+        for name, tensor in _tensors(frame, writes[line]).items():
+            see(line, name, tensor)
 
     def on_event(frame: FrameType, event: str, _argument: Any) -> Any:
         if frame.f_code.co_filename != str(file):
@@ -63,5 +70,9 @@ def labelling_lines(file: Path) -> Iterator[dict[str, Work]]:
 
 def _bytes_of(frame: FrameType, names: Iterable[str]) -> int:
     """A broadcast tensor counts by its memory, and a slice by its elements."""
-    tensors = (each for each in map(frame.f_locals.get, names) if isinstance(each, torch.Tensor))
-    return sum(min(each.nbytes, Layout.of(each).nbytes) for each in tensors if each.layout == torch.strided)
+    return sum(min(each.nbytes, Layout.of(each).nbytes) for each in _tensors(frame, names).values())
+
+
+def _tensors(frame: FrameType, names: Iterable[str]) -> dict[str, torch.Tensor]:
+    local = frame.f_locals
+    return {name: x for name in names if isinstance(x := local.get(name), torch.Tensor) and x.layout == torch.strided}

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+PRODUCTS = "matmuls, convolutions and attention"
+
 _ROWS = 12
 
 
@@ -15,8 +17,12 @@ class Rows(NamedTuple):
     seconds: float
     """Of all the steps."""
 
+    @property
+    def milliseconds(self) -> float:
+        return self.seconds * 1e3 / self.steps
+
     def headline(self) -> str:
-        return f"A step takes {self.seconds * 1e3 / self.steps:.2f} ms. Each table is from calls of its own."
+        return f"A step takes {self.milliseconds:.2f} ms. Each table is from calls of its own."
 
     def all(self, rows: Iterable[tuple[str, float]]) -> list[str]:
         return [f"{s * 1e3 / self.steps:10.3f} ms {s / self.seconds:4.0%}  {label}" for label, s in rows]

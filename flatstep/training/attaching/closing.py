@@ -3,11 +3,18 @@
 import atexit
 import ctypes
 import os
+import re
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import torch
 
 from flatstep.training.attaching.attachment import Attachment
 from flatstep.training.attaching.forecast import Outlook
 from flatstep.training.runtime.ledger import Counts, Ledger
 
+_PAUSE_S, _MOST_PAUSES = 0.05, 20
 _UNSEEN = (
     "No training call has reached it, so flatstep did nothing. If the script trains through another "
     "method than forward, name that in attach's methods=. If it trains a copy of the model, attach the copy. And a "
@@ -23,6 +30,7 @@ def say_closing_words_later(attachment: Attachment) -> None:
 def _say(ledger: Ledger, outlook: Outlook, process: int) -> None:
     if os.getpid() != process:
         return
+    let_autograd_finish()
     counts = ledger.counts()
     if not (counts.flat or counts.eager):
         words = _UNSEEN
@@ -33,6 +41,16 @@ def _say(ledger: Ledger, outlook: Outlook, process: int) -> None:
     if ledger.is_strict and not counts.flat:
         ledger.say("FLATSTEP is strict, and no call was flat, so the script's exit status is 1.")
         _fail_at_the_very_end()
+
+
+def let_autograd_finish() -> None:
+    """A card's thread frees Python's objects after `backward` has returned. If Python ends meanwhile, it aborts."""
+    for _ in range(_MOST_PAUSES if torch.cuda.is_initialized() else 0):
+        time.sleep(_PAUSE_S)
+        with suppress(OSError):  # a thread has ended
+            states = [file.read_text() for file in Path("/proc/self/task").glob("*/stat")]
+            if not any(re.search(r"\(pt_autograd\w*\) R", state) for state in states):
+                return
 
 
 def _summary(counts: Counts) -> str:

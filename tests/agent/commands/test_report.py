@@ -57,12 +57,16 @@ def test_the_page_of_a_run_that_is_going_then_done_then_long(root, going):
     for part in (MARKUP, "+    return -loss, grads", log.attempts[1].feedback, "$1.50", "1 of 3", "had not ended"):
         assert part in page.text
     assert not {"script", "img", "link"} & set(page.tags) and set(page.links) <= page.ids
-    assert {f"#attempt-{n}" for n in (1, 2, 3)} <= set(page.links) and page.text.count("the floor") == 1
+    assert {f"#attempt-{n}" for n in (1, 2, 3)} <= set(page.links) and page.text.count("matmuls, convolutions") == 1
 
     going.run()
     closing = going.measure()
     page = Page(report(root, log.folder).read_text())
-    assert page.text.count("the floor") == 2 and f"{closing.speedup:.2f}x" in page.text and "not ended" not in page.text
+    assert (
+        page.text.count("matmuls, convolutions") == 2
+        and f"{closing.speedup:.2f}x" in page.text
+        and "not ended" not in page.text
+    )
 
     for number in range(4, 502):
         log.append(Proposed(attempt=number, source="m", idea=f"idea {number}"))

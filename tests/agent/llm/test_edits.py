@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from agent.llm.edits import BadReply, apply_reply, idea_of
+from agent.llm.edits import BadReply, apply_reply, heading_of
 from flatstep.files.rank_files import CONSTANTS_BEGIN, CONSTANTS_END, RankFiles
 
 BODY = """
@@ -113,7 +113,7 @@ def test_an_exact_diff_applies_exactly_however_the_file_repeats(seed):
     [("Hello.\n**Idea:** fuse RoPE\n", "fuse RoPE"), ("## Drop views\ntext", "Drop views"), (PLAIN, "no idea stated")],
 )
 def test_the_idea_is_found(reply, idea):
-    assert idea_of(reply) == idea
+    assert heading_of(reply)[1] == idea
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ def test_show_prompt_needs_no_key_and_makes_no_run(root, warm, tmp_path):
     assert shown["prompt"].startswith("My own rules, with {{ braces }}.")
     parts = ["native_driver", "The kernel kit", "Ideas on a CPU", "- CPU capability", (root / FILE).read_text()]
     places = [
-        shown["prompt"].index(part) for part in (*parts, "the floor: matmuls", "There are none yet", "Mind RoPE.")
+        shown["prompt"].index(part) for part in (*parts, "matmuls, convolutions", "There are none yet", "Mind RoPE.")
     ]
     assert places == sorted(places)
     assert f"About {shown['estimated_tokens']:,} tokens" in process.stderr

@@ -4,6 +4,7 @@ import sys
 import time
 from types import SimpleNamespace
 
+import anyio
 import psutil
 import pytest
 from openai.types.responses.response_usage import InputTokensDetails
@@ -20,7 +21,8 @@ from tests.llm_server import Partial, Status, prompt_of, scripted_server
 
 def complete(provider, *parts, effort="high", timeout_s=60, wasted=None):
     request = Request(parts, 5000, effort, timeout_s)
-    return Retrier("m", provider, 4, print).ask(request, ([] if wasted is None else wasted).append, lambda: None)
+    on_waste = ([] if wasted is None else wasted).append
+    return anyio.run(Retrier("m", provider, 4, print).ask, request, on_waste, lambda: None)
 
 
 @pytest.fixture(params=["anthropic", "openai chat", "openai responses"])

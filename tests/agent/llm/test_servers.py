@@ -2,6 +2,7 @@
 
 import sys
 
+import anyio
 import pytest
 
 from agent.choices.usage import Tariff, Usage
@@ -22,7 +23,7 @@ def ask(monkeypatch):
             if "responses" in api:
                 provider.use_responses = True
             request = Request(("the rules", prompt), 5000, "high", 60)
-            return Retrier("m", provider, 2, print).ask(request, lambda _: None, lambda: None)
+            return anyio.run(Retrier("m", provider, 2, print).ask, request, lambda _: None, lambda: None)
 
     return ask
 

@@ -3,7 +3,7 @@
 import pytest
 
 from agent import Optimizer
-from agent.llm.edits import BadReply, apply_reply, idea_of, require_readable
+from agent.llm.edits import BadReply, apply_reply, heading_of, require_readable
 from tests.agent.llm.test_edits import FILES, block
 from tests.agent.patches import RIGHT, Scripted, patch
 from tests.candidates import SLEEP
@@ -33,7 +33,7 @@ FORMS = {
 @pytest.mark.parametrize("expression", EXPRESSIONS)
 def test_each_form_of_edit_gives_a_short_complaint(form, expression):
     reply = FORMS[form](EXPRESSIONS[expression])
-    assert idea_of(reply)
+    assert heading_of(reply)[1]
     with pytest.raises(BadReply) as problem:
         require_readable(apply_reply(FILES, reply).sources[0])
     assert problem.value.verdict == "bad_reply" and len(str(problem.value)) < 500

@@ -145,7 +145,14 @@ def test_real_files_stay_byte_equal_to_eager_and_folded(open_session, tmp_path, 
         files.write(session.stored.optimized)
     if target == "cpu":
         assert not differences_from_eager(tmp_path)
-    for part in ("the floor", "exposed communication", "dispatch overhead", "C++ kernels", "Functions", "  line "):
+    for part in (
+        "matmuls, convolutions",
+        "exposed communication",
+        "dispatch overhead",
+        "C++ kernels",
+        "Functions",
+        "  line ",
+    ):
         assert part in profile
     assert re.search(r"(mm \[\d+, \d+|(matmul|blas) \d+ x \d+).*, [\d.]+ calls, [\d,]+ GFLOPS", profile), profile
     assert len(files.text) < 2 * len(baseline.text)

@@ -53,7 +53,10 @@ def test_the_command_compares_profiles_and_notices_a_regression(open_session, tm
         assert figures["mfu"] == pytest.approx(100 * figures["tflops"] / found["peak_tflops"])
         assert json.loads((tmp_path / f"profiles/cpu/m_{mode}_rank0.json").read_text())["traceEvents"]
     assert found["modes"]["optimized"]["step_time_ms"] > 60
-    assert re.search(r"Overall +[\d.]+ ± [\d.]+ \[[\d.]+, [\d.]+\]", process.stderr) and "the floor" in process.stderr
+    assert (
+        re.search(r"Overall +[\d.]+ ± [\d.]+ \[[\d.]+, [\d.]+\]", process.stderr)
+        and "matmuls, convolutions" in process.stderr
+    )
 
 
 def test_a_rank_file_is_timed_behind_its_guards_and_after_its_only_check(open_session, tmp_path, monkeypatch):

@@ -59,6 +59,13 @@ def test_feedback_comes_from_stand_ins(judge, line, verdict, feedback):
     assert not re.search(r"777111|0\.424", result.feedback)
 
 
+def test_a_trial_has_only_stand_ins(judge):
+    candidate = judge.files.carry_over(judge.source + PATCH.format("assert False, (labels, bias)"))
+    look = judge.gate.try_out(judge.files, None, "print(batch['1'].tolist(), weights['layer.bias'].tolist())")
+    for result, verdict in ((look, "ran"), (judge.gate.try_out(judge.files, candidate), "crash")):
+        assert result.verdict == verdict and "-100" in result.text and not re.search(r"777111|0\.424", result.text)
+
+
 def test_a_stand_in_keeps_masks_padding_and_ignored_labels_and_nothing_else():
     generator = torch.Generator().manual_seed(0)
     mask = torch.arange(64) < torch.tensor([[9], [40]])

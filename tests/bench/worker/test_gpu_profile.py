@@ -52,7 +52,7 @@ def test_time_goes_to_kernels_and_to_the_lines_that_launch_them(tmp_path):
         profile.add_lines(file)
     rows = {label: float(ms) for ms, label in re.findall(r"([\d.]+) ms +\d+%  (.*)", profile.text())}
     expected = {
-        "the floor: matmuls, convolutions and attention": 0.2,
+        "matmuls, convolutions and attention": 0.2,
         "other kernels, copies and fills": 0.008,
         "exposed communication": 0.02,
         "some_new_name<float>(int), 2 launches": 0.2,

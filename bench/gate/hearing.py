@@ -18,7 +18,7 @@ from flatten.control.launcher import new_seed
 _SIZE_TRIES = 4
 
 
-class Trial:
+class Hearing:
     """Checks and times a candidate. Its methods raise `Rejection`.
 
     A cheap step is checked whole, in the processes of its first timing. A costly one is checked on its short step,
