@@ -1,4 +1,4 @@
-"""Draw docs/figures.svg, the README's plot, from the first table of workloads in docs/figures.md, which `make bench` prints."""
+"""Draw docs/figures.svg, the README's plot, from the table of docs/figures.md that `make bench` prints."""
 
 import re
 from itertools import dropwhile, takewhile
