@@ -7,8 +7,8 @@ from flatten.control.launcher import new_seed
 from flatten.store.redaction import redact
 from flatten.workers.team import TeamFailure
 
-MOST_OUTPUT = 8000
-"""In characters."""
+MOST_OUTPUT = 16_000
+"""In characters. It has room for one of the kit's larger parts, which models ask to read."""
 
 _MOST_STEPS, _LEAST_SECONDS = 5, 5.0
 _PAIRS = {False: 10, True: 2}  # by whether the step is costly

@@ -10,7 +10,7 @@ from bench.worker.profiling.line_times import LineTimes
 from bench.worker.profiling.line_work import LABEL, Work
 from bench.worker.profiling.text import Rows, code_at
 
-_LEAST_SHARE = 0.004  # of the step, for a row of its own
+_LEAST_SHARE = 0.004  # of the step, for a row within a function
 _MOST_ROWS = 16  # within another
 
 
@@ -69,13 +69,13 @@ class Breakdown:
         return [title, *rows] if rows else []
 
     def _flattened(self, entries: list[_Entry], whole_s: float, indent: str) -> Iterator[tuple[str, float]]:
-        least_s = _LEAST_SHARE * self.times.total
+        least_s = _LEAST_SHARE * self.times.total if indent else 0
         shown = sorted((each for each in entries if each.seconds >= least_s), key=lambda each: -each.seconds)
         del shown[_MOST_ROWS:]
         for each in shown:
             yield indent + each.label, each.seconds
             yield from self._flattened(each.inside, each.seconds, f"{indent}  ")
-        if shown and (rest_s := whole_s - sum(each.seconds for each in shown)) > least_s / 1000:
+        if shown and (rest_s := whole_s - sum(each.seconds for each in shown)) > 1e-7:
             yield f"{indent}the rest", rest_s
 
     def _line(self, number: int, laps: Iterable[Cost]) -> str:

@@ -21,7 +21,7 @@ def run(judge, code, candidate=None):
         ("def (", "crash", "SyntaxError"),
         ("values('nothing')", "crash", "names no tensor in call 0 of nothing"),
         ("import ctypes; ctypes.string_at(0)", "crash", "SIGSEGV"),
-        ("print('é' * 10**7)", "ran", "9,992,001 more characters are not shown"),
+        ("print('é' * 10**7)", "ran", "9,984,001 more characters are not shown"),
     ],
 )
 def test_a_snippet_ends_with_its_cause_and_a_bounded_output(judge, code, verdict, output):

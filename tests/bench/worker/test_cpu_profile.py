@@ -1,8 +1,10 @@
 import re
+from unittest import mock
 
 import pytest
 import torch
 
+from bench.worker.profiling import breakdown, zeros
 from bench.worker.profiling.cpu import CpuProfile
 from flatstep.training.runtime.flat_step import import_rank_file
 from flatten.kit import kit_files, library_lines
@@ -34,9 +36,11 @@ def text(tmp_path_factory):
     module, x, w = import_rank_file(file, file.read_bytes()), torch.full((512, 400), 0.4242), torch.ones(400, 64)
     x[128:] = 0
     module.step(x, w)
-    profile = CpuProfile(lambda: module.step(x, w), 3, module)
-    profile.diagnose(peak_tflops=0.1)
-    return profile.text()
+    # Or which rows there are would depend on the times.
+    with mock.patch.object(breakdown, "_LEAST_SHARE", 0), mock.patch.object(zeros, "_LEAST_TIME_SHARE", 0):
+        profile = CpuProfile(lambda: module.step(x, w), 3, module)
+        profile.diagnose(peak_tflops=0.1)
+        return profile.text()
 
 
 def tables(text):
