@@ -7,7 +7,7 @@ PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --ig
 # A GPU machine often has its own torch and no network, so the two targets for it install nothing.
 ON_GPU := PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
 
-.PHONY: install install-oldest demo test test-slow test-with-slow test-exhaustive test-oldest test-gpu test-live lint card bench bench-tiny bench-gpu bench-gate
+.PHONY: install install-oldest demo replay-example test test-slow test-with-slow test-exhaustive test-oldest test-gpu test-live lint card bench bench-tiny bench-gpu bench-gate
 
 install: $(INSTALLED)
 
@@ -25,6 +25,12 @@ demo: $(INSTALLED)
 	&& $(BIN)/python -m agent.loop --target cpu --llm none --root "$$scratch" \
 	&& echo && git -C "$$scratch" --no-pager log --oneline \
 	&& echo && echo "The result is $$scratch/targets/cpu/optimized_models/llama3_tiny_rank0.py"
+
+# The run's workload is a recording, which git never gets. So this makes it again, from a model that it downloads.
+replay-example: $(INSTALLED)
+	@scratch=$$(mktemp -d -t flatstep-example-XXXXXX) && trap 'rm -rf "$$scratch"' EXIT \
+	&& $(BIN)/python benchmarks/record.py minilm "$$scratch" \
+	&& $(BIN)/python -m flatstep replay runs/example --root "$$scratch"
 
 test: $(INSTALLED)
 	$(BIN)/python $(PYTEST) -m "not slow and not exhaustive"

@@ -108,6 +108,8 @@ def _tried_again(trial: Tried, log: RunLog, session: Session, gate: Gate, incumb
 
 
 def _patched(session: Session, incumbent: RankFiles, folder: ReplyFolder, digest: str, what: str) -> RankFiles:
+    if digest == incumbent.digest:  # a copy that was handed in as it was
+        return incumbent
     try:
         candidate = patch_in_worktree(session, incumbent, folder.read("patch.diff"))[0]
     except BadReply as problem:

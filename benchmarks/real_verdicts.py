@@ -22,7 +22,7 @@ from flatstep.files.rank_files import RankFiles
 from flatstep.files.stored import StoredWorkload
 from flatten.control.session import Session
 
-_HEADINGS = "Workload | Rejecting a wrong candidate | Promoting a gain of 10% | A second command, s"
+_HEADINGS = "Workload | Rejecting a wrong candidate | Promoting a gain of 10% | A trial | A second command, s"
 
 _SLOWED = """
 import time
@@ -59,11 +59,14 @@ def row(root: Path) -> str:
     figures = json.loads((root / "figures.json").read_text())
     eager_s = median(seconds for seconds, *_ in figures["steps"]["eager"][figures["warm_up"] :])
 
+    def since(start: float) -> str:
+        seconds = time.monotonic() - start
+        return f"{seconds / eager_s:.0f} steps, {seconds:.0f} s"
+
     def judged(incumbent: RankFiles, candidate: RankFiles, expected: str) -> str:
         start = time.monotonic()
         verdict = gate.judge(incumbent, candidate).verdict
-        seconds = time.monotonic() - start
-        return f"{seconds / eager_s:.0f} steps, {seconds:.0f} s" + ("" if verdict == expected else f", but `{verdict}`")
+        return since(start) + ("" if verdict == expected else f", but `{verdict}`")
 
     os.environ["XDG_CACHE_HOME"] = str(root / "caches" / "xdg_cache_home")
     ready_s = second_command_s(root)
@@ -71,6 +74,10 @@ def row(root: Path) -> str:
     with Session(stored, lambda _: None, Gate.PRELOADS) as session:
         gate, files = open_gate(session, GateOptions()), session.read(stored.optimized)
         cells = [judged(files, appended(files, _WRONG), "mismatch"), judged(appended(files, _SLOWED), files, "faster")]
+        gate.try_out(files, files)  # which makes the stand-ins, and builds the kernels for them
+        start = time.monotonic()
+        assert gate.try_out(files, files).verdict == "equal"
+        cells.append(since(start))
     return table_row([f"`{root.name.rpartition('-')[0]}`", *cells, f"{ready_s:.0f}"])
 
 

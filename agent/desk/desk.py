@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
-from agent.desk.journal import SOURCE, journal
+from agent.desk.journal import journal
 from agent.desk.orders import Answer, Order, Setting
 from agent.llm.facts import facts_of, survey_machine
 from agent.llm.templates import Templates
 from agent.log.events import Judged, Proposed
-from agent.log.run_log import RunLog
+from agent.log.run_log import COMMAND_LINE, RunLog
 from agent.trials import log_trial
-from bench.gate import Gate, open_gate
+from bench.gate import Gate, Stale, open_gate
 from bench.promotion import one_line, promote
 from bench.result import TrialResult
 from bench.summary import describe_against, describe_gate
@@ -32,7 +32,7 @@ class Desk(Closing):
         self._resources, self._known = ExitStack(), list[object]()
 
     def serve(self, order: Order) -> Answer:
-        with self._at_work():
+        with self._at_work(order):
             if order.do == "brief":
                 return self._brief()
             self._session.require_sandbox()
@@ -47,14 +47,16 @@ class Desk(Closing):
         self._resources.close()
 
     @contextmanager
-    def _at_work(self) -> Iterator[None]:
+    def _at_work(self, order: Order) -> Iterator[None]:
         if self._known and self._known != self._state():
             self.close()
-        if self._known:
+        if was_open := bool(self._known):
             self._session.lock()
         else:
             self._open()
         try:
+            if was_open and order.do == "promote":  # the model's code may have changed, which only a step shows
+                self._require_eagers_bits()
             yield
         finally:
             self._session.unlock()
@@ -67,6 +69,13 @@ class Desk(Closing):
             self._say(describe_gate(self._gate))
             self._known, self._resources = self._state(), stack.pop_all()
 
+    def _require_eagers_bits(self) -> None:
+        try:
+            Gate(self._session, self._setting.options)
+        except Stale:
+            self.close()
+            self._open()
+
     def _state(self) -> list[object]:
         """It changes with the workload's files and its recording."""
         stored, model = self._stored, self._stored.settings.model
@@ -76,13 +85,14 @@ class Desk(Closing):
         return [(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
 
     def _files_of(self, sources: str | tuple[str, ...]) -> RankFiles:
+        """Each ends with a line break, as it would after the logged patch."""
         if isinstance(sources, tuple):
-            return replace(self._incumbent, sources=sources)
+            return replace(self._incumbent, sources=tuple(each.removesuffix("\n") + "\n" for each in sources))
         if self._incumbent.edits_constants(sources):
             raise FlatstepError(
                 "The candidate has other rank constants than rank 0's file, which it must be a copy of."
             )
-        return self._incumbent.carry_over(sources)
+        return self._incumbent.carry_over(sources.removesuffix("\n") + "\n")
 
     def _brief(self) -> Answer:
         stored, gate = self._stored, self._gate
@@ -100,7 +110,7 @@ class Desk(Closing):
 
     def _judge(self, order: Order, candidate: RankFiles, log: RunLog) -> Answer:
         gate, incumbent, commit = self._gate, self._incumbent, None
-        proposed = Proposed(attempt=log.next_number, source=SOURCE, idea=one_line(order.idea))
+        proposed = Proposed(attempt=log.next_number, source=COMMAND_LINE, idea=one_line(order.idea))
         self._say(f"Judging {proposed.idea}")
         result = gate.judge(incumbent, candidate)
         if order.do == "promote":
@@ -124,5 +134,5 @@ class Desk(Closing):
         return Answer(text=text, fields=fields, status=int(result.verdict != "faster"))
 
     def _log_trial(self, order: Order, candidate: RankFiles | None, result: TrialResult, log: RunLog) -> None:
-        fields = {"source": SOURCE, "idea": one_line(order.idea), "digest": candidate and candidate.digest}
+        fields = {"source": COMMAND_LINE, "idea": one_line(order.idea), "digest": candidate and candidate.digest}
         log_trial(log, self._incumbent, candidate, order.snippet, result, **fields)

@@ -13,19 +13,17 @@ from agent.llm.providers import NONE
 from agent.log.events import Limited, Measured
 from agent.log.own_runs import is_own, note_as_own
 from agent.log.run_lock import lock_run
-from agent.log.run_log import RunLog
+from agent.log.run_log import COMMAND_LINE, RunLog
 from bench.gate import Gate
 from bench.options import GateOptions
 from flatstep.files.rank_files import RankFiles
 from flatten.control.session import Session
 
-SOURCE = "command line"
-
 
 @contextmanager
 def journal(session: Session, gate: Gate, options: GateOptions, incumbent: RankFiles) -> Iterator[RunLog]:
     stored = session.stored
-    latest = next(runs_of(stored, None), None)
+    latest = next((log for log in runs_of(stored, None) if log.folder.name[0].isdigit()), None)  # as its date
     with ExitStack() as stack:
         if latest and _can_go_on(latest, gate, options, incumbent):
             stack.callback(lock_run(latest.folder).release)
@@ -45,7 +43,7 @@ def journal(session: Session, gate: Gate, options: GateOptions, incumbent: RankF
 
 def _can_go_on(log: RunLog, gate: Gate, options: GateOptions, incumbent: RankFiles) -> bool:
     sources = {each.source for each in log.attempts} | {each.source for each in log.trials}
-    is_ours = sources == {SOURCE} and not any(isinstance(each, Limited) for each in log.events)
+    is_ours = sources == {COMMAND_LINE} and not any(isinstance(each, Limited) for each in log.events)
     is_whole = not log.unjudged and all(each.promoted for each in log.attempts if each.verdict == "faster")
     is_current = (log.incumbent_digest, log.choices.rules) == (incumbent.digest, (options, gate.survey.conditions))
     return is_ours and is_whole and is_current and is_own(log, log.choices)

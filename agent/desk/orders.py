@@ -19,16 +19,18 @@ class Setting(BaseModel):
     target: str
     name: str
     settings: Settings
-    machines: Machines
+    machines: dict[str, Any]
+    """All fields of `Machines`, which would leave the sandbox's out of its own JSON."""
     options: GateOptions
 
     @classmethod
     def of(cls, stored: StoredWorkload, options: GateOptions) -> "Setting":
-        return cls.model_validate(vars(stored) | {"target": str(stored.target), "options": options})
+        own = {"target": str(stored.target), "machines": dict(stored.machines), "options": options}
+        return cls.model_validate(vars(stored) | own)
 
     @property
     def stored(self) -> StoredWorkload:
-        return StoredWorkload(self.root, Target.parse(self.target), self.name, self.settings, self.machines)
+        return StoredWorkload(self.root, Target.parse(self.target), self.name, self.settings, Machines(**self.machines))
 
 
 class Order(BaseModel):

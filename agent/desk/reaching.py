@@ -28,7 +28,7 @@ _TRIES = 3
 
 def carry_out(setting: Setting, order: Order, keep_warm_s: float, say: Say, status: Say) -> Answer:
     """Other machines wait for one command, so with those nothing stays warm."""
-    if not keep_warm_s or setting.machines.nnodes > 1:
+    if not keep_warm_s or setting.stored.machines.nnodes > 1:
         from agent.desk.desk import Desk
 
         with Desk(setting, say, status) as desk:

@@ -1,6 +1,6 @@
 """The prompt, in three parts: what never changes in a run, what a promotion changes, and the history."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain, repeat
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from agent.choices.usage import Usage
 from agent.llm.abridging import abridged
 from agent.llm.templates import Templates
 from agent.llm.trials import trials_left
-from agent.log.events import Carried, Tried
+from agent.log.events import Carried, Judged, Tried
 from agent.log.run_log import Attempt, RunLog
 from bench.result import Profile
 from flatstep.errors import FlatstepError
@@ -41,6 +41,7 @@ class Prompt(NamedTuple):
     """An estimate, on the high side."""
     output_tokens: int
     """The most that the reply may take."""
+    offers_trial: bool
 
     @property
     def text(self) -> str:
@@ -75,23 +76,32 @@ class Prompter:
     def prompt(self, incumbent: RankFiles, log: RunLog) -> Prompt:
         return self.prompts(incumbent, log, 1)[0]
 
-    def prompts(self, incumbent: RankFiles, log: RunLog, count: int, ahead: int = 0) -> list[Prompt]:
-        """For requests that go out together, after `ahead` others. The last part asks each for another idea."""
+    def prompts(self, incumbent: RankFiles, log: RunLog, count: int, ahead: Sequence[bool] = ()) -> list[Prompt]:
+        """For requests that go out together, each of which is asked for another idea.
+
+        `ahead` says for each request that is under way whether it was offered a trial.
+        """
+        left = trials_left(log, self.options.trials) - sum(ahead)
+        requests = [
+            {"request": len(ahead) + number + 1, "requests": len(ahead) + count, "trials_left": max(left - number, 0)}
+            for number in range(count)
+        ]
         context, output = self.options.context_tokens, self.options.max_output_tokens
-        for cuts, prompts in enumerate(self._ever_shorter(incumbent, log, range(ahead + 1, ahead + count + 1))):
+        for cuts, prompts in enumerate(self._ever_shorter(incumbent, log, requests)):
             tokens = max(estimate_tokens("".join(parts)) for parts in prompts)
             if context is None or tokens + min(output, context // 4) <= context:
                 if cuts:
                     self.say(f"The prompt was cut to about {tokens:,} tokens, to fit a context of {context:,}")
-                return [
-                    Prompt(parts, tokens, min(output, context - tokens) if context else output) for parts in prompts
-                ]
+                output = min(output, context - tokens) if context else output
+                return [Prompt(parts, tokens, output, number < left) for number, parts in enumerate(prompts)]
         raise FlatstepError(
             f"The prompt is too large for the model: at its shortest it has about {tokens:,} tokens, and with room "
             f"for a reply that does not fit a context of {context:,}. Use another model, or correct --context-tokens."
         )
 
-    def _ever_shorter(self, incumbent: RankFiles, log: RunLog, numbers: range) -> Iterator[list[tuple[str, ...]]]:
+    def _ever_shorter(
+        self, incumbent: RankFiles, log: RunLog, requests: list[dict[str, int]]
+    ) -> Iterator[list[tuple[str, ...]]]:
         profile = self.profile_of(incumbent)
         shorter = abridged(incumbent.text, profile.line_seconds if profile else {})
         for detail, file in chain(zip(_DETAILS, repeat(incumbent.text)), zip(repeat(_ABRIDGED), shorter)):
@@ -99,8 +109,7 @@ class Prompter:
             values["profile"] = profile.text if profile and detail.profile else None
             values |= self._history(log, detail) | {"hints": self.options.hint, "has_trials": self.options.trials > 0}
             shared = (self._render("rules", values), self._render("file", values))
-            requests = (values | {"request": number, "requests": numbers[-1]} for number in numbers)
-            yield [(*shared, self._render("history", each)) for each in requests]
+            yield [(*shared, self._render("history", values | each)) for each in requests]
 
     def _render(self, name: str, values: dict[str, Any]) -> str:
         return redact(self.templates.render(f"{name}.md.jinja", **values))
@@ -119,17 +128,16 @@ class Prompter:
             "near_misses": [each.number for each in attempts if each.is_near_miss],
             "waiting": [each.idea for each in (log.unjudged, *log.waiting) if each],
             "trials": [_shown(log, each, each in recent) for each in log.trials[-detail.lines :]],
-            "trials_left": trials_left(log, self.options.trials),
             "earlier_attempts": earlier,
             "left_behind": _within(self.left_behind(log)[: detail.lines], detail.patches * _PATCH_CHARACTERS // 3),
         }
 
 
 def _shown(log: RunLog, trial: Tried, is_recent: bool) -> dict[str, Any]:
-    """A recent trial comes with its output, its snippet, and its patch unless a later trial or attempt has that."""
-    folder, later = log.trial_folder(trial.trial), log.trials[trial.trial :]
-    is_current = trial.promotions == log.promotions and not any(each.digest for each in later[1:])
-    is_shown = is_recent and is_current and not any(each.digest == trial.digest for each in log.attempts if each.digest)
+    """A recent trial comes with its output and its snippet. Of those since the last attempt, two have their patches."""
+    folder, later = log.trial_folder(trial.trial), log.events[log.events.index(trial) + 1 :]
+    is_spent = any(isinstance(each, Judged) for each in later)
+    is_shown = is_recent and not is_spent and sum(isinstance(each, Tried) and bool(each.digest) for each in later) < 2
     patch = folder.read("patch.diff") if is_shown else ""
     return {
         "event": trial,

@@ -9,7 +9,7 @@ from agent.llm.describing import logged_fields
 from agent.llm.prompt import Prompt, Prompter
 from agent.llm.providers.exchange import Request
 from agent.llm.providers.retrying import Retrier
-from agent.llm.trials import asks_for_trial, trials_left
+from agent.llm.trials import asks_for_trial
 from agent.llm.under_way import UnderWay
 from agent.log.events import Received, Wasted
 from agent.log.run_log import RunLog
@@ -42,8 +42,8 @@ class LLM:
         """Send requests until `replies` are under way or `waiting`, as far as the limits allow."""
         log, guard = self._log, self._guard
         with log.lock:
-            ahead = len(guard.asked)
-            count = guard.attempts_left(self._options.replies - ahead - waiting)
+            ahead = list(guard.asked.values())
+            count = guard.attempts_left(self._options.replies - len(ahead) - waiting)
         if count < 1:
             return
         prompts = self._prompter.prompts(context.incumbent, log, count, ahead)
@@ -53,12 +53,11 @@ class LLM:
         context.status(f"Asking {self._name}, with a prompt of about {prompts[0].tokens:,} tokens")
         if affordable < count:
             prompts = self._prompter.prompts(context.incumbent, log, affordable, ahead) if affordable else []
-        may_try = trials_left(log, self._options.trials) > 0
         for prompt in prompts:
             number = self._last_number = max(self._last_number, 0, *log.received) + 1
             (room := ExitStack()).enter_context(Inbox(log).expecting(number, prompt.text))
-            guard.asked.add(number)
-            self._under_way.start(partial(self._ask, number, prompt, room, log.promotions, may_try))
+            guard.asked[number] = prompt.offers_trial
+            self._under_way.start(partial(self._ask, number, prompt, room, log.promotions))
 
     def ask_meanwhile(self, context: Context) -> None:
         """With several `replies`, the model need not wait for a verdict."""
@@ -75,6 +74,8 @@ class LLM:
     def stop(self) -> None:
         """Hang up on the requests that are under way."""
         self._under_way.cancel()
+        if isinstance(self._failure, Exhausted):  # the next run has its own limits
+            self._failure = None
 
     def raise_failure(self) -> None:
         """Raise what ends the run, and was put off so that the replies which are paid for could be judged first."""
@@ -89,7 +90,7 @@ class LLM:
             if not self._failure or isinstance(self._failure, Exhausted):
                 self._failure = failure
 
-    async def _ask(self, number: int, prompt: Prompt, room: ExitStack, promotions: int, may_try: bool) -> None:
+    async def _ask(self, number: int, prompt: Prompt, room: ExitStack, promotions: int) -> None:
         log, guard = self._log, self._guard
         effort = None if self._options.effort == "default" else self._options.effort
         request = Request(prompt.parts, prompt.output_tokens, effort, self._options.llm_timeout)
@@ -98,7 +99,7 @@ class LLM:
             log.append(Wasted(usage=self._priced(_with_unseen_reasoning(usage, log))))
 
         with room:
-            room.callback(guard.asked.discard, number)
+            room.callback(guard.asked.pop, number, None)
             reply = await self._retrier.ask(
                 request, on_waste, lambda: guard.check_request(prompt.least_usage, requests=len(guard.asked))
             )
@@ -106,9 +107,9 @@ class LLM:
                 self._failure = FlatstepError(redact(f"{self._name}: {reply.problem}\n{reply.last_words}"))
             usage = reply.counted(request) if reply.is_whole else _with_unseen_reasoning(reply.counted(request), log)
             fields = logged_fields(Proposal(reply.text, self._name, problem=reply.problem, usage=self._priced(usage)))
-            is_trial = may_try and asks_for_trial(reply.text)
+            is_trial = prompt.offers_trial and asks_for_trial(reply.text)
             with log.lock:
-                guard.asked.discard(number)
+                del guard.asked[number]
                 Inbox(log).receive(
                     Received(reply=number, promotions=promotions, is_trial=is_trial, **fields), reply.text
                 )

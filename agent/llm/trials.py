@@ -11,5 +11,6 @@ def asks_for_trial(reply: str) -> bool:
 
 def trials_left(log: RunLog, for_each_attempt: int) -> int:
     """Those that an attempt has not used are left for later ones."""
-    attempts = sum(not each.is_built_in for each in log.attempts)
-    return max(for_each_attempt * (attempts + 1) - len(log.trials) - sum(each.is_trial for each in log.waiting), 0)
+    attempts = sum(each.is_asked_for for each in log.attempts)
+    asked = sum(each.is_trial for each in log.received.copy().values())
+    return max(for_each_attempt * (attempts + 1) - asked, 0)

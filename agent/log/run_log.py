@@ -44,6 +44,7 @@ from flatten.store.redaction import redact
 
 NEAR_MISSES = "near-misses"
 CARRIED = "carried:"
+COMMAND_LINE = "command line"
 
 
 @dataclass
@@ -108,6 +109,11 @@ class Attempt:
     @property
     def is_built_in(self) -> bool:
         return self.is_rewrite or self.is_carried or self.source == NEAR_MISSES
+
+    @property
+    def is_asked_for(self) -> bool:
+        """Whether the loop got it from an LLM or a proposer, so that it counts towards the limits."""
+        return not self.is_built_in and self.source != COMMAND_LINE
 
 
 class RunLog:

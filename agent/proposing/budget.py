@@ -17,12 +17,12 @@ class Guard:
     tariff: Tariff
     start: float
     has_llm: bool
-    asked: set[int] = field(default_factory=set)
-    """The numbers of the requests that are under way."""
+    asked: dict[int, bool] = field(default_factory=dict)
+    """The requests that are under way, by their numbers: whether each was offered a trial."""
     _limits: Limits = field(default_factory=Limits)
 
     def counted(self, attempts: list[Attempt]) -> int:
-        return sum(not attempt.is_built_in if self.has_llm else attempt.is_rewrite for attempt in attempts)
+        return sum(attempt.is_asked_for if self.has_llm else attempt.is_rewrite for attempt in attempts)
 
     def check(self, limits: Limits, is_counted: bool, is_paid_for: bool = False) -> None:
         """Before a proposal. These limits hold until the next. A reply that has waited `is_paid_for`."""
@@ -61,6 +61,6 @@ class Guard:
 
     def _paid(self) -> list[float]:
         paid = [self.tariff.required_cost(usage) for usage in self.log.usages]
-        if not all(attempt.usage or attempt.is_built_in for attempt in self.log.attempts):
+        if not all(attempt.usage for attempt in self.log.attempts if attempt.is_asked_for):
             raise FlatstepError("max_cost needs each Proposal to have a usage with its cost.")
         return paid

@@ -36,6 +36,10 @@ _CLOCK_TOLERANCE_S = 2e-4
 _MOST_MEASURED_PAIRS = 8  # of a costly step
 _OPENING_PAIRS = {False: 12, True: 2}  # by whether the step is costly. Nothing is decided on them.
 _ON_STAND_INS = "This is from stand-in data, which has the shapes, the masks and the ignored labels of the user's."
+_ZEROS_OF_STAND_INS = (
+    "This is from random stand-ins for the user's weights and data. Zeros that follow from masks and labels are as in "
+    "the user's data. Those that follow from values, as where a softmax underflows, may not be."
+)
 _HIDDEN = "A promoted patch fails. Its message is not shown, since it could hold your data."
 _ONLY_ON_REAL_DATA = (
     "The candidate failed on the user's data, and not in the same way on stand-in data with the same shapes, masks and "
@@ -203,9 +207,13 @@ class Gate:
         return result
 
     def try_out(self, incumbent: RankFiles, candidate: RankFiles | None, snippet: str | None = None) -> TrialResult:
-        """A quick trial, which never has a user's data. A snippet runs beside the candidate, if there is one."""
+        """A quick trial, which never has recorded data. A snippet runs beside the candidate, if there is one."""
         self._session.require_sandbox()
-        gate = self._on_stand_ins if self._session.is_private else self
+        try:
+            gate = self._on_stand_ins if self._session.is_private else self
+        except (FlatstepError, OSError) as error:  # its words come from the real data's workers, so they are not kept
+            self._session.say(f"No stand-ins could be made. {error}")
+            return TrialResult(verdict="crash", feedback="No stand-in data could be made, so no trial can run.")
         arena, tried = gate._arena(incumbent, candidate or incumbent, self._allowance), None
         if candidate:
             try:
@@ -255,6 +263,7 @@ class Gate:
         with session.staged(files) as folder, Side(session, self._allowance) as side:
             side.load(folder)
             profile = self._profile(side)
+        profile.text += "" if session is self._session else f"\n{_ZEROS_OF_STAND_INS}"
         if known:
             self._remembered.keep(files, profile=profile)
         return profile

@@ -7,7 +7,7 @@ import signal
 import traceback
 from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout
-from time import perf_counter
+from time import perf_counter, thread_time
 from typing import Any
 
 import torch
@@ -15,7 +15,9 @@ import torch
 from bench.worker.values import Place, watching
 from flatstep.files.rank_files import kit_beside
 from flatstep.training.runtime.flat_step import FlatStep
+from flatstep.workloads import batches, sharding
 from flatten.jobs.rank import Rank
+from flatten.jobs.stand_in_data import overwrite
 
 _NAME = "snippet.py"
 
@@ -41,16 +43,18 @@ class _Bounded(io.TextIOBase):
 
 
 def run_snippet(rank: Rank, code: str, seed: int, limit_s: float, most: int) -> dict[str, str]:
-    """The limit is on this process's own time on the CPU, so a compiler's does not count."""
+    """The limit is on this thread's time on the CPU, so the wait for a compiler does not count."""
 
     def stop(*_: object) -> None:
-        raise _OutOfTime
+        if thread_time() > end:
+            raise _OutOfTime
 
     scope, output, ending, last_words = _scope(rank, seed), _Bounded(most), "ran", ""
     linecache.cache[_NAME] = (len(code), None, code.splitlines(keepends=True), _NAME)
+    end = thread_time() + limit_s
     signal.signal(signal.SIGPROF, stop)
     try:
-        signal.setitimer(signal.ITIMER_PROF, limit_s * torch.get_num_threads())
+        signal.setitimer(signal.ITIMER_PROF, 0.1, 0.1)
         with redirect_stdout(output), redirect_stderr(output), torch.no_grad():
             exec(compile(code, _NAME, "exec", dont_inherit=True), scope)
     except _OutOfTime:
@@ -70,7 +74,14 @@ def _scope(rank: Rank, seed: int) -> dict[str, Any]:
     assert isinstance(rank.step, FlatStep)
     if uncaptured := getattr(rank.module, "uncaptured_step", None):  # a graph's replay runs no line of the file
         rank.step = rank.step.running(uncaptured)
-    rank.prepare(seed, part="model")
+
+    def prepare() -> None:
+        rank.prepare(seed, part="model")
+        if not rank.halves:  # a recording has been replaced already, and a build function may load real data too
+            tensors = [*map(sharding.local, rank.params.values()), *batches.tensors(rank.batch).values()]
+            overwrite(tensors, torch.Generator().manual_seed(0))
+
+    prepare()
 
     def values(function: str, call: int = 0) -> dict[str, torch.Tensor]:
         found: dict[str, torch.Tensor] = {}
@@ -79,7 +90,7 @@ def _scope(rank: Rank, seed: int) -> dict[str, Any]:
             if (place.function, place.call) == (function, call):
                 found[name] = tensor
 
-        rank.prepare(seed, part="model")
+        prepare()
         with watching(rank.file, see):
             rank.run()
         if not found:

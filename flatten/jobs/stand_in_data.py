@@ -30,12 +30,17 @@ class StandInMaker:
         plain = [table[key] for table, key in places_in(model, vars(model).get("forward"), is_inside=True).values()]
         tensors = [torch.from_numpy(x) if isinstance(x, numpy.ndarray) else x for x in plain if _holds_numbers(x)]
         tensors += [*model.parameters(), *model.buffers(), *(x for batch in self._batches for x in batch.values())]
-        for tensor in (each.detach() for each in tensors if each.numel() and each.layout == torch.strided):
-            once = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
-            once.copy_(stand_in_for(once.cpu(), generator))
+        overwrite(tensors, generator)
         for name, value in ((MODEL_FILE, model), (CALLS_FILE, self._call.as_data() | {"batches": self._batches})):
             with Path(folder, name).open("wb") as file:
                 snapshot.save(value, file)
+
+
+def overwrite(tensors: list[Tensor], generator: torch.Generator) -> None:
+    """Each with its stand-in."""
+    for tensor in (each.detach() for each in tensors if each.numel() and each.layout == torch.strided):
+        once = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+        once.copy_(stand_in_for(once.cpu(), generator))
 
 
 def _holds_numbers(value: Any) -> bool:

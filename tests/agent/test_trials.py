@@ -12,7 +12,7 @@ from agent.commands.report.page import page
 from agent.log.run_log import RunLog
 from tests.agent.patches import FILE, RIGHT, WRONG, Scripted
 from tests.commands import call
-from tests.llm_server import prompt_of, scripted_server
+from tests.llm_server import Together, prompt_of, scripted_server
 
 MILLION = 1_000_000
 
@@ -83,6 +83,14 @@ def test_a_trial_beyond_the_limit_is_an_attempt(root, scripted_gate, allowed):
         assert optimizer.step().verdict == "bad_reply"
     assert len(optimizer.log.trials) == allowed
     assert ("# Trials" in proposer.prompts[0], "cannot run anything" in proposer.prompts[0]) == (allowed, not allowed)
+
+
+def test_requests_that_go_out_together_share_the_trials(root, scripted_gate):
+    with scripted_server(Together(*["Trial: nothing"] * 3), *["nothing"] * 3) as (address, requests):
+        flags = {"llm": "openai:m", "base_url": address, "replies": 3, "trials": 1}
+        with Optimizer("cpu", root=root, rewrites=False, **flags) as optimizer:
+            assert len(optimizer.run(budget=3)) == 3
+    assert sum("Now ask for a trial" in prompt_of(each) for each in requests[:3]) == len(optimizer.log.trials) == 1
 
 
 def test_trials_count_towards_the_cost(root, scripted_gate):

@@ -7,7 +7,7 @@ from agent.log.run_log import RunLog
 from flatstep.files.settings import settings_text
 from tests.commands import PROJECT, git
 
-EXAMPLE = PROJECT / "runs/example"
+EXAMPLE = PROJECT / "tests/released/runs/tiny"
 
 
 def example_project(root):

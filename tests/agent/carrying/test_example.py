@@ -1,4 +1,4 @@
-"""The model-written patches of `runs/example`, as a later workload finds them."""
+"""The model-written patches of a stored run, as a later workload finds them."""
 
 from agent.attempts.history import before_and_after
 from agent.carrying.predecessors import predecessors

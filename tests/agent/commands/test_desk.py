@@ -10,8 +10,11 @@ import psutil
 import pytest
 import yaml
 
+from agent.desk.orders import Setting
 from agent.llm.templates import PROMPTS
 from agent.log.run_log import RunLog
+from bench.options import GateOptions
+from flatstep.files.stored import StoredWorkload
 from tests.agent.patches import FILE
 from tests.candidates import SLEEP
 from tests.commands import HANG, call, git, hanging_worker, is_alive, run, snapshot, wait_until
@@ -41,8 +44,17 @@ def test_trials_promote_nothing_and_go_into_one_run(edited, warm):
         process = call("flatstep", "try", "--candidate", f"{name}.py", "--json", cwd=edited)
         assert (process.returncode, json.loads(process.stdout)["verdict"]) == (status, verdict)
     assert json.loads(process.stdout)["speedup"] > 1 and snapshot(edited / "targets") == before
+    (edited / "same.py").write_text((edited / FILE).read_text().rstrip())
+    assert call("flatstep", "try", "--candidate", "same.py", cwd=edited).stdout.startswith("equal")
     (folder,) = edited.glob("runs/*")
-    assert [each.idea for each in RunLog.open(folder).trials] == ["look.py", "wrong.py", "right.py"]
+    assert [each.idea for each in RunLog.open(folder).trials] == ["look.py", "wrong.py", "right.py", "same.py"]
+    assert call("flatstep", "replay", folder, cwd=edited).returncode == 0
+
+
+def test_the_keeper_gets_the_sandboxs_flags(root):
+    stored = StoredWorkload.select("cpu", root=root, sandbox="on", sandbox_read=[root])
+    sent = json.dumps(Setting.of(stored, GateOptions()).model_dump(mode="json"))
+    assert Setting.model_validate(json.loads(sent)).stored == stored
 
 
 @pytest.mark.parametrize(

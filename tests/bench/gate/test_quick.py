@@ -3,6 +3,14 @@
 import pytest
 
 from bench.gate import quick
+from tests.bench.judging import Judge
+
+PRIVATE = """
+import torch, flatstep
+def build():
+    batch = lambda _: torch.full((2, 2), 4242.5)
+    return flatstep.Workload(model=torch.nn.Linear(2, 1), batch=batch, loss=lambda model, x: model(x).sum())
+"""
 
 
 @pytest.fixture
@@ -33,6 +41,13 @@ def test_a_snippet_that_goes_on_is_stopped_and_keeps_its_output(judge, monkeypat
     monkeypatch.setattr(quick, "_LEAST_SECONDS", 0.2)
     result = run(judge, "print('so far')\nwhile True:\n    try: pass\n    except Exception: pass")
     assert result.verdict == "timeout" and result.output.startswith("so far\nThe snippet was stopped")
+
+
+def test_a_snippet_gets_stand_ins_for_a_build_functions_batch(open_flattened, tmp_path):
+    (file := tmp_path / "private.py").write_text(PRIVATE)
+    with open_flattened("cpu", tmp_path / "root", model=f"{file}:build") as session:
+        result = run(Judge(session), "print(batch, values('step'))")
+    assert result.verdict == "ran" and "tensor(" in result.output and "4242.5" not in result.output
 
 
 def test_a_snippet_runs_in_the_sandbox(judge, tmp_path):

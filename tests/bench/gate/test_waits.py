@@ -106,7 +106,7 @@ def test_a_crash_gets_its_usual_feedback(on_tp):
 
 
 def test_files_that_overlap_nothing_are_not_run_for_the_check():
-    example = PROJECT / "runs/example"
+    example = PROJECT / "tests/released/runs/tiny"
     assert not may_overlap((example / "baseline/optimized_models/llama3_tiny_rank0.py").read_text())
     for line in ("torch.cuda.Stream()", "dist.all_reduce(x, async_op=True)", "group.allreduce([x]).wait()"):
         assert may_overlap(line)

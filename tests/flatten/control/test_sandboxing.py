@@ -27,7 +27,7 @@ def reads():
     [
         ["loop", "--target", "cpu", "--llm", "command:touch asked"],
         ["loop", "--target", "cpu", "--llm", "none", "--sandbox", "on"],
-        ["replay", PROJECT / "runs/example"],
+        ["replay", PROJECT / "tests/released/runs/tiny"],
     ],
     ids=["patches", "on", "replay"],
 )

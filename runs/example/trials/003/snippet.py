@@ -1,0 +1,10 @@
+from pathlib import Path
+print("mode", SOFT_MODE.tolist(), "works", PACKED_WORKS, [(m, len(soft_misses(m)), soft_misses(m)[:5]) for m in range(4)])
+text = Path(__file__).with_name("bertforsequenceclassification_kit.h").read_text()
+at = text.find("struct GeneratorState")
+print(text[max(at - 200, 0):at + 4600])
+at = text.find("void softmax_rows_backward")
+print("-----", text[at:at + 1100])
+text = Path(__file__).with_name("bertforsequenceclassification_kit.py").read_text()
+at = text.find("def bernoulli")
+print("-----", text[at:at + 1700])
