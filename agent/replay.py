@@ -59,7 +59,11 @@ def replay(
         raise FlatstepError(f"{log.folder} has lost its baseline/ folder, so it cannot be replayed.")
     if machines.sandbox == "auto":  # the log names the workload's code too
         machines = machines.model_copy(update={"sandbox": "on"})
-    model = locate_model(started.settings.model, root.resolve(), target)
+    try:
+        model = locate_model(started.settings.model, root.resolve(), target)
+    except FlatstepError as error:
+        readme = log.folder / "README.md"
+        raise FlatstepError(f"{error} {readme} has more." if readme.exists() else str(error)) from None
     with tempfile.TemporaryDirectory(prefix="flatstep-replay-") as scratch, _as_logged(log, say):
         settings = started.settings.model_copy(update={"model": model})
         stored = StoredWorkload(Path(scratch).resolve(), target, started.name, settings, machines)

@@ -6,7 +6,8 @@ import jinja2
 
 from agent.choices.usage import total
 from agent.commands.report.chart import chart
-from agent.log.events import Measured, Profiled, Stopped
+from agent.llm.providers import NONE
+from agent.log.events import Choices, Measured, Profiled, Stopped
 from agent.log.run_log import Attempt, RunLog
 from bench.decision import is_unproven_gain
 from bench.mfu import mfu_text
@@ -28,6 +29,7 @@ def page(log: RunLog) -> str:
     is_test = Target.parse(log.started.target).one_card
     return environment.get_template("page.html.jinja").render(
         log=log,
+        llm=next((x.llm for x in reversed(log.events) if isinstance(x, Choices) and x.llm != NONE), NONE),
         opening=opening,
         closing=log.events[-1].result if measured[1:] and log.events[-1] is measured[-1] else None,
         stopped=ending.reason if isinstance(ending, Stopped) else None,
