@@ -31,7 +31,7 @@ KIT_EDITS = {
     # Each Scratch is new, so that it has its own size and nothing left in it.
     "if (block.bytes < bytes) {": "{",
     # BLAS gives the same bits, and its three matrices are checked whole, which is far quicker.
-    'Timed timed("matmul", p.m, p.k, p.n, 2.0 * p.m * p.n * p.k);': "return blas(p);",
+    "void matmul(const Product& p) {": "void matmul(const Product& p) { return blas(p);",
 }
 
 _Address = ctypes.c_size_t
