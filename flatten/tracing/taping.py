@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from flatstep.files.tape import Key, Role, TapedCall
 from flatstep.training.witnessing.keys import MADE, Keys, Untapeable, key_of_return
-from flatstep.training.witnessing.placeholders import QUERIES, QUERIES_OF_INPUTS
+from flatstep.training.witnessing.placeholders import QUERIES, QUERIES_OF_INPUTS, asks_again_for_a_gradient
 from flatstep.training.witnessing.scopes import watching_for_detours
 from flatstep.workloads.parts import Parts, is_plain
 from flatstep.workloads.source_lines import current_line
@@ -60,6 +60,8 @@ class Taper(TorchFunctionMode):
         kwargs = kwargs or {}
         if self._refusal or function in QUERIES or (function in QUERIES_OF_INPUTS and not self._is_made(args[0])):
             return function(*args, **kwargs)
+        if asks_again_for_a_gradient(function, args, kwargs):
+            return args[0]
         try:
             key = self._keys.of_call(function, args, kwargs)
         except Untapeable as reason:

@@ -63,3 +63,11 @@ def become(held: Tensor, real: Tensor) -> None:
     torch._C._swap_tensor_impl(held, real)
     held.__class__ = type(real)
     vars(held).pop("on_tape", None)
+
+
+def asks_again_for_a_gradient(function: Any, args: Any, kwargs: Any) -> bool:
+    """That does nothing, so a tape leaves it out. Some trainers add one more hook that does it at each step."""
+    if function is not Tensor.requires_grad_ or any(x is not True for x in (*args[1:], *(kwargs or {}).values())):
+        return False
+    with torch._C.DisableTorchFunction():
+        return bool(args[0].requires_grad)

@@ -30,6 +30,7 @@ from flatstep.training.witnessing.placeholders import (
     QUERIES_OF_INPUTS,
     Misled,
     Placeholder,
+    asks_again_for_a_gradient,
     become,
     placeholder,
 )
@@ -162,6 +163,8 @@ class Witness(TorchFunctionMode):
             if args and type(args[0]) is Placeholder:
                 self._measured.add(args[0].on_tape)
         elif not (self.difference or (function in QUERIES_OF_INPUTS and type(args[0]) is not Placeholder)):
+            if asks_again_for_a_gradient(function, args, kwargs):
+                return args[0]
             try:
                 key = self._keys.of_call(function, args, kwargs)
             except Untapeable as reason:

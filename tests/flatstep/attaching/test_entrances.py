@@ -169,9 +169,10 @@ def asks_for_a_gradient(module, inputs, output):
 
 @pytest.mark.filterwarnings("ignore:flatstep")
 @pytest.mark.parametrize("is_harmless", [True, False])
-def test_more_copies_of_a_hook_are_served_only_if_it_acts_once(three_commands, is_harmless):
+@pytest.mark.parametrize("kind", [Checkpointing, nn.Sequential], ids=["under guards", "with a tape"])
+def test_more_copies_of_a_hook_are_served_only_if_it_acts_once(three_commands, is_harmless, kind):
     def train(prepare):
-        model = prepare(Checkpointing(nn.Embedding(16, 4).requires_grad_(False), layers()))
+        model = prepare(kind(nn.Embedding(16, 4).requires_grad_(False), layers()))
         for _ in range(8):
             model[0].register_forward_hook(asks_for_a_gradient if is_harmless else lambda module, inputs, x: x * 2)
             model(torch.randint(16, (4, 5))).square().mean().backward()
