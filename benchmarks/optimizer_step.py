@@ -40,7 +40,7 @@ def update_of(model: str, dtype: str | None, device: torch.device) -> Update:
         {"model": model, **default_settings(model), **({"dtype": dtype} if dtype else {})}
     )
     with parameters_on_meta():
-        params = dict(build_workload(model, settings, Target("cpu")).model.named_parameters())
+        params = dict(build_workload(model, settings, Target("cpu"), {}).model.named_parameters())
     layouts = {name: Layout.of(param) for name, param in params.items()}
     group = ParamGroup(params=layouts, flags=["decoupled_weight_decay", "weight_decay"])
     return Update(algorithm="AdamW", foreach=device.type == "cuda", groups=[group])

@@ -4,11 +4,13 @@ import importlib.util
 import json
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from flatstep.errors import FlatstepError, did_you_mean
 from flatstep.files.presets import DEFAULTS, LAYERS, PRESETS
+from flatstep.files.recording import RECORD_AGAIN, calls_file
 from flatstep.files.target import Target
 
 HF = "hf:"
@@ -110,15 +112,20 @@ def _require_divisible(model: str, tp: int, heads: int | None, kv_heads: int | N
 
 
 def _locate_recording(folder: str, root: Path, target: Target) -> Path:
-    if target.world_size > 1:
+    if target.data_ranks > 1:
         raise FlatstepError(
-            f"A recorded workload is one rank's work, and {target} has {target.world_size}. Use --target "
-            f"{target.hardware}: its files serve every rank of your script's DDP."
+            f"Your script's own DDP or fully_shard is no part of a recorded workload, and {target} has such ranks. Use "
+            f"--target {replace(target, fsdp=1, dp=1, ep=1, one_card=False)}: its files serve every rank of your script."
         )
     if not (path := (root / folder).resolve()).is_dir():
         raise FlatstepError(
             f"There is no recording in {path}. Recordings stay out of git, so make it again here: "
             "run your training script with FLATSTEP=record."
+        )
+    for rank in (rank for rank in range(1, target.world_size) if not (path / calls_file(rank)).exists()):
+        raise FlatstepError(
+            f"The recording in {path} lacks the part of rank {rank}. The ranks of {target} must all record into this "
+            f"folder. {RECORD_AGAIN}"
         )
     return path
 

@@ -3,6 +3,7 @@
 import difflib
 import math
 import re
+import zlib
 from dataclasses import dataclass, replace
 from hashlib import sha256
 from pathlib import Path
@@ -80,6 +81,11 @@ def split_header(text: str) -> tuple[str, str]:
     header = _HEADER.match(text)
     assert header
     return header[0], text[header.end() :]
+
+
+def checksum_of_body(path: Path) -> int:
+    """It is the same for the files of all ranks."""
+    return zlib.crc32(_CONSTANTS.sub("", read_source(path)[1]).encode())
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,17 @@ from flatstep.files.sizes import Form
 from flatstep.files.update import Update
 
 FORMAT = 2
-MODEL_FILE, CALLS_FILE, FACTS_FILE = "model.pt", "calls.pt", "recording.json"
+FACTS_FILE = "recording.json"
 RECORD_AGAIN = "Run your training script with FLATSTEP=record to make it again."
+
+
+def model_file(rank: int) -> str:
+    """Each rank that takes part in a call saves its own part of the model, and of the calls."""
+    return f"model_rank{rank}.pt" if rank else "model.pt"
+
+
+def calls_file(rank: int) -> str:
+    return f"calls_rank{rank}.pt" if rank else "calls.pt"
 
 
 class Recording(BaseModel):

@@ -69,7 +69,7 @@ class StoredWorkload:
         if settings.mixed_precision and parsed.fsdp == 1:
             raise FlatstepError(f"mixed_precision is a setting of fsdp, and target {parsed} has no fsdp.")
         _check_layer_settings(settings)
-        _check_recorded_settings(settings)
+        _check_recorded_settings(settings, parsed)
         return cls(root, parsed, name, settings, machines)
 
     @property
@@ -115,7 +115,9 @@ def _check_layer_settings(settings: Settings) -> None:
         raise FlatstepError(f"Each of the {shape[3]} groups needs 16 rows, and there are {shape[0]} in all.")
 
 
-def _check_recorded_settings(settings: Settings) -> None:
+def _check_recorded_settings(settings: Settings, target: Target) -> None:
+    if target.cp > 1 and not settings.model.startswith(RECORDED):
+        raise FlatstepError(f"Target {target}: cp is only for a script that calls flatstep.attach. Run that first.")
     chosen = settings.model_dump(exclude_defaults=True, exclude={"model", "sizes", "threads", "peak_tflops"})
     if settings.model.startswith(RECORDED) and chosen:
         raise FlatstepError(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from flatstep.errors import FlatstepError
 
 AXES = ("tp", "fsdp", "dp", "pp", "cp", "ep")
-OFFERED_AXES = ("tp", "fsdp", "dp", "ep")
+OFFERED_AXES = ("tp", "fsdp", "dp", "cp", "ep")
 
 _LABEL = re.compile(r"cpu|[a-z0-9]+-(sm\d+|gfx[0-9a-f]+)")
 _ONE_CARD = "onecard"
@@ -23,6 +23,8 @@ class Target:
     dp: int = 1
     ep: int = 1
     """Experts are spread over data-parallel ranks: those of fsdp, or else of dp, or else ranks of their own."""
+    cp: int = 1
+    """Only a recorded workload has this axis."""
     one_card: bool = False
     """All ranks share one GPU. That tests the bits with real NCCL; its timings say nothing about several cards."""
 
@@ -57,9 +59,11 @@ class Target:
             degrees[axis] = degree
         for axis, degree in degrees.items():
             if degree > 1 and axis not in OFFERED_AXES:
-                raise FlatstepError(f"Target {fingerprint}: {axis} is not offered yet; use {', '.join(OFFERED_AXES)}.")
-        tp, fsdp, dp, ep = (degrees.get(axis, 1) for axis in OFFERED_AXES)
-        target = cls(hardware, tp, fsdp, dp, ep, one_card=_ONE_CARD in parts)
+                raise FlatstepError(
+                    f"Target {fingerprint}: {axis} is no axis of a target. A pipeline's schedule stays your script's, "
+                    "and flatstep.attach serves the blocks of each stage."
+                )
+        target = cls(hardware, **{axis: degrees.get(axis, 1) for axis in OFFERED_AXES}, one_card=_ONE_CARD in parts)
         if target.one_card and (hardware == "cpu" or target.world_size == 1):
             raise malformed(f"{_ONE_CARD} is for several ranks on a GPU")
         lender = "fsdp" if target.fsdp > 1 else "dp"
@@ -79,7 +83,7 @@ class Target:
 
     @property
     def world_size(self) -> int:
-        return self.data_ranks * self.tp
+        return self.data_ranks * self.cp * self.tp
 
     @property
     def device_type(self) -> str:
@@ -93,7 +97,7 @@ class Target:
     @property
     def mesh(self) -> dict[str, int]:
         """The axes in use, outermost first, so that a tp group is neighbouring ranks."""
-        return _in_use(dp=self.data_ranks // self.fsdp, fsdp=self.fsdp, tp=self.tp)
+        return _in_use(dp=self.data_ranks // self.fsdp, fsdp=self.fsdp, cp=self.cp, tp=self.tp)
 
     @property
     def expert_mesh(self) -> dict[str, int]:

@@ -19,7 +19,7 @@ class Mesh:
         """What `fully_shard` takes for all but the experts."""
         self.sparse = self._lay_out(target.expert_mesh, "edp", "efsdp") if target.expert_mesh else None
         self.groups = {name: axis.get_group() for name, axis in self.axes.items()}
-        self.data_rank = dist.get_rank() // target.tp
+        self.data_rank = dist.get_rank() // (target.cp * target.tp)
 
     def synchronize(self) -> None:
         """Return when every rank's device has finished all its work, on every stream."""

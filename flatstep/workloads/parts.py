@@ -16,6 +16,7 @@ from torch.nn.attention import SDPBackend
 from flatstep.errors import FlatstepError
 from flatstep.files.concealing import concealed
 from flatstep.files.layout import Layout
+from flatstep.workloads import sharding
 
 _CHOICES = (enum.Enum, torch.dtype, torch.memory_format, SDPBackend)
 PLAIN = (Number, numpy.generic, str, bytes, range, slice, type(None), *_CHOICES)
@@ -36,7 +37,10 @@ class Opaque(FlatstepError):
 
 
 class Parts:
-    """`tensors` has each tensor once, by its dotted path. `texts` describes every part."""
+    """`tensors` has each tensor once, by its dotted path. `texts` describes every part.
+
+    A tensor may be a DTensor, or the result of a collective that is still under way.
+    """
 
     def __init__(self, value: Any, lone_name: str = "output", also: type = FakeTensor) -> None:
         """Tensors of the class `also` count as plain ones."""
@@ -74,13 +78,15 @@ class Parts:
                 self._add(item, f"{path}{key}.", depth + 1)
 
     def _describe(self, tensor: Tensor, name: str) -> str:
-        if not (is_plain(tensor) or isinstance(tensor, self._also)):
+        part = tensor if type(tensor) is Tensor else sharding.local(tensor)
+        if not (is_plain(part) or isinstance(part, self._also)):
             raise Opaque(f"`{name}` is a {type(tensor).__name__} that is not a plain, dense tensor")
         if (first := self._names.setdefault(id(tensor), name)) != name:
             return f"the same tensor as {first}"
         self.tensors[name] = tensor
-        facts = tensor.dtype, tensor.shape, tensor.stride(), tensor.device, tensor.requires_grad
-        return _text_of(*facts) if type(tensor) is Tensor else _text_of.__wrapped__(*facts)
+        facts = part.dtype, part.shape, part.stride(), part.device, tensor.requires_grad
+        text = _text_of(*facts) if type(part) is Tensor else _text_of.__wrapped__(*facts)
+        return f"{text}, a part of {sharding.describe_placements(tensor)}" if sharding.is_sharded(tensor) else text
 
 
 def is_unread(tensor: Tensor) -> bool:

@@ -18,10 +18,11 @@ from flatstep.workloads import batches
 from flatstep.workloads.casting import casting
 from flatstep.workloads.left_behind import attributes_of, left_behind
 from flatstep.workloads.parts import Parts, Skeleton, call_with, is_unread
+from flatstep.workloads.sharding import Spec, local, spread
 from flatstep.workloads.workload import Workload
 
 _PLAIN_FIELDS: tuple[str, ...] = ("texts", "device_type", "autocast", "differentiable_arguments", "arguments_on_host")
-_PLAIN_FIELDS += ("output_names", "left_behind", "method")
+_PLAIN_FIELDS += ("output_names", "left_behind", "method", "specs")
 
 
 @dataclass
@@ -44,6 +45,8 @@ class RecordedCall:
     left_behind: list[str] = field(default_factory=list)
     """The paths of the tensors that each call leaves in the model's attributes. These are outputs too."""
     method: str = "forward"
+    specs: dict[str, Spec] = field(default_factory=dict)
+    """Of the batch's tensors that are this rank's part of a DTensor."""
     output_texts: dict[str, str] | None = None
     """Of the last eager call. A flat call gives the same numbers and text at every size."""
     found: dict[str, Tensor | None] = field(default_factory=dict)
@@ -66,20 +69,26 @@ class RecordedCall:
 
     def __call__(self, model: nn.Module, given: Any) -> Tensor:
         self.found.clear()
-        batch, tensors = batches.tensors(given), self.tensors_in(given)
+        tensors = self.tensors_in(given)
         for name in self.differentiable_arguments:
-            tensors[name].register_hook(partial(self.found.__setitem__, gradient_of(ARGUMENT + name)))
+            tensors[name].register_hook(partial(self._note_gradient, name))
         with self.casting():
             outputs = self.outputs(model, tensors)
-        self.found |= {OUTPUT + name: None if is_unread(x) else x.detach() for name, x in outputs.items()}
-        seeds = [batch.get(SEED + name) for name in self.grad_outputs]
+        self.found |= {OUTPUT + name: None if is_unread(x) else local(x).detach() for name, x in outputs.items()}
+        seeds = [tensors.get(SEED + name) for name in self.grad_outputs]
         loss: Tensor = _Seeded.apply(seeds, *(outputs[name] for name in self.grad_outputs))
         return loss
 
     def tensors_in(self, given: Any) -> dict[str, Tensor]:
         """Those of a batch, as the model gets them. Autocast would cache the cast of a leaf, so there is none."""
-        batch = batches.tensors(given)
+        batch = self.spread(batches.tensors(given))
         return batch | {x: batch[x].detach().requires_grad_().view_as(batch[x]) for x in self.differentiable_arguments}
+
+    def spread(self, parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: spread(part, self.specs.get(name)) for name, part in parts.items()}
+
+    def _note_gradient(self, name: str, grad: Tensor) -> None:
+        self.found[gradient_of(ARGUMENT + name)] = local(grad)
 
     def casting(self) -> AbstractContextManager[Any]:
         return casting(self.device_type, self.autocast)
@@ -115,7 +124,7 @@ class _Seeded(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, seeds: list[Tensor | None], *outputs: Tensor) -> Tensor:
         ctx.seeds = seeds
-        return outputs[0].sum() if outputs[0].dim() else outputs[0].clone()
+        return first.sum() if (first := local(outputs[0])).dim() else first.clone()
 
     @staticmethod
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:

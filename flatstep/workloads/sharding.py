@@ -1,9 +1,14 @@
 """One rank's part of a tensor. All use of DTensor's private attributes is here."""
 
 import zlib
+from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import torch
+
+Spec = Any
+"""How a DTensor is laid out over its mesh. That of a plain tensor is None."""
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:
@@ -11,9 +16,38 @@ def is_sharded(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, "_local_tensor")
 
 
+def is_awaited(tensor: torch.Tensor) -> bool:
+    """Whether it is the result of a collective that torch waits for at its first use."""
+    return hasattr(tensor, "trigger_wait")
+
+
 def local(tensor: Any) -> torch.Tensor:
-    part: torch.Tensor = getattr(tensor, "_local_tensor", tensor)
-    return part
+    """The plain tensor that this rank holds."""
+    part: Any = getattr(tensor, "_local_tensor", tensor)
+    plain: torch.Tensor = part.trigger_wait() if is_awaited(part) else part
+    return plain
+
+
+def locals_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {name: local(tensor) for name, tensor in tensors.items()}
+
+
+def spec_of(tensor: Any) -> Spec:
+    return tensor._spec if is_sharded(tensor) else None
+
+
+def specs_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, Spec]:
+    """Of those that are DTensors."""
+    return {name: spec_of(tensor) for name, tensor in tensors.items() if is_sharded(tensor)}
+
+
+def spread(part: torch.Tensor, spec: Spec) -> torch.Tensor:
+    """The tensor of which this rank holds `part`. It is outside autograd, unless it is plain."""
+    if spec is None:
+        return part
+    from torch.distributed.tensor import DTensor
+
+    return DTensor(part, spec, requires_grad=False)
 
 
 def axes(tensor: Any) -> tuple[str, ...]:
@@ -32,6 +66,19 @@ def describe_split(tensor: Any) -> str | None:
     return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)} {' and '.join(ways)}"
 
 
+def describe_placements(tensor: Any) -> str | None:
+    """The same for a recorded model, whose ranks may lie elsewhere in the script than among the workers."""
+    if not is_sharded(tensor):
+        return None
+    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)} {_ways(tensor._spec)}"
+
+
+@lru_cache(maxsize=1024)
+def _ways(spec: Spec) -> str:
+    pairs = zip(spec.placements, spec.mesh.shape, strict=True)
+    return " and ".join(f"{placement!r} over {count} ranks" for placement, count in pairs)
+
+
 def own_part(param: Any, whole: torch.Tensor) -> torch.Tensor:
     """This rank's part of `whole`, split as `param` is."""
     if not is_sharded(param):
@@ -43,10 +90,7 @@ def own_part(param: Any, whole: torch.Tensor) -> torch.Tensor:
 
 def like(param: Any, part: torch.Tensor) -> torch.Tensor:
     """`part` as this rank's part of a tensor that is laid out over the mesh as `param` is."""
-    if not is_sharded(param):
-        return part
-    whole: torch.Tensor = type(param)(part, param._spec, requires_grad=False)
-    return whole
+    return spread(part, spec_of(param))
 
 
 def local_grad(param: Any, grad: Any) -> torch.Tensor:

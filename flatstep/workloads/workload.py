@@ -82,13 +82,19 @@ def under_autocast(loss: Callable[[Any, Any], torch.Tensor]) -> Callable[[Any, A
     return cast_loss
 
 
-def find_blocks(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """The members of each outermost container in which a class with parameters repeats."""
+def find_blocks(module: nn.Module, prefix: str = "", may_be_lone: bool = False) -> Iterator[tuple[str, nn.Module]]:
+    """The members of each outermost container in which a class with parameters repeats.
+
+    With `may_be_lone`, a container's only member counts too, as in a pipeline's stage.
+    """
     children = list(module.named_children())
     # A ModuleDict with named members is a namespace, not a stack.
     is_numbered = isinstance(module, nn.ModuleDict) and all(name.isdigit() for name, _ in children)
     if is_numbered or isinstance(module, nn.ModuleList | nn.Sequential):
         members = [(name, child) for name, child in children if _can_be_block(child)]
+        if may_be_lone and len(members) == 1:
+            yield from ((prefix + name, child) for name, child in members)
+            return
         classes = Counter(type(child) for _, child in members)
         repeated = {name: child for name, child in members if classes[type(child)] > 1}
         # Stages that all differ in size, as a ResNet's do, would not fold. The layers inside them do.
@@ -98,7 +104,7 @@ def find_blocks(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.M
             yield from inner or [(prefix + name, child)]
         children = [(name, child) for name, child in children if name not in repeated]
     for name, child in children:
-        yield from find_blocks(child, f"{prefix}{name}.")
+        yield from find_blocks(child, f"{prefix}{name}.", may_be_lone)
 
 
 def _can_be_block(module: nn.Module) -> bool:

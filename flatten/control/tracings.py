@@ -98,7 +98,7 @@ class Tracings:
                 needed = needs.peak_bytes + needs.weight_bytes
                 require_room(stored.target, needed, free_bytes, "the step and its checks")
             fits_twice = _SHARE_FOR_GROWTH * needs.peak_bytes * stored.target.world_size < free_bytes * 2
-            facts = tracer.call("facts")[0]
+            facts = _of_all_ranks(tracer.call("facts"))
             facts["measured_peak_tflops"] = session.measured_peak_tflops(tracer, facts["compute_dtype"])
             tape = joined_tape([[facts["taped"]]]) if "taped" in facts else None
             wanted = tracer.call("wanted_sizes")[0]
@@ -116,6 +116,18 @@ class Tracings:
                     self.reasons[chosen] = failure
                     return chosen, None
         return chosen, Traced(traces, facts, constants.read_bytes() if constants.exists() else None, fits_twice, tape)
+
+
+def _of_all_ranks(facts: list[dict[str, Any]]) -> dict[str, Any]:
+    """One manifest stands for all ranks."""
+    first, *others = (each.get("halves", {}).get("call", {}) for each in facts)
+    for rank, call in enumerate(others, 1):
+        for name in (name for name in first | call if first.get(name) != call.get(name)):
+            raise FlatstepError(
+                f"The model's argument `{name}` is {first.get(name)} on rank 0 and {call.get(name)} on rank {rank}. "
+                "All ranks must pass tensors of the same shapes, and the same numbers."
+            )
+    return facts[0]
 
 
 def _with_branches(symbolic: Traced, concrete: Traced) -> Traced:

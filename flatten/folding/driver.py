@@ -41,7 +41,8 @@ def _step_lines(trace: Trace, functions: Functions) -> list[str]:
     return [*body, f"return {driver.names[trace.loss]}, grads"]
 
 
-def print_halves(trace: Trace, functions: Functions) -> list[str]:
+def print_halves(trace: Trace, functions: Functions, more: str) -> list[str]:
+    """`more` follows the parameters of each."""
     forward, backward = _halves_lines(trace, functions, {})
     if trace.second:
         other_forward, other_backward = _halves_lines(trace.second.trace, functions, {"variant": "2"})
@@ -49,8 +50,8 @@ def print_halves(trace: Trace, functions: Functions) -> list[str]:
         backward[:0] = _under('dict.pop(saved, "variant", 1) == 2', other_backward)
     sizes = [f'[{", ".join(trace.sizes)}] = dict.pop(saved, "sizes")'] if trace.sizes else []
     return [
-        _function("def forward(weights, batch):", [*_reading_sizes(trace), "outputs, saved = {}, {}", *forward]),
-        _function("def backward(weights, batch, saved, grad_outputs):", [*sizes, "grads = {}", *backward]),
+        _function(f"def forward(weights, batch{more}):", [*_reading_sizes(trace), "outputs, saved = {}, {}", *forward]),
+        _function(f"def backward(weights, batch, saved, grad_outputs{more}):", [*sizes, "grads = {}", *backward]),
     ]
 
 

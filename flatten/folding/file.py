@@ -33,7 +33,11 @@ def print_rank_files(traces: Sequence[Trace], name: str, target: str, update: Up
     trace, rank_constants = merge_ranks(traces)
     has_stored, has_halves = any(constant.is_stored for constant in trace.constants), trace.loss is None
     functions = Functions()
-    entries = [*print_halves(trace, functions), halves.STEP] if has_halves else [print_step(trace, functions)]
+    more = ", groups" if has_halves and len(traces) > 1 else ""
+    if has_halves:
+        entries = [*print_halves(trace, functions, more), halves.STEP.substitute(more=more)]
+    else:
+        entries = [print_step(trace, functions)]
 
     standard, imports, definitions = [], ["import torch"], ["aten = torch.ops.aten"]
     if trace.packings:
@@ -57,7 +61,10 @@ def print_rank_files(traces: Sequence[Trace], name: str, target: str, update: Up
     note = "\nA size of ? depends on the data." if any(value.is_dynamic for value in trace.values) else ""
     if trace.sizes:
         note += f"\n{' and '.join(trace.sizes)} change from call to call, within the ranges that the manifest gives."
-    docstring = (halves.DOCSTRING if has_halves else _DOCSTRING).format(name=name, target=target, dynamic=note)
+    note += halves.OF_SEVERAL_RANKS if more else ""
+    docstring = (halves.DOCSTRING if has_halves else _DOCSTRING).format(
+        name=name, target=target, dynamic=note, more=more
+    )
 
     def for_rank(rank: int) -> str:
         own = [f"{key} = {texts[rank]}" for key, texts in rank_constants.items()]

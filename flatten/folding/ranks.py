@@ -18,7 +18,7 @@ _Same = tuple[int, ...]
 
 def merge_ranks(traces: Sequence[Trace]) -> tuple[Trace, dict[str, tuple[str, ...]]]:
     """The one trace, with rank 0's layouts, and the text of each name by rank."""
-    if traces[0].loss is None or traces[0].second:  # these have one rank
+    if traces[0].second or (traces[0].loss is None and len(traces) == 1):
         return traces[0], {}
     merger = _Merger(traces)
     return merger.merge(), {name: texts for texts, name in merger.constants.items()}
@@ -34,14 +34,16 @@ class _Merger:
 
     def merge(self) -> Trace:
         traces, merged = self._traces, self._merged
-        merged.grad_loss = self._define(tuple(trace.grad_loss or 0 for trace in traces))
+        if merged.loss is not None:
+            merged.grad_loss = self._define(tuple(trace.grad_loss or 0 for trace in traces))
         streams: list[Iterator[Node]] = [iter(trace.nodes) for trace in traces]
         heads = [next(stream, None) for stream in streams]
         while any(heads):
             ranks = self._take_from_all(heads) or self._take_from_some(heads)
             for rank in ranks:
                 heads[rank] = next(streams[rank], None)
-        merged.loss = self._numbers[tuple(trace.loss or 0 for trace in traces)]
+        if merged.loss is not None:
+            merged.loss = self._numbers[tuple(trace.loss or 0 for trace in traces)]
         if len({len(trace.constants) for trace in traces}) > 1:
             raise FlatstepError("The ranks use different tensor constants. Register them as buffers.")
         for constant, *peers in zip(merged.constants, *(trace.constants for trace in traces), strict=True):

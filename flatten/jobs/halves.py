@@ -54,27 +54,27 @@ class WatchedHalves:
             self._found[gradient_of(name)] = grads.pop(name)
         return loss, grads
 
-    def _noted_forward(self, weights: Tensors, batch: Tensors) -> tuple[Tensors, Any]:
-        outputs, saved = self._forward(weights, _arguments(batch), **self._flags)
+    def _noted_forward(self, weights: Tensors, batch: Tensors, *groups: Any) -> tuple[Tensors, Any]:
+        outputs, saved = self._forward(weights, _arguments(batch), *groups, **self._flags)
         for name, output in outputs.items():
             if output is not None or (self._flags and name not in self._halves.grad_outputs):
                 self._found[OUTPUT + name] = output
         return outputs, saved
 
-    def _disturbed_backward(self, weights: Tensors, batch: Tensors, saved: Any, seeds: Tensors) -> Any:
+    def _disturbed_backward(self, weights: Tensors, batch: Tensors, saved: Any, seeds: Tensors, *groups: Any) -> Any:
         batch = _arguments(batch)
         if not self.other_call:
-            return self._backward(weights, batch, saved, seeds)
+            return self._backward(weights, batch, saved, seeds, *groups)
         other, keep_state = self.other_call
         self._overwrite_outputs()
         other_seeds = {name: other.get(SEED + name, seed * 3) for name, seed in seeds.items()}
         put_back = keep_state()
-        other_saved = self._forward(weights, _arguments(other), **self._flags)[1]
-        self._backward(weights, batch, dict(saved), other_seeds)  # as under retain_graph
+        other_saved = self._forward(weights, _arguments(other), *groups, **self._flags)[1]
+        self._backward(weights, batch, dict(saved), other_seeds, *groups)  # as under retain_graph
         put_back()
-        grads = self._backward_as_in_training(weights, batch, saved, seeds)
+        grads = self._backward_as_in_training(weights, batch, saved, seeds, *groups)
         put_back = keep_state()
-        self._backward(weights, _arguments(other), other_saved, other_seeds)
+        self._backward(weights, _arguments(other), other_saved, other_seeds, *groups)
         put_back()
         return grads
 

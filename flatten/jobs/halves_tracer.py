@@ -11,6 +11,7 @@ from flatstep.files.layout import Layout
 from flatstep.files.manifest import Halves
 from flatstep.files.uses import ARGUMENT, CAST, SEED, owner_of
 from flatstep.training.witnessing.keys import inputs_by_name
+from flatstep.workloads import sharding
 from flatstep.workloads.casting import is_cached_by_autocast
 from flatstep.workloads.recorded import Recorded, RecordedCall
 from flatstep.workloads.uses import backward_by_use, cached_casts, find_uses
@@ -29,11 +30,13 @@ class HalvesTracer(Tracer):
     def trace(self, basis: Basis, constants_file: str | None = None, seed: int = 0, **form: Any) -> dict[str, Any]:
         assert isinstance(self._workload.loss, RecordedCall)
         self._call, self._basis = self._workload.loss, basis
+        has_shards = self._call.specs or any(map(sharding.is_sharded, self._workload.model.parameters()))
+        self._is_parallel = bool(self._mesh.groups or has_shards)
         self._halves = self._observe(draw_batch(self._workload, self._mesh, seed, **form))
         traced = super().trace(basis, constants_file, seed, **form)
         trace = Trace.model_validate(traced)
         self._halves.saved_outputs = _saved_outputs(trace)
-        self._taped = _why_no_tape(trace, basis, self._workload.model) or self._taper.result()
+        self._taped = self._why_no_tape(trace) or self._taper.result()
         del self._taper  # it holds the trace's tensors
         return traced
 
@@ -50,7 +53,7 @@ class HalvesTracer(Tracer):
     def _observe(self, batch: dict[str, Tensor]) -> Halves:
         call, model = self._call, self._workload.model
         trainable = {name: param for name, param in model.named_parameters() if param.requires_grad}
-        arguments = self._differentiable(batch)
+        arguments = self._differentiable(batch := call.spread(batch))
         idle = (
             self._halves.idle_numbers
             if hasattr(self, "_halves")
@@ -79,7 +82,7 @@ class HalvesTracer(Tracer):
             uses=list(find_uses(outputs.values(), sources)),
             idle_numbers=idle,
             method=call.method,
-            can_pause=True,
+            can_pause=not self._mesh.groups,  # another node of autograd may wait for another rank
         )
 
     def _differentiable(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -102,7 +105,7 @@ class HalvesTracer(Tracer):
 
     def _forward_and_backward(self, trainable: dict[str, Tensor], *inputs: dict[str, Tensor]) -> None:
         (batch, seeds), recorder = inputs, self._recorder
-        arguments = self._differentiable(batch)
+        arguments = self._differentiable(batch := self._call.spread(batch))
         sources = trainable | {ARGUMENT + name: x for name, x in arguments.items()}
         with self._call.casting():
             for key, cast in cached_casts(
@@ -111,23 +114,25 @@ class HalvesTracer(Tracer):
                 recorder.tag_last(weight=key)
                 sources[key] = cast
             model = self._workload.model
-            self._taper = Taper(inputs_by_name(named_tensors(model), batch | arguments), self._mesh.device)
-            run = self._taper.run if self._basis == "real" else operator.call
+            given = sharding.locals_of(inputs_by_name(named_tensors(model), batch | arguments))
+            self._taper = Taper(given, self._mesh.device)
+            run = self._taper.run if self._basis == "real" and not self._is_parallel else operator.call
             outputs = self._call.outputs(model, batch | arguments, run)
             self._taper.note_left_behind({name: x for name, x in outputs.items() if name in self._call.left_behind})
         uses = find_uses(outputs.values(), sources)
         if uses.keys() != set(self._halves.uses) or list(outputs) != self._halves.outputs:
             raise FlatstepError("The model's outputs, or the weights that it uses, change from call to call.")
         for name, output in outputs.items():
-            recorder.mark(output, output=name)
+            recorder.mark(sharding.local(output), output=name)
         self._loss_dtype = next(iter(seeds.values())).dtype
         self._storages.update(seed.untyped_storage() for seed in seeds.values())
         recorder.backward = True
-        seeded = [outputs[name] for name in seeds]
-        backward_by_use(seeded, list(seeds.values()), sources.values(), uses, self._finish_use)
+        seeded, grads = [outputs[name] for name in seeds], self._call.spread({SEED + k: x for k, x in seeds.items()})
+        backward_by_use(seeded, list(grads.values()), sources.values(), uses, self._finish_use)
 
     def _finish_use(self, key: str, grad: Tensor) -> None:
         """Autograd may keep it as `.grad`, so it needs memory of its own."""
+        grad = sharding.local(grad)
         if grad.layout != torch.strided:
             raise FlatstepError(f"{owner_of(key)} has a sparse gradient, and only dense ones can be flattened.")
         if grad.untyped_storage() in self._storages and not key.startswith(ARGUMENT):
@@ -135,15 +140,16 @@ class HalvesTracer(Tracer):
         self._storages.add(grad.untyped_storage())
         self._recorder.mark(grad, gradient=key)
 
-
-def _why_no_tape(trace: Trace, basis: Basis, model: nn.Module) -> str | None:
-    if basis != "real" or any(node.is_check and not node.is_branch for node in trace.nodes):
-        return "Its ops or its shapes depend on a tensor's values."
-    if any(node.op == "_linalg_check_errors" for node in trace.nodes):
-        return "Its linear algebra may raise an error, which its Python may catch."
-    if any(isinstance(module, nn.MultiheadAttention) and not module.training for module in model.modules()):
-        return "It has a MultiheadAttention in eval mode, which takes other kernels when its calls are watched."
-    return None
+    def _why_no_tape(self, trace: Trace) -> str | None:
+        if self._is_parallel:
+            return "It is split over several ranks."
+        if self._basis != "real" or any(node.is_check and not node.is_branch for node in trace.nodes):
+            return "Its ops or its shapes depend on a tensor's values."
+        if any(node.op == "_linalg_check_errors" for node in trace.nodes):
+            return "Its linear algebra may raise an error, which its Python may catch."
+        if any(isinstance(x, nn.MultiheadAttention) and not x.training for x in self._workload.model.modules()):
+            return "It has a MultiheadAttention in eval mode, which takes other kernels when its calls are watched."
+        return None
 
 
 def _saved_outputs(trace: Trace) -> list[str]:

@@ -11,6 +11,7 @@ from torch.nn.utils.stateless import _reparametrize_module
 from flatstep.workloads.digest import described_digests
 from flatstep.workloads.parts import Parts
 from flatstep.workloads.recorded import RecordedCall
+from flatstep.workloads.sharding import locals_of
 
 
 class _Tripwire:
@@ -42,7 +43,7 @@ def idle_numbers(call: RecordedCall, model: nn.Module, tensors: dict[str, Tensor
             if ends := [x for x in outputs.values() if x.requires_grad]:  # a hook may use a number only now
                 sources = [x for x in (*model.parameters(), *tensors.values()) if x.requires_grad]
                 torch.autograd.grad(ends, sources, list(map(torch.ones_like, ends)), allow_unused=True)
-            return described_digests({name: x.detach() for name, x in outputs.items()}, device)
+            return described_digests(locals_of(outputs), device)
 
     if not (numbers := Parts(call.arguments.filled(tensors)).numbers):
         return []

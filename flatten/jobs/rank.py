@@ -43,6 +43,7 @@ class Rank:
         """Digests that were made with the same `key` can be compared. Every step leaves out the `skipped` layers."""
         give_weights(setup)
         workload, self._mesh, self.model = setup.workload, setup.mesh, setup.workload.model
+        self._is_recorded = isinstance(workload, Recorded)
         self._skipped, self._update = tuple(skipped), workload.update if isinstance(workload, Recorded) else None
         if skipped:
             skip_layers(workload, skipped)
@@ -106,7 +107,9 @@ class Rank:
         self.loss = self.step(self.batch, self.loss_scale)
 
     def outputs(self) -> dict[str, torch.Tensor]:
-        grads = {name: sharding.local_grad(x, x.grad) for name, x in self.params.items() if x.grad is not None}
+        # What remains to be summed of a recorded model's gradient is left to its script.
+        part = (lambda _, grad: sharding.local(grad)) if self._is_recorded else sharding.local_grad
+        grads = {name: part(x, x.grad) for name, x in self.params.items() if x.grad is not None}
         return results.outputs(self.loss, grads) | {name: x for name, x in self._found.items() if x is not None}
 
     def state(self) -> dict[str, torch.Tensor]:

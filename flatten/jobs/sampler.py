@@ -32,11 +32,12 @@ class Sampler:
         self.rank = Rank(self.setup, key, skipped)
 
     def layouts(self) -> dict[str, dict[str, Any]]:
-        model = self.rank.model
+        model, is_recorded = self.rank.model, isinstance(self.setup.workload.loss, RecordedCall)
+        describe = sharding.describe_placements if is_recorded else sharding.describe_split
         return {
             "params": {name: Layout.of(sharding.local(param)) for name, param in model.named_parameters()},
             "buffers": {name: Layout.of(buffer) for name, buffer in model.named_buffers()},
-            "splits": {name: split for name, x in model.named_parameters() if (split := sharding.describe_split(x))},
+            "splits": {name: split for name, x in model.named_parameters() if (split := describe(x))},
         }
 
     def sample(self, seed: int, keep_buffers: bool = False, loss_scale: float = 1.0, **form: Any) -> dict[str, str]:

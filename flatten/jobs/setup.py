@@ -42,9 +42,10 @@ class Setup:
         self.mesh = Mesh(parsed)
         seal_now(list(self.mesh.groups.values()))
         with parameters_on_meta() if dry_run else nullcontext():
-            self.workload = build_workload(model, self.settings, parsed)
+            self.workload = build_workload(model, self.settings, parsed, self.mesh.groups)
         if isinstance(self.workload, Recorded):
             adopt_conditions(self.workload.conditions)
+            return
         if (file := model.rpartition(":")[0]).endswith(".py"):
             keep_own_imports(Path(file).parent)
         parallel.apply_plans(self.workload, self.mesh)

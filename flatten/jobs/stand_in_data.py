@@ -6,12 +6,16 @@ from typing import Any
 
 import numpy
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from flatstep.files.model_names import RECORDED
-from flatstep.files.recording import CALLS_FILE, MODEL_FILE
+from flatstep.files.recording import calls_file, model_file
+from flatstep.files.target import Target
 from flatstep.training.attaching import snapshot
 from flatstep.training.runtime.plain_tensors import places_in
+from flatstep.workloads import sharding
+from flatstep.workloads.mesh import Mesh
 from flatstep.workloads.models.recorded import load_recording
 from flatten.jobs.sandbox.sealing import seal_now
 
@@ -21,19 +25,20 @@ _HIDING = -1e4  # a mask that is added to scores has this or less
 class StandInMaker:
     """Overwrites the weights, the buffers, the plain tensors and the batches."""
 
-    def __init__(self, model: str, **_: Any) -> None:
-        seal_now([])
-        self._model, self._call, self._batches = load_recording(Path(model.removeprefix(RECORDED)))
+    def __init__(self, model: str, target: str, **_: Any) -> None:
+        self._groups = Mesh(Target.parse(target)).groups
+        seal_now(list(self._groups.values()))
+        self._model, self._call, self._batches = load_recording(Path(model.removeprefix(RECORDED)), self._groups)
 
     def write(self, folder: str) -> None:
         model, generator = self._model, torch.Generator().manual_seed(0)
         plain = [table[key] for table, key in places_in(model, vars(model).get("forward"), is_inside=True).values()]
         tensors = [torch.from_numpy(x) if isinstance(x, numpy.ndarray) else x for x in plain if _holds_numbers(x)]
         tensors += [*model.parameters(), *model.buffers(), *(x for batch in self._batches for x in batch.values())]
-        overwrite(tensors, generator)
-        for name, value in ((MODEL_FILE, model), (CALLS_FILE, self._call.as_data() | {"batches": self._batches})):
-            with Path(folder, name).open("wb") as file:
-                snapshot.save(value, file)
+        overwrite(list(map(sharding.local, tensors)), generator)
+        for name, value in ((model_file, model), (calls_file, self._call.as_data() | {"batches": self._batches})):
+            with Path(folder, name(dist.get_rank())).open("wb") as file:
+                snapshot.save(value, file, self._groups)
 
 
 def overwrite(tensors: list[Tensor], generator: torch.Generator) -> None:

@@ -1,5 +1,7 @@
 """All that `attach` keeps for one model. It finds out through which entrances the script trains."""
 
+import sys
+import traceback
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -22,6 +24,7 @@ from flatstep.training.attaching.unread import LateOutputs
 from flatstep.training.runtime.assumptions import is_installed
 from flatstep.training.runtime.ledger import Eager
 from flatstep.workloads.parts import Arguments, Opaque, Parts, call_with
+from flatstep.workloads.sharding import is_sharded
 from flatstep.workloads.workload import find_blocks
 
 
@@ -32,7 +35,8 @@ class Attachment:
     training call through it has come to no other.
     """
 
-    def __init__(self, model: nn.Module, choices: Choices) -> None:
+    def __init__(self, model: nn.Module, choices: Choices, is_block: bool = False) -> None:
+        self._is_block = is_block
         self.model, self._choices, self.ledger, self.outlook = model, choices, choices.ledger, choices.outlook
         self.optimizers = 0
         """How many have been attached with the model."""
@@ -63,7 +67,7 @@ class Attachment:
         if torch.is_grad_enabled():
             self._lookout.remove()
         LateOutputs.settle_all()
-        if self._sharded_blocks:
+        if self.blocks:
             with self.ledger.as_one_call():
                 return call_with(partial(entrance.call, self.model), arguments)
         self._is_in_a_call = True
@@ -115,12 +119,23 @@ class Attachment:
         return value
 
     @cached_property
-    def _sharded_blocks(self) -> list["Attachment"]:
-        """`fully_shard` gathers a block's weights only around its call, so each such block is attached by itself."""
+    def blocks(self) -> list["Attachment"]:
+        """Each block of a parallel model is attached by itself.
+
+        `fully_shard` gathers a block's weights only around its call, and the stages of a pipeline have only their
+        blocks in common.
+        """
         blocks = [block for _, block in find_blocks(self.model) if is_fsdp_unit(block)]
+        if not (blocks or self._is_block) and (any(map(is_sharded, self.model.parameters())) or _is_in_a_pipeline()):
+            blocks = [block for _, block in find_blocks(self.model, may_be_lone=True)]
         recording = {(type(block), *(param.shape for param in block.parameters())): block for block in blocks}.values()
         # Like blocks share one file.
-        return [Attachment(block, replace(self._choices, may_record=block in recording)) for block in blocks]
+        return [Attachment(block, replace(self._choices, may_record=block in recording), True) for block in blocks]
+
+
+def _is_in_a_pipeline() -> bool:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(name.startswith("torch.distributed.pipelining") for name in modules)
 
 
 def _look_for_a_new_forward(reference: weakref.ref[nn.Module], *_: object) -> None:

@@ -12,6 +12,7 @@ from flatstep.files.results import OUTPUT
 from flatstep.training.attaching.binding import Binding, Tensors
 from flatstep.training.runtime.rewind import Snapshot
 from flatstep.workloads.parts import laid_out
+from flatstep.workloads.sharding import like, local
 
 Failure = Callable[[str], Exception]
 """It makes the error for a call that cannot be computed again, from the reason why that was wanted."""
@@ -25,7 +26,7 @@ class Beginning:
     def __init__(self, binding: Binding, tensors: Tensors, arguments: Tensors, is_checked: bool) -> None:
         """`tensors` are the model's own parameters and buffers."""
         self._binding, self._tensors, self._arguments = binding, tensors, arguments
-        self.batch = {name: tensor.detach() for name, tensor in arguments.items()}
+        self.batch = _detached(arguments)
         self._changed_names = binding.changed_by_a_call(is_checked)
         self.state = self.snapshot()
         self.kept_weights: Tensors = {}
@@ -55,7 +56,12 @@ class Beginning:
 
     def arguments(self) -> Tensors:
         """As they were."""
-        return self._arguments | {name: copy for name, copy in self.copies.items() if not copy.equal(self.batch[name])}
+        refilled = {name: copy for name, copy in self.copies.items() if not copy.equal(self.batch[name])}
+        return self._arguments | {name: like(self._arguments[name], copy) for name, copy in refilled.items()}
+
+    def first_batch(self) -> Tensors:
+        """The same, as a file takes them."""
+        return _detached(self.arguments())
 
     def keep_weights(self, most_bytes: int) -> bool:
         """Copy the weights that training will change, unless they are larger than this."""
@@ -82,7 +88,7 @@ class Beginning:
     def require_same(self, repeated: Tensors, reason: str, fail: Failure) -> None:
         """A write through `.data` leaves no other sign."""
         for name, sample in self._samples.items():
-            if not torch.allclose(_sample(repeated[name].detach()), sample, rtol=0, atol=0, equal_nan=True):
+            if not torch.allclose(_sample(local(repeated[name]).detach()), sample, rtol=0, atol=0, equal_nan=True):
                 raise fail(f"{reason} That needs the call again, and it now gives another `{name}`.")
 
 
@@ -92,6 +98,10 @@ def has_changed(reason: str, fail: Failure) -> Exception:
 
 def copy_of(tensor: Tensor) -> Tensor:
     return tensor.clone() if tensor.is_contiguous() else laid_out(Layout.of(tensor), tensor)
+
+
+def _detached(tensors: Tensors) -> Tensors:
+    return {name: local(tensor).detach() for name, tensor in tensors.items()}
 
 
 def _sample(output: Tensor) -> Tensor:

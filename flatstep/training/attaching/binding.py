@@ -2,7 +2,7 @@
 
 import ast
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -14,11 +14,12 @@ from torch import Tensor
 from flatstep.errors import FlatstepError
 from flatstep.files.checked_sizes import CheckedSizes
 from flatstep.files.layout import Layout
-from flatstep.files.rank_files import tape_beside
+from flatstep.files.rank_files import checksum_of_body, tape_beside
 from flatstep.files.results import buffer_named, input_of
 from flatstep.files.size import Point
 from flatstep.files.tape import Tape
 from flatstep.files.uses import ARGUMENT, CAST, SEED, owner_of, source_of
+from flatstep.training.attaching.block_mesh import BlockMesh, eager_elsewhere
 from flatstep.training.attaching.chain import by_block
 from flatstep.training.attaching.entangled import Relations
 from flatstep.training.attaching.forwarding import INNER
@@ -27,7 +28,7 @@ from flatstep.training.runtime.flat_step import FlatStep, release_memory
 from flatstep.training.runtime.guards import Guards
 from flatstep.training.runtime.ledger import Eager, Ledger
 from flatstep.training.runtime.pausing import at_once, in_pieces
-from flatstep.training.runtime.rewind import Snapshot
+from flatstep.training.runtime.rewind import Snapshot, failed_guards
 from flatstep.training.runtime.size_checks import size_checks_for
 from flatstep.training.runtime.skipping import Skipping, can_skip
 from flatstep.training.runtime.trust import Difference, Trust
@@ -35,6 +36,7 @@ from flatstep.training.witnessing.placeholders import Misled
 from flatstep.training.witnessing.witness import tapes_by_size
 from flatstep.workloads.conditions import without_filling
 from flatstep.workloads.parts import Parts, Skeleton
+from flatstep.workloads.sharding import Spec, local, spread
 from flatstep.workloads.uses import cached_casts
 
 Tensors = dict[str, Tensor]
@@ -49,7 +51,7 @@ class Binding:
     relations: Relations
     """From the latest check."""
 
-    def __init__(self, file: ModuleType, step: FlatStep, arguments: Skeleton, ledger: Ledger) -> None:
+    def __init__(self, file: ModuleType, step: FlatStep, arguments: Skeleton, ledger: Ledger, mesh: BlockMesh) -> None:
         """`step` serves only to read the model's weights."""
         manifest, path = step.manifest, Path(str(file.__file__))
         assert manifest.halves
@@ -58,6 +60,12 @@ class Binding:
         self.tape_at = tapes_by_size(Tape.read(tape_beside(path)), self.device) if self.halves.has_tape else None
         self.guards = Guards(self.model, manifest.assumed, lambda: vars(self.model).get(INNER), is_inside=True)
         self.has_guards = hasattr(file, "expect")
+        self.peers, self._groups = mesh.peers, [mesh.groups] if mesh.groups else []
+        self.checksum, self._failed_guards = (checksum_of_body(path), failed_guards(file)) if mesh.groups else (0, [])
+        self.output_specs: dict[str, Spec] = {}
+        """Of those that are DTensors. Like the next two, it is from the latest check."""
+        self.seed_specs: dict[str, Spec] = {}
+        self.use_specs: dict[str, Spec] = {}
         self.skipping = Skipping(can_skip(file, manifest))
         self._backward = in_pieces(file, ast.parse(path.read_bytes())) if self.halves.can_pause else at_once(file)
         self.groups = by_block(self.halves.uses, manifest.blocks if self.halves.can_pause else ())
@@ -96,17 +104,32 @@ class Binding:
         # Eager's batch norm counts no write to its statistics, which the graph of a checked call may have saved.
         weights = weights | {name: weights[name].data for name in self.written if name in weights}
         with torch._C._DisableAutocast():
-            outputs, saved = without_filling(partial(self._file.forward, **flags), weights, batch)
+            outputs, saved = without_filling(partial(self._file.forward, **flags), weights, batch, *self._groups)
         return {name: output for name, output in outputs.items() if output is not None}, saved
 
     def backward(
         self, weights: Tensors, batch: Tensors, saved: Any, seeds: Tensors, layouts: Mapping[str, Layout]
     ) -> Iterator[Tensors]:
         """The uses' gradients, piece by piece. Where a size is 1, a seed's stride may differ from its layout's."""
-        seeds = {name: seeds[name].as_strided(shape, strides) for name, (_, shape, strides) in layouts.items()}
-        pieces = self._backward(weights, batch, saved, seeds)
+        seeds = {name: local(seeds[name]).as_strided(shape, strides) for name, (_, shape, strides) in layouts.items()}
+        pieces = self._backward(weights, batch, saved, seeds, *self._groups)
         while (piece := without_filling(next, pieces, None)) is not None:
+            piece |= {key: spread(piece[key], spec) for key, spec in self.use_specs.items() if key in piece}
             yield piece
+
+    @contextmanager
+    def on_all_ranks(self, may_fail: bool = True) -> Iterator[None]:
+        """If what is in here raises `Eager` on one rank, after its collectives, or a guard fails, then all raise."""
+        self._failed_guards.clear()
+        try:
+            yield
+            for failure in self._failed_guards:
+                raise Eager(failure, kind="values")
+        except Eager:
+            self.peers.on_any(True)
+            raise
+        if may_fail and self.peers.on_any(False)[0]:
+            raise eager_elsewhere()
 
     def release_memory(self) -> None:
         release_memory(self._file)
@@ -145,8 +168,8 @@ class Binding:
 
     def reason_for(self, error: Exception) -> Eager:
         """Why a call is eager's, after the file or a check has raised `error`."""
-        if isinstance(error, Misled):
-            raise error
+        if isinstance(error, Misled) or (self.peers.are_several and not isinstance(error, Eager)):
+            raise error  # in the second case, the other ranks may be inside a collective
         if isinstance(error, Difference):
             return self.trust.retire(f"{error} The call has eager's results.")
         if isinstance(error, Eager):

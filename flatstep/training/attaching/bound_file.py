@@ -17,6 +17,7 @@ from flatstep.files.size import Point
 from flatstep.files.sizes import point_text
 from flatstep.training.attaching import conditions
 from flatstep.training.attaching.binding import Binding
+from flatstep.training.attaching.block_mesh import ELSEWHERE, Ballot, BlockMesh
 from flatstep.training.attaching.flat_call import FlatCall
 from flatstep.training.attaching.forwarding import INNER, own_function
 from flatstep.training.runtime.flat_step import FlatStep
@@ -24,6 +25,7 @@ from flatstep.training.runtime.ledger import Eager, Ledger, RanEagerly
 from flatstep.training.runtime.loading import load_rank_file
 from flatstep.training.witnessing.placeholders import Misled
 from flatstep.workloads.parts import Arguments, Parts, Skeleton, call_with, text_of
+from flatstep.workloads.sharding import locals_of
 
 UNLOADED = "unloaded"
 """The kind of reason for a file that fits the model and does not load. A new recording would be no cure."""
@@ -36,10 +38,12 @@ _RECORD_SIZES = "To have such sizes served, train once with FLATSTEP=record unti
 class BoundFile:
     """The file is loaded, and its kernels built, only when a call first fits it."""
 
-    def __init__(self, name: str, path: Path, manifest: Manifest, model: nn.Module, ledger: Ledger) -> None:
+    def __init__(
+        self, name: str, path: Path, manifest: Manifest, model: nn.Module, ledger: Ledger, mesh: BlockMesh
+    ) -> None:
         assert manifest.halves
         self.name, self._path, self.manifest, self._halves = name, path, manifest, manifest.halves
-        self._model, self._ledger = model, ledger
+        self._model, self._ledger, self._mesh = model, ledger, mesh
         self._binding: Binding | None = None
         self._layouts: dict[tuple[int, ...], dict[str, Layout]] = {}
         self._tries, self._unfit = 0, Eager("")
@@ -101,7 +105,7 @@ class BoundFile:
         except Exception as reason:  # loading runs the file's own code, and a compiler
             raise Eager(str(reason), kind=UNLOADED) from None
 
-    def __call__(self, arguments: Arguments, parts: Parts) -> Any:
+    def __call__(self, arguments: Arguments, parts: Parts, ballot: Ballot) -> Any:
         """The model's outputs. If the file does not hold for this call, it raises `Eager` or `RanEagerly`."""
         binding = self._binding = self._binding or self._bind(arguments, parts)
         if binding.trust.retired:
@@ -111,13 +115,15 @@ class BoundFile:
             weights = binding.step.weights()
         except FlatstepError as reason:
             raise Eager(str(reason)) from None
-        conditions.require_own_memory(binding.written, weights, parts.tensors)
+        conditions.require_own_memory(binding.written, weights, locals_of(parts.tensors))
         if self._rest:
             self._rest -= 1
             raise self._failure.again()
         call = FlatCall(binding, weights, parts.tensors, self._point(parts))
         try:
-            outputs = call.forward(partial(call_with, own_function(self._model, self._halves.method), arguments))
+            outputs = call.forward(
+                partial(call_with, own_function(self._model, self._halves.method), arguments), ballot
+            )
         except Misled as problem:
             raise binding.stop(str(problem)) from None
         except RanEagerly as outcome:
@@ -138,7 +144,7 @@ class BoundFile:
 
     def _count_failure(self, reason: Eager, has_run: bool) -> None:
         """An attempt costs time, so after a few failures in a row they get ever rarer."""
-        if reason.kind == "size":  # it is not tried again
+        if reason.kind in ("size", ELSEWHERE):  # that size is not tried again, and that rank takes its own rest
             return
         self.failures += 1
         self._failure = Eager(str(reason), kind=reason.kind)
@@ -151,8 +157,8 @@ class BoundFile:
         self._tries += 1
         if self._tries.bit_count() == 1:
             try:
-                step = self._weights_of_model()
-                return Binding(self.loaded(step.device), step, Skeleton(arguments, parts.tensors), self._ledger)
+                step, skeleton = self._weights_of_model(), Skeleton(arguments, parts.tensors)
+                return Binding(self.loaded(step.device), step, skeleton, self._ledger, self._mesh)
             except Exception as reason:
                 self._unfit = reason.again() if isinstance(reason, Eager) else Eager(str(reason))
         raise self._unfit.again()

@@ -17,6 +17,7 @@ from flatstep.training.runtime.rewind import Snapshot
 from flatstep.training.runtime.trust import Ticket
 from flatstep.workloads.digest import described_digests, rng_states
 from flatstep.workloads.settings import all_settings, settings_in_force
+from flatstep.workloads.sharding import local
 
 _GRADIENT = gradient_of("")
 
@@ -46,26 +47,28 @@ class Check:
         binding, ticket, expected = self._binding, self.ticket, self._digests(uses, _GRADIENT) | self._state(after)
         weights = weights | {name: buffer.detach() for name, buffer in binding.model.named_buffers()}
         weights |= binding.step.plain.read()
+        if binding.peers.on_any(not binding.trust.has_room())[0]:
+            return ticket.note_no_room()
         try:
-            if not binding.trust.has_room():
-                raise MemoryError
-            self._start.rewind()
-            with settings_in_force(self._settings), torch.no_grad():
-                outputs, saved = binding.forward(weights, batch, self._start if self._may_skip else None)
-            for name in binding.halves.outputs - outputs.keys() if self._may_skip else ():
-                del self._expected[OUTPUT + name]
-            ticket.require_equal(self._expected, self._digests(outputs, OUTPUT) | self._state(after))
-            del outputs
-            before.rewind()
-            found: dict[str, str] = {}
-            for grads in binding.backward(weights, batch, saved, seeds, layouts):
-                found |= self._digests(grads, _GRADIENT)
+            with binding.on_all_ranks(binding.has_guards):
+                self._start.rewind()
+                with settings_in_force(self._settings), torch.no_grad():
+                    outputs, saved = binding.forward(weights, batch, self._start if self._may_skip else None)
+                for name in binding.halves.outputs - outputs.keys() if self._may_skip else ():
+                    del self._expected[OUTPUT + name]
+                found_outputs = self._digests(outputs, OUTPUT) | self._state(after)
+                del outputs
+                before.rewind()
+                found: dict[str, str] = {}
+                for grads in binding.backward(weights, batch, saved, seeds, layouts):
+                    found |= self._digests(grads, _GRADIENT)
+            ticket.require_equal(self._expected, found_outputs)
             ticket.require_equal(expected, found | self._state(after))
             ticket.note_pass(uses.values())
         except Exception as error:
             if self._may_skip and isinstance(error, OverflowError):  # the next call is checked in its place
                 return binding.skipping.count_waste()
-            if not says_out_of_memory(repr(error)):
+            if binding.peers.are_several or not says_out_of_memory(repr(error)):
                 reason = binding.reason_for(error)
                 if not (isinstance(error, Eager) or binding.has_guards):  # an `expect` line may hold for the next batch
                     binding.count_setback(str(reason))
@@ -75,7 +78,7 @@ class Check:
             after.rewind()
 
     def _digests(self, results: Mapping[str, Tensor], prefix: str) -> dict[str, str]:
-        return described_digests({prefix + name: result for name, result in results.items()}, self._binding.device)
+        return described_digests({prefix + name: local(x) for name, x in results.items()}, self._binding.device)
 
     def _state(self, snapshot: Snapshot) -> dict[str, str]:
         """The digests of what the snapshot's tensors and the generators hold now."""

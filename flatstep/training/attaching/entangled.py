@@ -22,6 +22,7 @@ from torch.utils.hooks import RemovableHandle
 from flatstep.files.uses import owner_of
 from flatstep.training.attaching.eager_graph import EagerGraph, edge_of
 from flatstep.training.runtime.hooks import is_of_target
+from flatstep.workloads.sharding import local, locals_of
 from flatstep.workloads.uses import graph_nodes
 
 _WRITING = {f"__i{op}__" for op in ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow")} | {"__setitem__"}
@@ -59,7 +60,8 @@ class Relations:
                 ahead[following] |= ahead[node]
         groups, seeded = {frozenset(ahead[node]) for node in nodes}, frozenset(seeded)
         active = frozenset(key for key, use in graph.uses.items() if ahead[use.node] & seeded)
-        sharers: dict[Any, list[str | None]] = defaultdict(list, {x.untyped_storage(): [None] for x in inputs})
+        outputs = locals_of(outputs)
+        sharers: dict[Any, list[str | None]] = defaultdict(list, {local(x).untyped_storage(): [None] for x in inputs})
         for name, output in outputs.items():
             sharers[output.untyped_storage()].append(name)
         others = {name: [x for x in sharers[output.untyped_storage()] if x != name] for name, output in outputs.items()}
@@ -71,6 +73,9 @@ class Relations:
             active_uses=active,
             idle_weights=sorted(set(map(owner_of, graph.uses)) - set(map(owner_of, active))),
         )
+
+    def is_entangled(self, name: str) -> bool:
+        return name in self.connected and (name in self.inner or name in self.aliases or name not in self.seeded)
 
 
 class Observers:
@@ -118,9 +123,7 @@ class Outputs:
         for name, output in outputs.items():
             if name in relations.aliases and not output.is_inference():
                 self._versions[name] = output.detach(), output._version
-            if output.requires_grad and (
-                name in (*relations.inner, *relations.aliases) or name not in relations.seeded
-            ):
+            if output.requires_grad and relations.is_entangled(name):
                 output.__class__ = Entangled
 
     def held(self) -> dict[str, Tensor]:

@@ -15,6 +15,7 @@ from flatstep.files.size import Point
 from flatstep.files.uses import ARGUMENT
 from flatstep.training.attaching.beginning import Beginning, Failure, copy_of, has_changed
 from flatstep.training.attaching.binding import Binding, Tensors, has_hooks
+from flatstep.training.attaching.block_mesh import ELSEWHERE, Ballot, eager_elsewhere
 from flatstep.training.attaching.chain import Chain
 from flatstep.training.attaching.check import Check
 from flatstep.training.attaching.eager_graph import EagerGraph, edge_of, stand_in
@@ -27,6 +28,7 @@ from flatstep.training.witnessing.placeholders import become
 from flatstep.workloads.casting import casting
 from flatstep.workloads.parts import is_plain
 from flatstep.workloads.settings import all_settings, settings_in_force
+from flatstep.workloads.sharding import local, locals_of, specs_of, spread
 from flatstep.workloads.uses import cached_casts
 
 _NOTHING = torch.empty(0, device="cpu")
@@ -43,9 +45,9 @@ class FlatCall:
         """`point` has the call's named sizes. Raises `Eager` if the file is known to differ there."""
         self._binding, self._weights, self._arguments = binding, weights, arguments
         self._tensors = binding.step.tensors()
-        (ticket := binding.trust.ticket()).note_size(point, arguments)
+        self._ticket = binding.trust.ticket()
+        self._ticket.note_size(point, arguments)
         self._may_skip, self._settings = binding.skipping.takes_next_call(), all_settings()
-        self._check = Check(binding, ticket, self._may_skip) if ticket.is_due else None
         self._grad_outputs = binding.grad_outputs(point)
         self._python: ModelPython = (
             WitnessedPython(binding, self._tensors, arguments, point) if binding.tape_at else SkippedPython(binding)
@@ -53,24 +55,33 @@ class FlatCall:
         self._graph: EagerGraph | None = None
         self._spent: set[str] = set()
         """The outputs whose graph a backward pass without `retain_graph` has freed, in whole or in part."""
-        self._beginning = Beginning(binding, self._tensors, arguments, is_checked=bool(self._check))
+        self._begin(self._ticket.is_due)
         self._saved: Any = None
         self._is_counted = True
         """Whether the ledger still counts this call as flat."""
         self._grounding = ""
         """Why eager's outputs have taken the place of the call's own, if they have."""
 
-    def forward(self, model_forward: Callable[[], Any]) -> Any:
+    def _begin(self, is_checked: bool) -> None:
+        self._check = Check(self._binding, self._ticket, self._may_skip) if is_checked else None
+        self._beginning = Beginning(self._binding, self._tensors, self._arguments, is_checked)
+
+    def forward(self, model_forward: Callable[[], Any], ballot: Ballot) -> Any:
         """What the model returns. Raises `Eager` with all as it was before, or else `RanEagerly`."""
         binding = self._binding
         self._python.start(model_forward)
         reason, self._chain = None, Chain(binding.device)
         try:
             casts = binding.casts(self._tensors)
-            self._weights |= {key: cast.detach() for key, cast in casts.items()}
+            self._weights |= {key: local(cast).detach() for key, cast in casts.items()}
             if self._check and self._passes_short_check(self._check.ticket):
                 self._check = None
-            outputs = self._checked_forward(self._check) if self._check else self._flat_forward()
+            if not self._check:
+                self._require_no_idle_hooks()
+            if ballot.cast(binding.checksum, bool(self._check)) and not self._check:
+                self._begin(is_checked=True)
+            with binding.on_all_ranks(may_fail=bool(self._check) or binding.has_guards):
+                outputs = self._checked_forward(self._check) if self._check else self._flat_forward()
         except Exception as error:
             reason = binding.reason_for(error)
         if reason:  # only here has the error let go of the failed attempt's tensors
@@ -112,8 +123,7 @@ class FlatCall:
         beginning = self._beginning
         self._binding.skipping.count_waste()
         with _plainly(), beginning.again(reason, fail, uses_kept_weights=True), settings_in_force(self._settings):
-            batch = {name: tensor.detach() for name, tensor in beginning.arguments().items()}
-            outputs, saved = self._binding.forward(self._weights | beginning.kept_weights, batch)
+            outputs, saved = self._binding.forward(self._weights | beginning.kept_weights, beginning.first_batch())
             beginning.require_same(outputs, reason, fail)
         return outputs, saved
 
@@ -126,7 +136,6 @@ class FlatCall:
         return binding.short_check.passes(ticket, eager, inputs, flags, self._grad_outputs, beginning.state)
 
     def _flat_forward(self) -> Tensors:
-        self._require_no_idle_hooks()
         self.outputs = Outputs(self._binding.relations, self._ground)
         outputs, self._saved = self._binding.forward(
             self._weights, self._beginning.batch, self._beginning.state if self._may_skip else None
@@ -142,11 +151,16 @@ class FlatCall:
             check.ticket.require_none(["its outputs or the weights that it uses"])
         inputs = [*self._tensors.values(), *self._arguments.values()]
         binding.relations = Relations.of(outputs, self._graph, inputs, self._grad_outputs)
+        binding.output_specs = specs_of(outputs)
+        # To follow what the script does with these, one rank alone might have to compute the call again.
+        shared = binding.relations.aliases if binding.peers.are_several else ()
+        for name in (*shared, *filter(binding.relations.is_entangled, binding.output_specs)):
+            raise binding.trust.retire(f"The output `{name}` shares its memory or its history, on several ranks.")
         self._require_no_idle_hooks()
         self.outputs = Outputs(binding.relations, self._ground)
         self._follow(outputs)
         check.note_forward(outputs, self._beginning.state)
-        return outputs
+        return locals_of(outputs)
 
     def _require_no_idle_hooks(self) -> None:
         """Autograd would call such a hook with None, where eager does not call it."""
@@ -163,9 +177,10 @@ class FlatCall:
         self._require_usable(seeds)
         LateOutputs.settle_with_backward(at_once=lambda: has_hooks(self._tensors))
         pieces: Iterator[Tensors] = iter(())
-        if reason := self._unlike_the_recording(seeds):
-            self._count_as_eager(reason)
-            ready = self._eager_backward(node, seeds, reason)
+        reason = self._unlike_the_recording(seeds)
+        if binding.peers.on_any(bool(reason))[0]:
+            self._count_as_eager(reason or eager_elsewhere())
+            ready = self._eager_backward(node, seeds, reason or ELSEWHERE)
         elif self._graph:
             ready = self._checked_backward(node, seeds)
         else:
@@ -197,9 +212,11 @@ class FlatCall:
             return "The backward pass has create_graph=True."
         if torch.is_autocast_enabled(self._binding.device.type):
             return "The backward pass runs under autocast."
-        if not all(map(is_plain, seeds.values())):
+        if not all(map(is_plain, (parts := locals_of(seeds)).values())):
             return "The script sends gradients that are batched, sparse or lazily negated."
-        layouts = {name: Layout.of(x) for name, x in seeds.items()}
+        if not self._check and specs_of(seeds) != self._binding.seed_specs:
+            return "The script sends gradients that are split over the ranks in another way than before."
+        layouts = {name: Layout.of(x) for name, x in parts.items()}
         if layouts != recorded and _texts(layouts) != _texts(recorded):
             found, was = (
                 ", ".join(f"`{name}` ({layout})" for name, layout in each.items()) for each in (layouts, recorded)
@@ -215,6 +232,11 @@ class FlatCall:
         try:
             if written := next((name for name in changed if name.startswith(OUTPUT)), None):
                 raise KeyError(written)
+            if binding.peers.are_several:
+                with binding.on_all_ranks(binding.has_guards):
+                    pieces = list(binding.backward(weights, batch, saved, seeds, self._grad_outputs))
+                yield from pieces
+                return
             with suppress(*[OverflowError] if self._may_skip else []):
                 yield from binding.backward(weights, batch, saved, seeds, self._grad_outputs)
                 return
@@ -225,7 +247,7 @@ class FlatCall:
         except Exception as error:
             if changed and isinstance(error, KeyError):
                 raise RuntimeError(f"{_CHANGED_IN_PLACE}: {error.args[0]}") from None
-            if not before:
+            if not before or (binding.peers.are_several and not isinstance(error, Eager)):
                 raise
             reason = f"The flat backward pass has stopped: {str(error).rstrip('.')}."
         saved = self._saved = None
@@ -238,14 +260,15 @@ class FlatCall:
         check, self._check = self._check, None
         if not check:
             return self._eager_backward(node, seeds)
-        if self._beginning.changed() - self._beginning.copies.keys():
-            self._binding.count_setback("The model changes between forward and backward, so it cannot be checked.")
+        binding, beginning = self._binding, self._beginning
+        if binding.peers.on_any(bool(beginning.changed() - beginning.copies.keys()))[0]:
+            binding.count_setback("The model changes between forward and backward, so it cannot be checked.")
             return self._eager_backward(node, seeds)
-        copies, before = {name: copy_of(seed) for name, seed in seeds.items()}, self._beginning.snapshot()
-        uses = self._eager_backward(node, seeds)
-        batch = {name: tensor.detach() for name, tensor in self._beginning.arguments().items()}
+        copies, before = {name: copy_of(local(seed)) for name, seed in seeds.items()}, beginning.snapshot()
+        uses, batch = self._eager_backward(node, seeds), beginning.first_batch()
+        binding.seed_specs, binding.use_specs = specs_of(seeds), specs_of(uses)
         try:
-            check.compare(self._weights, batch, copies, uses, self._grad_outputs, before, self._beginning.snapshot())
+            check.compare(self._weights, batch, copies, uses, self._grad_outputs, before, beginning.snapshot())
         except Eager as reason:
             self._count_as_eager(reason)
         return uses
@@ -342,8 +365,8 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: FlatCall, outputs: Tensors, _anchor: Tensor, _chain: Tensor) -> tuple[Tensor, ...]:
-        halves, token = call._binding.halves, torch.empty(0)
-        tied = {name: output.detach() for name, output in outputs.items()}
+        halves, specs, token = call._binding.halves, call._binding.output_specs, torch.empty(0)
+        tied = {name: spread(output.detach(), specs.get(name)) for name, output in outputs.items()}
         ctx.call = call
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(tied[name] for name in halves.fixed_outputs))

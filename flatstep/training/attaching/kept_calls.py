@@ -28,6 +28,7 @@ Kept = tuple[RecordedCall, dict[str, Tensor]]
 class KeptCalls:
     """Calls that differ at most in their sizes."""
 
+    may_name_sizes: bool
     calls: list[Kept] = field(default_factory=list)
     form: Form | None = None
     """None while no size has changed, or if too many have."""
@@ -41,7 +42,7 @@ class KeptCalls:
         self.count({name: layout for name, layout in layouts.items() if not name.startswith(SEED)})
         if layouts not in self._layouts:
             self._layouts.append(layouts)
-            self.form = _form_of(self._layouts)
+            self.form = _form_of(self._layouts) if self.may_name_sizes and not call.specs else None
 
     def count(self, arguments: Layouts) -> bool:
         """Whether such a call is new."""

@@ -14,14 +14,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from flatstep.errors import FlatstepError
 from flatstep.files.layout import Layout
 from flatstep.files.ranges import Range, ranges_text
 from flatstep.files.rank_files import rank_file_name
-from flatstep.files.recording import CALLS_FILE, FACTS_FILE, MODEL_FILE, Recording
+from flatstep.files.recording import FACTS_FILE, Recording, calls_file, model_file
 from flatstep.files.settings import read_settings, settings_text
 from flatstep.files.stored import StoredWorkload, settings_files
 from flatstep.files.unnamed import Unnamed
@@ -35,12 +34,12 @@ from flatstep.training.attaching.kept_calls import KeptCalls, ranges_for
 from flatstep.training.attaching.shelf import Shelf, recording_folder
 from flatstep.training.attaching.watching import SeedWatcher, Tensors, on_host
 from flatstep.training.runtime.assumptions import is_installed
-from flatstep.training.runtime.ledger import is_first_rank
 from flatstep.workloads.casting import current_autocast
 from flatstep.workloads.conditions import current_conditions
 from flatstep.workloads.left_behind import attributes_of, left_behind
 from flatstep.workloads.parts import Arguments, Opaque, Parts, Skeleton, call_with, laid_out
 from flatstep.workloads.recorded import RecordedCall
+from flatstep.workloads.sharding import locals_of, specs_of
 
 _ENOUGH_CALLS, _MOST_CALLS, _MOST_BYTES = 8, 32, 256 << 20
 _PATIENCE = 3  # where there are files, a first few calls that they do not serve are no reason to record
@@ -49,24 +48,27 @@ _PATIENCE = 3  # where there are files, a first few calls that they do not serve
 class Recorder:
     """Keeps the first calls of the commonest kind, and the sizes of all later ones.
 
-    The recording is whole after each of them, however the script ends.
+    The recording is whole after each of them, however the script ends. Where several ranks compute a call together,
+    each saves its own part, and the first writes the rest.
     """
 
     def __init__(self, model: nn.Module, shelf: Shelf, choices: Choices, is_further: bool) -> None:
         """One that `is_further` is for a second kind of the same model's calls."""
         self._model, self._shelf, self._ledger, self._may_replace = model, shelf, choices.ledger, choices.must_record
+        self._mesh = shelf.mesh
         self._outlook, self._is_further, self._prospect = choices.outlook, is_further, Prospect()
         self.seen: Counter[str] = Counter()
         """How many calls there have been of each kind."""
         self._left: set[str] = set()
-        self._kinds: dict[tuple[str, str], KeptCalls] = defaultdict(KeptCalls)
+        self._kinds: dict[tuple[str, str], KeptCalls] = defaultdict(partial(KeptCalls, not self._mesh.groups))
         """By the arguments without their sizes, and by the outputs that get a gradient."""
         self._commonest = ("", "")
         self._has_enough = False
         self._ranges: dict[str, Range] | None = None
         self._recording: Recording | None = None
         self._calls = self._backward_passes = 0
-        self._is_done = not choices.may_record
+        self._is_done = not (choices.may_record and self._mesh.may_record)
+        self._place: StoredWorkload | None = None
         self._stored: StoredWorkload | None = None
         self._saved_modes: list[bool] | None = None
         self._model_file: Unnamed | None = None
@@ -104,9 +106,14 @@ class Recorder:
         )
         self._calls += 1
         is_patient = not (self._may_replace or self._is_further) and self._calls <= _PATIENCE
-        if self._is_done or (is_patient and self._shelf.files_on(device)) or not is_first_rank():
+        is_idle = self._is_done or (is_patient and bool(self._shelf.files_on(device)))
+        is_idle, lacks_a_place = self._mesh.peers.on_any(is_idle, not self._place)
+        if is_idle:
             return forward()
         autocast, kind = current_autocast(device.type), kind_of(parts, device)
+        if lacks_a_place and self._mesh.groups:  # only here is it certain that all ranks are at the same point
+            name = self._mesh.peers.from_the_first(partial(self._name_of_place, parts, autocast, device))
+            self._place, self._is_done = self._shelf.workload(name, device), not name
         if kind in self.seen or not self._has_enough:
             self.seen[kind] += 1
         self._prospect.calls = self.seen[self.kind] * self._kinds[self._commonest].served_share() if self.kind else 1
@@ -115,18 +122,27 @@ class Recorder:
         with self._failing_softly():
             call, before = _call_of(arguments, parts, device.type, autocast), attributes_of(self._model)
             call.method = self._shelf.method
-            batch, collectives = {name: on_host(x) for name, x in parts.tensors.items()}, _collectives()
+            batch = {name: on_host(x) for name, x in locals_of(parts.tensors).items()}
             self._conditions = current_conditions(device)  # some may hold for the forward pass alone
         value = forward()
         with self._failing_softly():
             if not self._is_done:
                 call.output_names = list(outputs := _outputs_of(value))
-                _require_recordable(parts, Parts(arguments), outputs, _collectives() != collectives)
+                _require_recordable(parts, Parts(arguments), outputs)
                 outputs |= self._left_by_each_call(before, [*parts.tensors.values(), *outputs.values()])
                 modes = [module.training for module in self._model.modules()]
                 start = self._softly(partial(self._save_model, parts, call.autocast, device, modes))
                 SeedWatcher(outputs, parts.tensors, start, self._softly(partial(self._add, kind, call, batch, modes)))
         return value
+
+    def _name_of_place(self, parts: Parts, autocast: str | None, device: torch.device) -> str:
+        """It is empty if there is none."""
+        with self._failing_softly():
+            return self._find_place(parts, autocast, device).name
+        return ""
+
+    def _find_place(self, parts: Parts, autocast: str | None, device: torch.device) -> StoredWorkload:
+        return self._place or self._shelf.place_for(parts, autocast, device, self._may_replace, self._is_further)
 
     def _left_by_each_call(self, before: dict[str, Any], known: list[Tensor]) -> Tensors:
         """What only some calls leave behind is a cache."""
@@ -138,7 +154,10 @@ class Recorder:
         """Whether a size changes that has not so far. Otherwise the call is only counted."""
         if kind != self._commonest[0]:
             return False
-        kept, layouts = self._kinds[self._commonest], {name: Layout.of(x) for name, x in parts.tensors.items()}
+        kept, layouts = (
+            self._kinds[self._commonest],
+            {name: Layout.of(x) for name, x in locals_of(parts.tensors).items()},
+        )
         if not kept.foresees(layouts):
             return self._backward_passes < 2 * _MOST_CALLS
         if kept.form and (kept.count(layouts) or self._calls.bit_count() == 1):
@@ -153,11 +172,12 @@ class Recorder:
             raise FlatstepError("its backward pass runs under autocast. Call backward() outside autocast")
         if self._stored or modes != [module.training for module in self._model.modules()]:
             return
-        stored = self._shelf.place_for(parts, autocast, device, self._may_replace, self._is_further)
+        stored = self._find_place(parts, autocast, device)
         (folder := recording_folder(stored)).mkdir(exist_ok=True, parents=True)
         folder.chmod(0o700)
-        self._model_file, self._subject = Unnamed(folder / MODEL_FILE), self._shelf.subject(parts, autocast)
-        snapshot.save_model(self._model, self._model_file.file)
+        self._model_file = Unnamed(folder / model_file(self._mesh.rank))
+        self._subject = self._shelf.subject(parts, autocast)
+        snapshot.save_model(self._model, self._model_file.file, self._mesh.groups)
         self._stored, self._saved_modes, self._device = stored, modes, device
 
     def _add(
@@ -168,6 +188,8 @@ class Recorder:
                 f"the script looks at the gradient of its output `{name}`, which a flat call keeps inside"
             )
         self._backward_passes += 1
+        call.specs |= {SEED + name: spec for name, spec in specs_of(seeds).items()}
+        seeds = locals_of(seeds)
         is_finite = all(seed.isfinite().all() for seed in seeds.values())  # not while GradScaler finds its scale
         if self._stored and seeds and is_finite and kind not in self._left and modes == self._saved_modes:
             order = [*call.output_names, *sorted(seeds)]
@@ -189,16 +211,19 @@ class Recorder:
         self._prospect.live, self._prospect.is_on_cpu = live_share(x for _, x in calls), self._device.type == "cpu"
         self._outlook.workloads[stored.name] = self._prospect
         calls[0][0].left_behind = self._left_behind or []
-        with Unnamed(folder / CALLS_FILE) as new:
-            snapshot.save(calls[0][0].as_data() | {"batches": [batch for _, batch in calls]}, new.file)
+        with Unnamed(folder / calls_file(self._mesh.rank)) as new:
+            snapshot.save(calls[0][0].as_data() | {"batches": [x for _, x in calls]}, new.file, self._mesh.groups)
             new.file.flush()
             if self._model_file:  # an earlier recording stays whole until now
                 with self._model_file:
                     self._model_file.file.flush()
-                    (folder / FACTS_FILE).unlink(missing_ok=True)
+                    if not self._mesh.rank:
+                        (folder / FACTS_FILE).unlink(missing_ok=True)
                     self._model_file.publish()
                 self._model_file = None
             new.publish()
+        if self._mesh.rank:
+            return None
         if self._recording:
             return self._write_facts(stored, kept)
         own = (Path(each).resolve() for each in sys.path if Path(each).is_dir() and not is_installed(f"{each}/"))
@@ -260,9 +285,8 @@ def kind_of(parts: Parts, device: torch.device) -> str:
 def _call_of(arguments: Arguments, parts: Parts, device_type: str, autocast: str | None) -> RecordedCall:
     tensors = parts.tensors.items()
     differentiable, on_cpu = [name for name, x in tensors if x.requires_grad], [name for name, x in tensors if x.is_cpu]
-    return RecordedCall(
-        Skeleton(arguments, parts.tensors), parts.texts, device_type, autocast, {}, differentiable, on_cpu
-    )
+    skeleton, specs = Skeleton(arguments, parts.tensors), specs_of(parts.tensors)
+    return RecordedCall(skeleton, parts.texts, device_type, autocast, {}, differentiable, on_cpu, specs=specs)
 
 
 def _outputs_of(value: object) -> Tensors:
@@ -275,18 +299,11 @@ def _outputs_of(value: object) -> Tensors:
     return outputs
 
 
-def _require_recordable(before: Parts, after: Parts, outputs: Tensors, has_communicated: bool) -> None:
+def _require_recordable(before: Parts, after: Parts, outputs: Tensors) -> None:
     """`before` and `after` are the arguments. The model may add its outputs to them."""
     known = {id(tensor) for tensor in (*before.tensors.values(), *outputs.values())}
     if not (before.texts.items() <= after.texts.items() and known.issuperset(map(id, after.tensors.values()))):
         raise FlatstepError("it changes a container that it is passed, such as a cache")
-    if has_communicated:
-        raise FlatstepError("its forward pass runs collectives, as SyncBatchNorm does")
-
-
-def _collectives() -> int:
-    group: Any = dist.group.WORLD
-    return int(group._get_sequence_number_for_group()) if dist.is_initialized() else 0
 
 
 def _tamed(seed: Tensor) -> Tensor:

@@ -1,13 +1,16 @@
 """Send each call of an attached model down the flat path or the eager one."""
 
+from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from flatstep.training.attaching import conditions
+from flatstep.training.attaching.block_mesh import Ballot, BlockMesh, Traffic, has_other_ranks
 from flatstep.training.attaching.bound_file import UNLOADED, BoundFile
 from flatstep.training.attaching.choices import Choices
 from flatstep.training.attaching.forwarding import INNER, entrance_behind, own_function
@@ -20,6 +23,7 @@ from flatstep.workloads.casting import is_cached_by_autocast
 from flatstep.workloads.parts import Arguments, Opaque, Parts, call_with
 
 _BUCKETS = "DDP learns the order of its buckets from one eager backward pass."
+_MESH = "One call has shown which ranks compute the model's calls together."
 
 
 class Router:
@@ -27,10 +31,14 @@ class Router:
 
     def __init__(self, model: nn.Module, method: str, choices: Choices) -> None:
         self.model, self._method, self.ledger, self._must_record = model, method, choices.ledger, choices.must_record
-        self._shelf = Shelf(model, method, choices.root, choices.name, choices.ledger)
-        self.recorders = Recorders(partial(Recorder, model, self._shelf, choices))
+        self._choices, self._knows_its_mesh, self._refusal = choices, False, ""
+        self._settle_on(BlockMesh())
         self._has_been_flat = False
         self._last_found: tuple[dict[str, nn.Parameter | None], str] = {}, ""
+
+    def _settle_on(self, mesh: BlockMesh) -> None:
+        self._peers, self._shelf = mesh.peers, Shelf(self.model, self._method, self._choices, mesh)
+        self.recorders = Recorders(partial(Recorder, self.model, self._shelf, self._choices))
 
     def files_on(self, device: torch.device) -> list[BoundFile]:
         """Raises `Eager` if there is none to use."""
@@ -42,26 +50,52 @@ class Router:
         if not torch.is_grad_enabled() or (first := self._trained_parameter()) is None:
             self.ledger.evaluations += 1
             return self._eager(arguments)
-        parts = None
+        if self._refusal:
+            self._count(Eager(self._refusal))
+            return self._eager(arguments)
+        if self._knows_its_mesh or not has_other_ranks():
+            return self._route(arguments, first.device, self._count)
+        return self._find_mesh(arguments, first.device)
+
+    def _find_mesh(self, arguments: Arguments, device: torch.device) -> Any:
+        """Make the first call as if this rank were alone. If it is not, then no file serves that call on any rank."""
+        traffic, reasons = Traffic(), list[Eager]()
+        value = self._route(arguments, device, lambda reason: reasons.append(reason.again()))
+        self._knows_its_mesh = True
+        if groups := traffic.groups([*self.model.parameters(), *tree_leaves(arguments)]):
+            for recorder in self.recorders.all():
+                recorder.stop()
+            reasons = [Eager(_MESH, is_planned=True)]
+            try:
+                self._settle_on(BlockMesh(groups))
+            except Eager as refusal:
+                self._refusal = str(refusal)
+        for reason in reasons:
+            self._count(reason)
+        return value
+
+    def _route(self, arguments: Arguments, device: torch.device, count: Callable[[Eager], None]) -> Any:
+        parts, ballot = None, Ballot(self._peers)
         try:
             conditions.require_plain_autograd()
             if self._method != "forward":
                 _require_nothing_around_forward(self.model)
             parts = _parts_of(arguments)
-            files = files_for(self.files_on(first.device), parts, first.device)
-            if not conditions.is_ordering_buckets():
-                value, self._has_been_flat = self._flat(files, arguments, parts), True
-                return value
-            self.ledger.count_eager(Eager(_BUCKETS, is_planned=True))
-            parts = None
+            files = files_for(self.files_on(device), parts, device)
+            if conditions.is_ordering_buckets():
+                parts = None
+                raise Eager(_BUCKETS, is_planned=True)
+            value, self._has_been_flat = self._flat(files, arguments, parts, ballot), True
+            return value
         except RanEagerly as outcome:
-            self._count(outcome.reason)
+            count(outcome.reason)
             return outcome.value
         except Eager as reason:
-            self._count(reason)
-            parts = None if reason.kind == UNLOADED else parts
-        if parts and not self._has_been_flat:
-            return self.recorders.watch(arguments, parts, first.device)
+            ballot.object()
+            is_unrecorded = self._has_been_flat or self._peers.on_any(not parts or reason.kind == UNLOADED)[0]
+            count(reason)
+        if parts and not is_unrecorded:
+            return self.recorders.watch(arguments, parts, device)
         return self._eager(arguments)
 
     def _count(self, reason: Eager) -> None:
@@ -83,12 +117,14 @@ class Router:
                     return param
         return None
 
-    def _flat(self, files: list[BoundFile], arguments: Arguments, parts: Parts) -> Any:
+    def _flat(self, files: list[BoundFile], arguments: Arguments, parts: Parts, ballot: Ballot) -> Any:
         reasons = []
         for file in sorted(files, key=attrgetter("failures")):  # once the model's Python has run, no other gets a turn
             try:
-                return file(arguments, parts)
+                return file(arguments, parts, ballot)
             except Eager as reason:
+                if ballot.is_binding:
+                    raise
                 reasons.append(reason.again())
         raise min(reasons, key=lambda reason: reason.kind != UNLOADED).again()
 

@@ -19,9 +19,10 @@ from flatstep.files.rank_files import manifest_name, rank_file_name
 from flatstep.files.recording import Recording
 from flatstep.files.settings import Settings, read_settings
 from flatstep.files.stored import StoredWorkload, settings_files
-from flatstep.training.attaching import conditions
+from flatstep.training.attaching.block_mesh import BlockMesh
 from flatstep.training.attaching.bound_file import BoundFile
-from flatstep.training.runtime.ledger import Eager, Ledger
+from flatstep.training.attaching.choices import Choices
+from flatstep.training.runtime.ledger import Eager
 from flatstep.workloads.casting import current_autocast
 from flatstep.workloads.parts import Parts
 
@@ -32,8 +33,9 @@ _claims: dict[Path, tuple[int, object, BaseFileLock]] = {}
 class Shelf:
     """Finds the files that may serve one model. The folder is read once, at the first training call on a device."""
 
-    def __init__(self, model: nn.Module, method: str, root: Path, name: str | None, ledger: Ledger) -> None:
-        self._model, self.method, self.root, self._ledger = model, method, root, ledger
+    def __init__(self, model: nn.Module, method: str, choices: Choices, mesh: BlockMesh) -> None:
+        self._model, self.method, self.mesh = model, method, mesh
+        self.root, name, self._ledger = choices.root, choices.name, choices.ledger
         self._is_named = bool(name)
         self._given_out: set[str] = set()
         self._stem = (
@@ -70,14 +72,14 @@ class Shelf:
         fitting = (file for file in self.files_on(device) if file.takes(parts, autocast) and file.fits_the_model())
         mark, is_bound = (self.subject(parts, autocast), parts.texts), self._is_named and not is_further
         if may_replace and (name := next((file.name for file in fitting), self._stem if is_bound else None)):
-            if not _claim(stored := self._workload(name, device), mark, may_replace=True):
+            if not _claim(stored := self.workload(name, device), mark, may_replace=True):
                 raise FlatstepError(f"another process is recording {name}")
             self._given_out.add(name)
             return stored
         others = () if is_bound else (f"{self._stem}_{number}" for number in itertools.count(2))
         subject = None if may_replace else self.subject(parts, autocast)
         names = (name for name in itertools.chain([self._stem], others) if name not in self._given_out)
-        for stored in (self._workload(name, device) for name in names):
+        for stored in (self.workload(name, device) for name in names):
             if _is_free(stored, subject) and _claim(stored, mark):
                 self._given_out.add(stored.name)
                 return stored
@@ -91,13 +93,13 @@ class Shelf:
     def _shapes(self) -> list[tuple[str, torch.Size, bool]]:
         return [(name, param.shape, param.requires_grad) for name, param in self._model.named_parameters()]
 
-    def _workload(self, name: str, device: torch.device) -> StoredWorkload:
-        stored = StoredWorkload(self.root, conditions.target_of(device), name, Settings(model=RECORDED))
+    def workload(self, name: str, device: torch.device) -> StoredWorkload:
+        stored = StoredWorkload(self.root, self.mesh.target(device), name, Settings(model=RECORDED))
         folder = recording_folder(stored).relative_to(self.root)
         return replace(stored, settings=Settings(model=f"{RECORDED}{folder}", threads=torch.get_num_threads()))
 
     def _read(self, device: torch.device) -> list[BoundFile]:
-        stored, files = self._workload(self._stem, device), []
+        stored, files = self.workload(self._stem, device), []
         own = (name for name in settings_files(stored.folder) if re.fullmatch(rf"{re.escape(self._stem)}(_\d+)?", name))
         for name in sorted(own, key=lambda name: (len(name), name), reverse=True):
             try:
@@ -106,8 +108,8 @@ class Shelf:
                     and (manifest := Manifest.read(path)).halves
                     and manifest.halves.method == self.method
                 ):
-                    file = stored.optimized / rank_file_name(name, 0)
-                    files.append(BoundFile(name, file, manifest, self._model, self._ledger))
+                    file = stored.optimized / rank_file_name(name, self.mesh.rank)
+                    files.append(BoundFile(name, file, manifest, self._model, self._ledger, self.mesh))
             except FlatstepError as problem:
                 self._problems.append(str(problem))
         return files

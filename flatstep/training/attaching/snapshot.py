@@ -5,7 +5,7 @@ import io
 import marshal
 import pkgutil
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, BinaryIO
@@ -20,6 +20,7 @@ from flatstep.errors import FlatstepError
 from flatstep.training.attaching.forwarding import INNER, entrance_behind, reduced_to_what_it_covers, uncovered
 from flatstep.training.runtime import hooks
 from flatstep.training.runtime.assumptions import is_installed
+from flatstep.workloads import saved_meshes, sharding
 from flatstep.workloads.source_lines import line_that_sets
 
 _HOOKS = tuple(f"_{kind}" for kind in hooks.OF_MODULES)
@@ -30,20 +31,27 @@ def is_fsdp_unit(module: nn.Module) -> bool:
     return hasattr(module, "_get_fsdp_state")
 
 
-def save(value: object, file: BinaryIO) -> None:
-    """Classes and functions that workers could not import, such as the script's own, are saved whole."""
+def save(value: object, file: BinaryIO, groups: Mapping[str, Any]) -> None:
+    """Classes and functions that workers could not import, such as the script's own, are saved whole.
+
+    `groups` are the process groups that stand for the target's axes.
+    """
     try:
-        torch.save(value, file, pickle_module=SimpleNamespace(__name__="cloudpickle", Pickler=_Pickler))
+        with saved_meshes.on_axes(groups):
+            torch.save(value, file, pickle_module=SimpleNamespace(__name__="cloudpickle", Pickler=_Pickler))
     except RuntimeError as error:  # after a write has failed, torch fails to end the archive, and tells only of that
         raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 
-def save_model(model: nn.Module, file: BinaryIO) -> None:
-    for name in (name for name, param in model.named_parameters() if type(param) is not nn.Parameter):
-        raise FlatstepError(f"{name} is a {type(model.get_parameter(name)).__name__}, and not a plain parameter")
-    with _bare(model):
+def save_model(model: nn.Module, file: BinaryIO, groups: Mapping[str, Any]) -> None:
+    for name in (name for name, module in model.named_modules() if name and is_fsdp_unit(module)):
+        raise FlatstepError(f"fully_shard gathers the weights of its {name} in the midst of its call")
+    for name, param in model.named_parameters():
+        if type(param) is not nn.Parameter and not sharding.is_sharded(param):
+            raise FlatstepError(f"{name} is a {type(param).__name__}, and not a plain parameter")
+    with _bare(model), saved_meshes.on_axes(groups):
         try:
-            save(model, file)
+            save(model, file, groups)
         except OSError:
             raise
         except Exception as error:
@@ -73,7 +81,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         is_parametrized = isinstance(value, nn.Module) and parametrize.is_parametrized(value)
         if is_parametrized or type(value).__name__ == "ConvertOutputsToFp32":
             return copyreg.__newobj__, (type(value),), vars(value)  # type: ignore[attr-defined]
-        return super().reducer_override(value)
+        return saved_meshes.reduced(value) or super().reducer_override(value)
 
 
 @contextmanager

@@ -81,6 +81,8 @@ class UpdateRouter:
             wanted = self._describe()
         except Eager as reason:
             return self._leave_alone(str(reason))
+        if self._attachment.blocks:
+            return self._leave_alone("A file serves one block of this model, and the optimizer is for all of them.")
         try:
             self._bind_to(wanted)
         except Eager as reason:

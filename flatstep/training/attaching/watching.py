@@ -12,6 +12,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from flatstep.files.layout import Layout
 from flatstep.workloads.parts import is_plain, laid_out
+from flatstep.workloads.sharding import local, spec_of, spread
 from flatstep.workloads.uses import graph_nodes
 
 Tensors = dict[str, Tensor]
@@ -50,15 +51,18 @@ class SeedWatcher:
             Variable._execution_engine.queue_callback(self._finish)
             self._on_start()
         total, inner = grads[at], self._inner.pop(name, None)
-        if total is None or not is_plain(total):
+        if total is None:
+            return
+        total, spec = local(total), spec_of(total)
+        if not is_plain(total):
             return
         if inner is not None and (output := self._outputs.get(name)) is not None:
             self._watched += [name] if output._backward_hooks or output.retains_grad else []
         if inner is None or not torch.equal(total, inner):
-            self._seeds[name] = on_host(total if inner is None else (total - inner).contiguous())
+            self._seeds[name] = spread(on_host(total if inner is None else (total - inner).contiguous()), spec)
 
     def _note_inner(self, name: str, at: int, grads: tuple[Tensor | None, ...], _: object) -> None:
-        if (grad := grads[at]) is not None and is_plain(grad):
+        if (grad := grads[at]) is not None and is_plain(grad := local(grad)):
             self._inner[name] = self._inner[name] + grad.detach() if name in self._inner else grad.detach()
 
     def _finish(self) -> None:

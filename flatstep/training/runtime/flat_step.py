@@ -158,7 +158,8 @@ class FlatStep:
         layouts = (manifest.params | manifest.buffers).items()
         traced = {name: describe(layout, manifest.splits.get(name), name in trainable) for name, layout in layouts}
         tensors = [*self.model.named_parameters(), *self.model.named_buffers()]
-        given = {name: describe(Layout.of(x), sharding.describe_split(x), x.requires_grad) for name, x in tensors}
+        split_of = sharding.describe_placements if manifest.halves else sharding.describe_split
+        given = {name: describe(Layout.of(x), split_of(x), x.requires_grad) for name, x in tensors}
         for name in traced | given:
             if traced.get(name) != given.get(name):
                 what = "model, or the mesh," if manifest.splits else "model"

@@ -17,7 +17,7 @@ from torch import nn
 from flatstep.errors import FlatstepError
 from flatstep.files.damage import require_whole_rank_file
 from flatstep.files.manifest import Manifest
-from flatstep.files.model_names import HF, locate_model
+from flatstep.files.model_names import HF, RECORDED, locate_model
 from flatstep.files.rank_files import manifest_name, rank_file_name
 from flatstep.files.stored import StoredWorkload
 from flatstep.files.uses import ARGUMENT
@@ -55,7 +55,7 @@ def load_step(
         raise TypeError("load_step takes a target, such as 'cpu', and then an nn.Module")
     if check_every is not None and not (check and type(check_every) is int and check_every > 0):
         raise FlatstepError(f"check_every takes a whole number above 0, and needs check=True. It is {check_every!r}.")
-    stored = StoredWorkload.select(target, root=root, name=name)
+    stored = _select(target, root, name)
     ranks, found = stored.target.world_size, dist.get_world_size() if dist.is_initialized() else 1
     if ranks not in (1, found):
         raise FlatstepError(
@@ -88,11 +88,18 @@ def load_rank_file(file: Path) -> ModuleType:
 
 def load_workload(target: str, *, root: str | Path = ".", name: str | None = None) -> Workload:
     """The target's workload on the CPU, whole and unwrapped: its model, `batch` and `loss`."""
-    stored = StoredWorkload.select(target, root=root, name=name)
+    stored = _select(target, root, name)
     workload = _build(stored)
     with _keeping_random_state():
         materialize(workload, torch.device("cpu"))
     return workload
+
+
+def _select(target: str, root: str | Path, name: str | None) -> StoredWorkload:
+    stored = StoredWorkload.select(target, root=root, name=name)
+    if stored.settings.model.startswith(RECORDED) and stored.target.world_size > 1:
+        raise FlatstepError(f"{stored} is a part of a parallel script's model, so use flatstep.attach.")
+    return stored
 
 
 def _loss(stored: StoredWorkload, model: nn.Module, given: Loss | None) -> Loss:
@@ -105,9 +112,8 @@ def _build(stored: StoredWorkload) -> Workload:
     from flatstep.workloads.models.build import build_workload
 
     with _keeping_random_state():
-        return build_workload(
-            locate_model(stored.settings.model, stored.root, stored.target), stored.settings, stored.target
-        )
+        model = locate_model(stored.settings.model, stored.root, stored.target)
+        return build_workload(model, stored.settings, stored.target, {})
 
 
 @contextmanager

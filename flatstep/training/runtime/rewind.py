@@ -1,6 +1,7 @@
 """Try a flat step, and put back what it has changed, so that the same step can be made again eagerly."""
 
 from collections.abc import Callable
+from functools import cache
 from operator import attrgetter
 from types import ModuleType
 from typing import Any
@@ -48,10 +49,8 @@ class Attempts:
     """Runs a rank file, whose `expect` lines may find halfway that it does not hold for this call."""
 
     def __init__(self, file: ModuleType, peers: Peers) -> None:
-        self._peers, self._failures = peers, list[str]()
+        self._peers, self._failures = peers, failed_guards(file) if peers.are_several else []
         self.has_guards = hasattr(file, "expect")
-        if self.has_guards and peers.are_several:
-            vars(file)["expect"] = self._expect_later
 
     def run(self, flat: Callable[[], Results], start: Snapshot | None) -> Results:
         self._failures.clear()
@@ -66,7 +65,15 @@ class Attempts:
             raise Eager(next(iter(self._failures), "A guard has failed on another rank."), kind="values")
         return found
 
-    def _expect_later(self, found: object, traced: object, where: str) -> None:
-        """A rank must finish the step, or the others would wait for ever."""
+
+@cache
+def failed_guards(file: ModuleType) -> list[str]:
+    """From now on the file's `expect` lines add to this list. A rank must go on, or the others would wait for ever."""
+    failures: list[str] = []
+
+    def expect(found: object, traced: object, where: str) -> None:
         if found != traced:
-            self._failures.append(f"{where} reads a value that was {traced} when it was traced and is {found} now.")
+            failures.append(f"{where} reads a value that was {traced} when it was traced and is {found} now.")
+
+    vars(file).update({"expect": expect} if hasattr(file, "expect") else {})
+    return failures

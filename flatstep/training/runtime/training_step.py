@@ -57,7 +57,7 @@ class TrainingStep:
         self.device, target = self._flat.device, Target.parse(manifest.target)
         if target.world_size > 1:
             self._flat.groups = Mesh(target).groups
-        self._peers = Peers(target.world_size)
+        self._peers = Peers(range(target.world_size))
         self._attempts, self._written = Attempts(file, self._peers), manifest.written
         self._guards = Guards(model, manifest.assumed, lambda: self._loss)
         self._trust = Trust(

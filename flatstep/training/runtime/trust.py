@@ -46,7 +46,7 @@ class Trust:
     checks: bool = True
     every: int | None = None
     """Every call with a multiple of this as its number is checked too."""
-    peers: Peers = field(default_factory=lambda: Peers(1))
+    peers: Peers = field(default_factory=Peers)
     known_cause: Callable[[], str | None] = lambda: None
     """Gives the cause of a difference, if the caller's guards have seen one."""
     retired: str | None = None

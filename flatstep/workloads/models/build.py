@@ -2,6 +2,7 @@
 
 import functools
 import random
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -26,9 +27,9 @@ from flatstep.workloads.resizing import with_sizes
 from flatstep.workloads.workload import Workload, under_autocast
 
 
-def build_workload(located_model: str, settings: Settings, target: Target) -> Workload:
-    """`located_model` comes from `locate_model`. This seeds the global random generators."""
-    workload = _with_sizes(_build(located_model, settings, target), settings)
+def build_workload(located_model: str, settings: Settings, target: Target, groups: Mapping[str, Any]) -> Workload:
+    """`located_model` comes from `locate_model`, and a recording needs `groups`. This seeds the global generators."""
+    workload = _with_sizes(_build(located_model, settings, target, groups), settings)
     return replace(workload, loss=under_autocast(workload.loss)) if settings.autocast else workload
 
 
@@ -45,7 +46,7 @@ def _with_sizes(workload: Workload, settings: Settings) -> Workload:
     return replace(workload, batch=batch, flops=workload.flops if is_own_size else None)
 
 
-def _build(located_model: str, settings: Settings, target: Target) -> Workload:
+def _build(located_model: str, settings: Settings, target: Target, groups: Mapping[str, Any]) -> Workload:
     for seed in (torch.manual_seed, random.seed, numpy.random.seed):
         seed(0)
     sizes = settings.model_dump(include={"seq_len", "batch_size"}, exclude_none=True)
@@ -57,7 +58,7 @@ def _build(located_model: str, settings: Settings, target: Target) -> Workload:
         stored_dtype = torch.float32 if settings.mixed_precision else dtype
         return hf_workload(Path(located_model.removeprefix(HF)), dtype=stored_dtype, target=target, **sizes)
     if located_model.startswith(RECORDED):
-        return recorded_workload(Path(located_model.removeprefix(RECORDED)))
+        return recorded_workload(Path(located_model.removeprefix(RECORDED)), groups)
     if located_model in PRESETS:
         longest = parse_ranges(settings.sizes).get("T", Range(0, 0)).highest
         workload = llama_workload(PRESETS[located_model].config, **sizes, longest=longest)

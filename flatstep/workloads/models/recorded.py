@@ -3,19 +3,20 @@
 import pickle
 import sys
 import sysconfig
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Generator, Tensor, nn
 from torch.nn.utils.stateless import _reparametrize_module
 
 from flatstep.errors import FlatstepError
 from flatstep.files.layout import Layout
 from flatstep.files.ranges import Range
-from flatstep.files.recording import CALLS_FILE, MODEL_FILE, RECORD_AGAIN, Recording
+from flatstep.files.recording import RECORD_AGAIN, Recording, calls_file, model_file
 from flatstep.files.sizes import Form
 from flatstep.files.uses import SEED
 from flatstep.workloads.models import first_recordings
@@ -23,14 +24,16 @@ from flatstep.workloads.models.own_imports import own_imports
 from flatstep.workloads.parts import laid_out
 from flatstep.workloads.recorded import Recorded, RecordedCall
 from flatstep.workloads.resizing import SizedBatches, like_in_variety, stretched, uniform_integers
+from flatstep.workloads.saved_meshes import on_axes
 
 _NOISE = 0.05  # of each value
 
 Batch = dict[str, Tensor]
 
 
-def load_recording(folder: Path) -> tuple[nn.Module, RecordedCall, list[Batch]]:
-    recording = Recording.read(folder)
+def load_recording(folder: Path, groups: Mapping[str, Any]) -> tuple[nn.Module, RecordedCall, list[Batch]]:
+    """This rank's part of it. `groups` are the target's process groups by axis."""
+    recording, rank = Recording.read(folder), dist.get_rank() if groups else 0
     if recording.python not in (None, sysconfig.get_python_version()):
         raise FlatstepError(
             f"The recording in {folder} was made with Python {recording.python}, and holds bytecode that Python "
@@ -39,15 +42,15 @@ def load_recording(folder: Path) -> tuple[nn.Module, RecordedCall, list[Batch]]:
     folders = recording.import_folders(folder)
     sys.path[:0] = [each for each in folders if each not in sys.path]
     try:
-        with own_imports(Path(folders[0]) if folders else folder):
-            model, calls = _load(folder / MODEL_FILE), _load_calls(folder / CALLS_FILE, recording.format)
+        with own_imports(Path(folders[0]) if folders else folder), on_axes(groups):
+            model, calls = _load(folder / model_file(rank)), _load_calls(folder / calls_file(rank), recording.format)
         return model, RecordedCall.from_data(calls), calls["batches"]
     except (OSError, ImportError, AttributeError, EOFError, RuntimeError, pickle.UnpicklingError) as error:
         raise FlatstepError(f"The recording in {folder} does not load: {error}. {RECORD_AGAIN}") from None
 
 
-def recorded_workload(folder: Path) -> Recorded:
-    recording, (model, call, batches) = Recording.read(folder), load_recording(folder)
+def recorded_workload(folder: Path, groups: Mapping[str, Any]) -> Recorded:
+    recording, (model, call, batches) = Recording.read(folder), load_recording(folder, groups)
     _register_outputs(model)
     batch: Any = partial(_draw, call, batches, None)
     if (form := recording.form) and (typical := form.sizes_in(batches[0])):

@@ -39,7 +39,7 @@ def widths_in(root):
 
 
 def record_and_be_killed_in_the_next(root):
-    def save_half(value, file):
+    def save_half(value, file, groups):
         file.write(b"half")
         file.flush()
         os.kill(os.getpid(), signal.SIGKILL)

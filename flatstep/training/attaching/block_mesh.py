@@ -1,0 +1,123 @@
+"""The ranks that compute a model's call together, as under tensor parallelism, and how they decide alike."""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from flatstep.files.target import Target
+from flatstep.training.attaching.conditions import target_of
+from flatstep.training.runtime.ledger import Eager
+from flatstep.training.runtime.peers import Peers, default_store
+from flatstep.workloads import sharding
+
+ELSEWHERE = "Another rank runs this call eagerly."
+_AXES = ("cp", "tp")
+"""As a target lays them out, the outermost first."""
+
+
+class BlockMesh:
+    """The part of the script's mesh that one call uses. By default this rank is alone."""
+
+    def __init__(self, groups: Iterable[Any] = ()) -> None:
+        """Each rank of these process groups makes one. Raises `Eager` on all of them, or on none."""
+        self.groups = _by_axis(groups)
+        """By the target's axis."""
+        own = dist.get_rank() if dist.is_initialized() else 0
+        steps = ([rank - own for rank in dist.get_process_group_ranks(group)] for group in self.groups.values())
+        self._ranks = [own + sum(each) for each in itertools.product(*steps)]
+        self.rank = self._ranks.index(own)
+        """Which of the target's rank files is this rank's."""
+        self.may_record = 0 in self._ranks
+        if self.groups and not default_store().check(list(map(_mark_of, self._ranks))):
+            raise Eager("Another rank that takes part in this call has not attached its model.")
+        self.peers = _peers_of(tuple(self._ranks), dist.group.WORLD)
+
+    def target(self, device: torch.device) -> Target:
+        degrees: dict[str, Any] = {axis: group.size() for axis, group in self.groups.items()}
+        shares_a_card = device.type == "cuda" and bool(degrees) and torch.cuda.device_count() == 1
+        return replace(target_of(device), **degrees, one_card=shares_a_card)
+
+
+class Ballot:
+    """Each rank casts one for each call, before any of that call's collectives."""
+
+    def __init__(self, peers: Peers) -> None:
+        self._peers, self.is_binding = peers, False
+        """Whether the other ranks have been told, so that this one may try no other file."""
+
+    def cast(self, file: int, is_due: bool) -> bool:
+        """For a flat call through the file with this checksum. Returns whether it is checked, or raises `Eager`."""
+        objects, is_checked, highest, lowest = self._count(False, is_due, file, -file)
+        if objects:
+            raise eager_elsewhere()
+        if highest != -lowest:
+            raise Eager("The ranks have different rank files. Give each machine the same folder targets/.")
+        return bool(is_checked)
+
+    def object(self) -> None:
+        """For an eager call."""
+        if not self.is_binding:
+            self._count(True, False, 0, 0)
+
+    def _count(self, *numbers: int) -> list[int]:
+        self.is_binding = self._peers.are_several
+        return self._peers.largest(*numbers)
+
+
+class Traffic:
+    """Finds the process groups that are used from now on. Every rank of such a group finds it."""
+
+    def __init__(self) -> None:
+        default_store().set(_mark_of(dist.get_rank()), "")
+        self._before = _counts()
+
+    def groups(self, values: Iterable[Any]) -> list[Any]:
+        """With those that the DTensors among `values` are split over, which a backward pass may use."""
+        used = [group for group, count in _counts().items() if count != self._before.get(group, 0)]
+        meshes = dict.fromkeys(x.device_mesh for x in values if sharding.is_sharded(x))
+        used += [group for mesh in meshes for group in mesh.get_all_groups()]
+        if used and torch.cuda.is_initialized():
+            torch.cuda.synchronize()  # then the other ranks have begun the call too, and have set their marks
+        return [group for group in used if group.size() > 1]
+
+
+def has_other_ranks() -> bool:
+    return dist.is_initialized() and dist.get_world_size() > 1
+
+
+def eager_elsewhere() -> Eager:
+    """That rank gives the warning."""
+    return Eager(ELSEWHERE, is_news=False)
+
+
+def _by_axis(groups: Iterable[Any]) -> dict[str, Any]:
+    """A group is `cp` if its mesh calls it so. Otherwise the one with the nearest ranks is `tp`."""
+    by_ranks = {tuple(dist.get_process_group_ranks(group)): group for group in groups}
+    ordered = sorted(by_ranks, key=lambda ranks: (by_ranks[ranks].group_desc == "mesh_cp", abs(ranks[1] - ranks[0])))
+    if len(ordered) > len(_AXES) or (len(ordered) > 1 and len(set(ordered[0]) & set(ordered[1])) > 1):
+        raise Eager("The model uses more than two process groups, or two that are no axes of one mesh.")
+    if [by_ranks[ranks].group_desc for ranks in ordered] == ["mesh_cp"]:
+        return {"cp": by_ranks[ordered[0]]}
+    named = dict(zip(reversed(_AXES), ordered, strict=False))
+    return {axis: by_ranks[named[axis]] for axis in _AXES if axis in named}
+
+
+@cache
+def _peers_of(ranks: tuple[int, ...], _world: object) -> Peers:
+    """All blocks share them."""
+    return Peers(ranks)
+
+
+def _mark_of(rank: int) -> str:
+    return f"flatstep/attached/{rank}"
+
+
+def _counts() -> dict[Any, int]:
+    """How many collectives each group has made."""
+    groups: Any = dist.distributed_c10d._world.pg_map
+    return {x: x._get_sequence_number_for_group() for x in groups if x._get_backend_name() in ("gloo", "nccl")}
