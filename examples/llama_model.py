@@ -3,22 +3,35 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Shard
 
 HEAD_WIDTH = 32
 
 
 class Attention(nn.Module):
+    """Causal, with rotary positions. It takes as many heads as its rank has."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.wq, self.wk, self.wv, self.wo = (nn.Linear(width, width, bias=False) for _ in range(4))
+        self.context: DeviceMesh | None = None
+        """Under context parallelism, each of its ranks has a part of the positions."""
 
     def forward(self, x: Tensor, angles: Tensor) -> Tensor:
         q, k, v = (w(x).unflatten(-1, (-1, HEAD_WIDTH)).transpose(1, 2) for w in (self.wq, self.wk, self.wv))
-        mixed = F.scaled_dot_product_attention(rotated(q, angles), rotated(k, angles), v, is_causal=True)
+        q, k, mask = rotated(q, angles), rotated(k, angles), None
+        if self.context:
+            parts = (DTensor.from_local(each.contiguous(), self.context, [Shard(2)]) for each in (k, v))
+            k, v = (each.full_tensor(grad_placements=[Partial()]) for each in parts)
+            mask = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(self.context.get_local_rank() * q.shape[2])
+        mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None)
         return self.wo(mixed.transpose(1, 2).flatten(2))  # type: ignore[no-any-return]
 
 
 class FeedForward(nn.Module):
+    """SwiGLU."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.w1, self.w3 = (nn.Linear(width, 3 * width, bias=False) for _ in range(2))
@@ -29,6 +42,8 @@ class FeedForward(nn.Module):
 
 
 class Block(nn.Module):
+    """One layer, which is what flatstep records."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.attention_norm, self.attention = nn.RMSNorm(width), Attention(width)
@@ -40,6 +55,8 @@ class Block(nn.Module):
 
 
 class Llama(nn.Module):
+    """The whole model, or after `keep_stage` one stage of it."""
+
     def __init__(self, vocabulary: int, width: int, layers: int, length: int) -> None:
         super().__init__()
         self.embedding: nn.Module = nn.Embedding(vocabulary, width)
@@ -65,6 +82,6 @@ class Llama(nn.Module):
 
 
 def rotated(x: Tensor, angles: Tensor) -> Tensor:
-    cos, sin = angles.to(x.dtype)
+    cos, sin = angles.to(x.dtype).unbind()
     first, second = x.chunk(2, -1)
     return x * cos + torch.cat([-second, first], -1) * sin

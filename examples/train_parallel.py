@@ -7,14 +7,13 @@ import argparse
 import hashlib
 import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
-from llama_model import Llama
+from llama_model import Attention, Llama
 from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -22,8 +21,6 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor import parallel as tp
-from torch.distributed.tensor.experimental import context_parallel
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
 import flatstep
@@ -73,11 +70,19 @@ def split_tensors(model: Llama, mesh: DeviceMesh) -> None:
         tp.parallelize_module(model, mesh, {"norm": tp.SequenceParallel(), "head": head})
 
 
+def split_positions(model: Llama, mesh: DeviceMesh) -> None:
+    model.angles = model.angles.chunk(mesh.size(), 1)[mesh.get_local_rank()].contiguous()
+    for attention in (module for module in model.modules() if isinstance(module, Attention)):
+        attention.context = mesh
+
+
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())
 
 
 class Training:
+    """This rank's part of the model, with its optimizer."""
+
     def __init__(self, options: argparse.Namespace, mesh: DeviceMesh, prepare: Callable[[Llama], object]) -> None:
         self.options, self.mesh, self.steps = options, mesh, 0
         torch.manual_seed(0)
@@ -86,6 +91,8 @@ class Training:
         model.to(mesh.device_type)
         if options.tp > 1:
             split_tensors(model, mesh["tp"])
+        if options.cp > 1:
+            split_positions(model, mesh["cp"])
         if options.fsdp * options.cp > 1:
             policy = MixedPrecisionPolicy(getattr(torch, options.dtype), torch.float32)
             for module in (*model.layers.values(), model):
@@ -101,25 +108,16 @@ class Training:
         options, self.steps = self.options, self.steps + 1
         generator = torch.Generator().manual_seed(self.steps * options.fsdp + self.mesh["fsdp"].get_local_rank())
         text = torch.randint(options.vocabulary, (options.batch, options.length + 1), generator=generator)
-        ids, labels = (part.to(self.mesh.device_type).contiguous() for part in (text[:, :-1], text[:, 1:]))
-        with self.split_positions(ids, labels):
-            if options.pp == 1:
-                cross_entropy(self.model(ids), labels).backward()
-            elif self.mesh["pp"].get_local_rank() == 0:
-                self.schedule.step(ids)
-            else:
-                self.schedule.step(target=labels)
+        own = (part.chunk(options.cp, 1)[self.mesh["cp"].get_local_rank()] for part in (text[:, :-1], text[:, 1:]))
+        ids, labels = (part.to(self.mesh.device_type).contiguous() for part in own)
+        if options.pp == 1:
+            cross_entropy(self.model(ids), labels).backward()
+        elif self.mesh["pp"].get_local_rank() == 0:
+            self.schedule.step(ids)
+        else:
+            self.schedule.step(target=labels)
         self.optimizer.step()
         self.optimizer.zero_grad()
-
-    def split_positions(self, ids: Tensor, labels: Tensor) -> AbstractContextManager[Any]:
-        stack = ExitStack()
-        if self.options.cp > 1:
-            if ids.is_cpu:  # torch has ring attention only on a GPU, and gathers the keys for this one
-                stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-            split = [ids, labels, self.model.angles]
-            stack.enter_context(context_parallel(self.mesh["cp"], buffers=split, buffer_seq_dims=[1, 1, 1]))
-        return stack
 
     def state(self) -> dict[str, Any]:
         model, optimizer = get_state_dict(self.model, self.optimizer)
@@ -127,13 +125,15 @@ class Training:
         return {"model": model, stage: optimizer, "steps": self.steps}
 
     def load(self, folder: str) -> None:
-        dcp.load(state := self.state(), checkpoint_id=folder)  # type: ignore[attr-defined]
+        dcp.load(state := self.state(), checkpoint_id=folder)
         model, optimizer, self.steps = state.values()
         set_state_dict(self.model, self.optimizer, model_state_dict=model, optim_state_dict=optimizer)
 
     def checksum(self) -> str:
         """Of the weights, the optimizer's state and the random state on every rank."""
-        leaves = tree_leaves([list(self.model.parameters()), list(self.optimizer.state.values()), torch.get_rng_state()])
+        leaves = tree_leaves(
+            [list(self.model.parameters()), list(self.optimizer.state.values()), torch.get_rng_state()]
+        )
         parts = (x.to_local() if isinstance(x, DTensor) else x for x in leaves)
         own = hashlib.sha256(b"".join(x.detach().cpu().numpy().tobytes() for x in parts)).hexdigest()
         return hashlib.sha256(repr(of_all_ranks(own)).encode()).hexdigest()
@@ -147,7 +147,7 @@ def of_all_ranks(value: object) -> list[Any]:
 def finish() -> None:
     # Kept until Python ends. Otherwise a thread of gloo may free it just then, which aborts the process.
     globals()["barrier"] = barrier = dist.barrier(async_op=True)
-    barrier.wait()  # type: ignore[union-attr]
+    barrier.wait()
     dist.destroy_process_group()
 
 
@@ -159,7 +159,7 @@ def main() -> None:
     for _ in range(options.steps):
         training.step()
     if options.save:
-        dcp.save(training.state(), checkpoint_id=options.save)  # type: ignore[attr-defined]
+        dcp.save(training.state(), checkpoint_id=options.save)
     checksum, counts = training.checksum(), of_all_ranks(flatstep.counts(training.model))
     if dist.get_rank() == 0:
         print(*counts, f"checksum {checksum}", sep="\n")

@@ -1,6 +1,8 @@
 """What a step must not leave behind, even when its bits are right."""
 
+import os
 import re
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -25,6 +27,7 @@ class Conduct:
     """Make it before the candidate is loaded."""
 
     def __init__(self, device: torch.device, threads: int) -> None:
+        _compile_without_threads()
         self._device = device
         self._settings = self._current_settings()
         self._python_threads = threading.active_count()
@@ -83,6 +86,15 @@ class Conduct:
             "modes": (torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()),
             "flush denormals": not torch.tensor(1e-30).mul(1e-10).item(),
         }
+
+
+def _compile_without_threads() -> None:
+    """A rank file may call a function that the script has compiled, and the compiler's threads would stay."""
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    if config := sys.modules.get("torch._inductor.config"):
+        config.compile_threads = 1  # type: ignore[attr-defined]
+    if progress := sys.modules.get("tqdm"):
+        progress.tqdm.monitor_interval = 0
 
 
 def _method(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -87,6 +87,9 @@ class Halves(BaseModel):
     can_pause: bool = False
     """Whether the gate has held `backward` to finishing each gradient before it puts that into `grads`."""
 
+    reads_grads: bool = False
+    """Whether the model's backward pass looks at `.grad`, to add to it. The file holds only while there is none."""
+
     _conceal = field_validator("call")(_without_texts)
 
 

@@ -115,7 +115,7 @@ def _locate_recording(folder: str, root: Path, target: Target) -> Path:
     if target.data_ranks > 1:
         raise FlatstepError(
             f"Your script's own DDP or fully_shard is no part of a recorded workload, and {target} has such ranks. Use "
-            f"--target {replace(target, fsdp=1, dp=1, ep=1, one_card=False)}: its files serve every rank of your script."
+            f"--target {replace(target, fsdp=1, dp=1, ep=1, one_card=False)}: its files serve every rank."
         )
     if not (path := (root / folder).resolve()).is_dir():
         raise FlatstepError(

@@ -1,6 +1,7 @@
 """Take a model's arguments or outputs apart into tensors and the rest, and put other tensors in their place."""
 
 import copy
+import dataclasses
 import enum
 from collections.abc import Mapping
 from functools import lru_cache
@@ -117,6 +118,8 @@ def text_of(layout: Layout, device: torch.device, requires_grad: bool) -> str:
 def _members(value: Any, name: str, depth: int) -> Any:
     if type(value) is dict and depth <= _DEEPEST:
         return value.items()
+    if dataclasses.is_dataclass(value) and not hasattr(value, "__dict__") and depth <= _DEEPEST:  # it has slots
+        return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
     is_object = hasattr(value, "__dict__") and not (callable(value) or isinstance(value, torch.types.py_sym_types))
     if depth > _DEEPEST or not (is_object or isinstance(value, Mapping | tuple | list)):
         raise Opaque(f"`{name}` is a {type(value).__name__}, and not a tensor, a number, text or a container of those")

@@ -15,6 +15,7 @@ from flatstep.files.results import OUTPUT, gradient_of
 from flatstep.files.update import Update
 from flatstep.files.uses import ARGUMENT, SEED
 from flatstep.workloads import batches
+from flatstep.workloads.ambience import Entry
 from flatstep.workloads.casting import casting
 from flatstep.workloads.left_behind import attributes_of, left_behind
 from flatstep.workloads.parts import Parts, Skeleton, call_with, is_unread
@@ -22,7 +23,7 @@ from flatstep.workloads.sharding import Spec, local, spread
 from flatstep.workloads.workload import Workload
 
 _PLAIN_FIELDS: tuple[str, ...] = ("texts", "device_type", "autocast", "differentiable_arguments", "arguments_on_host")
-_PLAIN_FIELDS += ("output_names", "left_behind", "method", "specs")
+_PLAIN_FIELDS += ("output_names", "left_behind", "method", "specs", "ambience", "grad_dtypes")
 
 
 @dataclass
@@ -47,6 +48,9 @@ class RecordedCall:
     method: str = "forward"
     specs: dict[str, Spec] = field(default_factory=dict)
     """Of the batch's tensors that are this rank's part of a DTensor."""
+    ambience: list[Entry] = field(default_factory=list)
+    grad_dtypes: dict[str, torch.dtype | None] = field(default_factory=dict)
+    """Of the parameters that have their own, which pickle drops."""
     output_texts: dict[str, str] | None = None
     """Of the last eager call. A flat call gives the same numbers and text at every size."""
     found: dict[str, Tensor | None] = field(default_factory=dict)

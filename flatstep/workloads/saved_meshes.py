@@ -74,8 +74,12 @@ def _axis_of(group: Any) -> Axis:
 
 @cache
 def _idle_group(size: int, world: Any) -> Any:
-    """It has a size and no backend. This rank is its first, and the others do not exist."""
+    """Its collectives do nothing, and a trace refuses them. This rank is its first, and the others do not exist."""
     group: Any = dist.ProcessGroup(dist.HashStore(), 0, size)
+    kind, backend = dist.ProcessGroup.BackendType.CUSTOM, torch._C._distributed_c10d.FakeProcessGroup
+    group._set_default_backend(kind)
+    for device in ("cpu", "cuda"):
+        group._register_backend(torch.device(device), kind, backend._create_internal(0, size))
     group._set_group_name(f"idle_{size}")
     dist.distributed_c10d._register_process_group(group.group_name, group)
     dist.distributed_c10d._world.pg_group_ranks[group] = {world.rank() + n * world.size(): n for n in range(size)}

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
+from torch.fx import _symbolic_trace
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
@@ -27,6 +28,13 @@ def checkpointing_as_in_eager() -> AbstractContextManager[Any]:
     if hasattr(torch.compiler, "_non_strict_tracing_context"):
         return torch.compiler._non_strict_tracing_context()
     return mock.patch("torch.utils.checkpoint._is_compiling", lambda *_: False)
+
+
+def outside_fx_tracing() -> AbstractContextManager[Any]:
+    """Within this, a compiled function does not see that a tracer has called it."""
+    if hasattr(_symbolic_trace, "_is_fx_tracing_context"):
+        return _symbolic_trace._is_fx_tracing_context(False)  # type: ignore[no-any-return]
+    return mock.patch.object(_symbolic_trace, "_is_fx_tracing_flag", False)
 
 
 def shape_propagation_untraced() -> AbstractContextManager[Any]:

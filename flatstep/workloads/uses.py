@@ -21,6 +21,18 @@ class Use(NamedTuple):
     edge: int
 
 
+def has_own_grad_dtype(leaf: Tensor) -> bool:
+    """Whether its gradient is not rounded to its dtype. `fully_shard` sets that from torch 2.15 on."""
+    return leaf.is_leaf and leaf.grad_dtype != leaf.dtype
+
+
+def copy_grad_dtype(original: Tensor, leaf: Tensor) -> Tensor:
+    """Returns `leaf`, which stands for `original`."""
+    if has_own_grad_dtype(original):
+        leaf.grad_dtype = original.grad_dtype
+    return leaf
+
+
 def graph_nodes(roots: Iterable[Any], until: Any = ()) -> list[Any]:
     """All nodes from `roots` on, in the order in which autograd runs them. It does not look behind those in `until`."""
     found = dict.fromkeys(filter(None, roots))

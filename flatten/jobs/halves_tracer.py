@@ -20,6 +20,7 @@ from flatten.ir.trace import Basis, Trace
 from flatten.jobs.idle_numbers import idle_numbers
 from flatten.jobs.inputs import draw_batch
 from flatten.jobs.tracer import Tracer
+from flatten.tracing.running_grads import hiding_the_tracer, noting_reads_of_grads
 from flatten.tracing.stand_ins import StandIns
 from flatten.tracing.taping import Taper
 
@@ -33,7 +34,8 @@ class HalvesTracer(Tracer):
         has_shards = self._call.specs or any(map(sharding.is_sharded, self._workload.model.parameters()))
         self._is_parallel = bool(self._mesh.groups or has_shards)
         self._halves = self._observe(draw_batch(self._workload, self._mesh, seed, **form))
-        traced = super().trace(basis, constants_file, seed, **form)
+        with hiding_the_tracer():
+            traced = super().trace(basis, constants_file, seed, **form)
         trace = Trace.model_validate(traced)
         self._halves.saved_outputs = _saved_outputs(trace)
         self._taped = self._why_no_tape(trace) or self._taper.result()
@@ -128,7 +130,9 @@ class HalvesTracer(Tracer):
         self._storages.update(seed.untyped_storage() for seed in seeds.values())
         recorder.backward = True
         seeded, grads = [outputs[name] for name in seeds], self._call.spread({SEED + k: x for k, x in seeds.items()})
-        backward_by_use(seeded, list(grads.values()), sources.values(), uses, self._finish_use)
+        with noting_reads_of_grads(trainable.values()) as reads:
+            backward_by_use(seeded, list(grads.values()), sources.values(), uses, self._finish_use)
+        self._halves.reads_grads = bool(reads)
 
     def _finish_use(self, key: str, grad: Tensor) -> None:
         """Autograd may keep it as `.grad`, so it needs memory of its own."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from flatstep.files.layout import Layout
@@ -53,7 +54,8 @@ class Sampler:
 
     def assumptions(self, sizes: Point | None = None) -> dict[str, Any]:
         sample = partial(self.sample, part="model", sizes=sizes)
-        return find_assumptions(self.setup.workload, sample, self.rank.run_model).model_dump()
+        with torch.compiler.set_stance("force_eager"):  # or dynamo would compile what watches the step
+            return find_assumptions(self.setup.workload, sample, self.rank.run_model).model_dump()
 
     def difference_from(self, tape: dict[str, Any], point: Point | None) -> str:
         """How a recorded model's Python parts from the tape on placeholders, or the tape's calls from the model."""

@@ -3,6 +3,7 @@
 import linecache
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -64,7 +65,7 @@ def _library_globals(code: CodeType, own: dict[str, Any]) -> Iterator[str]:
     for table in filter(_is_part_of_models, (own, *imported)):
         if is_installed(table.get("__file__") or "<built in>"):  # the user's own are guarded by their functions
             for name in filter(table.__contains__, code.co_names):
-                if isinstance(table[name], (*PLAIN, FunctionType, BuiltinFunctionType)):
+                if isinstance(table[name], (*PLAIN, FunctionType, BuiltinFunctionType, threading.local)):
                     yield f"{table['__name__']}:{name}"
 
 

@@ -21,6 +21,7 @@ from flatstep.workloads import batches, parallel, results, sharding, torch_versi
 from flatstep.workloads.materialize import materialize
 from flatstep.workloads.resizing import SizedBatches, is_uniform
 from flatstep.workloads.source_lines import current_line, place_of
+from flatstep.workloads.uses import copy_grad_dtype
 from flatten.ir.trace import Basis, Packing, Trace
 from flatten.jobs.allocator import avoid_page_faults
 from flatten.jobs.inputs import draw_batch
@@ -28,6 +29,7 @@ from flatten.jobs.setup import Setup, plain_tensors_of
 from flatten.tracing import examples, rebinding, rng
 from flatten.tracing.export import Exporter
 from flatten.tracing.flop_counting import compute_dtype
+from flatten.tracing.opaque_calls import keeping_compiled_calls_whole
 from flatten.tracing.recorder import TraceWatcher
 from flatten.tracing.scaffolding import drop_scaffolding
 from flatten.tracing.stand_ins import StandIns
@@ -171,8 +173,10 @@ class Tracer:
         }
         hooks = {name: list((param._backward_hooks or {}).values()) for name, param in model.named_parameters()}
         trainable = {name: leaf for name, leaf in leaves.items() if leaf.requires_grad}
-        for leaf in trainable.values() if self._gather_dtype() else ():
-            parallel.keep_gradient_unrounded(leaf)
+        for name, leaf in trainable.items():
+            copy_grad_dtype(model.get_parameter(name), leaf)
+            if self._gather_dtype():
+                parallel.keep_gradient_unrounded(leaf)
         self._gradient_dtypes: dict[str, torch.dtype] = {}
         self._storages: set[Any] = set()
         with contextlib.ExitStack() as stack:
@@ -184,6 +188,7 @@ class Tracer:
             stack.enter_context(mock.patch.object(CheckpointFunction, "apply", _refuse_reentrant))
             # It cannot tell that a recomputed size which depends on the data is the same. Eager still checks.
             stack.enter_context(mock.patch.object(_CheckpointFrame, "check_recomputed_tensors_match", lambda *_: None))
+            stack.enter_context(keeping_compiled_calls_whole())
             stack.enter_context(rng.recording_random_state())
             stack.enter_context(rebinding.marking_assignments(model, recorder))
             stack.enter_context(recorder.recording())

@@ -138,7 +138,9 @@ class Exporter:
         namespace = _NAMESPACES.get(op.namespace, f"torch.ops.{op.namespace}")
         node = Node(kind="view" if op.is_view else "op", namespace=namespace, op=name, **_place(source))
         parameters = [argument.name for argument in op._schema.arguments]
-        texts = [self._argument(node, name, key, value) for key, value in zip(parameters, source.args, strict=False)]
+        # torch drops an argument that has its default, and a rank's offset has that on rank 0 alone.
+        args = (*source.args, 0) if self._axes and parameters[len(source.args) :] == ["diagonal"] else source.args
+        texts = [self._argument(node, name, key, value) for key, value in zip(parameters, args, strict=False)]
         for key, value in source.kwargs.items():
             if key not in _DEFAULT_KEYWORDS or value != _DEFAULT_KEYWORDS[key]:
                 texts.append(f"{key}={self._argument(node, name, key, value)}")

@@ -23,6 +23,11 @@ class WithoutOps(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func in (Tensor.backward, torch.autograd.backward):
+            raise FlatstepError(
+                f"{current_line()} calls backward inside the step, and a rank file has only one backward pass. "
+                "Leave that part to your script, and attach the model before it."
+            )
         if func == Tensor.data.__set__:  # type: ignore[attr-defined]
             return self._copy_into(*args)
         for tensor in read_on_the_host(func, [*args, *kwargs.values()]):

@@ -19,6 +19,7 @@ from bench.worker.safety.fences import POISONS, Fences, Origin
 from bench.worker.safety.lines import Lines
 from bench.worker.safety.native import Watch
 from flatstep.files.rank_files import rank_file_name
+from flatstep.training.runtime import compiled_regions
 from flatstep.workloads import batches, sharding
 from flatten.jobs.allocator import avoid_page_faults
 from flatten.jobs.rank import Rank
@@ -55,6 +56,7 @@ class Inspector:
         runpy.run_path = run_kit
         torch.UntypedStorage.resize_ = resize_unless_fenced  # type: ignore[assignment, method-assign]
         torch.compiler.set_stance("force_eager")  # or dynamo would trace the fences
+        compiled_regions.call_for_real = _unwatched()(compiled_regions.call_for_real)
         with self._fences:
             self._rank.load(folder, name)
 
@@ -129,3 +131,15 @@ class Inspector:
             yield
         finally:
             sys.settrace(None)
+
+
+@contextmanager
+def _unwatched() -> Iterator[None]:
+    """A function that the script has compiled is not the candidate's, and has its bits only as it is compiled."""
+    watcher = sys.gettrace()
+    sys.settrace(None)
+    try:
+        with torch.compiler.set_stance("default"), torch._C.DisableTorchFunction():
+            yield
+    finally:
+        sys.settrace(watcher)

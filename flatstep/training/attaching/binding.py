@@ -37,7 +37,7 @@ from flatstep.training.witnessing.witness import tapes_by_size
 from flatstep.workloads.conditions import without_filling
 from flatstep.workloads.parts import Parts, Skeleton
 from flatstep.workloads.sharding import Spec, local, spread
-from flatstep.workloads.uses import cached_casts
+from flatstep.workloads.uses import cached_casts, has_own_grad_dtype
 
 Tensors = dict[str, Tensor]
 
@@ -208,7 +208,8 @@ class Binding:
 
         def in_turn(source: str) -> Tensor:
             if not source.endswith(CAST):
-                return tensors[source][...]
+                tensor = tensors[source]
+                return tensor if has_own_grad_dtype(tensor) else tensor[...]  # a view's gradient would be rounded
             name = owner_of(source)
             return next(cached_casts({name: tensors[name]}))[1] if name in self._in_turn else tensors[source]
 

@@ -1,5 +1,6 @@
 """The ranks that compute a model's call together, as under tensor parallelism, and how they decide alike."""
 
+import gc
 import itertools
 from collections.abc import Iterable
 from dataclasses import replace
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from flatstep.files.target import Target
 from flatstep.training.attaching.conditions import target_of
@@ -98,13 +100,20 @@ def eager_elsewhere() -> Eager:
 def _by_axis(groups: Iterable[Any]) -> dict[str, Any]:
     """A group is `cp` if its mesh calls it so. Otherwise the one with the nearest ranks is `tp`."""
     by_ranks = {tuple(dist.get_process_group_ranks(group)): group for group in groups}
-    ordered = sorted(by_ranks, key=lambda ranks: (by_ranks[ranks].group_desc == "mesh_cp", abs(ranks[1] - ranks[0])))
+    ordered = sorted(by_ranks, key=lambda ranks: (_is_called_cp(by_ranks[ranks]), abs(ranks[1] - ranks[0])))
     if len(ordered) > len(_AXES) or (len(ordered) > 1 and len(set(ordered[0]) & set(ordered[1])) > 1):
         raise Eager("The model uses more than two process groups, or two that are no axes of one mesh.")
-    if [by_ranks[ranks].group_desc for ranks in ordered] == ["mesh_cp"]:
-        return {"cp": by_ranks[ordered[0]]}
-    named = dict(zip(reversed(_AXES), ordered, strict=False))
+    names = ["cp"] if len(ordered) == 1 and _is_called_cp(by_ranks[ordered[0]]) else reversed(_AXES)
+    named = dict(zip(names, ordered, strict=False))
     return {axis: by_ranks[named[axis]] for axis in _AXES if axis in named}
+
+
+@cache
+def _is_called_cp(group: Any) -> bool:
+    """The group of all ranks does not have its axis in its description."""
+    meshes = (each for each in gc.get_objects() if type(each) is DeviceMesh and "cp" in (each.mesh_dim_names or ()))
+    named = (mesh.get_group("cp") for mesh in meshes if mesh.get_coordinate() is not None)
+    return group.group_desc == "mesh_cp" or (group is dist.group.WORLD and group in named)
 
 
 @cache

@@ -144,7 +144,7 @@ class BoundFile:
 
     def _count_failure(self, reason: Eager, has_run: bool) -> None:
         """An attempt costs time, so after a few failures in a row they get ever rarer."""
-        if reason.kind in ("size", ELSEWHERE):  # that size is not tried again, and that rank takes its own rest
+        if reason.kind in ("size", "grads", ELSEWHERE):  # these cost nothing, or another rank takes the rest
             return
         self.failures += 1
         self._failure = Eager(str(reason), kind=reason.kind)

@@ -3,14 +3,15 @@
 It is built on stand-ins for the parameters and the arguments, so none of their hooks runs in it and DDP sees nothing.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from flatstep.workloads.uses import Use, backward_by_use, find_uses, graph_nodes
+from flatstep.workloads.uses import Use, backward_by_use, copy_grad_dtype, find_uses, graph_nodes
 
 Tensors = dict[str, Tensor]
 Edge = tuple[Any, int]
@@ -21,7 +22,7 @@ def stand_in(tensor: Tensor, is_leaf: bool) -> Tensor:
     """It has the same memory and count of versions. Autocast caches the casts of leaves alone."""
     with torch.enable_grad():
         leaf = tensor.detach().requires_grad_()
-        return leaf if is_leaf else leaf[...]
+        return copy_grad_dtype(tensor, leaf) if is_leaf else leaf[...]
 
 
 def edge_of(tensor: Tensor) -> Edge:
@@ -45,6 +46,16 @@ class EagerGraph:
         flags = {"retain_graph": retain_graph, "create_graph": torch.is_grad_enabled()}
         backward_by_use(edges, values, self.sources.values(), self.uses, grads.__setitem__, **flags)
         return grads
+
+    @contextmanager
+    def lending_grads(self, params: Mapping[str, Tensor]) -> Iterator[None]:
+        """Within this, each stand-in has its parameter's `.grad`. What the model does to that holds for both."""
+        pairs = [(param, self.sources[name]) for name, param in params.items() if name in self.sources]
+        for param, own in pairs:
+            own.grad = param.grad
+        yield
+        for param, own in pairs:
+            param.grad, own.grad = own.grad, None
 
     def tie(
         self, grads: Tensors, ties: Mapping[Edge, Tensor], call_token: Tensor, stop: Callable[[str], Exception]

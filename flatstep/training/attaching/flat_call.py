@@ -34,6 +34,7 @@ from flatstep.workloads.uses import cached_casts
 _NOTHING = torch.empty(0, device="cpu")
 """For an output that has been left out, and that nothing holds."""
 _CHANGED_IN_PLACE = "one of the variables needed for gradient computation has been modified by an inplace operation"
+_ADDS_TO_GRADS = "The model adds to `.grad` by itself, and a gradient is there from an earlier call."
 _TWICE = "Trying to backward through the graph a second time. Specify retain_graph=True the first time."
 _PERHAPS_TWICE = "A second backward pass goes through a call, and the first had no retain_graph=True."
 
@@ -69,6 +70,8 @@ class FlatCall:
     def forward(self, model_forward: Callable[[], Any], ballot: Ballot) -> Any:
         """What the model returns. Raises `Eager` with all as it was before, or else `RanEagerly`."""
         binding = self._binding
+        if self._adds_to_grads():
+            raise Eager(_ADDS_TO_GRADS, kind="grads")
         self._python.start(model_forward)
         reason, self._chain = None, Chain(binding.device)
         try:
@@ -162,6 +165,9 @@ class FlatCall:
         check.note_forward(outputs, self._beginning.state)
         return locals_of(outputs)
 
+    def _adds_to_grads(self) -> bool:
+        return self._binding.halves.reads_grads and any(x.grad is not None for x in self._tensors.values())
+
     def _require_no_idle_hooks(self) -> None:
         """Autograd would call such a hook with None, where eager does not call it."""
         for name in self._binding.relations.idle_weights:
@@ -210,6 +216,8 @@ class FlatCall:
             return f"The script wants the gradient of the output `{observed[0]}`, which the model goes on to use."
         if torch.is_grad_enabled() or (self._graph and self._graph.waiting):
             return "The backward pass has create_graph=True."
+        if self._adds_to_grads():
+            return _ADDS_TO_GRADS
         if torch.is_autocast_enabled(self._binding.device.type):
             return "The backward pass runs under autocast."
         if not all(map(is_plain, (parts := locals_of(seeds)).values())):
@@ -283,7 +291,8 @@ class FlatCall:
         graph, observers = self._graph, self.outputs.observers
         observers.totals.clear()
         if not torch.is_grad_enabled():
-            uses = graph.backward(seeds, retain_graph=_keeps_graph() or bool(observers.asked))
+            with graph.lending_grads(self._tensors if self._binding.halves.reads_grads else {}):
+                uses = graph.backward(seeds, retain_graph=_keeps_graph() or bool(observers.asked))
         else:
             uses = self._differentiable_backward(graph, node, seeds)
         self.outputs.retain()

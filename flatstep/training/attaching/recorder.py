@@ -34,12 +34,14 @@ from flatstep.training.attaching.kept_calls import KeptCalls, ranges_for
 from flatstep.training.attaching.shelf import Shelf, recording_folder
 from flatstep.training.attaching.watching import SeedWatcher, Tensors, on_host
 from flatstep.training.runtime.assumptions import is_installed
+from flatstep.workloads.ambience import Entry
 from flatstep.workloads.casting import current_autocast
 from flatstep.workloads.conditions import current_conditions
 from flatstep.workloads.left_behind import attributes_of, left_behind
 from flatstep.workloads.parts import Arguments, Opaque, Parts, Skeleton, call_with, laid_out
 from flatstep.workloads.recorded import RecordedCall
 from flatstep.workloads.sharding import locals_of, specs_of
+from flatstep.workloads.uses import has_own_grad_dtype
 
 _ENOUGH_CALLS, _MOST_CALLS, _MOST_BYTES = 8, 32, 256 << 20
 _PATIENCE = 3  # where there are files, a first few calls that they do not serve are no reason to record
@@ -73,6 +75,7 @@ class Recorder:
         self._saved_modes: list[bool] | None = None
         self._model_file: Unnamed | None = None
         """The saved model, until its first call has been saved too."""
+        self._ambience: list[Entry] | None = None
         self._optimizer: object = None
         self._left_behind: list[str] | None = None
 
@@ -121,7 +124,12 @@ class Recorder:
             return forward()
         with self._failing_softly():
             call, before = _call_of(arguments, parts, device.type, autocast), attributes_of(self._model)
-            call.method = self._shelf.method
+            if self._ambience is None:
+                self._ambience = snapshot.ambience_to_save(self._model, self._mesh.groups)
+            call.method, call.ambience = self._shelf.method, self._ambience
+            call.grad_dtypes = {
+                name: x.grad_dtype for name, x in self._model.named_parameters() if has_own_grad_dtype(x)
+            }
             batch = {name: on_host(x) for name, x in locals_of(parts.tensors).items()}
             self._conditions = current_conditions(device)  # some may hold for the forward pass alone
         value = forward()

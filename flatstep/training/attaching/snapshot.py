@@ -3,10 +3,12 @@
 import copyreg
 import io
 import marshal
+import operator
 import pkgutil
+import sys
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, BinaryIO
 
@@ -20,7 +22,9 @@ from flatstep.errors import FlatstepError
 from flatstep.training.attaching.forwarding import INNER, entrance_behind, reduced_to_what_it_covers, uncovered
 from flatstep.training.runtime import hooks
 from flatstep.training.runtime.assumptions import is_installed
+from flatstep.training.runtime.compiled_regions import is_compiled, variables_of
 from flatstep.workloads import saved_meshes, sharding
+from flatstep.workloads.ambience import Entry, ambience_of
 from flatstep.workloads.source_lines import line_that_sets
 
 _HOOKS = tuple(f"_{kind}" for kind in hooks.OF_MODULES)
@@ -58,6 +62,18 @@ def save_model(model: nn.Module, file: BinaryIO, groups: Mapping[str, Any]) -> N
             raise FlatstepError(_culprit(model) or str(error)) from None
 
 
+def ambience_to_save(model: nn.Module, groups: Mapping[str, Any]) -> list[Entry]:
+    """Without what cannot be saved, since the model may not need that."""
+
+    def can_be_saved(entry: Entry) -> bool:
+        with suppress(Exception), saved_meshes.on_axes(groups):
+            _WithoutWeights(io.BytesIO()).dump(entry)
+            return True
+        return False
+
+    return list(filter(can_be_saved, ambience_of(model, lambda file: not is_installed(file), is_compiled)))
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -67,10 +83,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         """These refuse to be pickled only because plain pickle could not find their code again."""
         if isinstance(value, FunctionType) and entrance_behind(value):  # a wrapper holds it
             return reduced_to_what_it_covers(value)
+        if is_compiled(value) and not _can_be_imported(value):
+            cells = variables_of(value)
+            return operator.call, (cells["self"].cell_contents, value._torchdynamo_orig_callable)
         if isinstance(value, FunctionType) and is_installed(value.__code__.co_filename):
             # A library's closure is saved whole, and must go on sharing the library's own objects, not copies.
             own = value.__globals__
-            for name in (name for name in value.__code__.co_names if name in own and not callable(own[name])):
+            for name in (name for name in _names_in(value.__code__) if name in own and not callable(own[name])):
                 self._library_names[id(own[name])] = f"{own['__name__']}:{name}"
         if id(value) in self._library_names and not isinstance(value, ModuleType):
             return pkgutil.resolve_name, (self._library_names[id(value)],)
@@ -82,6 +101,15 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if is_parametrized or type(value).__name__ == "ConvertOutputsToFp32":
             return copyreg.__newobj__, (type(value),), vars(value)  # type: ignore[attr-defined]
         return saved_meshes.reduced(value) or super().reducer_override(value)
+
+
+def _can_be_imported(function: FunctionType) -> bool:
+    module = sys.modules.get(function.__module__) if function.__module__ != "__main__" else None
+    return getattr(module, function.__qualname__, None) is function
+
+
+def _names_in(code: CodeType) -> list[str]:
+    return [*code.co_names, *(name for x in code.co_consts if isinstance(x, CodeType) for name in _names_in(x))]
 
 
 @contextmanager

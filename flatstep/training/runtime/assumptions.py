@@ -6,6 +6,7 @@ import pickle
 import random
 import sys
 import sysconfig
+import threading
 import zlib
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
@@ -159,7 +160,7 @@ class Reading:
 
     def _object(self, path: str, holder: object, depth: int, also: Collection[str] = ()) -> None:
         own, cls = vars(holder) if hasattr(holder, "__dict__") else _Slots(holder), type(holder)
-        if cls is SimpleNamespace:  # it is written in C, so nothing can note which of its attributes are read
+        if cls in (SimpleNamespace, threading.local):  # in C, nothing can note which attributes are read
             also = list(own)
         self._sized.append(own)
         for name in list(own):

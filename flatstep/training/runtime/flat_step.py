@@ -19,6 +19,7 @@ from flatstep.files.layout import Layout
 from flatstep.files.manifest import Manifest
 from flatstep.files.size import Point
 from flatstep.files.sizes import point_text
+from flatstep.training.runtime import compiled_regions  # noqa: F401 - it defines ops that a rank file may call
 from flatstep.training.runtime.ledger import Eager
 from flatstep.training.runtime.plain_tensors import PlainTensors, places_in
 from flatstep.training.runtime.watchlist import Watchlist

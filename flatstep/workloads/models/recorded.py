@@ -19,6 +19,7 @@ from flatstep.files.ranges import Range
 from flatstep.files.recording import RECORD_AGAIN, Recording, calls_file, model_file
 from flatstep.files.sizes import Form
 from flatstep.files.uses import SEED
+from flatstep.workloads.ambience import put_in_place
 from flatstep.workloads.models import first_recordings
 from flatstep.workloads.models.own_imports import own_imports
 from flatstep.workloads.parts import laid_out
@@ -52,6 +53,9 @@ def load_recording(folder: Path, groups: Mapping[str, Any]) -> tuple[nn.Module, 
 def recorded_workload(folder: Path, groups: Mapping[str, Any]) -> Recorded:
     recording, (model, call, batches) = Recording.read(folder), load_recording(folder, groups)
     _register_outputs(model)
+    put_in_place(call.ambience)
+    for name, dtype in call.grad_dtypes.items():
+        model.get_parameter(name).grad_dtype = dtype
     batch: Any = partial(_draw, call, batches, None)
     if (form := recording.form) and (typical := form.sizes_in(batches[0])):
         layouts_at = cache(partial(_layouts_at, model, call, batches[0], form))

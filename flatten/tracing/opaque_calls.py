@@ -1,0 +1,117 @@
+"""Trace a call of a compiled function as one op, and its backward pass as another."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import is_fake
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
+
+from flatstep.errors import FlatstepError
+from flatstep.training.runtime import compiled_regions
+from flatstep.training.runtime.compiled_regions import FIXED, TRAINED
+from flatstep.workloads.casting import current_autocast
+from flatstep.workloads.digest import rng_states
+from flatstep.workloads.parts import is_plain
+from flatstep.workloads.source_lines import current_line
+from flatstep.workloads.torch_versions import outside_fx_tracing
+
+_PLAIN = (bool, int, float, str, type(None))
+
+
+@contextmanager
+def keeping_compiled_calls_whole() -> Iterator[None]:
+    """Under a tracer, a compiled function calls its plain one. Here that is replaced."""
+    compiled = compiled_regions.compiled_functions()
+    with ExitStack() as stack:
+        for each in compiled:
+            cell = compiled_regions.variables_of(each)["fn"]
+            stack.callback(setattr, cell, "cell_contents", cell.cell_contents)
+            cell.cell_contents = partial(_traced_call, each, cell.cell_contents)
+        stack.enter_context(torch._dynamo.config.patch(error_on_nested_fx_trace=False))
+        yield
+
+
+@contextmanager
+def _untraced(compiled: Any, plain: Any) -> Iterator[None]:
+    cell = compiled_regions.variables_of(compiled)["fn"]
+    stand_in, cell.cell_contents = cell.cell_contents, plain
+    try:
+        with outside_fx_tracing():
+            yield
+    finally:
+        cell.cell_contents = stand_in
+
+
+def _traced_call(compiled: Any, plain: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling():  # one compiled function calls another
+        return plain(*args, **kwargs)
+    name, given = compiled_regions.name_of(compiled), tree_leaves((args, kwargs))
+    if isinstance(getattr(own := compiled._torchdynamo_orig_callable, "__self__", own), nn.Module):
+        raise FlatstepError(f"{current_line()} calls a compiled module. Compile only functions of tensors inside it.")
+    inputs = [each for each in given if isinstance(each, Tensor)]
+    for each in (x for x in given if not (is_plain(x) or is_fake(x) if isinstance(x, Tensor) else type(x) in _PLAIN)):
+        raise _refusal(name, f"takes a {type(each).__name__}, where a rank file can pass only tensors and numbers")
+    if not inputs or any(map(is_fake, inputs)):
+        raise _refusal(name, "can be flattened only on real tensors")
+    marked = tree_map(_mark, (args, kwargs))
+    call = _Call(name, repr((current_autocast(inputs[0].device.type), *marked)), partial(_untraced, compiled, plain))
+    parts, structure = tree_flatten(call.rehearse(inputs))
+    outputs = iter(_Opaque.apply(call, *inputs))
+    return tree_unflatten([next(outputs) if isinstance(each, Tensor) else each for each in parts], structure)
+
+
+def _mark(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    return TRAINED if value.requires_grad and torch.is_grad_enabled() else FIXED
+
+
+def _refusal(name: str, problem: str) -> FlatstepError:
+    return FlatstepError(f"{current_line()} calls the compiled function {name}, which {problem}.")
+
+
+class _Call:
+    def __init__(self, name: str, text: str, untraced: Any) -> None:
+        self.name, self.text, self.untraced = name, text, untraced
+
+    def rehearse(self, inputs: list[Tensor]) -> Any:
+        """What it returns. The op must have no effect but its results, since rewrites may move it."""
+        with self.untraced(), compiled_regions.as_in_eager(device := inputs[0].device), torch._C.DisableTorchFunction():
+            versions, random_states = [x._version for x in inputs], rng_states(device)
+            value, _ = compiled_regions.call_for_real(self.name, self.text, inputs)
+            outputs = [each for each in tree_leaves(value) if isinstance(each, Tensor)]
+            if any(not state.equal(random_states[name]) for name, state in rng_states(device).items()):
+                raise _refusal(self.name, "draws random numbers")
+            is_shared = not {x.untyped_storage() for x in inputs}.isdisjoint(x.untyped_storage() for x in outputs)
+            if is_shared or versions != [x._version for x in inputs]:
+                raise _refusal(self.name, "writes to an argument, or returns a view of one")
+        self.is_trained = [output.requires_grad for output in outputs]
+        return value
+
+
+class _Opaque(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, *inputs: Tensor) -> tuple[Tensor, ...]:
+        with call.untraced():
+            *outputs, token = torch.ops.flatstep.compiled(call.name, call.text, list(inputs))
+        ctx.call = call
+        ctx.save_for_backward(token, *inputs)
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(
+            *(x for x, is_trained in zip(outputs, call.is_trained, strict=True) if not is_trained)
+        )
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        call, (token, *inputs) = ctx.call, ctx.saved_tensors
+        with call.untraced():
+            found = iter(torch.ops.flatstep.compiled_backward(call.name, call.text, inputs, token, list(grads)))
+        spread = (next(found) if is_needed else None for is_needed in ctx.needs_input_grad[1:])
+        return None, *(
+            grad if grad is not None and grad.shape == x.shape else None for grad, x in zip(spread, inputs, strict=True)
+        )
