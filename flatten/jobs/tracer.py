@@ -16,6 +16,7 @@ from torch.utils.checkpoint import CheckpointFunction, _CheckpointFrame
 from flatstep.errors import FlatstepError
 from flatstep.files.layout import Layout
 from flatstep.files.room import COPIES, free_host_bytes, require_room
+from flatstep.training.runtime.compiled_regions import serving
 from flatstep.training.runtime.plain_tensors import name_of
 from flatstep.workloads import batches, parallel, results, sharding, torch_versions
 from flatstep.workloads.materialize import materialize
@@ -188,14 +189,14 @@ class Tracer:
             stack.enter_context(mock.patch.object(CheckpointFunction, "apply", _refuse_reentrant))
             # It cannot tell that a recomputed size which depends on the data is the same. Eager still checks.
             stack.enter_context(mock.patch.object(_CheckpointFrame, "check_recomputed_tensors_match", lambda *_: None))
-            stack.enter_context(keeping_compiled_calls_whole())
+            stack.enter_context(keeping_compiled_calls_whole(model))
             stack.enter_context(rng.recording_random_state())
             stack.enter_context(rebinding.marking_assignments(model, recorder))
             stack.enter_context(recorder.recording())
             for name, leaf in trainable.items():
                 for hook in hooks[name]:
                     stack.enter_context(leaf.register_hook(hook))
-            return self._forward_and_backward(trainable, *inputs)
+            return serving(model, self._forward_and_backward, trainable, *inputs)
 
     def _forward_and_backward(self, trainable: dict[str, Tensor], *inputs: dict[str, Tensor]) -> Tensor | None:
         recorder, tensors = self._recorder, iter(inputs[0].values())

@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import is_fake
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 from flatstep.errors import FlatstepError
 from flatstep.training.runtime import compiled_regions
-from flatstep.training.runtime.compiled_regions import FIXED, TRAINED
+from flatstep.training.runtime.compiled_regions import FIXED, TRAINED, trained_parameters
 from flatstep.workloads.casting import current_autocast
 from flatstep.workloads.digest import rng_states
 from flatstep.workloads.parts import is_plain
@@ -23,14 +22,14 @@ _PLAIN = (bool, int, float, str, type(None))
 
 
 @contextmanager
-def keeping_compiled_calls_whole() -> Iterator[None]:
+def keeping_compiled_calls_whole(model: nn.Module) -> Iterator[None]:
     """Under a tracer, a compiled function calls its plain one. Here that is replaced."""
     compiled = compiled_regions.compiled_functions()
     with ExitStack() as stack:
         for each in compiled:
             cell = compiled_regions.variables_of(each)["fn"]
             stack.callback(setattr, cell, "cell_contents", cell.cell_contents)
-            cell.cell_contents = partial(_traced_call, each, cell.cell_contents)
+            cell.cell_contents = partial(_traced_call, model, each, cell.cell_contents)
         stack.enter_context(torch._dynamo.config.patch(error_on_nested_fx_trace=False))
         yield
 
@@ -46,28 +45,34 @@ def _untraced(compiled: Any, plain: Any) -> Iterator[None]:
         cell.cell_contents = stand_in
 
 
-def _traced_call(compiled: Any, plain: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _traced_call(model: nn.Module, compiled: Any, plain: Any, /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_dynamo_compiling():  # one compiled function calls another
         return plain(*args, **kwargs)
     name, given = compiled_regions.name_of(compiled), tree_leaves((args, kwargs))
     if isinstance(getattr(own := compiled._torchdynamo_orig_callable, "__self__", own), nn.Module):
         raise FlatstepError(f"{current_line()} calls a compiled module. Compile only functions of tensors inside it.")
-    inputs = [each for each in given if isinstance(each, Tensor)]
-    for each in (x for x in given if not (is_plain(x) or is_fake(x) if isinstance(x, Tensor) else type(x) in _PLAIN)):
-        raise _refusal(name, f"takes a {type(each).__name__}, where a rank file can pass only tensors and numbers")
-    if not inputs or any(map(is_fake, inputs)):
-        raise _refusal(name, "can be flattened only on real tensors")
-    marked = tree_map(_mark, (args, kwargs))
+    inputs: list[Tensor] = []
+    for each in given:
+        inputs += [each] if isinstance(each, Tensor) else trained_parameters(each).values()
+    if not (inputs and all(map(is_plain, inputs))):
+        raise _refusal(name, "can be flattened only on plain, real tensors")
+    marked = tree_map(partial(_mark, model, name), (args, kwargs))
     call = _Call(name, repr((current_autocast(inputs[0].device.type), *marked)), partial(_untraced, compiled, plain))
-    parts, structure = tree_flatten(call.rehearse(inputs))
+    parts, structure = tree_flatten(call.rehearse(inputs, list(model.buffers())))
     outputs = iter(_Opaque.apply(call, *inputs))
     return tree_unflatten([next(outputs) if isinstance(each, Tensor) else each for each in parts], structure)
 
 
-def _mark(value: Any) -> Any:
-    if not isinstance(value, Tensor):
+def _mark(model: nn.Module, name: str, value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return TRAINED if value.requires_grad and torch.is_grad_enabled() else FIXED
+    if type(value) in _PLAIN:
         return value
-    return TRAINED if value.requires_grad and torch.is_grad_enabled() else FIXED
+    for path, module in model.named_modules(prefix="model"):
+        for key, each in (("", module), *vars(module).items()):
+            if each is value:
+                return f"{path}.{key}".rstrip(".").encode()
+    raise _refusal(name, f"takes a {type(value).__name__}, and that is no tensor, number, text or part of the model")
 
 
 def _refusal(name: str, problem: str) -> FlatstepError:
@@ -78,17 +83,17 @@ class _Call:
     def __init__(self, name: str, text: str, untraced: Any) -> None:
         self.name, self.text, self.untraced = name, text, untraced
 
-    def rehearse(self, inputs: list[Tensor]) -> Any:
+    def rehearse(self, inputs: list[Tensor], buffers: list[Tensor]) -> Any:
         """What it returns. The op must have no effect but its results, since rewrites may move it."""
         with self.untraced(), compiled_regions.as_in_eager(device := inputs[0].device), torch._C.DisableTorchFunction():
-            versions, random_states = [x._version for x in inputs], rng_states(device)
+            versions, random_states = [x._version for x in inputs + buffers], rng_states(device)
             value, _ = compiled_regions.call_for_real(self.name, self.text, inputs)
             outputs = [each for each in tree_leaves(value) if isinstance(each, Tensor)]
             if any(not state.equal(random_states[name]) for name, state in rng_states(device).items()):
                 raise _refusal(self.name, "draws random numbers")
             is_shared = not {x.untyped_storage() for x in inputs}.isdisjoint(x.untyped_storage() for x in outputs)
-            if is_shared or versions != [x._version for x in inputs]:
-                raise _refusal(self.name, "writes to an argument, or returns a view of one")
+            if is_shared or versions != [x._version for x in inputs + buffers]:
+                raise _refusal(self.name, "writes to an argument or a buffer, or returns a view of an argument")
         self.is_trained = [output.requires_grad for output in outputs]
         return value
 

@@ -24,6 +24,7 @@ from flatstep.training.attaching.chain import by_block
 from flatstep.training.attaching.entangled import Relations
 from flatstep.training.attaching.forwarding import INNER
 from flatstep.training.attaching.short_check import ShortCheck
+from flatstep.training.runtime.compiled_regions import serving
 from flatstep.training.runtime.flat_step import FlatStep, release_memory
 from flatstep.training.runtime.guards import Guards
 from flatstep.training.runtime.ledger import Eager, Ledger
@@ -104,7 +105,8 @@ class Binding:
         # Eager's batch norm counts no write to its statistics, which the graph of a checked call may have saved.
         weights = weights | {name: weights[name].data for name in self.written if name in weights}
         with torch._C._DisableAutocast():
-            outputs, saved = without_filling(partial(self._file.forward, **flags), weights, batch, *self._groups)
+            forward = partial(self._file.forward, **flags)
+            outputs, saved = serving(self.model, without_filling, forward, weights, batch, *self._groups)
         return {name: output for name, output in outputs.items() if output is not None}, saved
 
     def backward(
@@ -113,7 +115,7 @@ class Binding:
         """The uses' gradients, piece by piece. Where a size is 1, a seed's stride may differ from its layout's."""
         seeds = {name: local(seeds[name]).as_strided(shape, strides) for name, (_, shape, strides) in layouts.items()}
         pieces = self._backward(weights, batch, saved, seeds, *self._groups)
-        while (piece := without_filling(next, pieces, None)) is not None:
+        while (piece := serving(self.model, without_filling, next, pieces, None)) is not None:
             piece |= {key: spread(piece[key], spec) for key, spec in self.use_specs.items() if key in piece}
             yield piece
 

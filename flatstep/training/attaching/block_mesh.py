@@ -112,7 +112,7 @@ def _by_axis(groups: Iterable[Any]) -> dict[str, Any]:
 def _is_called_cp(group: Any) -> bool:
     """The group of all ranks does not have its axis in its description."""
     meshes = (each for each in gc.get_objects() if type(each) is DeviceMesh and "cp" in (each.mesh_dim_names or ()))
-    named = (mesh.get_group("cp") for mesh in meshes if mesh.get_coordinate() is not None)
+    named: Any = (mesh.get_group("cp") for mesh in meshes if mesh.get_coordinate() is not None)
     return group.group_desc == "mesh_cp" or (group is dist.group.WORLD and group in named)
 
 

@@ -3,12 +3,12 @@
 import copyreg
 import io
 import marshal
-import operator
 import pkgutil
 import sys
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, BinaryIO
 
@@ -22,7 +22,7 @@ from flatstep.errors import FlatstepError
 from flatstep.training.attaching.forwarding import INNER, entrance_behind, reduced_to_what_it_covers, uncovered
 from flatstep.training.runtime import hooks
 from flatstep.training.runtime.assumptions import is_installed
-from flatstep.training.runtime.compiled_regions import is_compiled, variables_of
+from flatstep.training.runtime.compiled_regions import is_compiled, options_of
 from flatstep.workloads import saved_meshes, sharding
 from flatstep.workloads.ambience import Entry, ambience_of
 from flatstep.workloads.source_lines import line_that_sets
@@ -84,8 +84,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, FunctionType) and entrance_behind(value):  # a wrapper holds it
             return reduced_to_what_it_covers(value)
         if is_compiled(value) and not _can_be_imported(value):
-            cells = variables_of(value)
-            return operator.call, (cells["self"].cell_contents, value._torchdynamo_orig_callable)
+            return partial(torch.compile, **options_of(value)), (value._torchdynamo_orig_callable,)
+        if isinstance(value, FunctionType) and value.__qualname__.startswith("_TorchDynamoContext.__call__."):
+            return type(None), ()  # `functools.wraps` has copied it from a compiled function
         if isinstance(value, FunctionType) and is_installed(value.__code__.co_filename):
             # A library's closure is saved whole, and must go on sharing the library's own objects, not copies.
             own = value.__globals__

@@ -9,13 +9,16 @@ import gc
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import cache
+from operator import attrgetter
 from pathlib import Path
-from types import FunctionType
-from typing import Any
+from types import FunctionType, SimpleNamespace
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.utils.stateless import _reparametrize_module
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from flatstep.errors import FlatstepError
@@ -23,8 +26,14 @@ from flatstep.training.witnessing.scopes import back_in, open_scopes
 from flatstep.workloads.casting import casting
 
 TRAINED, FIXED = b"trained", b"fixed"
-"""In the text of a call, these stand for a tensor that requires a gradient, and for one that does not."""
+"""In the text of a call, these stand for a tensor that requires a gradient, and for one that does not.
 
+Any other bytes are the path of an object in the model.
+"""
+
+T = TypeVar("T")
+
+_model: ContextVar[nn.Module] = ContextVar("model")
 _KEYS = ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView")
 _found = weakref.WeakValueDictionary[str, FunctionType]()
 
@@ -52,14 +61,58 @@ def name_of(compiled: Any) -> str:
     return f"{Path(code.co_filename).name}:{name}"
 
 
+def options_of(compiled: Any) -> dict[str, Any]:
+    """The keywords with which `torch.compile` would make it again."""
+    context = variables_of(compiled)["self"].cell_contents
+    backend = context.callback
+    while not hasattr(backend, "compiler_name"):
+        backend = backend._torchdynamo_orig_backend
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend
+    options = {"fullgraph": context.fullgraph, "dynamic": backend.dynamic}
+    if type(backend) is torch._TorchCompileInductorWrapper:
+        return options | {"options": backend.config or None}
+    is_named = backend.compiler_name in torch.compiler.list_backends(())
+    return options | {"backend": backend.compiler_name if is_named else backend.compiler_fn} | dict(backend.kwargs)
+
+
+def serving(model: nn.Module, function: Callable[..., T], /, *args: Any) -> T:
+    """Call a function of a rank file. A compiled function may be passed a part of this model, such as `self`."""
+    token = _model.set(model)
+    try:
+        return function(*args)
+    finally:
+        _model.reset(token)
+
+
 def call_for_real(name: str, call: str, inputs: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
-    """What the function returns, and the leaves of its graph. `call` is the autocast, the arguments and keywords."""
+    """What the function returns, and the leaves of its graph.
+
+    `call` is the autocast, the arguments and the keywords. A module among those takes its parameters from `inputs` too.
+    """
     autocast, parts, structure = _parsed(call)
-    remaining = iter(inputs)
-    given = [next(remaining).detach().requires_grad_(x == TRAINED) if isinstance(x, bytes) else x for x in parts]
-    args, kwargs = tree_unflatten(given, structure)
-    with casting(inputs[0].device.type, autocast):
-        return _named(name)(*args, **kwargs), [x for x in given if isinstance(x, Tensor) and x.requires_grad]
+    remaining, leaves = iter(inputs), list[Tensor]()
+
+    def real(part: Any) -> Any:
+        if part in (TRAINED, FIXED):
+            leaves.append(next(remaining).detach().requires_grad_(part == TRAINED))
+            return leaves[-1]
+        if not isinstance(part, bytes):
+            return part
+        found = attrgetter(part.decode())(SimpleNamespace(model=_model.get()))
+        if params := {key: nn.Parameter(next(remaining).detach()) for key in trained_parameters(found)}:
+            leaves.extend(params.values())
+            stack.enter_context(_reparametrize_module(found, params))  # type: ignore[arg-type]
+        return found
+
+    with ExitStack() as stack, casting(inputs[0].device.type, autocast):
+        args, kwargs = tree_unflatten(list(map(real, parts)), structure)
+        return _named(name)(*args, **kwargs), [leaf for leaf in leaves if leaf.requires_grad]
+
+
+def trained_parameters(value: Any) -> dict[str, Tensor]:
+    named = value.named_parameters() if isinstance(value, nn.Module) else ()
+    return {name: param for name, param in named if param.requires_grad}
 
 
 @contextmanager

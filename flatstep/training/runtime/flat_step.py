@@ -19,7 +19,7 @@ from flatstep.files.layout import Layout
 from flatstep.files.manifest import Manifest
 from flatstep.files.size import Point
 from flatstep.files.sizes import point_text
-from flatstep.training.runtime import compiled_regions  # noqa: F401 - it defines ops that a rank file may call
+from flatstep.training.runtime.compiled_regions import serving
 from flatstep.training.runtime.ledger import Eager
 from flatstep.training.runtime.plain_tensors import PlainTensors, places_in
 from flatstep.training.runtime.watchlist import Watchlist
@@ -193,7 +193,7 @@ class FlatStep:
         grad_loss = torch.ones((), dtype=self._loss_dtype, device=self.device)
         if isinstance(loss_scale, Tensor) or loss_scale != 1:
             grad_loss = (grad_loss * loss_scale).to(self._loss_dtype)
-        match self._step(weights, batch, grad_loss, self.groups):
+        match serving(self.model, self._step, weights, batch, grad_loss, self.groups):
             case Tensor() as loss, dict() as grads:
                 return loss, grads
         raise TypeError("step must return the loss, a tensor, and the gradients, a dict of tensors by name")
