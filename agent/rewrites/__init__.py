@@ -64,8 +64,8 @@ def rewrites_for(
         name: idea
         for name, idea in REWRITES.items()
         if _FOR_ONE_DEVICE.get(name, target.device_type) == target.device_type
-        and (target.data_ranks > 1 or name not in _FOR_DATA_PARALLELISM)
-        and (target.tp * target.cp * target.ep > 1 or name != "delay_waits")
+        and ((target.data_ranks > 1 and not is_recorded) or name not in _FOR_DATA_PARALLELISM)
+        and ((target.world_size if is_recorded else target.tp * target.ep) > 1 or name != "delay_waits")
         and (has_update or name != "fuse_update")
         and (is_recorded or name != "skip_rows")
         and (has_memory_budget or name != "keep_activations")

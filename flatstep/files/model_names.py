@@ -4,13 +4,12 @@ import importlib.util
 import json
 import os
 import re
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from flatstep.errors import FlatstepError, did_you_mean
 from flatstep.files.presets import DEFAULTS, LAYERS, PRESETS
-from flatstep.files.recording import RECORD_AGAIN, calls_file
+from flatstep.files.recording import calls_file
 from flatstep.files.target import Target
 
 HF = "hf:"
@@ -112,11 +111,6 @@ def _require_divisible(model: str, tp: int, heads: int | None, kv_heads: int | N
 
 
 def _locate_recording(folder: str, root: Path, target: Target) -> Path:
-    if target.data_ranks > 1:
-        raise FlatstepError(
-            f"Your script's own DDP or fully_shard is no part of a recorded workload, and {target} has such ranks. Use "
-            f"--target {replace(target, fsdp=1, dp=1, ep=1, one_card=False)}: its files serve every rank."
-        )
     if not (path := (root / folder).resolve()).is_dir():
         raise FlatstepError(
             f"There is no recording in {path}. Recordings stay out of git, so make it again here: "
@@ -124,8 +118,8 @@ def _locate_recording(folder: str, root: Path, target: Target) -> Path:
         )
     for rank in (rank for rank in range(1, target.world_size) if not (path / calls_file(rank)).exists()):
         raise FlatstepError(
-            f"The recording in {path} lacks the part of rank {rank}. The ranks of {target} must all record into this "
-            f"folder. {RECORD_AGAIN}"
+            f"The recording in {path} has no part of rank {rank}. If your script has only DDP or fully_shard, use "
+            f"--target {target.hardware}: its files serve every rank. Otherwise all ranks must record into one folder."
         )
     return path
 

@@ -3,6 +3,7 @@
 A recording saves that with its calls, and the workers put it in place. Its kinds of places are part of the format.
 """
 
+import dataclasses
 import functools
 import sys
 import threading
@@ -20,6 +21,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 _DEEPEST = 4
+_MACHINERY = {"torch", "flatstep", *sys.stdlib_module_names}
 _PATCHED = "torch.nn.functional"  # context parallelism replaces its attention
 
 Entry = tuple[Literal["import", "attribute", "thread", "context", "cell"], str, Any, Any]
@@ -34,6 +36,8 @@ def ambience_of(model: nn.Module, is_own: Callable[[str], bool], is_compiled: Ca
         if type(module) is not ModuleType or name != vars(module).get("__name__") or name.startswith("__"):
             continue
         is_users = is_own(vars(module).get("__file__") or "<built in>")
+        if name.partition(".")[0] not in _MACHINERY:
+            entries += search.in_threads(name, vars(module))
         if is_users or name.partition(".")[0] in packages or name == _PATCHED:
             entries += search.in_module(name, vars(module))
         if is_users and any(_registers_ops(x) for x in vars(module).values()):
@@ -60,16 +64,17 @@ class _Search:
     def __init__(self, is_compiled: Callable[[Any], bool]) -> None:
         self._is_compiled = is_compiled
 
+    def in_threads(self, module: str, table: dict[str, Any]) -> Iterator[Entry]:
+        for name, value in list(table.items()):
+            if issubclass(type(value), threading.local) and self._leads(vars(value)):  # its flags belong to the mesh
+                yield from (("thread", f"{module}:{name}", key, _as_now(x)) for key, x in vars(value).items())
+            elif type(value) is ContextVar and self._leads(value.get(None)):
+                yield "context", f"{module}:{name}", None, value.get()
+
     def in_module(self, module: str, table: dict[str, Any]) -> Iterator[Entry]:
         for name, value in list(table.items()):
             kind, place = type(value), f"{module}:{name}"
-            if issubclass(kind, threading.local):
-                if self._leads(vars(value)):  # its flags belong to the mesh
-                    yield from (("thread", place, key, _as_now(x)) for key, x in vars(value).items())
-            elif kind is ContextVar:
-                if self._leads(value.get(None)):
-                    yield "context", place, None, value.get()
-            elif issubclass(kind, type):
+            if issubclass(kind, type):
                 members = vars(value).items() if value.__module__ == module and value.__qualname__ == name else ()
                 for key, member in members:
                     yield from self._in_closure(f"{place}.{key}", member)
@@ -89,8 +94,12 @@ class _Search:
         if depth == _DEEPEST:
             return False
         members: Any = ()
-        if kind in (list, tuple, dict):
-            members = value.values() if kind is dict else value
+        if kind is dict:
+            members = value.values()
+        elif kind is list or issubclass(kind, tuple):
+            members = value
+        elif dataclasses.is_dataclass(kind):
+            members = [getattr(value, field.name, None) for field in dataclasses.fields(kind)]
         elif kind is FunctionType:
             members = _closure(value).values()
         elif kind is functools.partial:

@@ -45,6 +45,7 @@ class Setup:
             self.workload = build_workload(model, self.settings, parsed, self.mesh.groups)
         if isinstance(self.workload, Recorded):
             adopt_conditions(self.workload.conditions)
+            self.mesh.dense = None  # the model is split already, and any `fully_shard` stays its script's
             return
         if (file := model.rpartition(":")[0]).endswith(".py"):
             keep_own_imports(Path(file).parent)

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 from flatstep.errors import FlatstepError
@@ -54,8 +56,8 @@ def _traced_call(model: nn.Module, compiled: Any, plain: Any, /, *args: Any, **k
     inputs: list[Tensor] = []
     for each in given:
         inputs += [each] if isinstance(each, Tensor) else trained_parameters(each).values()
-    if not (inputs and all(map(is_plain, inputs))):
-        raise _refusal(name, "can be flattened only on plain, real tensors")
+    if not (inputs and all(is_plain(x) or isinstance(x, FakeTensor) for x in inputs)):
+        raise _refusal(name, "takes no tensor, or one that is not plain and dense")
     marked = tree_map(partial(_mark, model, name), (args, kwargs))
     call = _Call(name, repr((current_autocast(inputs[0].device.type), *marked)), partial(_untraced, compiled, plain))
     parts, structure = tree_flatten(call.rehearse(inputs, list(model.buffers())))
@@ -79,20 +81,26 @@ def _refusal(name: str, problem: str) -> FlatstepError:
     return FlatstepError(f"{current_line()} calls the compiled function {name}, which {problem}.")
 
 
+def _random_states(device: torch.device) -> list[list[int]]:
+    with _disable_current_modes():
+        return [state.tolist() for state in rng_states(device).values()]
+
+
 class _Call:
     def __init__(self, name: str, text: str, untraced: Any) -> None:
         self.name, self.text, self.untraced = name, text, untraced
 
     def rehearse(self, inputs: list[Tensor], buffers: list[Tensor]) -> Any:
         """What it returns. The op must have no effect but its results, since rewrites may move it."""
-        with self.untraced(), compiled_regions.as_in_eager(device := inputs[0].device), torch._C.DisableTorchFunction():
-            versions, random_states = [x._version for x in inputs + buffers], rng_states(device)
+        device, watched = inputs[0].device, inputs + buffers
+        with self.untraced(), compiled_regions.as_in_eager(inputs[0]), torch._C.DisableTorchFunction():
+            versions, random_states = [x._version for x in watched], _random_states(device)
             value, _ = compiled_regions.call_for_real(self.name, self.text, inputs)
             outputs = [each for each in tree_leaves(value) if isinstance(each, Tensor)]
-            if any(not state.equal(random_states[name]) for name, state in rng_states(device).items()):
+            if random_states != _random_states(device):
                 raise _refusal(self.name, "draws random numbers")
             is_shared = not {x.untyped_storage() for x in inputs}.isdisjoint(x.untyped_storage() for x in outputs)
-            if is_shared or versions != [x._version for x in inputs + buffers]:
+            if is_shared or versions != [x._version for x in watched]:
                 raise _refusal(self.name, "writes to an argument or a buffer, or returns a view of an argument")
         self.is_trained = [output.requires_grad for output in outputs]
         return value
@@ -116,7 +124,5 @@ class _Opaque(torch.autograd.Function):
         call, (token, *inputs) = ctx.call, ctx.saved_tensors
         with call.untraced():
             found = iter(torch.ops.flatstep.compiled_backward(call.name, call.text, inputs, token, list(grads)))
-        spread = (next(found) if is_needed else None for is_needed in ctx.needs_input_grad[1:])
-        return None, *(
-            grad if grad is not None and grad.shape == x.shape else None for grad, x in zip(spread, inputs, strict=True)
-        )
+        given = (next(found) if is_needed else None for is_needed in ctx.needs_input_grad[1:])
+        return None, *(None if grad is None or grad.dtype == torch.bool else grad for grad in given)

@@ -18,7 +18,7 @@ from flatstep.training.runtime.peers import Peers, default_store
 from flatstep.workloads import sharding
 
 ELSEWHERE = "Another rank runs this call eagerly."
-_AXES = ("cp", "tp")
+_AXES = ("dp", "cp", "tp")
 """As a target lays them out, the outermost first."""
 
 
@@ -98,22 +98,28 @@ def eager_elsewhere() -> Eager:
 
 
 def _by_axis(groups: Iterable[Any]) -> dict[str, Any]:
-    """A group is `cp` if its mesh calls it so. Otherwise the one with the nearest ranks is `tp`."""
+    """A group keeps its mesh's name for it. The others take the free axes, the one with the nearest ranks first."""
     by_ranks = {tuple(dist.get_process_group_ranks(group)): group for group in groups}
-    ordered = sorted(by_ranks, key=lambda ranks: (_is_called_cp(by_ranks[ranks]), abs(ranks[1] - ranks[0])))
-    if len(ordered) > len(_AXES) or (len(ordered) > 1 and len(set(ordered[0]) & set(ordered[1])) > 1):
-        raise Eager("The model uses more than two process groups, or two that are no axes of one mesh.")
-    names = ["cp"] if len(ordered) == 1 and _is_called_cp(by_ranks[ordered[0]]) else reversed(_AXES)
-    named = dict(zip(names, ordered, strict=False))
-    return {axis: by_ranks[named[axis]] for axis in _AXES if axis in named}
+    if len(by_ranks) > len(_AXES) or any(len({*a} & {*b}) > 1 for a, b in itertools.combinations(by_ranks, 2)):
+        raise Eager("The process groups that the model uses are not up to three axes of one mesh.")
+    named: dict[str, Any] = {}
+    for ranks in sorted(by_ranks, key=lambda ranks: (not _name_of(by_ranks[ranks]), abs(ranks[1] - ranks[0]))):
+        wishes = (_name_of(by_ranks[ranks]), *reversed(_AXES))
+        named[next(axis for axis in wishes if axis and axis not in named)] = by_ranks[ranks]
+    return {axis: named[axis] for axis in _AXES if axis in named}
 
 
 @cache
-def _is_called_cp(group: Any) -> bool:
-    """The group of all ranks does not have its axis in its description."""
-    meshes = (each for each in gc.get_objects() if type(each) is DeviceMesh and "cp" in (each.mesh_dim_names or ()))
-    named: Any = (mesh.get_group("cp") for mesh in meshes if mesh.get_coordinate() is not None)
-    return group.group_desc == "mesh_cp" or (group is dist.group.WORLD and group in named)
+def _name_of(group: Any) -> str | None:
+    """The group of all ranks does not have its axis in its description, so the script's meshes are asked."""
+    names = [group.group_desc.removeprefix("mesh_")]
+    for mesh in (each for each in gc.get_objects() if type(each) is DeviceMesh) if group is dist.group.WORLD else ():
+        names += [
+            name for name, size in zip(mesh.mesh_dim_names or (), mesh.shape, strict=False) if size == group.size()
+        ]
+    return next(
+        (axis for axis in reversed(_AXES) if any(name.removeprefix("fs").startswith(axis) for name in names)), None
+    )
 
 
 @cache

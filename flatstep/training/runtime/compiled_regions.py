@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 from torch.nn.utils.stateless import _reparametrize_module
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
@@ -116,10 +117,13 @@ def trained_parameters(value: Any) -> dict[str, Tensor]:
 
 
 @contextmanager
-def as_in_eager(device: torch.device) -> Iterator[None]:
-    """An op runs below autograd, and perhaps inside a tracer."""
+def as_in_eager(first: Tensor) -> Iterator[None]:
+    """An op runs below autograd, and perhaps inside a tracer. `first` is one of its inputs."""
     with ExitStack() as stack:
-        stack.enter_context(back_in(open_scopes(device), device))
+        stack.enter_context(back_in(open_scopes(first.device), first.device))
+        if isinstance(first, FakeTensor):  # only the layouts of the results are wanted
+            stack.enter_context(first.fake_mode)
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
         for key in _KEYS:
             stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(getattr(torch._C.DispatchKey, key), False))
         stack.enter_context(torch.enable_grad())
@@ -128,19 +132,19 @@ def as_in_eager(device: torch.device) -> Iterator[None]:
 
 def _forward(name: str, call: str, inputs: list[Tensor]) -> list[Tensor]:
     """The function's tensors, and then a token that holds their graph."""
-    with as_in_eager(inputs[0].device):
+    with as_in_eager(inputs[0]):
         token, graph = torch.empty(0), _graph(name, call, inputs)
         vars(token)["graph"] = graph
         return [*(output.detach() for output in graph[0]), token]
 
 
 def _backward(name: str, call: str, inputs: list[Tensor], token: Tensor, grads: list[Tensor | None]) -> list[Tensor]:
-    """A gradient for each trained input, which is empty if there is none. A second pass computes the call again."""
-    with as_in_eager(inputs[0].device):
+    """A gradient for each trained input, or an empty mask for none. A second pass computes the call again."""
+    with as_in_eager(inputs[0]):
         outputs, leaves = vars(token).pop("graph", None) or _graph(name, call, inputs)
         seeded = [(output, grad) for output, grad in zip(outputs, grads, strict=True) if grad is not None]
         found = torch.autograd.grad([x for x, _ in seeded], leaves, [x for _, x in seeded], allow_unused=True)
-        return [torch.empty(0) if grad is None else grad for grad in found]
+        return [torch.empty(0, dtype=torch.bool) if grad is None else grad for grad in found]
 
 
 def _graph(name: str, call: str, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
@@ -171,5 +175,6 @@ def _named(name: str) -> Callable[..., Any]:
 _library = torch.library.Library("flatstep", "FRAGMENT")
 _library.define("compiled(str name, str call, Tensor[] inputs) -> Tensor[]")
 _library.define("compiled_backward(str name, str call, Tensor[] inputs, Tensor token, Tensor?[] grads) -> Tensor[]")
-_library.impl("compiled", _forward, "CompositeExplicitAutograd")
-_library.impl("compiled_backward", _backward, "CompositeExplicitAutograd")
+for _op, _kernel in (("compiled", _forward), ("compiled_backward", _backward)):
+    _library.impl(_op, _kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"flatstep::{_op}", _kernel, lib=_library)
