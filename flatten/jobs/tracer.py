@@ -27,7 +27,7 @@ from flatten.ir.trace import Basis, Packing, Trace
 from flatten.jobs.allocator import avoid_page_faults
 from flatten.jobs.inputs import draw_batch
 from flatten.jobs.setup import Setup, plain_tensors_of
-from flatten.tracing import examples, rebinding, rng
+from flatten.tracing import examples, rebinding, remat, rng
 from flatten.tracing.export import Exporter
 from flatten.tracing.flop_counting import compute_dtype
 from flatten.tracing.opaque_calls import keeping_compiled_calls_whole
@@ -190,6 +190,7 @@ class Tracer:
             # It cannot tell that a recomputed size which depends on the data is the same. Eager still checks.
             stack.enter_context(mock.patch.object(_CheckpointFrame, "check_recomputed_tensors_match", lambda *_: None))
             stack.enter_context(keeping_compiled_calls_whole(model))
+            stack.enter_context(remat.answering_as_for_usual_sizes())
             stack.enter_context(rng.recording_random_state())
             stack.enter_context(rebinding.marking_assignments(model, recorder))
             stack.enter_context(recorder.recording())

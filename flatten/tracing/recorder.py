@@ -3,14 +3,14 @@
 import bisect
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -18,6 +18,7 @@ from flatstep.errors import FlatstepError
 from flatstep.workloads.source_lines import current_line
 from flatten.tracing.collectives import make_functionally
 from flatten.tracing.flop_counting import op_flops
+from flatten.tracing.remat import Hollows
 from flatten.tracing.scaffolding import is_on_meta
 from flatten.tracing.without_ops import WithoutOps
 
@@ -43,7 +44,7 @@ class TraceWatcher(TorchDispatchMode):
         self._entered: set[str] = set()
         self._borders: list[int] = []
         self._region = 0
-        self._without_memory: set[torch.UntypedStorage] = set()
+        self._hollows = Hollows()
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -100,9 +101,8 @@ class TraceWatcher(TorchDispatchMode):
         # Here and not in the export, since torch 2.11 cannot put one into a graph.
         if any(isinstance(arg, torch.Generator) for arg in (*args, *(kwargs or {}).values())):
             raise FlatstepError(f"{current_line()} uses a Generator of its own, which a rank file cannot hold.")
-        if self._is_on_nothing(func, args):
-            with disable_proxy_modes_tracing():
-                return func(*args, **(kwargs or {}))
+        if self._hollows.are_made_by(func, args):
+            return self._hollows.make(func, args, kwargs or {})
         if func.namespace == "c10d":
             with self:
                 return make_functionally(func, args)
@@ -121,16 +121,6 @@ class TraceWatcher(TorchDispatchMode):
                 if not (self.backward and torch.is_grad_enabled()):  # recomputation does not count
                     self.flops_by_dtype.update(op_flops(func, args, kwargs or {}, result))
         return result
-
-    def _is_on_nothing(self, func: Any, args: Any) -> bool:
-        """For a result that it does not recompute, torch_remat makes a tensor without memory, and then views of it."""
-        for storage in (arg for arg in args if isinstance(arg, torch.UntypedStorage)):
-            with suppress(RuntimeError):  # it has no memory
-                storage.data_ptr()
-                raise FlatstepError(f"{current_line()} gives a tensor another storage, which a trace cannot follow.")
-            self._without_memory.add(storage)
-            return True
-        return bool(self._without_memory) and func.is_view and args[0].untyped_storage() in self._without_memory
 
     def _guard(self, node: Any, args: Any, result: Any) -> None:
         """Python goes on with this call's number or shape, so the trace holds only while it is the same."""
