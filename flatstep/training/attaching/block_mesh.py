@@ -17,7 +17,9 @@ from flatstep.training.runtime.ledger import Eager
 from flatstep.training.runtime.peers import Peers, default_store
 from flatstep.workloads import sharding
 
-ELSEWHERE = "Another rank runs this call eagerly."
+ELSEWHERE = "Another rank runs this call eagerly, and flatstep.counts on that rank says why."
+OTHER_FILES = "other files"
+"""Like the text above, it is a kind of `Eager` for which this rank's file is not to blame."""
 _AXES = ("dp", "cp", "tp")
 """As a target lays them out, the outermost first."""
 
@@ -58,7 +60,9 @@ class Ballot:
         if objects:
             raise eager_elsewhere()
         if highest != -lowest:
-            raise Eager("The ranks have different rank files. Give each machine the same folder targets/.")
+            raise Eager(
+                "The ranks have different rank files. Give each machine the same folder targets/.", kind=OTHER_FILES
+            )
         return bool(is_checked)
 
     def object(self) -> None:

@@ -58,8 +58,7 @@ class FlatCall:
         """The outputs whose graph a backward pass without `retain_graph` has freed, in whole or in part."""
         self._begin(self._ticket.is_due)
         self._saved: Any = None
-        self._is_counted = True
-        """Whether the ledger still counts this call as flat."""
+        self._entry, self._is_flat = binding.ledger.entry(), True
         self._grounding = ""
         """Why eager's outputs have taken the place of the call's own, if they have."""
 
@@ -362,9 +361,9 @@ class FlatCall:
 
     def _count_as_eager(self, reason: Eager | str) -> None:
         """Such a call costs more than eager's, so a file that keeps needing that is given up."""
-        if self._is_counted:
-            self._is_counted = False
-            self._binding.ledger.recount_as_eager(Eager(reason) if isinstance(reason, str) else reason)
+        if self._is_flat:
+            self._is_flat = False
+            self._binding.ledger.recount_as_eager(self._entry, Eager(reason) if isinstance(reason, str) else reason)
             if isinstance(reason, str):
                 self._binding.count_setback(reason)
 

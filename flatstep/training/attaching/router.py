@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from flatstep.training.attaching import conditions
-from flatstep.training.attaching.block_mesh import Ballot, BlockMesh, Traffic, has_other_ranks
+from flatstep.training.attaching.block_mesh import ELSEWHERE, OTHER_FILES, Ballot, BlockMesh, Traffic, has_other_ranks
 from flatstep.training.attaching.bound_file import UNLOADED, BoundFile
 from flatstep.training.attaching.choices import Choices
 from flatstep.training.attaching.forwarding import INNER, entrance_behind, own_function
@@ -92,7 +92,8 @@ class Router:
             return outcome.value
         except Eager as reason:
             ballot.object()
-            is_unrecorded = self._has_been_flat or self._peers.on_any(not parts or reason.kind == UNLOADED)[0]
+            is_no_cure = not parts or reason.kind in (UNLOADED, ELSEWHERE, OTHER_FILES)
+            is_unrecorded = self._has_been_flat or self._peers.on_any(is_no_cure)[0]
             count(reason)
         if parts and not is_unrecorded:
             return self.recorders.watch(arguments, parts, device)

@@ -56,6 +56,12 @@ class RanEagerly(Exception):
         self.reason, self.value = reason, value
 
 
+class Entry:
+    """One call, as a ledger has counted it."""
+
+    is_flat = True
+
+
 class Ledger:
     """Keeps the counts of one attached model or optimizer, or of one loaded step."""
 
@@ -63,6 +69,7 @@ class Ledger:
         """`line` is the one that called `attach` or `load_step`."""
         self.line, self.is_strict = line, chosen_mode() == "strict"
         self._postponed: list[str] | None = None
+        self._whole_call: Entry | None = None
         self.flat = self.evaluations = 0
         self._reasons: Counter[str] = Counter()
         self._first_of_kind: dict[str, str] = {}
@@ -86,15 +93,25 @@ class Ledger:
     def as_one_call(self) -> Iterator[None]:
         """The calls of sharded blocks within this count as one, which is flat if all of them are."""
         flat, reasons, evaluations = self.flat, self._reasons.copy(), self.evaluations
-        yield
+        self._whole_call = whole = Entry()
+        try:
+            yield
+        finally:
+            self._whole_call = None
         first = list(self._reasons - reasons)[:1]
         self._reasons = reasons + Counter(first)
         self.flat = flat + (self.flat > flat and not first)
+        whole.is_flat = self.flat > flat
         self.evaluations = evaluations + (self.evaluations > evaluations and self.flat == flat and not first)
 
-    def recount_as_eager(self, reason: Eager) -> None:
+    def entry(self) -> Entry:
+        """For a flat call that begins now. The blocks of one call share it."""
+        return self._whole_call or Entry()
+
+    def recount_as_eager(self, entry: Entry, reason: Eager) -> None:
         """A call that was flat until its backward pass."""
-        if self.flat:
+        if entry.is_flat and self.flat:
+            entry.is_flat = False
             self.flat -= 1
             self.count_eager(reason)
 

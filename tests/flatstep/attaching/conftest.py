@@ -5,9 +5,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import flatstep
-from flatstep.files.stored import each_workload
-from flatten.control.baseline import flatten
-from tests.rewriting import all_rewrites
+from tests.scripts import optimized
 
 
 @pytest.fixture(autouse=True)
@@ -21,18 +19,7 @@ def one_thread(monkeypatch):
 
 @pytest.fixture(scope="session")
 def optimize(open_session):
-    """Flattens what was recorded under a root. With `rewrite`, it also applies every rewrite, whatever that gains."""
-
-    def optimize(root, rewrite=False, **flags):
-        for chosen in each_workload("cpu", root, flags):
-            with open_session("cpu", root, **chosen) as session:
-                flatten(session)
-                if rewrite:
-                    files, _ = all_rewrites(session, session.read(session.stored.optimized), root / "log")
-                    files.write(session.stored.optimized)
-        return session.stored
-
-    return optimize
+    return partial(optimized, open_session)
 
 
 @pytest.fixture(scope="session")

@@ -1,27 +1,13 @@
 """Whole scripts, run as a user would: once without the line, once to record, and once through the file."""
 
-import os
-import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-from tests.commands import PROJECT, call, free_port
+from tests.commands import PROJECT, call
+from tests.scripts import script
 
 GPT = [PROJECT / "examples/train_gpt.py", "--layers", 2, "--width", 32, "--batch-size", 2, "--steps", 12]
-
-
-def script(*arguments, cwd, ranks=None, mode="on"):
-    """The checksum, the numbers of flat and eager calls, and what flatstep said."""
-    torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
-    environment = os.environ | {"FLATSTEP": mode, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    command = [sys.executable, *([*torchrun, f"--master-port={free_port()}"] if ranks else []), *map(str, arguments)]
-    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr
-    flat, eager = map(int, re.search(r"flat=(\d+), eager=(\d+)", done.stdout).groups())
-    return re.search(r"checksum (\w+)", done.stdout)[1], flat, eager, done.stderr
 
 
 @pytest.mark.slow

@@ -33,10 +33,14 @@ def test_a_malformed_fingerprint_is_refused(typed):
         Target.parse(typed)
 
 
-@pytest.mark.parametrize("axis", ["pp", "cp"])
-def test_other_axes_are_not_offered_yet(axis):
-    with pytest.raises(FlatstepError, match=f"{axis} is not offered yet"):
-        Target.parse(f"cpu_{axis}2")
+def test_a_pipeline_is_no_axis_of_a_target():
+    with pytest.raises(FlatstepError, match="schedule stays your script's"):
+        Target.parse("cpu_pp2")
+
+
+def test_context_parallelism_lies_between_the_data_ranks_and_tp():
+    target = Target.parse("cpu_cp3_dp4_tp2")
+    assert (target.world_size, list(target.mesh)) == (24, ["dp", "cp", "tp"])
 
 
 def test_ep_borrows_the_data_parallel_ranks():

@@ -1,0 +1,140 @@
+"""Scripts whose model is parallel already, under torchrun."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from flatstep.training.attaching.block_mesh import ELSEWHERE
+from tests.commands import call, free_port
+from tests.scripts import environment, run
+
+pytestmark = pytest.mark.slow
+
+HERE = Path(__file__).parent
+MODELS = ["dtensors", "own_collectives", "context_parallel", "autocast"]
+# What happens to rank 1, with the number of flat calls on both ranks, and what rank 1 says.
+MISHAPS = {
+    "changed_value": (10, "model.scale is 0.5"),
+    "new_hook": (10, "forward hook of model.up"),
+    "failed_branch": (10, "two_ranks_script.py, line 43 reads a value"),
+    "unusual_backward": (10, "runs under autocast"),
+    "other_settings": (11, None),
+    "no_room": (11, "does not fit in memory"),
+    "no_file": (0, None),
+    "other_file": (0, "different rank files"),
+}
+
+
+def report(name, *arguments, cwd, ranks, mode="on"):
+    return json.loads(
+        re.search(r"report (.*)", run(HERE / name, *arguments, cwd=cwd, ranks=ranks, mode=mode).stdout)[1]
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "ranks", "target"),
+    [
+        ("--tp 2 --fsdp 2 --dtype bfloat16", 4, "cpu_tp2"),
+        ("--pp 2 --layers 2", 2, "cpu"),
+        ("--pp 2 --tp 2", 4, "cpu_tp2"),
+        ("--cp 2", 2, "cpu_cp2"),
+        pytest.param("--tp 2 --fsdp 2", 4, "cpu_tp2", marks=pytest.mark.exhaustive),
+        pytest.param("--tp 2 --cp 2", 4, "cpu_tp2_cp2", marks=pytest.mark.exhaustive),
+        pytest.param("--pp 2 --fsdp 2", 4, "cpu", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_each_rank_ends_on_eagers_state_and_resumes(tmp_path, optimize, flags, ranks, target):
+    first = report("parallel_script.py", *flags.split(), "--steps", 3, cwd=tmp_path, ranks=ranks)
+    assert first["attached"]["checksum"] == first["plain"]["checksum"]
+    assert [folder.name for folder in tmp_path.glob("targets/*")] == [target]
+    optimize(tmp_path, rewrite=True, target=target)
+    steps = ["--steps", 3 if "--pp" in flags else 10, "--save", "checkpoint"]
+    second = report("parallel_script.py", *flags.split(), *steps, cwd=tmp_path, ranks=ranks, mode="strict")
+    assert second["attached"]["checksum"] == second["plain"]["checksum"]
+    assert second["resumed"]["checksum"] == second["uninterrupted"]["checksum"]
+    for counts in second["attached"]["counts"]:
+        assert counts["flat"] >= 9 and counts["eager"] == (target != "cpu")
+    assert all(counts["flat"] >= 3 for counts in second["resumed"]["counts"])
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory, optimize):
+    root = tmp_path_factory.mktemp("two_ranks")
+    recording = report("two_ranks_script.py", "ordinary", "failed_branch", *MODELS, cwd=root, ranks=2)
+    assert all(each["is_equal"] and not each["said"] for ranks in recording.values() for each in ranks), recording
+    optimize(root, target="cpu_tp2")
+    return root
+
+
+@pytest.fixture(scope="module")
+def outcomes(project):
+    shutil.copytree(project / "targets", project / "other_file_root/targets")
+    with (project / "other_file_root/targets/cpu_tp2/optimized_models/block_rank1.py").open("a") as file:
+        file.write("NEWER = True\n")
+    return report("two_ranks_script.py", *MODELS, *MISHAPS, cwd=project, ranks=2)
+
+
+@pytest.mark.parametrize("case", MODELS)
+def test_a_model_is_served_with_its_collectives(outcomes, case):
+    assert [(each["is_equal"], each["flat"], each["said"]) for each in outcomes[case]] == [(True, 11, [])] * 2
+
+
+@pytest.mark.parametrize("case", MISHAPS)
+def test_what_happens_to_one_rank_holds_for_both(outcomes, case):
+    (flat, words), (first, second) = MISHAPS[case], outcomes[case]
+    assert first["is_equal"] and second["is_equal"]
+    assert first["flat"] == second["flat"] == flat
+    assert words in " ".join(second["said"]) if words else not second["said"]
+    assert (ELSEWHERE in first["reasons"]) == (flat < 11 and case != "other_file")
+
+
+def test_no_mishap_of_one_rank_leaves_a_further_recording(project, outcomes):
+    assert not list(project.glob("**/recordings/*_2"))
+
+
+def test_a_rank_without_the_line_leaves_none_waiting(project):
+    first, second = report("two_ranks_script.py", "not_attached", cwd=project, ranks=2)["not_attached"]
+    assert first["is_equal"] and second["is_equal"] and not first["flat"]
+    assert "has not attached its model" in first["said"][0]
+
+
+def test_a_file_that_is_wrong_on_one_rank_is_given_up_on_both(project, tmp_path):
+    shutil.copytree(project / "targets", tmp_path / "targets")
+    (tmp_path / "wrong_file_root").symlink_to(tmp_path)
+    for file in tmp_path.glob("targets/*/optimized_models/block_rank*.py"):
+        wrong = 'grads["up.bias"] = grads["up.bias"] * (1 + RANK)\n    return grads\n'
+        file.write_text(file.read_text().replace("return grads\n", wrong, 1))
+    first, second = report("two_ranks_script.py", "wrong_file", cwd=tmp_path, ranks=2)["wrong_file"]
+    assert first["is_equal"] and second["is_equal"] and first["flat"] <= 1 and not second["flat"]
+    assert "differs from eager in gradient of up.bias" in second["said"][0]
+
+
+def test_the_other_rank_ends_with_an_error_when_one_dies(project):
+    """Without torchrun, which would end it anyway."""
+    common = environment() | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
+    command, options = (
+        [sys.executable, HERE / "two_ranks_script.py", "death"],
+        {"stderr": subprocess.PIPE, "text": True},
+    )
+    ranks = [subprocess.Popen(command, cwd=project, env=common | {"RANK": rank}, **options) for rank in "01"]
+    try:
+        said = [rank.communicate(timeout=300)[1] for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert [rank.returncode for rank in ranks] == [1, 0]
+    assert "Training through" in said[0] and "RuntimeError" in said[0] and "by peer" in said[0]
+
+
+def test_the_loop_finds_the_target_and_judges_with_its_ranks(warm, project, tmp_path):
+    shutil.copytree(project / "targets", tmp_path / "targets")
+    done = call("flatstep", "loop", "--name", "block", "--llm", "none", "--promote-runs", 1, cwd=tmp_path)
+    assert done.returncode == 0 and "mismatch" not in done.stdout, done.stdout + done.stderr
+    assert "block on cpu_tp2" in done.stdout + done.stderr and "Byte-equal" in done.stdout
+    done = call("flatstep", "compare", "--name", "block", "--modes", "eager,optimized", "--steps", 2, cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
