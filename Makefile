@@ -3,11 +3,12 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 OLDEST := $(VENV)-oldest
+TITAN := $(VENV)-titan
 PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore tests/live $(TEST_FLAGS)
 # A GPU machine often has its own torch and no network, so the two targets for it install nothing.
 ON_GPU := PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
 
-.PHONY: install install-oldest demo replay-example test test-slow test-with-slow test-exhaustive test-oldest test-gpu test-live lint card bench bench-tiny bench-gpu bench-gate
+.PHONY: install install-oldest demo replay-example test test-slow test-with-slow test-exhaustive test-oldest test-torchtitan test-gpu test-live lint card bench bench-tiny bench-parallel bench-gpu bench-gate
 
 install: $(INSTALLED)
 
@@ -58,6 +59,16 @@ $(OLDEST)/.installed: pyproject.toml
 	$(OLDEST)/bin/pip install --quiet torch==2.11.0 'transformers==5.17.*' --editable '.[hf,dev]'
 	@touch $@
 
+test-torchtitan: $(TITAN)/.installed
+	$(TITAN)/bin/python -m pytest tests/titan $(TEST_FLAGS)
+
+# torchtitan needs a newer torch than the other tests have.
+$(TITAN)/.installed: pyproject.toml tests/titan/requirements.txt
+	$(PYTHON) -m venv $(TITAN)
+	$(TITAN)/bin/pip install --quiet --requirement tests/titan/requirements.txt --editable '.[dev]'
+	$(TITAN)/bin/pip install --quiet --no-deps torchtitan==0.5.0
+	@touch $@
+
 test-gpu:
 	$(ON_GPU) -m pytest --gpu --verbose --numprocesses 6 tests/cuda \
 		-o faulthandler_timeout=300 -o faulthandler_exit_on_timeout=true
@@ -77,6 +88,9 @@ bench: $(INSTALLED)
 
 bench-tiny: $(INSTALLED)
 	$(BIN)/python benchmarks/speedups.py $(ROWS)
+
+bench-parallel: $(INSTALLED)
+	$(BIN)/python benchmarks/parallel_blocks.py $(FLAGS)
 
 card:
 	$(ON_GPU) benchmarks/card.py $(PARTS)

@@ -22,15 +22,17 @@ import train_gpt
 _WARM_UP, _ROUNDS = 33, 90  # so that the timed calls hold only one that is checked against eager
 
 
-def race(steps: Mapping[str, Callable[[], object]]) -> dict[str, list[float]]:
+def race(
+    steps: Mapping[str, Callable[[], object]], warm_up: int = _WARM_UP, rounds: int = _ROUNDS
+) -> dict[str, list[float]]:
     """Each step's seconds. They take turns, and each goes first equally often."""
     seconds: dict[str, list[float]] = {name: [] for name in steps}
-    for number in range(_WARM_UP + _ROUNDS):
+    for number in range(warm_up + rounds):
         for name in (list(steps) * 2)[number % len(steps) :][: len(steps)]:
             start = time.perf_counter()
             steps[name]()
             seconds[name].append(time.perf_counter() - start)
-    return {name: times[_WARM_UP:] for name, times in seconds.items()}
+    return {name: times[warm_up:] for name, times in seconds.items()}
 
 
 def row(flags: list[str]) -> str:

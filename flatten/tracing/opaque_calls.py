@@ -3,23 +3,23 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 from flatstep.errors import FlatstepError
 from flatstep.training.runtime import compiled_regions
 from flatstep.training.runtime.compiled_regions import FIXED, TRAINED, trained_parameters
 from flatstep.workloads.casting import current_autocast
-from flatstep.workloads.digest import rng_states
 from flatstep.workloads.parts import is_plain
 from flatstep.workloads.source_lines import current_line
 from flatstep.workloads.torch_versions import outside_fx_tracing
 
+_COMPILE = torch.compile
 _PLAIN = (bool, int, float, str, type(None))
 
 
@@ -32,8 +32,13 @@ def keeping_compiled_calls_whole(model: nn.Module) -> Iterator[None]:
             cell = compiled_regions.variables_of(each)["fn"]
             stack.callback(setattr, cell, "cell_contents", cell.cell_contents)
             cell.cell_contents = partial(_traced_call, model, each, cell.cell_contents)
+        stack.enter_context(mock.patch.object(torch, "compile", _refuse_to_compile))
         stack.enter_context(torch._dynamo.config.patch(error_on_nested_fx_trace=False))
         yield
+
+
+def _refuse_to_compile(*_: Any, **__: Any) -> NoReturn:
+    raise FlatstepError(f"{current_line()} calls a function that is compiled during the step. Compile it before.")
 
 
 @contextmanager
@@ -41,7 +46,7 @@ def _untraced(compiled: Any, plain: Any) -> Iterator[None]:
     cell = compiled_regions.variables_of(compiled)["fn"]
     stand_in, cell.cell_contents = cell.cell_contents, plain
     try:
-        with outside_fx_tracing():
+        with outside_fx_tracing(), mock.patch.object(torch, "compile", _COMPILE):
             yield
     finally:
         cell.cell_contents = stand_in
@@ -81,24 +86,18 @@ def _refusal(name: str, problem: str) -> FlatstepError:
     return FlatstepError(f"{current_line()} calls the compiled function {name}, which {problem}.")
 
 
-def _random_states(device: torch.device) -> list[list[int]]:
-    with _disable_current_modes():
-        return [state.tolist() for state in rng_states(device).values()]
-
-
 class _Call:
     def __init__(self, name: str, text: str, untraced: Any) -> None:
         self.name, self.text, self.untraced = name, text, untraced
 
     def rehearse(self, inputs: list[Tensor], buffers: list[Tensor]) -> Any:
-        """What it returns. The op must have no effect but its results, since rewrites may move it."""
+        """What it returns. The op may draw, and must have no other effect but its results."""
         device, watched = inputs[0].device, inputs + buffers
         with self.untraced(), compiled_regions.as_in_eager(inputs[0]), torch._C.DisableTorchFunction():
-            versions, random_states = [x._version for x in watched], _random_states(device)
-            value, _ = compiled_regions.call_for_real(self.name, self.text, inputs)
+            versions = [x._version for x in watched]
+            with compiled_regions.drawing_from({}, device):
+                value, _ = compiled_regions.call_for_real(self.name, self.text, inputs)
             outputs = [each for each in tree_leaves(value) if isinstance(each, Tensor)]
-            if random_states != _random_states(device):
-                raise _refusal(self.name, "draws random numbers")
             is_shared = not {x.untyped_storage() for x in inputs}.isdisjoint(x.untyped_storage() for x in outputs)
             if is_shared or versions != [x._version for x in watched]:
                 raise _refusal(self.name, "writes to an argument or a buffer, or returns a view of an argument")

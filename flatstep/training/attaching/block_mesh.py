@@ -15,6 +15,7 @@ from flatstep.files.target import Target
 from flatstep.training.attaching.conditions import target_of
 from flatstep.training.runtime.ledger import Eager
 from flatstep.training.runtime.peers import Peers, default_store
+from flatstep.training.witnessing.scopes import is_capturing
 from flatstep.workloads import sharding
 
 ELSEWHERE = "Another rank runs this call eagerly, and flatstep.counts on that rank says why."
@@ -87,7 +88,7 @@ class Traffic:
         used = [group for group, count in _counts().items() if count != self._before.get(group, 0)]
         meshes = dict.fromkeys(x.device_mesh for x in values if sharding.is_sharded(x))
         used += [group for mesh in meshes for group in mesh.get_all_groups()]
-        if used and torch.cuda.is_initialized():
+        if used and torch.cuda.is_initialized() and not is_capturing():
             torch.cuda.synchronize()  # then the other ranks have begun the call too, and have set their marks
         return [group for group in used if group.size() > 1]
 

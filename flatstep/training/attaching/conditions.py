@@ -11,7 +11,7 @@ from flatstep.files.cards import Card
 from flatstep.files.manifest import Manifest, changed_conditions
 from flatstep.files.target import Target
 from flatstep.training.runtime.ledger import Eager
-from flatstep.training.witnessing.scopes import is_being_watched
+from flatstep.training.witnessing.scopes import is_being_watched, is_capturing
 from flatstep.workloads.conditions import current_conditions
 from flatstep.workloads.memory import overlap
 
@@ -68,6 +68,8 @@ def require_plain_autograd() -> None:
     torch_c: Any = torch._C
     if is_being_watched():
         raise Eager("The call is made by another attached model.")
+    if is_capturing():
+        raise Eager("The call is being captured into a CUDA graph, whose replay would skip the guards.")
     if torch_c._autograd._top_saved_tensors_default_hooks(True) is not None:
         raise Eager("The call runs under hooks on saved tensors, as inside a checkpoint or with offloading.")
     if torch_c._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:

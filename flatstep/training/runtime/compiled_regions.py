@@ -20,11 +20,13 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 from torch.nn.utils.stateless import _reparametrize_module
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from flatstep.errors import FlatstepError
 from flatstep.training.witnessing.scopes import back_in, open_scopes
 from flatstep.workloads.casting import casting
+from flatstep.workloads.digest import rng_states, set_rng_states
 
 TRAINED, FIXED = b"trained", b"fixed"
 """In the text of a call, these stand for a tensor that requires a gradient, and for one that does not.
@@ -130,18 +132,37 @@ def as_in_eager(first: Tensor) -> Iterator[None]:
         yield
 
 
+def random_states(device: torch.device) -> dict[str, Tensor]:
+    with _disable_current_modes():
+        return rng_states(device)
+
+
+@contextmanager
+def drawing_from(states: dict[str, Tensor], device: torch.device) -> Iterator[None]:
+    """The generators end as they were before."""
+    now = random_states(device)
+    set_rng_states(states, device)
+    try:
+        yield
+    finally:
+        set_rng_states(now, device)
+
+
 def _forward(name: str, call: str, inputs: list[Tensor]) -> list[Tensor]:
     """The function's tensors, and then a token that holds their graph."""
     with as_in_eager(inputs[0]):
-        token, graph = torch.empty(0), _graph(name, call, inputs)
-        vars(token)["graph"] = graph
+        token, start = torch.empty(0), random_states(inputs[0].device)
+        vars(token).update(start=start, graph=(graph := _graph(name, call, inputs)))
         return [*(output.detach() for output in graph[0]), token]
 
 
 def _backward(name: str, call: str, inputs: list[Tensor], token: Tensor, grads: list[Tensor | None]) -> list[Tensor]:
     """A gradient for each trained input, or an empty mask for none. A second pass computes the call again."""
     with as_in_eager(inputs[0]):
-        outputs, leaves = vars(token).pop("graph", None) or _graph(name, call, inputs)
+        if not (graph := vars(token).pop("graph", None)):
+            with drawing_from(vars(token).get("start", {}), inputs[0].device):
+                graph = _graph(name, call, inputs)
+        outputs, leaves = graph
         seeded = [(output, grad) for output, grad in zip(outputs, grads, strict=True) if grad is not None]
         found = torch.autograd.grad([x for x, _ in seeded], leaves, [x for _, x in seeded], allow_unused=True)
         return [torch.empty(0, dtype=torch.bool) if grad is None else grad for grad in found]
@@ -173,7 +194,7 @@ def _named(name: str) -> Callable[..., Any]:
 
 
 _library = torch.library.Library("flatstep", "FRAGMENT")
-_library.define("compiled(str name, str call, Tensor[] inputs) -> Tensor[]")
+_library.define("compiled(str name, str call, Tensor[] inputs) -> Tensor[]", tags=[torch.Tag.nondeterministic_seeded])
 _library.define("compiled_backward(str name, str call, Tensor[] inputs, Tensor token, Tensor?[] grads) -> Tensor[]")
 for _op, _kernel in (("compiled", _forward), ("compiled_backward", _backward)):
     _library.impl(_op, _kernel, "CompositeExplicitAutograd")

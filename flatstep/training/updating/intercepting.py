@@ -12,6 +12,8 @@ import torch
 from torch._guards import TracingContext
 from torch.optim import Optimizer
 
+from flatstep.training.witnessing.scopes import is_capturing
+
 
 class Handler(Protocol):
     """Updates some of an optimizer's parameters in torch's place."""
@@ -54,4 +56,4 @@ def _is_captured() -> bool:
     """Whether torch.compile or a CUDA graph records this step. A replay would skip the handler's checks."""
     if torch.compiler.is_compiling() or TracingContext.try_get() is not None:
         return True
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return is_capturing()

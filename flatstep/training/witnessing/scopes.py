@@ -26,6 +26,11 @@ def open_scopes(device: torch.device) -> tuple[Any, ...]:
     )
 
 
+def is_capturing() -> bool:
+    """Whether this thread's work goes into a CUDA graph."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 @contextmanager
 def back_in(scopes: tuple[Any, ...], device: torch.device) -> Iterator[None]:
     """Leaves for a while the scopes that have been opened since `scopes` were the open ones."""

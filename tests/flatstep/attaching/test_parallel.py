@@ -65,7 +65,7 @@ def test_each_rank_ends_on_eagers_state_and_resumes(tmp_path, optimize, flags, r
 @pytest.fixture(scope="module")
 def project(tmp_path_factory, optimize):
     root = tmp_path_factory.mktemp("two_ranks")
-    recording = report("two_ranks_script.py", "ordinary", "failed_branch", *MODELS, cwd=root, ranks=2)
+    recording = report("two_ranks_script.py", "ordinary", "guarded", *MODELS, cwd=root, ranks=2)
     assert all(each["is_equal"] and not each["said"] for ranks in recording.values() for each in ranks), recording
     optimize(root, target="cpu_tp2")
     return root
@@ -76,7 +76,7 @@ def outcomes(project):
     shutil.copytree(project / "targets", project / "other_file_root/targets")
     with (project / "other_file_root/targets/cpu_tp2/optimized_models/block_rank1.py").open("a") as file:
         file.write("NEWER = True\n")
-    return report("two_ranks_script.py", *MODELS, *MISHAPS, cwd=project, ranks=2)
+    return report("two_ranks_script.py", *MODELS, *MISHAPS, "left_context", cwd=project, ranks=2)
 
 
 @pytest.mark.parametrize("case", MODELS)
@@ -91,6 +91,11 @@ def test_what_happens_to_one_rank_holds_for_both(outcomes, case):
     assert first["flat"] == second["flat"] == flat
     assert words in " ".join(second["said"]) if words else not second["said"]
     assert (ELSEWHERE in first["reasons"]) == (flat < 11 and case != "other_file")
+
+
+def test_a_call_outside_context_parallel_is_eager(outcomes):
+    for each in outcomes["left_context"]:
+        assert (each["is_equal"], each["flat"]) == (True, 10) and "scaled_dot_product_attention" in each["said"][0]
 
 
 def test_no_mishap_of_one_rank_leaves_a_further_recording(project, outcomes):

@@ -108,9 +108,9 @@ def build(case, mesh):
     if case == "own_collectives":
         torch.manual_seed(dist.get_rank())
         return nn.Sequential(OwnCollectives(mesh.get_group()), OwnCollectives(mesh.get_group())), case
-    if case == "context_parallel":
-        return nn.Sequential(Attending(), Attending()), case
-    name = {"dtensors": case, "failed_branch": "guarded", "autocast": case}.get(case, "block")
+    if "context" in case:
+        return nn.Sequential(Attending(), Attending()), "context_parallel"
+    name = case if case in ("dtensors", "guarded", "autocast") else "guarded" if case == "failed_branch" else "block"
     return split(Guarded if name == "guarded" else Block, mesh, case == "dtensors"), name
 
 
@@ -125,8 +125,11 @@ def train(case, mesh, is_attached):
         happens = case if is_second and step == 6 else None
         x = torch.randn(2, 4, WIDTH) * (1e5 if happens == "failed_branch" else 1)
         with contextlib.ExitStack() as stack:
-            if case == "context_parallel":
+            if "context" in case:
                 stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+            if case == "left_context" and step == 6:
+                x = x[:, :2].contiguous()
+            elif "context" in case:
                 stack.enter_context(context_parallel(mesh, buffers=[x], buffer_seq_dims=[1]))
             if happens == "changed_value":
                 stack.enter_context(mock.patch.object(model[1][0], "scale", 0.5))
