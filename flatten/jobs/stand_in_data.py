@@ -8,6 +8,7 @@ import numpy
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from flatstep.files.model_names import RECORDED
 from flatstep.files.recording import calls_file, model_file
@@ -35,6 +36,7 @@ class StandInMaker:
         plain = [table[key] for table, key in places_in(model, vars(model).get("forward"), is_inside=True).values()]
         tensors = [torch.from_numpy(x) if isinstance(x, numpy.ndarray) else x for x in plain if _holds_numbers(x)]
         tensors += [*model.parameters(), *model.buffers(), *(x for batch in self._batches for x in batch.values())]
+        tensors += [x for x in tree_leaves(self._call.ambience) if isinstance(x, Tensor)]
         overwrite(list(map(sharding.local, tensors)), generator)
         for name, value in ((model_file, model), (calls_file, self._call.as_data() | {"batches": self._batches})):
             with Path(folder, name(dist.get_rank())).open("wb") as file:

@@ -1,8 +1,10 @@
 """Trace a call of a compiled function as one op, and its backward pass as another."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import FunctionType
 from typing import Any, NoReturn
 from unittest import mock
 
@@ -13,9 +15,9 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflat
 
 from flatstep.errors import FlatstepError
 from flatstep.training.runtime import compiled_regions
-from flatstep.training.runtime.compiled_regions import FIXED, TRAINED, trained_parameters
+from flatstep.training.runtime.compiled_regions import MARKS, trained_parameters
 from flatstep.workloads.casting import current_autocast
-from flatstep.workloads.parts import is_plain
+from flatstep.workloads.parts import PLAIN, is_plain
 from flatstep.workloads.source_lines import current_line
 from flatstep.workloads.torch_versions import outside_fx_tracing
 
@@ -26,12 +28,12 @@ _PLAIN = (bool, int, float, str, type(None))
 @contextmanager
 def keeping_compiled_calls_whole(model: nn.Module) -> Iterator[None]:
     """Under a tracer, a compiled function calls its plain one. Here that is replaced."""
-    compiled = compiled_regions.compiled_functions()
+    compiled, called = compiled_regions.compiled_functions(), dict[str, Any]()
     with ExitStack() as stack:
         for each in compiled:
             cell = compiled_regions.variables_of(each)["fn"]
             stack.callback(setattr, cell, "cell_contents", cell.cell_contents)
-            cell.cell_contents = partial(_traced_call, model, each, cell.cell_contents)
+            cell.cell_contents = partial(_traced_call, model, called, each, cell.cell_contents)
         stack.enter_context(mock.patch.object(torch, "compile", _refuse_to_compile))
         stack.enter_context(torch._dynamo.config.patch(error_on_nested_fx_trace=False))
         yield
@@ -52,12 +54,16 @@ def _untraced(compiled: Any, plain: Any) -> Iterator[None]:
         cell.cell_contents = stand_in
 
 
-def _traced_call(model: nn.Module, compiled: Any, plain: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _traced_call(
+    model: nn.Module, called: dict[str, Any], compiled: Any, plain: Any, /, *args: Any, **kwargs: Any
+) -> Any:
     if torch.compiler.is_dynamo_compiling():  # one compiled function calls another
         return plain(*args, **kwargs)
     name, given = compiled_regions.name_of(compiled), tree_leaves((args, kwargs))
     if isinstance(getattr(own := compiled._torchdynamo_orig_callable, "__self__", own), nn.Module):
         raise FlatstepError(f"{current_line()} calls a compiled module. Compile only functions of tensors inside it.")
+    if _held_by(called.setdefault(name, own)) != _held_by(own):
+        raise _refusal(name, "cannot be told from another of that name. Give each its own `def`")
     inputs: list[Tensor] = []
     for each in given:
         inputs += [each] if isinstance(each, Tensor) else trained_parameters(each).values()
@@ -70,9 +76,21 @@ def _traced_call(model: nn.Module, compiled: Any, plain: Any, /, *args: Any, **k
     return tree_unflatten([next(outputs) if isinstance(each, Tensor) else each for each in parts], structure)
 
 
+def _held_by(function: Any) -> list[int]:
+    """The objects in a closure, or else the function itself."""
+    if not isinstance(function, FunctionType):
+        return [id(function)]
+    return [id(cell.cell_contents) for cell in function.__closure__ or () if not isinstance(cell.cell_contents, PLAIN)]
+
+
 def _mark(model: nn.Module, name: str, value: Any) -> Any:
     if isinstance(value, Tensor):
-        return TRAINED if value.requires_grad and torch.is_grad_enabled() else FIXED
+        is_parameter = any(value is each for each in model.parameters())
+        return MARKS[is_parameter, value.requires_grad and torch.is_grad_enabled()]
+    if type(value) is float and not math.isfinite(value):
+        if math.isnan(value):
+            raise _refusal(name, "takes a NaN")
+        return _Infinite(value)
     if type(value) in _PLAIN:
         return value
     for path, module in model.named_modules(prefix="model"):
@@ -84,6 +102,11 @@ def _mark(model: nn.Module, name: str, value: Any) -> Any:
 
 def _refusal(name: str, problem: str) -> FlatstepError:
     return FlatstepError(f"{current_line()} calls the compiled function {name}, which {problem}.")
+
+
+class _Infinite(float):
+    def __repr__(self) -> str:
+        return "1e999" if self > 0 else "-1e999"
 
 
 class _Call:

@@ -2,6 +2,8 @@
 
 import gc
 import itertools
+import time
+import zlib
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
@@ -15,12 +17,12 @@ from flatstep.files.target import Target
 from flatstep.training.attaching.conditions import target_of
 from flatstep.training.runtime.ledger import Eager
 from flatstep.training.runtime.peers import Peers, default_store
-from flatstep.training.witnessing.scopes import is_capturing
 from flatstep.workloads import sharding
 
 ELSEWHERE = "Another rank runs this call eagerly, and flatstep.counts on that rank says why."
 OTHER_FILES = "other files"
 """Like the text above, it is a kind of `Eager` for which this rank's file is not to blame."""
+_PATIENCE_S = 30.0
 _AXES = ("dp", "cp", "tp")
 """As a target lays them out, the outermost first."""
 
@@ -38,14 +40,19 @@ class BlockMesh:
         self.rank = self._ranks.index(own)
         """Which of the target's rank files is this rank's."""
         self.may_record = 0 in self._ranks
-        if self.groups and not default_store().check(list(map(_mark_of, self._ranks))):
+        if self.groups and not _are_all_attached(self._ranks):
             raise Eager("Another rank that takes part in this call has not attached its model.")
         self.peers = _peers_of(tuple(self._ranks), dist.group.WORLD)
+        card = zlib.crc32(str(torch.cuda.get_device_properties().uuid).encode()) if self._is_on_cards() else own
+        highest, lowest = self.peers.largest(card, -card)
+        self._shares_a_card = bool(self.groups) and highest == -lowest
+
+    def _is_on_cards(self) -> bool:
+        return any(dist.get_backend(group) != "gloo" for group in self.groups.values()) and torch.cuda.is_initialized()
 
     def target(self, device: torch.device) -> Target:
         degrees: dict[str, Any] = {axis: group.size() for axis, group in self.groups.items()}
-        shares_a_card = device.type == "cuda" and bool(degrees) and torch.cuda.device_count() == 1
-        return replace(target_of(device), **degrees, one_card=shares_a_card)
+        return replace(target_of(device), **degrees, one_card=self._shares_a_card and device.type == "cuda")
 
 
 class Ballot:
@@ -88,13 +95,11 @@ class Traffic:
         used = [group for group, count in _counts().items() if count != self._before.get(group, 0)]
         meshes = dict.fromkeys(x.device_mesh for x in values if sharding.is_sharded(x))
         used += [group for mesh in meshes for group in mesh.get_all_groups()]
-        if used and torch.cuda.is_initialized() and not is_capturing():
-            torch.cuda.synchronize()  # then the other ranks have begun the call too, and have set their marks
         return [group for group in used if group.size() > 1]
 
 
 def has_other_ranks() -> bool:
-    return dist.is_initialized() and dist.get_world_size() > 1
+    return dist.is_initialized() and dist.get_world_size() > 1 and dist.get_backend() != "fake"
 
 
 def eager_elsewhere() -> Eager:
@@ -133,6 +138,14 @@ def _peers_of(ranks: tuple[int, ...], _world: object) -> Peers:
     return Peers(ranks)
 
 
+def _are_all_attached(ranks: list[int]) -> bool:
+    """The first rank to see all marks, or to lose patience, answers for all."""
+    store, key, end = default_store(), f"flatstep/{ranks} are attached", time.monotonic() + _PATIENCE_S
+    while not ((has_all := store.check(list(map(_mark_of, ranks)))) or store.check([key])) and time.monotonic() < end:
+        time.sleep(0.01)
+    return store.compare_set(key, "", str(has_all)) == b"True"
+
+
 def _mark_of(rank: int) -> str:
     return f"flatstep/attached/{rank}"
 
@@ -140,4 +153,6 @@ def _mark_of(rank: int) -> str:
 def _counts() -> dict[Any, int]:
     """How many collectives each group has made."""
     groups: Any = dist.distributed_c10d._world.pg_map
-    return {x: x._get_sequence_number_for_group() for x in groups if x._get_backend_name() in ("gloo", "nccl")}
+    backends = {group: list(map(group._get_backend, group._device_types)) for group in groups}
+    counted = {group: [x for x in each if x.name() in ("gloo", "nccl")] for group, each in backends.items()}
+    return {group: sum(x._get_sequence_number_for_group() for x in each) for group, each in counted.items()}

@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -85,6 +86,13 @@ def require_own_memory(written: list[str], weights: dict[str, Tensor], arguments
     inputs = weights | arguments
     if written and overlap([inputs.pop(name) for name in written if name in inputs], inputs.values()):
         raise Eager("The model writes to a tensor that shares its memory with another weight or argument.")
+
+
+def require_no_data_parallel_group(groups: list[Any]) -> None:
+    """One of DDP's ranks may call the model alone, as for validation, and would then wait for the others' votes."""
+    ddp: Any = DistributedDataParallel._get_active_ddp_module()
+    if ddp and dist.get_process_group_ranks(ddp.process_group) in map(dist.get_process_group_ranks, groups):
+        raise Eager("The model makes collectives over the ranks of its DDP, as SyncBatchNorm does.")
 
 
 def is_ordering_buckets() -> bool:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from flatstep.workloads.uses import Use, backward_by_use, copy_grad_dtype, find_uses, graph_nodes
@@ -21,7 +21,9 @@ Edge = tuple[Any, int]
 def stand_in(tensor: Tensor, is_leaf: bool) -> Tensor:
     """It has the same memory and count of versions. Autocast caches the casts of leaves alone."""
     with torch.enable_grad():
-        leaf = tensor.detach().requires_grad_()
+        # A compiled function tells a parameter from another tensor, and might take other kernels.
+        leaf = nn.Parameter(tensor.detach()) if is_leaf and type(tensor) is nn.Parameter else tensor.detach()
+        leaf.requires_grad_()
         return copy_grad_dtype(tensor, leaf) if is_leaf else leaf[...]
 
 

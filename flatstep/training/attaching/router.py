@@ -33,12 +33,12 @@ class Router:
         self.model, self._method, self.ledger, self._must_record = model, method, choices.ledger, choices.must_record
         self._choices, self._knows_its_mesh, self._refusal = choices, False, ""
         self._settle_on(BlockMesh())
-        self._has_been_flat = False
         self._last_found: tuple[dict[str, nn.Parameter | None], str] = {}, ""
 
     def _settle_on(self, mesh: BlockMesh) -> None:
         self._peers, self._shelf = mesh.peers, Shelf(self.model, self._method, self._choices, mesh)
-        self.recorders = Recorders(partial(Recorder, self.model, self._shelf, self._choices))
+        self.recorders = Recorders(partial(Recorder, self.model, self._shelf, self._choices), bool(mesh.groups))
+        self._has_been_flat = False
 
     def files_on(self, device: torch.device) -> list[BoundFile]:
         """Raises `Eager` if there is none to use."""
@@ -59,6 +59,7 @@ class Router:
 
     def _find_mesh(self, arguments: Arguments, device: torch.device) -> Any:
         """Make the first call as if this rank were alone. If it is not, then no file serves that call on any rank."""
+        self._settle_on(BlockMesh())  # `attach` may have come before the ranks knew of each other
         traffic, reasons = Traffic(), list[Eager]()
         value = self._route(arguments, device, lambda reason: reasons.append(reason.again()))
         self._knows_its_mesh = True
@@ -67,6 +68,7 @@ class Router:
                 recorder.stop()
             reasons = [Eager(_MESH, is_planned=True)]
             try:
+                conditions.require_no_data_parallel_group(groups)
                 self._settle_on(BlockMesh(groups))
             except Eager as refusal:
                 self._refusal = str(refusal)

@@ -7,13 +7,14 @@ by its name, and then that call's own backward pass.
 import ast
 import gc
 import weakref
+import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
 from operator import attrgetter
 from pathlib import Path
-from types import FunctionType, SimpleNamespace
+from types import CellType, FunctionType, SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
@@ -27,9 +28,10 @@ from flatstep.errors import FlatstepError
 from flatstep.training.witnessing.scopes import back_in, open_scopes
 from flatstep.workloads.casting import casting
 from flatstep.workloads.digest import rng_states, set_rng_states
+from flatstep.workloads.parts import PLAIN
 
-TRAINED, FIXED = b"trained", b"fixed"
-"""In the text of a call, these stand for a tensor that requires a gradient, and for one that does not.
+MARKS = {(False, False): b"fixed", (False, True): b"trained", (True, False): b"frozen", (True, True): b"parameter"}
+"""What stands for a tensor in the text of a call, by whether it is a parameter and whether it requires a gradient.
 
 Any other bytes are the path of an object in the model.
 """
@@ -37,6 +39,7 @@ Any other bytes are the path of an object in the model.
 T = TypeVar("T")
 
 _model: ContextVar[nn.Module] = ContextVar("model")
+_KINDS = {mark: kind for kind, mark in MARKS.items()}
 _KEYS = ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView")
 _found = weakref.WeakValueDictionary[str, FunctionType]()
 
@@ -56,12 +59,19 @@ def variables_of(compiled: FunctionType) -> dict[str, Any]:
 
 
 def name_of(compiled: Any) -> str:
-    """It has the name of its file, since the same file may be `__main__` in one process and not in another."""
+    """It has the name of its file, since the same file may be `__main__` in one process and not in another.
+
+    A checksum tells apart the closures of one function, and the ways of compiling it.
+    """
     plain = compiled._torchdynamo_orig_callable
     if not (code := getattr(plain, "__code__", None)):
         return str(getattr(plain, "__qualname__", type(plain).__name__))
     name = code.co_qualname.replace("<lambda>", f"<lambda in line {code.co_firstlineno}>")
-    return f"{Path(code.co_filename).name}:{name}"
+    values = [cell.cell_contents for cell in plain.__closure__ or () if cell != CellType()]
+    with suppress(AttributeError):  # it was not made by `torch.compile`
+        values.append(str({key: getattr(x, "__name__", x) for key, x in options_of(compiled).items()}))
+    checksum = zlib.crc32(repr([x for x in values if isinstance(x, PLAIN)]).encode())
+    return f"{Path(code.co_filename).name}:{name} {checksum:08x}"
 
 
 def options_of(compiled: Any) -> dict[str, Any]:
@@ -97,8 +107,9 @@ def call_for_real(name: str, call: str, inputs: Sequence[Tensor]) -> tuple[Any, 
     remaining, leaves = iter(inputs), list[Tensor]()
 
     def real(part: Any) -> Any:
-        if part in (TRAINED, FIXED):
-            leaves.append(next(remaining).detach().requires_grad_(part == TRAINED))
+        if part in _KINDS:
+            (is_parameter, is_trained), tensor = _KINDS[part], next(remaining).detach()
+            leaves.append(nn.Parameter(tensor, is_trained) if is_parameter else tensor.requires_grad_(is_trained))
             return leaves[-1]
         if not isinstance(part, bytes):
             return part

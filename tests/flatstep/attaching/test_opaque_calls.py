@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.checkpoint import checkpoint
 
 import flatstep
@@ -19,6 +21,20 @@ def with_other_bits(graph, _inputs):
 
 
 gated = torch.compile(lambda a, b, scale=1.0: F.dropout(F.silu(a)) * b * scale, backend=with_other_bits, fullgraph=True)
+
+
+def clamping(limit):
+    return torch.compile(lambda x, weight, low: (x * weight).clamp(low, limit), backend=with_other_bits)
+
+
+clamps = [clamping(0.1), clamping(0.5)]
+
+
+def times(factor):
+    return torch.compile(lambda x: x * factor, backend="eager")
+
+
+twins = [times(torch.ones(1)), times(torch.zeros(1))]
 
 
 class Norm(nn.Module):
@@ -61,8 +77,9 @@ def training(model, accumulate=1, argument=lambda x: x):
     [
         lambda net, a, b: gated(a, b.detach(), scale=0.5) + torch.mul(*net.norm(b)),
         lambda net, a, b: checkpoint(lambda *x: gated(*x).tanh(), a, b, use_reentrant=False),
+        lambda net, a, b: clamps[0](a, net.norm.weight, -torch.inf) + clamps[1](b, net.a.bias, -1.0),
     ],
-    ids=["a function and a method", "checkpointed"],
+    ids=["a function and a method", "checkpointed", "two closures"],
 )
 def test_a_compiled_function_keeps_its_own_bits(three_commands, tmp_path, middle):
     assert three_commands(training(lambda: Net(middle)), rewrite=True).flat == 12
@@ -91,6 +108,7 @@ def backward_inside(_, a, b):
     ("middle", "words"),
     [
         (backward_inside, "calls backward inside the step"),
+        (lambda _, a, b: twins[0](a) + twins[1](b), "cannot be told from another"),
         (lambda _, a, b: torch.compile(F.dropout, backend="eager")(a) + b, "is compiled during the step"),
         (lambda _, a, b, f=torch.compile(lambda x: x.t(), backend="eager"): f(a).t() + b, "a view of an argument"),  # noqa: B008
         (lambda _, a, b, f=torch.compile(lambda x, y: x.to(y) + 1, backend="eager"): f(a, b.device), "takes a device"),  # noqa: B008
@@ -171,3 +189,11 @@ def test_a_call_that_is_captured_into_a_cuda_graph_is_eager(three_commands, outc
     monkeypatch.setattr("flatstep.training.attaching.conditions.is_capturing", lambda: True)
     with pytest.warns(UserWarning, match="captured into a CUDA graph"):
         assert outcome(train, tmp_path)[1].eager == 12
+
+
+def test_a_fake_process_group_has_no_other_ranks(three_commands):
+    dist.init_process_group("fake", rank=0, world_size=4, store=FakeStore())
+    try:
+        assert three_commands(training(lambda: nn.Linear(8, 8))).flat == 12
+    finally:
+        dist.destroy_process_group()

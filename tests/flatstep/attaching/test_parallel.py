@@ -21,7 +21,7 @@ MODELS = ["dtensors", "own_collectives", "context_parallel", "autocast"]
 MISHAPS = {
     "changed_value": (10, "model.scale is 0.5"),
     "new_hook": (10, "forward hook of model.up"),
-    "failed_branch": (10, "two_ranks_script.py, line 43 reads a value"),
+    "failed_branch": (10, "reads a value that was False"),
     "unusual_backward": (10, "runs under autocast"),
     "other_settings": (11, None),
     "no_room": (11, "does not fit in memory"),
@@ -76,7 +76,7 @@ def outcomes(project):
     shutil.copytree(project / "targets", project / "other_file_root/targets")
     with (project / "other_file_root/targets/cpu_tp2/optimized_models/block_rank1.py").open("a") as file:
         file.write("NEWER = True\n")
-    return report("two_ranks_script.py", *MODELS, *MISHAPS, "left_context", cwd=project, ranks=2)
+    return report("two_ranks_script.py", *MODELS, *MISHAPS, "left_context", "under_ddp", cwd=project, ranks=2)
 
 
 @pytest.mark.parametrize("case", MODELS)
@@ -96,6 +96,15 @@ def test_what_happens_to_one_rank_holds_for_both(outcomes, case):
 def test_a_call_outside_context_parallel_is_eager(outcomes):
     for each in outcomes["left_context"]:
         assert (each["is_equal"], each["flat"]) == (True, 10) and "scaled_dot_product_attention" in each["said"][0]
+
+
+def test_collectives_over_the_ranks_of_ddp_keep_a_model_eager(outcomes):
+    for each in outcomes["under_ddp"]:
+        assert (each["is_equal"], each["flat"]) == (True, 0) and "as SyncBatchNorm does" in each["said"][0]
+
+
+def test_only_the_first_rank_records_a_model_that_was_attached_before_the_ranks_met(project):
+    assert [file.name for file in project.glob("early/targets/cpu/*.toml")] == ["linear.toml"]
 
 
 def test_no_mishap_of_one_rank_leaves_a_further_recording(project, outcomes):

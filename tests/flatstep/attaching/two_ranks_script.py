@@ -23,6 +23,7 @@ from torch.distributed.tensor.experimental import context_parallel
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import flatstep
+from flatstep.training.attaching import block_mesh
 from flatstep.training.runtime.trust import Trust
 
 STEPS, WIDTH = 12, 16
@@ -108,6 +109,8 @@ def build(case, mesh):
     if case == "own_collectives":
         torch.manual_seed(dist.get_rank())
         return nn.Sequential(OwnCollectives(mesh.get_group()), OwnCollectives(mesh.get_group())), case
+    if case == "under_ddp":
+        return nn.parallel.DistributedDataParallel(nn.Sequential(OwnCollectives(mesh.get_group()))), case
     if "context" in case:
         return nn.Sequential(Attending(), Attending()), "context_parallel"
     name = case if case in ("dtensors", "guarded", "autocast") else "guarded" if case == "failed_branch" else "block"
@@ -151,7 +154,13 @@ def train(case, mesh, is_attached):
     return hashlib.sha256(b"".join(x.detach().numpy().tobytes() for x in parts)).hexdigest(), flatstep.counts(model)
 
 
+early = flatstep.attach(nn.Linear(2, 2), root="early") if "ordinary" in sys.argv else None
 dist.init_process_group("gloo")
+if "not_attached" in sys.argv:
+    block_mesh._PATIENCE_S = 1
+if early:
+    for _ in range(2):
+        early(torch.randn(3, 2)).sum().backward()
 mesh, report = init_device_mesh("cpu", (2,), mesh_dim_names=("tp",)), {}
 for case in sys.argv[1:]:
     with warnings.catch_warnings(record=True) as caught:
