@@ -8,7 +8,7 @@ import torch.distributed as dist
 import torch.nn.attention.varlen
 from torchtitan.tools import utils
 
-aten, library = torch.ops.aten, torch.library.Library("on_a_cpu", "FRAGMENT")
+aten, library = torch.ops.aten, torch.library.Library("aten", "IMPL")
 
 utils.device_type = "cpu"
 utils.get_local_device = lambda: torch.device("cpu")
@@ -30,7 +30,7 @@ def heads_first(rows, *tensors):
     return [tensor[rows].transpose(0, 1)[None] for tensor in tensors]
 
 
-@torch.library.register_kernel("torch_attn::_varlen_attn", "cpu", lib=library)
+@torch.library.register_kernel("torch_attn::_varlen_attn", "cpu")
 def attention(q, k, v, cu_q, cu_k, max_q, max_k, is_causal=False, scale=None, window_size=None, *_):
     assert list(window_size) == [-1, 0] and torch.equal(cu_q, cu_k), "only causal self-attention"
     out, sums = torch.zeros_like(q), torch.zeros(q.shape[1], q.shape[0])
@@ -40,7 +40,7 @@ def attention(q, k, v, cu_q, cu_k, max_q, max_k, is_causal=False, scale=None, wi
     return out, sums, torch.zeros(2, dtype=torch.uint64)
 
 
-@torch.library.register_kernel("torch_attn::_varlen_attn_backward", "cpu", lib=library)
+@torch.library.register_kernel("torch_attn::_varlen_attn_backward", "cpu")
 def attention_backward(grad, q, k, v, out, sums, cu_q, cu_k, max_q, max_k, is_causal, rng_state, scale=None, *_):
     grads = tuple(map(torch.zeros_like, (q, k, v)))
     for rows in documents(cu_q):
