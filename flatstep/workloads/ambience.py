@@ -20,6 +20,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from flatstep.workloads.functions import closure_of
+
 _DEEPEST = 4
 _MACHINERY = {"torch", "flatstep", *sys.stdlib_module_names}
 _PATCHED = "torch.nn.functional"  # context parallelism replaces its attention
@@ -85,7 +87,7 @@ class _Search:
 
     def _in_closure(self, place: str, function: Any) -> Iterator[Entry]:
         if type(function) is FunctionType and not self._is_compiled(function):
-            yield from (("cell", place, key, x) for key, x in _closure(function).items() if self._leads(x))
+            yield from (("cell", place, key, x) for key, x in closure_of(function).items() if self._leads(x))
 
     def _leads(self, value: Any, depth: int = 0) -> bool:
         kind = type(value)
@@ -101,17 +103,12 @@ class _Search:
         elif dataclasses.is_dataclass(kind):
             members = [getattr(value, field.name, None) for field in dataclasses.fields(kind)]
         elif kind is FunctionType:
-            members = _closure(value).values()
+            members = closure_of(value).values()
         elif kind is functools.partial:
             members = value.func, value.args, value.keywords
         elif kind is MethodType:
             members = [value.__func__]
         return any(self._leads(each, depth + 1) for each in list(members)[:64])
-
-
-def _closure(function: FunctionType) -> dict[str, Any]:
-    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    return {name: cell.cell_contents for name, cell in cells if cell != type(cell)()}
 
 
 def _as_now(value: Any) -> Any:

@@ -4,8 +4,9 @@ import copy
 import dataclasses
 import enum
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from numbers import Number
+from types import FunctionType
 from typing import Any
 
 import numpy
@@ -13,15 +14,17 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 from torch.nn.attention import SDPBackend
+from torch.nn.attention.flex_attention import BlockMask
 
 from flatstep.errors import FlatstepError
 from flatstep.files.concealing import concealed
 from flatstep.files.layout import Layout
 from flatstep.workloads import sharding
+from flatstep.workloads.functions import global_data_of, held_by, holding, name_of_code
 
 _CHOICES = (enum.Enum, torch.dtype, torch.memory_format, SDPBackend)
 PLAIN = (Number, numpy.generic, str, bytes, range, slice, type(None), *_CHOICES)
-_DEEPEST = 8
+_DEEPEST = 12
 _LARGEST_CHOICE = 8  # a smaller number is taken to choose something, such as a task
 
 Arguments = dict[int | str, Any]
@@ -49,6 +52,8 @@ class Parts:
         self.texts: dict[str, str] = {}
         self.numbers: dict[str, int] = {}
         """The whole numbers among the value's own members."""
+        self.functions: list[FunctionType] = []
+        """Those in masks of flex attention that hold values. Each comes after the ones that it holds."""
         self._names: dict[int, str] = {}
         self._lone_name, self._also = lone_name, also
         self._add(value, "", 0)
@@ -64,7 +69,8 @@ class Parts:
         """The same for calls whose counts differ too. Flattening finds out whether the model uses those."""
         return self.texts_without_sizes | {name: "a count" for name, x in self.numbers.items() if x > _LARGEST_CHOICE}
 
-    def _add(self, value: Any, path: str, depth: int) -> None:
+    def _add(self, value: Any, path: str, depth: int, is_in_mask: bool = False) -> None:
+        """Only a mask's functions are taken apart. Any other may be a callback, which has effects."""
         name = path[:-1] or self._lone_name
         if isinstance(value, Tensor):
             self.texts[name] = self._describe(value, name)
@@ -72,11 +78,25 @@ class Parts:
             self.texts[name] = concealed(repr(value))
             if depth == 1 and isinstance(value, int) and not isinstance(value, bool | enum.Enum):
                 self.numbers[name] = value
+        elif is_in_mask and type(value) is FunctionType:
+            self._add_function(value, path, depth)
         else:
             if depth:
                 self.texts[name] = f"a {type(value).__name__}"
+            if is_in_mask and type(value) is partial:
+                value = {"func": value.func, "args": value.args, "keywords": value.keywords}
             for key, item in _members(value, name, depth):
-                self._add(item, f"{path}{key}.", depth + 1)
+                self._add(item, f"{path}{key}.", depth + 1, is_in_mask or type(value) is BlockMask)
+
+    def _add_function(self, function: FunctionType, path: str, depth: int) -> None:
+        self.texts[path[:-1]] = f"the function {name_of_code(function.__code__)}"
+        for key, item in _members(held := held_by(function), path[:-1], depth):
+            self._add(item, f"{path}{key}.", depth + 1, is_in_mask=True)
+        self.functions += [function] if held else []
+        if read := global_data_of(function):
+            for name in (parts := Parts(read)).tensors:
+                raise Opaque(f"`{path[:-1]}` reads the global tensor `{name}`. Make that a variable of its closure")
+            self.texts |= {f"the global {name} of {path[:-1]}": text for name, text in parts.texts.items()}
 
     def _describe(self, tensor: Tensor, name: str) -> str:
         part = tensor if type(tensor) is Tensor else sharding.local(tensor)
@@ -133,14 +153,24 @@ class Skeleton:
 
     def __init__(self, value: Any, tensors: Mapping[str, Tensor]) -> None:
         self._slots = {name: torch.empty(0) for name in tensors}
-        self._value = copy.deepcopy(value, {id(tensor): self._slots[name] for name, tensor in tensors.items()})
+        slots = {id(tensor): self._slots[name] for name, tensor in tensors.items()}
+        self._value = _copied(value, Parts(value).functions, slots)
+        self._functions = Parts(self._value).functions
 
     def new_slots(self) -> dict[str, Tensor]:
         """An empty tensor for each name."""
         return {name: torch.empty(0) for name in self._slots}
 
     def filled(self, tensors: Mapping[str, Tensor]) -> Any:
-        return copy.deepcopy(self._value, {id(slot): tensors[name] for name, slot in self._slots.items()})
+        return _copied(self._value, self._functions, {id(slot): tensors[name] for name, slot in self._slots.items()})
+
+
+def _copied(value: Any, functions: list[FunctionType], copies: dict[int, Any]) -> Any:
+    """With `copies` in place of the objects that have those ids. By itself, `deepcopy` looks into no function."""
+    for function in functions:
+        held = {name: copy.deepcopy(each, copies) for name, each in held_by(function).items()}
+        copies.setdefault(id(function), holding(function.__code__, function.__globals__, held))
+    return copy.deepcopy(value, copies)
 
 
 def laid_out(layout: Layout, values: Tensor) -> Tensor:

@@ -147,6 +147,8 @@ class HalvesTracer(Tracer):
     def _why_no_tape(self, trace: Trace) -> str | None:
         if self._is_parallel:
             return "It is split over several ranks."
+        if any(node.op == "compiled" for node in trace.nodes):
+            return "It calls a compiled function."
         if self._basis != "real" or any(node.is_check and not node.is_branch for node in trace.nodes):
             return "Its ops or its shapes depend on a tensor's values."
         if any(node.op == "_linalg_check_errors" for node in trace.nodes):

@@ -70,8 +70,9 @@ def _library_globals(code: CodeType, own: dict[str, Any]) -> Iterator[str]:
 
 
 def _is_part_of_models(table: dict[str, Any]) -> bool:
-    """Python itself, flatstep and the machinery inside torch are not."""
-    name = str(table.get("__name__"))
+    """Python itself, flatstep, generated code and the machinery inside torch are not."""
+    if not isinstance(name := table.get("__name__"), str):
+        return False
     if name.startswith("torch."):
         return name.startswith("torch.nn.") and name != "torch.nn.modules.module"
     is_ours = name.startswith(("flatstep.", "flatten.")) and not name.startswith("flatstep.workloads.models.")

@@ -139,7 +139,7 @@ def _unwatched() -> Iterator[None]:
     watcher = sys.gettrace()
     sys.settrace(None)
     try:
-        with torch.compiler.set_stance("default"), torch._C.DisableTorchFunction():
+        with torch.compiler.set_stance("default"):
             yield
     finally:
         sys.settrace(watcher)

@@ -25,6 +25,7 @@ from flatstep.training.runtime.assumptions import is_installed
 from flatstep.training.runtime.compiled_regions import is_compiled, options_of
 from flatstep.workloads import saved_meshes, sharding
 from flatstep.workloads.ambience import Entry, ambience_of
+from flatstep.workloads.functions import with_inner
 from flatstep.workloads.source_lines import line_that_sets
 
 _HOOKS = tuple(f"_{kind}" for kind in hooks.OF_MODULES)
@@ -90,7 +91,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, FunctionType) and is_installed(value.__code__.co_filename):
             # A library's closure is saved whole, and must go on sharing the library's own objects, not copies.
             own = value.__globals__
-            for name in (name for name in _names_in(value.__code__) if name in own and not callable(own[name])):
+            names = (name for code in with_inner(value.__code__) for name in code.co_names)
+            for name in (name for name in names if name in own and not callable(own[name])):
                 self._library_names[id(own[name])] = f"{own['__name__']}:{name}"
         if id(value) in self._library_names and not isinstance(value, ModuleType):
             return pkgutil.resolve_name, (self._library_names[id(value)],)
@@ -107,10 +109,6 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 def _can_be_imported(function: FunctionType) -> bool:
     module = sys.modules.get(function.__module__) if function.__module__ != "__main__" else None
     return getattr(module, function.__qualname__, None) is function
-
-
-def _names_in(code: CodeType) -> list[str]:
-    return [*code.co_names, *(name for x in code.co_consts if isinstance(x, CodeType) for name in _names_in(x))]
 
 
 @contextmanager

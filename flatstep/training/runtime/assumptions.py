@@ -1,6 +1,5 @@
 """What a trace takes for granted about Python's state: attributes, hooks, and the variables of the user's functions."""
 
-import dis
 import os
 import pickle
 import random
@@ -10,7 +9,7 @@ import threading
 import zlib
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -27,6 +26,7 @@ from flatstep.training.runtime import hooks
 from flatstep.training.runtime.watchlist import Watchlist
 from flatstep.workloads.checkpointing import Checkpointed
 from flatstep.workloads.digest import Digester
+from flatstep.workloads.functions import loaded, text_of
 from flatstep.workloads.parts import PLAIN
 
 _STAND_INS_FOR_FORWARD = ("forward", "_compiled_call_impl")
@@ -255,7 +255,7 @@ class Reading:
         self.texts[f"{CODE_OF}{path} in Python {_PYTHON}"] = (
             f"one with the checksum {zlib.crc32(text_of(code).encode()):08x}"
         )
-        global_names, attributes = _loaded(code, "LOAD_GLOBAL"), _loaded(code, "LOAD_ATTR")
+        global_names, attributes = loaded(code, "LOAD_GLOBAL"), loaded(code, "LOAD_ATTR")
         for name, cell in cells.items():
             if cell.is_set:
                 self._value(f"{name} in {code.co_qualname}", cell, name, depth, attributes)
@@ -335,12 +335,6 @@ def _is_users(cls: type) -> bool:
     )
 
 
-def text_of(code: CodeType) -> str:
-    """All that decides what it does. Comments and the places of its lines are no part of that."""
-    numbers = [text_of(x) if isinstance(x, CodeType) else x for x in code.co_consts if not isinstance(x, frozenset)]
-    return repr((code.co_code, code.co_names, numbers))
-
-
 def _holds_settings(value: object) -> bool:
     """Whether it may be a configuration. A library's module, a logger or a process group is none."""
     if isinstance(value, ModuleType):
@@ -349,9 +343,3 @@ def _holds_settings(value: object) -> bool:
     return (
         (hasattr(value, "__dict__") or hasattr(value, "__slots__")) and not is_machinery and not isinstance(value, type)
     )
-
-
-@cache
-def _loaded(code: CodeType, instruction: str) -> tuple[str, ...]:
-    inner = [name for each in code.co_consts if isinstance(each, CodeType) for name in _loaded(each, instruction)]
-    return tuple(sorted({*inner, *(each.argval for each in dis.get_instructions(code) if each.opname == instruction)}))

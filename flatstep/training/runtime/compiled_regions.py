@@ -12,35 +12,30 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
-from operator import attrgetter
 from pathlib import Path
-from types import CellType, FunctionType, SimpleNamespace
+from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._C import DispatchKey, DispatchKeySet
 from torch._subclasses import FakeTensor
-from torch.nn.utils.stateless import _reparametrize_module
+from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporarily
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from flatstep.errors import FlatstepError
+from flatstep.training.runtime.call_texts import Reader, live_functions
 from flatstep.training.witnessing.scopes import back_in, open_scopes
 from flatstep.workloads.casting import casting
 from flatstep.workloads.digest import rng_states, set_rng_states
-from flatstep.workloads.parts import PLAIN
-
-MARKS = {(False, False): b"fixed", (False, True): b"trained", (True, False): b"frozen", (True, True): b"parameter"}
-"""What stands for a tensor in the text of a call, by whether it is a parameter and whether it requires a gradient.
-
-Any other bytes are the path of an object in the model.
-"""
+from flatstep.workloads.functions import closure_of
+from flatstep.workloads.parts import PLAIN, Parts
 
 T = TypeVar("T")
 
 _model: ContextVar[nn.Module] = ContextVar("model")
-_KINDS = {mark: kind for kind, mark in MARKS.items()}
-_KEYS = ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView")
+_AUTOCAST = DispatchKeySet(DispatchKey.AutocastCPU) | DispatchKeySet(DispatchKey.AutocastCUDA)
 _found = weakref.WeakValueDictionary[str, FunctionType]()
 
 
@@ -49,8 +44,8 @@ def is_compiled(value: Any) -> bool:
     return type(value) is FunctionType and value.__code__.co_name == "compile_wrapper"
 
 
-def compiled_functions() -> list[FunctionType]:
-    return [each for each in gc.get_objects() if is_compiled(each)]
+def compiled_functions(even_frozen: bool = False) -> list[FunctionType]:
+    return list(filter(is_compiled, live_functions(even_frozen)))
 
 
 def variables_of(compiled: FunctionType) -> dict[str, Any]:
@@ -67,7 +62,7 @@ def name_of(compiled: Any) -> str:
     if not (code := getattr(plain, "__code__", None)):
         return str(getattr(plain, "__qualname__", type(plain).__name__))
     name = code.co_qualname.replace("<lambda>", f"<lambda in line {code.co_firstlineno}>")
-    values = [cell.cell_contents for cell in plain.__closure__ or () if cell != CellType()]
+    values = list(closure_of(plain).values())
     with suppress(AttributeError):  # it was not made by `torch.compile`
         values.append(str({key: getattr(x, "__name__", x) for key, x in options_of(compiled).items()}))
     checksum = zlib.crc32(repr([x for x in values if isinstance(x, PLAIN)]).encode())
@@ -99,46 +94,34 @@ def serving(model: nn.Module, function: Callable[..., T], /, *args: Any) -> T:
 
 
 def call_for_real(name: str, call: str, inputs: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
-    """What the function returns, and the leaves of its graph.
+    """What the function returns, and the leaf that it has got for each input.
 
-    `call` is the autocast, the arguments and the keywords. A module among those takes its parameters from `inputs` too.
+    `call` spells the autocast, the arguments and the keywords.
     """
-    autocast, parts, structure = _parsed(call)
-    remaining, leaves = iter(inputs), list[Tensor]()
-
-    def real(part: Any) -> Any:
-        if part in _KINDS:
-            (is_parameter, is_trained), tensor = _KINDS[part], next(remaining).detach()
-            leaves.append(nn.Parameter(tensor, is_trained) if is_parameter else tensor.requires_grad_(is_trained))
-            return leaves[-1]
-        if not isinstance(part, bytes):
-            return part
-        found = attrgetter(part.decode())(SimpleNamespace(model=_model.get()))
-        if params := {key: nn.Parameter(next(remaining).detach()) for key in trained_parameters(found)}:
-            leaves.extend(params.values())
-            stack.enter_context(_reparametrize_module(found, params))  # type: ignore[arg-type]
-        return found
-
+    autocast, *spelt = _parsed(call)
     with ExitStack() as stack, casting(inputs[0].device.type, autocast):
-        args, kwargs = tree_unflatten(list(map(real, parts)), structure)
-        return _named(name)(*args, **kwargs), [leaf for leaf in leaves if leaf.requires_grad]
+        args, kwargs = (reader := Reader(_model.get, inputs, stack)).read(spelt)
+        return _named(name)(*args, **kwargs), reader.leaves
 
 
-def trained_parameters(value: Any) -> dict[str, Tensor]:
-    named = value.named_parameters() if isinstance(value, nn.Module) else ()
-    return {name: param for name, param in named if param.requires_grad}
+def new_tensors(value: Any, leaves: Sequence[Tensor]) -> dict[str, Tensor]:
+    """Those among a call's results that it has not just handed on, as a mask does with its function's."""
+    return {name: x for name, x in Parts(value).tensors.items() if not any(x is leaf for leaf in leaves)}
 
 
 @contextmanager
 def as_in_eager(first: Tensor) -> Iterator[None]:
-    """An op runs below autograd, and perhaps inside a tracer. `first` is one of its inputs."""
+    """An op runs below autograd and vmap, and perhaps inside a tracer. `first` is one of its inputs."""
     with ExitStack() as stack:
         stack.enter_context(back_in(open_scopes(first.device), first.device))
+        stack.enter_context(torch._C._EnableTorchFunction())  # flex attention turns on a mode of its own
+        while (modes := _get_current_function_mode_stack()) and not isinstance(modes[-1], DeviceContext):
+            stack.enter_context(_pop_mode_temporarily())
         if isinstance(first, FakeTensor):  # only the layouts of the results are wanted
             stack.enter_context(first.fake_mode)
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        for key in _KEYS:
-            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(getattr(torch._C.DispatchKey, key), False))
+        included, excluded = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+        stack.enter_context(torch._C._ForceDispatchKeyGuard(included, excluded & _AUTOCAST))
         stack.enter_context(torch.enable_grad())
         yield
 
@@ -181,24 +164,17 @@ def _backward(name: str, call: str, inputs: list[Tensor], token: Tensor, grads: 
 
 def _graph(name: str, call: str, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
     value, leaves = call_for_real(name, call, inputs)
-    return [each for each in tree_leaves(value) if isinstance(each, Tensor)], leaves
+    return list(new_tensors(value, leaves).values()), [leaf for leaf in leaves if leaf.requires_grad]
 
 
-@cache
-def _parsed(call: str) -> tuple[str | None, list[Any], Any]:
-    autocast, *arguments = ast.literal_eval(call)
-    return autocast, *tree_flatten(arguments)
+_parsed = cache(ast.literal_eval)
 
 
 def _named(name: str) -> Callable[..., Any]:
-    if name not in _found:
-        gc.collect()  # a library may have compiled the same function before, in another way
-        _found.update({name_of(each): each for each in compiled_functions()})
-    if name not in _found and gc.get_freeze_count():  # torchtitan hides its objects from the collector
-        gc.unfreeze()
-        gc.collect()
-        _found.update({name_of(each): each for each in compiled_functions()})
-        gc.freeze()
+    for even_frozen in (False, True):
+        if name not in _found:
+            gc.collect()  # a library may have compiled the same function before, in another way
+            _found.update({name_of(each): each for each in compiled_functions(even_frozen)})
     if (function := _found.get(name)) is None:
         raise FlatstepError(f"The rank file calls {name}, which this program has not compiled.")
     return function

@@ -16,8 +16,9 @@ from flatstep.files.checked_sizes import Case, CheckedSizes, case_of
 from flatstep.files.manifest import Manifest
 from flatstep.files.size import Point
 from flatstep.files.sizes import Sizes
-from flatstep.training.runtime.assumptions import is_installed, text_of
+from flatstep.training.runtime.assumptions import is_installed
 from flatstep.workloads.conditions import current_conditions
+from flatstep.workloads.functions import text_of
 from flatstep.workloads.resizing import is_uniform
 
 _MOST_FAILURES = 3

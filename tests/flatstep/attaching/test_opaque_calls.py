@@ -111,7 +111,7 @@ def backward_inside(_, a, b):
         (lambda _, a, b: twins[0](a) + twins[1](b), "cannot be told from another"),
         (lambda _, a, b: torch.compile(F.dropout, backend="eager")(a) + b, "is compiled during the step"),
         (lambda _, a, b, f=torch.compile(lambda x: x.t(), backend="eager"): f(a).t() + b, "a view of an argument"),  # noqa: B008
-        (lambda _, a, b, f=torch.compile(lambda x, y: x.to(y) + 1, backend="eager"): f(a, b.device), "takes a device"),  # noqa: B008
+        (lambda _, a, b, f=torch.compile(lambda x, y: x + len(y), backend="eager"): f(a, {1}), "takes a set"),  # noqa: B008
     ],
 )
 def test_what_cannot_be_kept_whole_is_refused_with_its_line(outcome, optimize, tmp_path, middle, words):
