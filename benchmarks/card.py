@@ -18,7 +18,8 @@ PROJECT = Path(__file__).resolve().parents[1]
 WHEELS, RESULTS = PROJECT / "wheels", PROJECT / "profiles/card"
 # What a loop with no LLM imports, and an image for PyTorch seldom has.
 _SELDOM_THERE = ("pydantic", "tomlkit", "tenacity", "gitpython", "tree-sitter", "tree-sitter-cpp", "py-landlock")
-_RANKS, _SANITIZER, _ATTACH = "fsdp or tp2", "shared_memory or compute_sanitizer", "commands_of_attach"
+_RANKS = "fsdp or tp2 or parallel_example"
+_SANITIZER, _ATTACH = "shared_memory or compute_sanitizer", "commands_of_attach"
 
 
 def _script(name: str, *arguments: str) -> list[str]:
@@ -52,6 +53,7 @@ PARTS = [
     Part("fsdp2", _tests("gpu", "fsdp2"), limit_s=400),
     Part("tp2", _tests("gpu", "tp2 and not fsdp"), limit_s=400),
     Part("tp2_fsdp4", _tests("gpu", "tp2_fsdp4"), limit_s=400),
+    Part("parallel", _tests("gpu", "parallel_example"), limit_s=400),
 ]
 
 

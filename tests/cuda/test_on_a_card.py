@@ -21,6 +21,7 @@ from tests.commands import PROJECT, run, workload
 from tests.hf_models import write_config
 from tests.missing_waits import without_each_wait
 from tests.rewriting import all_rewrites
+from tests.scripts import assert_the_parallel_example_works
 
 pytestmark = pytest.mark.gpu
 
@@ -97,6 +98,13 @@ def test_ranks_on_one_card_equal_eager_through_nccl(open_session, label, tmp_pat
         assert "This is a test" in gate.opening.feedback
         files, _ = all_rewrites(session, session.read(session.stored.optimized), tmp_path / "run")
         assert gate.measure(files).verdict in BYTE_EQUAL
+
+
+def test_the_parallel_example_equals_eager_through_nccl(open_session, label, tmp_path):
+    if torch.cuda.device_count() > 1:
+        pytest.skip("its ranks must share a card: choose one with CUDA_VISIBLE_DEVICES")
+    flags, target = "--tp 2 --fsdp 2 --dtype bfloat16", f"{label}_tp2_onecard"
+    assert_the_parallel_example_works(open_session, tmp_path, flags, 4, target)
 
 
 @pytest.mark.parametrize("degrees", ["", "_tp2_onecard", "_fsdp2_onecard"])

@@ -6,7 +6,11 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 import torch.nn.attention.varlen
+from torch.nn.attention.flex_attention import flex_attention
+from torchtitan.distributed.local_compile import LocalCompileConfig
 from torchtitan.tools import utils
+
+import tests.flex_on_a_cpu  # noqa: F401
 
 aten, library = torch.ops.aten, torch.library.Library("aten", "IMPL")
 
@@ -20,6 +24,15 @@ utils.device_module = SimpleNamespace(
     get_device_name=lambda _: "cpu",
     get_device_properties=lambda _: SimpleNamespace(total_memory=1 << 30),
 )
+
+
+def compile_for_a_cpu(function, **options):
+    if function is flex_attention:
+        options = {"backend": "aot_eager", "fullgraph": True}
+    return torch.compile(function, **options)
+
+
+LocalCompileConfig._compile = staticmethod(compile_for_a_cpu)
 
 
 def documents(offsets):

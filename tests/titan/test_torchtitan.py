@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.exhaustive, pytest.mark.skipif(not find_spec("torchtit
 TRAIN = Path(__file__).with_name("train.py")
 
 
-@pytest.mark.parametrize(("kind", "target"), [("llama", "cpu_tp2"), ("moe", "cpu_tp2_dp2")])
+@pytest.mark.parametrize(("kind", "target"), [("llama", "cpu_tp2"), ("flex", "cpu_tp2"), ("moe", "cpu_tp2_dp2")])
 def test_a_debug_recipe_ends_on_eagers_state_and_resumes(tmp_path, open_session, kind, target):
     def train(folder, steps, mode):
         return script(TRAIN, kind, folder, steps, cwd=tmp_path, ranks=4, mode=mode)[:3]

@@ -1,6 +1,6 @@
 """Under torchrun, with 4 ranks: train a debug recipe with torchtitan's own trainer, and print what it ends on.
 
-train.py llama|moe FOLDER STEPS. It resumes from a checkpoint in FOLDER, and saves one there at its end.
+train.py llama|flex|moe FOLDER STEPS. It resumes from a checkpoint in FOLDER, and saves one there at its end.
 """
 
 import dataclasses
@@ -9,6 +9,7 @@ import json
 import os
 import random
 import sys
+from functools import partial
 from pathlib import Path
 
 import on_a_cpu  # noqa: F401
@@ -21,7 +22,9 @@ from torchtitan.components.checkpointer import CheckpointManager
 from torchtitan.components.data.sources import IndexedJsonlSource
 from torchtitan.components.tokenizer import BaseTokenizer
 from torchtitan.config import validation
+from torchtitan.config.loader import ConfigLoader
 from torchtitan.config.parallelism import ParallelismConfig
+from torchtitan.observability.logging import init_logger
 from torchtitan_recipes.tests.models.llama3 import llama3_debugmodel
 from torchtitan_recipes.tests.models.qwen3 import qwen3_moe_debug
 
@@ -58,16 +61,19 @@ def corpus_in(folder):
     return IndexedJsonlSource.Config(patterns=(str(file),))
 
 
-def recipe(kind, folder, steps):
+def recipe():
     """torchtitan gives experts at least the degree of tp."""
     degrees = {
         "tensor_parallel_degree": 2,
         "data_parallel_shard_degree": 2,
         "expert_parallel_degree": 1 + (kind == "moe"),
     }
-    config = {"llama": llama3_debugmodel, "moe": qwen3_moe_debug}[kind](
-        LENGTH, parallelism=ParallelismConfig(**degrees)
-    )
+    recipes = {
+        "llama": llama3_debugmodel,
+        "flex": partial(llama3_debugmodel, attn_backend="flex"),
+        "moe": qwen3_moe_debug,
+    }
+    config = recipes[kind](LENGTH, parallelism=ParallelismConfig(**degrees))
     config.model.layers = config.model.layers[:LAYERS]
     config.training.steps, config.optim.lr_scheduler.total_steps = steps, LAST_STEP
     config.tokenizer, packing = Numbers.Config(), config.dataloader.dataset
@@ -93,7 +99,8 @@ def checksum(engine):
 
 kind, folder, steps = sys.argv[1], Path(sys.argv[2]).resolve(), int(sys.argv[3])
 folder.mkdir(exist_ok=True)
-trainer = recipe(kind, folder, steps).build()
+init_logger()
+trainer = ConfigLoader().load(["--module", __name__, "--config", "recipe"]).build()
 for part in trainer.engine.model_parts:
     for module in (module for module in part.modules() if isinstance(module, FSDPModule)):
         module.set_force_sum_reduction_for_comms(True)  # gloo cannot scale while it sums

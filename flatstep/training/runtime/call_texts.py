@@ -107,7 +107,7 @@ class Reader:
     def _in_the_model(self, path: str) -> Any:
         found = attrgetter(path)(SimpleNamespace(model=self._model()))
         if params := {key: self._leaf(True, True) for key in _trained_parameters(found)}:
-            self._stack.enter_context(_reparametrize_module(found, params))  # type: ignore[arg-type]
+            self._stack.enter_context(_reparametrize_module(found, params))
         return found
 
 

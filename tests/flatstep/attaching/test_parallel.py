@@ -1,7 +1,5 @@
 """Scripts whose model is parallel already, under torchrun."""
 
-import json
-import re
 import shutil
 import subprocess
 import sys
@@ -11,7 +9,7 @@ import pytest
 
 from flatstep.training.attaching.block_mesh import ELSEWHERE
 from tests.commands import call, free_port
-from tests.scripts import environment, run
+from tests.scripts import assert_the_parallel_example_works, environment, report
 
 pytestmark = pytest.mark.slow
 
@@ -30,10 +28,8 @@ MISHAPS = {
 }
 
 
-def report(name, *arguments, cwd, ranks, mode="on"):
-    return json.loads(
-        re.search(r"report (.*)", run(HERE / name, *arguments, cwd=cwd, ranks=ranks, mode=mode).stdout)[1]
-    )
+def two_ranks(*cases, cwd):
+    return report(HERE / "two_ranks_script.py", *cases, cwd=cwd, ranks=2)
 
 
 @pytest.mark.parametrize(
@@ -48,24 +44,14 @@ def report(name, *arguments, cwd, ranks, mode="on"):
         pytest.param("--pp 2 --fsdp 2", 4, "cpu", marks=pytest.mark.exhaustive),
     ],
 )
-def test_each_rank_ends_on_eagers_state_and_resumes(tmp_path, optimize, flags, ranks, target):
-    first = report("parallel_script.py", *flags.split(), "--steps", 3, cwd=tmp_path, ranks=ranks)
-    assert first["attached"]["checksum"] == first["plain"]["checksum"]
-    assert [folder.name for folder in tmp_path.glob("targets/*")] == [target]
-    optimize(tmp_path, rewrite=True, target=target)
-    steps = ["--steps", 3 if "--pp" in flags else 10, "--save", "checkpoint"]
-    second = report("parallel_script.py", *flags.split(), *steps, cwd=tmp_path, ranks=ranks, mode="strict")
-    assert second["attached"]["checksum"] == second["plain"]["checksum"]
-    assert second["resumed"]["checksum"] == second["uninterrupted"]["checksum"]
-    for counts in second["attached"]["counts"]:
-        assert counts["flat"] >= 9 and counts["eager"] == (target != "cpu")
-    assert all(counts["flat"] >= 3 for counts in second["resumed"]["counts"])
+def test_each_rank_ends_on_eagers_state_and_resumes(tmp_path, open_session, flags, ranks, target):
+    assert_the_parallel_example_works(open_session, tmp_path, flags, ranks, target)
 
 
 @pytest.fixture(scope="module")
 def project(tmp_path_factory, optimize):
     root = tmp_path_factory.mktemp("two_ranks")
-    recording = report("two_ranks_script.py", "ordinary", "guarded", *MODELS, cwd=root, ranks=2)
+    recording = two_ranks("ordinary", "guarded", *MODELS, cwd=root)
     assert all(each["is_equal"] and not each["said"] for ranks in recording.values() for each in ranks), recording
     optimize(root, target="cpu_tp2")
     return root
@@ -76,7 +62,7 @@ def outcomes(project):
     shutil.copytree(project / "targets", project / "other_file_root/targets")
     with (project / "other_file_root/targets/cpu_tp2/optimized_models/block_rank1.py").open("a") as file:
         file.write("NEWER = True\n")
-    return report("two_ranks_script.py", *MODELS, *MISHAPS, "left_context", "under_ddp", cwd=project, ranks=2)
+    return two_ranks(*MODELS, *MISHAPS, "left_context", "under_ddp", cwd=project)
 
 
 @pytest.mark.parametrize("case", MODELS)
@@ -112,7 +98,7 @@ def test_no_mishap_of_one_rank_leaves_a_further_recording(project, outcomes):
 
 
 def test_a_rank_without_the_line_leaves_none_waiting(project):
-    first, second = report("two_ranks_script.py", "not_attached", cwd=project, ranks=2)["not_attached"]
+    first, second = two_ranks("not_attached", cwd=project)["not_attached"]
     assert first["is_equal"] and second["is_equal"] and not first["flat"]
     assert "has not attached its model" in first["said"][0]
 
@@ -123,7 +109,7 @@ def test_a_file_that_is_wrong_on_one_rank_is_given_up_on_both(project, tmp_path)
     for file in tmp_path.glob("targets/*/optimized_models/block_rank*.py"):
         wrong = 'grads["up.bias"] = grads["up.bias"] * (1 + RANK)\n    return grads\n'
         file.write_text(file.read_text().replace("return grads\n", wrong, 1))
-    first, second = report("two_ranks_script.py", "wrong_file", cwd=tmp_path, ranks=2)["wrong_file"]
+    first, second = two_ranks("wrong_file", cwd=tmp_path)["wrong_file"]
     assert first["is_equal"] and second["is_equal"] and first["flat"] <= 1 and not second["flat"]
     assert "differs from eager in gradient of up.bias" in second["said"][0]
 

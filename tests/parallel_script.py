@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -9,10 +10,12 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 import flatstep
+from flatten.jobs.gpu import nccl_variables
 
-sys.path.insert(0, str(Path(__file__).parents[3] / "examples"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 import train_parallel as example
 
+os.environ.update(nccl_variables(os.environ, one_card=True))
 options = example.parse()
 mesh, report = example.start(options), {}
 
