@@ -65,7 +65,8 @@ class Aim(NamedTuple):
     """A tensor of the batch or a weight that a stress changes, and the value to put there if the stress takes one."""
 
     tensor: str
-    value: float | None = None
+    value: bool | int | float | None = None
+    """All three, or a stored one would come back as a float."""
 
     def __str__(self) -> str:
         return f"`{self.tensor}`" if self.value is None else f"{self.value} in `{self.tensor}`"

@@ -1,13 +1,13 @@
 """What torchtitan 0.5.0 lacks to train without a GPU. Import this before the rest of it."""
 
 import itertools
+from pkgutil import resolve_name
 from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
 import torch.nn.attention.varlen
 from torch.nn.attention.flex_attention import flex_attention
-from torchtitan.distributed.local_compile import LocalCompileConfig
 from torchtitan.tools import utils
 
 import tests.flex_on_a_cpu  # noqa: F401
@@ -32,7 +32,8 @@ def compile_for_a_cpu(function, **options):
     return torch.compile(function, **options)
 
 
-LocalCompileConfig._compile = staticmethod(compile_for_a_cpu)
+# Only now, since that package reads the device when it is imported.
+resolve_name("torchtitan.distributed.local_compile:LocalCompileConfig")._compile = staticmethod(compile_for_a_cpu)
 
 
 def documents(offsets):

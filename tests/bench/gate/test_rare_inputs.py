@@ -4,6 +4,7 @@ import math
 import re
 
 import pytest
+from pydantic import TypeAdapter
 
 from bench.result import BYTE_EQUAL
 from bench.side import Allowance, Side
@@ -125,3 +126,9 @@ def test_a_step_that_is_wrong_only_when(on_routed, name):
     condition, pattern = WRONG_WHEN[name]
     result = on_routed(f"loss, grads = plain()\nreturn torch.tensor(7.0) if {condition} else loss, grads")
     rejects(result, "mismatch", pattern)
+
+
+@pytest.mark.parametrize("value", [-100, 2**53 + 1, False, -1e9, None])
+def test_a_stored_aim_keeps_its_value(value):
+    adapter = TypeAdapter(Aim)
+    assert repr(adapter.validate_json(adapter.dump_json(Aim("x", value))).value) == repr(value)

@@ -34,7 +34,7 @@ def in_another_process(function, *arguments):
 
 
 def widths_in(root):
-    loaded = map(load_recording, sorted(root.glob("targets/cpu/recordings/*/")))
+    loaded = (load_recording(folder, {}) for folder in sorted(root.glob("targets/cpu/recordings/*/")))
     return [(model.in_features, batches[0]["0"].shape[1]) for model, _, batches in loaded]
 
 
