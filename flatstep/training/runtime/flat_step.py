@@ -78,10 +78,11 @@ class _Slot:
             )
         part = sharding.local(tensor) if self.is_sharded else tensor
         if part.data_ptr() != self._address or part.stride() != self._layout.strides:
-            if str(Layout.of(part)) != str(self._layout) or part.device != self._device:
+            layout = Layout.of(part)  # fully_shard may move it for each call
+            if (layout != self._layout and str(layout) != str(self._layout)) or part.device != self._device:
                 raise Eager(
                     f"{self.name} was {self._layout} on {self._device} when the step was loaded, "
-                    f"and is {Layout.of(part)} on {part.device} now."
+                    f"and is {layout} on {part.device} now."
                 )
             self._address, self._alias = part.data_ptr(), part.data.as_strided(*self._layout[1:])
         if tensor.requires_grad is not self._requires_grad:

@@ -40,11 +40,11 @@ def is_of_target(hook: object) -> bool:
 
 
 def _all_tables(model: nn.Module, is_inside: bool) -> Iterator[tuple[str, dict[int, Any] | None]]:
+    modules = list(model.named_modules(prefix="model"))[is_inside:]
     for key in OF_MODULES:
         kind = key.replace("_", " ")[:-1]
         yield f"{kind} of every module", getattr(nn.modules.module, f"_global_{key}")
-        for name, module in list(model.named_modules(prefix="model"))[is_inside:]:
-            yield f"{kind} of {name}", getattr(module, f"_{key}")
+        yield from ((f"{kind} of {name}", table) for name, module in modules if (table := getattr(module, f"_{key}")))
     for name, param in () if is_inside else model.named_parameters(prefix="model"):
         yield f"gradient hook of {name}", param._backward_hooks
         yield f"{ACCUMULATION} of {name}", param._post_accumulate_grad_hooks
