@@ -27,7 +27,7 @@ class Conduct:
     """Make it before the candidate is loaded."""
 
     def __init__(self, device: torch.device, threads: int) -> None:
-        _compile_without_threads()
+        _prepare_for_compiled_functions()
         self._device = device
         self._settings = self._current_settings()
         self._python_threads = threading.active_count()
@@ -88,8 +88,10 @@ class Conduct:
         }
 
 
-def _compile_without_threads() -> None:
-    """A rank file may call a function that the script has compiled, and the compiler's threads would stay."""
+def _prepare_for_compiled_functions() -> None:
+    """A rank file may call one. The compiler's threads would stay, and so do those of autograd's first pass."""
+    with torch.enable_grad():
+        torch.ones((), device="cpu", requires_grad=True).neg().backward()
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     if config := sys.modules.get("torch._inductor.config"):
         config.compile_threads = 1  # type: ignore[attr-defined]
