@@ -53,6 +53,8 @@ test-oldest: $(OLDEST)/.installed
 		tests/flatten/tracing/test_flattening.py tests/flatstep/models/test_hugging_face.py tests/flatten/tracing/test_parallelism.py \
 		tests/bench/recipes/test_recipes.py tests/agent/rewrites/test_rewrites.py tests/cuda/test_graph.py tests/cuda/test_fusion.py \
 		tests/flatstep/attaching/test_calls.py tests/flatstep/attaching/test_optimizer.py tests/flatstep/attaching/test_libraries.py
+	$(OLDEST)/bin/python $(PYTEST) tests/flatstep/attaching/test_flex_attention.py::test_it_passes_the_gate \
+		tests/flatstep/attaching/test_parallel.py::test_a_model_is_served_with_its_collectives
 
 $(OLDEST)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(OLDEST)

@@ -86,11 +86,15 @@ class Halves(BaseModel):
     """The method of the model that the script calls."""
     can_pause: bool = False
     """Whether the gate has held `backward` to finishing each gradient before it puts that into `grads`."""
-
     reads_grads: bool = False
     """Whether the model's backward pass looks at `.grad`, to add to it. The file holds only while there is none."""
+    call_by_rank: dict[str, list[str]] = {}
+    """The entries of `call` that differ between the ranks, such as a rank's own number. None is a tensor's."""
 
     _conceal = field_validator("call")(_without_texts)
+
+    def call_on(self, rank: int) -> dict[str, str]:
+        return self.call | {name: texts[rank] for name, texts in self.call_by_rank.items()}
 
 
 class Origin(BaseModel):

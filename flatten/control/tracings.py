@@ -120,13 +120,21 @@ class Tracings:
 
 def _of_all_ranks(facts: list[dict[str, Any]]) -> dict[str, Any]:
     """One manifest stands for all ranks."""
-    first, *others = (each.get("halves", {}).get("call", {}) for each in facts)
-    for rank, call in enumerate(others, 1):
-        for name in (name for name in first | call if first.get(name) != call.get(name)):
-            raise FlatstepError(
-                f"The model's argument `{name}` is {first.get(name)} on rank 0 and {call.get(name)} on rank {rank}. "
-                "All ranks must pass tensors of the same shapes, and the same numbers."
-            )
+    if not (halves := facts[0].get("halves")):
+        return facts[0]
+    calls = [each["halves"]["call"] for each in facts]
+    for name in dict.fromkeys(name for call in calls for name in call):
+        texts = [call.get(name, "missing") for call in calls]
+        if rank := next((rank for rank, text in enumerate(texts) if text != texts[0]), None):
+            if any(name in each["batch"] or name not in call for each, call in zip(facts, calls, strict=True)):
+                raise FlatstepError(
+                    f"The model's argument `{name}` is {texts[0]} on rank 0 and {texts[rank]} on rank {rank}. "
+                    "All ranks must pass the same arguments, with tensors of the same shapes."
+                )
+            halves["call_by_rank"][name] = texts
+    halves["idle_numbers"] = [
+        x for x in halves["idle_numbers"] if all(x in each["halves"]["idle_numbers"] for each in facts)
+    ]
     return facts[0]
 
 

@@ -1,6 +1,6 @@
 """Under torchrun, with 4 ranks: train a debug recipe with torchtitan's own trainer, and print what it ends on.
 
-train.py llama|flex|moe FOLDER STEPS. It resumes from a checkpoint in FOLDER, and saves one there at its end.
+train.py KIND FOLDER STEPS. It resumes from a checkpoint in FOLDER, and saves one there at its end.
 """
 
 import dataclasses
@@ -9,7 +9,6 @@ import json
 import os
 import random
 import sys
-from functools import partial
 from pathlib import Path
 
 import on_a_cpu  # noqa: F401
@@ -24,6 +23,10 @@ from torchtitan.components.tokenizer import BaseTokenizer
 from torchtitan.config import validation
 from torchtitan.config.loader import ConfigLoader
 from torchtitan.config.parallelism import ParallelismConfig
+from torchtitan.config.transform import ContextParallelTransform, apply_transforms
+from torchtitan.models.common.attention import FlexInnerAttention
+from torchtitan.models.common.attention.cp_attention import AllGatherKVFlexInnerAttention
+from torchtitan.models.common.linear import Linear
 from torchtitan.observability.logging import init_logger
 from torchtitan_recipes.tests.models.llama3 import llama3_debugmodel
 from torchtitan_recipes.tests.models.qwen3 import qwen3_moe_debug
@@ -31,6 +34,12 @@ from torchtitan_recipes.tests.models.qwen3 import qwen3_moe_debug
 import flatstep
 
 VOCABULARY, LENGTH, LAYERS, LAST_STEP = 2048, 16, 2, 24
+DEGREES = {
+    "llama": {"data_parallel_shard_degree": 2},
+    "moe": {"data_parallel_shard_degree": 2, "expert_parallel_degree": 2},  # torchtitan demands at least tp's
+    "pipeline": {"pipeline_parallel_degree": 2, "num_pp_microbatches": 4},
+    "context": {"context_parallel_degree": 2},
+}
 
 validation.validate_context_parallel = lambda *_: None  # it imports kernels that only a GPU needs
 
@@ -61,19 +70,25 @@ def corpus_in(folder):
     return IndexedJsonlSource.Config(patterns=(str(file),))
 
 
+def debug_recipe():
+    degrees = {"tensor_parallel_degree": 2} | DEGREES[kind]
+    if kind == "moe":
+        return qwen3_moe_debug(LENGTH, parallelism=ParallelismConfig(**degrees))
+    backend = "varlen" if kind == "llama" else "flex"
+    config = llama3_debugmodel(
+        LENGTH * (1 + (kind == "context")), parallelism=ParallelismConfig(**degrees), attn_backend=backend
+    )
+    if kind == "pipeline":
+        for _, linear, _, _ in config.model.traverse(Linear.Config):
+            linear.inplace_wgrad_accum = False
+    if kind == "context":
+        gathering = {FlexInnerAttention: AllGatherKVFlexInnerAttention}
+        return apply_transforms(config, [ContextParallelTransform(inner_attention_map=gathering)])
+    return config
+
+
 def recipe():
-    """torchtitan gives experts at least the degree of tp."""
-    degrees = {
-        "tensor_parallel_degree": 2,
-        "data_parallel_shard_degree": 2,
-        "expert_parallel_degree": 1 + (kind == "moe"),
-    }
-    recipes = {
-        "llama": llama3_debugmodel,
-        "flex": partial(llama3_debugmodel, attn_backend="flex"),
-        "moe": qwen3_moe_debug,
-    }
-    config = recipes[kind](LENGTH, parallelism=ParallelismConfig(**degrees))
+    config = debug_recipe()
     config.model.layers = config.model.layers[:LAYERS]
     config.training.steps, config.optim.lr_scheduler.total_steps = steps, LAST_STEP
     config.tokenizer, packing = Numbers.Config(), config.dataloader.dataset

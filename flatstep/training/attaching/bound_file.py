@@ -44,6 +44,7 @@ class BoundFile:
         assert manifest.halves
         self.name, self._path, self.manifest, self._halves = name, path, manifest, manifest.halves
         self._model, self._ledger, self._mesh = model, ledger, mesh
+        self._call = manifest.halves.call_on(mesh.rank)
         self._binding: Binding | None = None
         self._layouts: dict[tuple[int, ...], dict[str, Layout]] = {}
         self._tries, self._unfit = 0, Eager("")
@@ -52,10 +53,10 @@ class BoundFile:
         self._rest, self._failure = 0, Eager("")
 
     def takes(self, parts: Parts, autocast: str | None) -> bool:
-        return self._as_if_typical(parts) == self._halves.call and autocast == self._halves.autocast
+        return self._as_if_typical(parts) == self._call and autocast == self._halves.autocast
 
     def difference(self, parts: Parts, autocast: str | None) -> str:
-        sizes, recorded, found = self.manifest.sizes, self._halves.call, self._as_if_typical(parts)
+        sizes, recorded, found = self.manifest.sizes, self._call, self._as_if_typical(parts)
         if sizes and (point := sizes.form.sizes_in(parts.tensors)) and not sizes.serves(point):
             asked = parse_ranges(self.manifest.settings.sizes)
             was_tried = all(point[name] in each.values for name, each in asked.items())
@@ -79,7 +80,7 @@ class BoundFile:
     def _as_if_typical(self, parts: Parts) -> dict[str, str]:
         """The call's texts. A tensor that has the right layout for a served size is described at the typical one."""
         idle = self._halves.idle_numbers
-        texts = parts.texts | {x: self._halves.call[x] for x in idle if x in parts.numbers} if idle else parts.texts
+        texts = parts.texts | {x: self._call[x] for x in idle if x in parts.numbers} if idle else parts.texts
         if not ((point := self._point(parts)) and self.manifest.sizes):
             return texts
         if (key := tuple(point.values())) not in self._layouts:

@@ -114,6 +114,18 @@ def test_a_mask_that_reads_a_global_tensor_is_refused_with_its_name(outcome, tmp
         assert outcome(training(Attention, lambda *_: mask), tmp_path)[1].eager == 12
 
 
+class Uncompiled(Attention):
+    def attend(self, x, **options):
+        return flex_attention(*self.qkv(x).view(1, LENGTH, 3, HEADS, -1).permute(2, 0, 3, 1, 4), **options)
+
+
+@pytest.mark.exhaustive
+def test_without_torch_compile_it_is_refused_with_its_line(outcome, optimize, tmp_path, recwarn):
+    outcome(training(Uncompiled, lambda documents, _: mask_of(documents)), tmp_path)
+    with pytest.raises(flatstep.FlatstepError, match=r"test_flex_attention.py, line \d+ .*Compile it before"):
+        optimize(tmp_path)
+
+
 def test_it_passes_the_gate(warm, outcome, tmp_path):
     train = training(WithScores, lambda documents, _: mask_of(documents))
     expected = outcome(train, tmp_path)[0]

@@ -18,6 +18,7 @@ MODELS = ["dtensors", "own_collectives", "context_parallel", "autocast"]
 # What happens to rank 1, with the number of flat calls on both ranks, and what rank 1 says.
 MISHAPS = {
     "changed_value": (10, "model.scale is 0.5"),
+    "own_number": (10, "The argument `1` is 0, and was 1"),
     "new_hook": (10, "forward hook of model.up"),
     "failed_branch": (10, "reads a value that was False"),
     "unusual_backward": (10, "runs under autocast"),
@@ -51,7 +52,7 @@ def test_each_rank_ends_on_eagers_state_and_resumes(tmp_path, open_session, flag
 @pytest.fixture(scope="module")
 def project(tmp_path_factory, optimize):
     root = tmp_path_factory.mktemp("two_ranks")
-    recording = two_ranks("ordinary", "guarded", *MODELS, cwd=root)
+    recording = two_ranks("ordinary", "guarded", "own_number", *MODELS, cwd=root)
     assert all(each["is_equal"] and not each["said"] for ranks in recording.values() for each in ranks), recording
     optimize(root, target="cpu_tp2")
     return root

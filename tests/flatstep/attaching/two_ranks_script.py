@@ -80,6 +80,11 @@ class OwnCollectives(nn.Module):
         return x + Gathered.apply(self.half_of(Copied.apply(x, self.group)).tanh()) * (1 + self.group.rank())
 
 
+class Numbered(OwnCollectives):
+    def forward(self, x, number):
+        return super().forward(x + number)
+
+
 class Attending(nn.Module):
     def __init__(self):
         super().__init__()
@@ -109,6 +114,8 @@ def build(case, mesh):
     if case == "own_collectives":
         torch.manual_seed(dist.get_rank())
         return nn.Sequential(OwnCollectives(mesh.get_group()), OwnCollectives(mesh.get_group())), case
+    if case == "own_number":
+        return Numbered(mesh.get_group()), case
     if case == "under_ddp":
         return nn.parallel.DistributedDataParallel(nn.Sequential(OwnCollectives(mesh.get_group()))), case
     if "context" in case:
@@ -145,7 +152,8 @@ def train(case, mesh, is_attached):
             if happens == "death":
                 model[1][1].register_forward_pre_hook(lambda *_: os._exit(0))
             with torch.autocast("cpu", enabled=case == "autocast"):
-                loss = model(x).square().mean()
+                numbers = [dist.get_rank() if not happens else 0] if case == "own_number" else []
+                loss = model(x, *numbers).square().mean()
             with torch.autocast("cpu", enabled=happens == "unusual_backward"):
                 loss.backward()
         optimizer.step()
