@@ -88,6 +88,8 @@ class Halves(BaseModel):
     """Whether the gate has held `backward` to finishing each gradient before it puts that into `grads`."""
     reads_grads: bool = False
     """Whether the model's backward pass looks at `.grad`, to add to it. The file holds only while there is none."""
+    compiled: dict[str, list[str]] = {}
+    """The names of the script's compiled functions that the file calls, each with the functions that it is passed."""
     call_by_rank: dict[str, list[str]] = {}
     """The entries of `call` that differ between the ranks, such as a rank's own number. None is a tensor's."""
 

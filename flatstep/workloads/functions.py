@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import Path
-from types import CellType, CodeType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 _DEFAULTS = ("__defaults__", "__kwdefaults__")
@@ -28,16 +28,6 @@ def holding(code: CodeType, own_globals: dict[str, Any], held: Mapping[str, Any]
     function = FunctionType(code, own_globals, closure=cells)
     function.__defaults__, function.__kwdefaults__ = map(held.get, _DEFAULTS)
     return function
-
-
-def global_data_of(function: FunctionType) -> dict[str, Any]:
-    """What it reads of its module's globals, also through that module's other functions, except for code."""
-    own, found, waiting = function.__globals__, dict[str, Any](), [function]
-    while waiting:
-        new = {name: own[name] for name in loaded(waiting.pop().__code__, "LOAD_GLOBAL") if name in own}
-        waiting += [x for name, x in new.items() if name not in found and getattr(x, "__globals__", None) is own]
-        found |= new
-    return {name: value for name, value in found.items() if not (callable(value) or isinstance(value, ModuleType))}
 
 
 def name_of_code(code: CodeType) -> str:

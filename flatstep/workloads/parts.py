@@ -20,7 +20,7 @@ from flatstep.errors import FlatstepError
 from flatstep.files.concealing import concealed
 from flatstep.files.layout import Layout
 from flatstep.workloads import sharding
-from flatstep.workloads.functions import global_data_of, held_by, holding, name_of_code
+from flatstep.workloads.functions import held_by, holding, name_of_code
 
 _CHOICES = (enum.Enum, torch.dtype, torch.memory_format, SDPBackend)
 PLAIN = (Number, numpy.generic, str, bytes, range, slice, type(None), *_CHOICES)
@@ -53,7 +53,7 @@ class Parts:
         self.numbers: dict[str, int] = {}
         """The whole numbers among the value's own members."""
         self.functions: list[FunctionType] = []
-        """Those in masks of flex attention that hold values. Each comes after the ones that it holds."""
+        """Those in masks of flex attention. Each comes after the ones that it holds."""
         self._names: dict[int, str] = {}
         self._lone_name, self._also = lone_name, also
         self._add(value, "", 0)
@@ -90,13 +90,9 @@ class Parts:
 
     def _add_function(self, function: FunctionType, path: str, depth: int) -> None:
         self.texts[path[:-1]] = f"the function {name_of_code(function.__code__)}"
-        for key, item in _members(held := held_by(function), path[:-1], depth):
+        for key, item in _members(held_by(function), path[:-1], depth):
             self._add(item, f"{path}{key}.", depth + 1, is_in_mask=True)
-        self.functions += [function] if held else []
-        if read := global_data_of(function):
-            for name in (parts := Parts(read)).tensors:
-                raise Opaque(f"`{path[:-1]}` reads the global tensor `{name}`. Make that a variable of its closure")
-            self.texts |= {f"the global {name} of {path[:-1]}": text for name, text in parts.texts.items()}
+        self.functions.append(function)
 
     def _describe(self, tensor: Tensor, name: str) -> str:
         part = tensor if type(tensor) is Tensor else sharding.local(tensor)
@@ -155,21 +151,21 @@ class Skeleton:
         self._slots = {name: torch.empty(0) for name in tensors}
         slots = {id(tensor): self._slots[name] for name, tensor in tensors.items()}
         self._value = _copied(value, Parts(value).functions, slots)
-        self._functions = Parts(self._value).functions
+        self.functions = Parts(self._value).functions
 
     def new_slots(self) -> dict[str, Tensor]:
         """An empty tensor for each name."""
         return {name: torch.empty(0) for name in self._slots}
 
     def filled(self, tensors: Mapping[str, Tensor]) -> Any:
-        return _copied(self._value, self._functions, {id(slot): tensors[name] for name, slot in self._slots.items()})
+        return _copied(self._value, self.functions, {id(slot): tensors[name] for name, slot in self._slots.items()})
 
 
 def _copied(value: Any, functions: list[FunctionType], copies: dict[int, Any]) -> Any:
     """With `copies` in place of the objects that have those ids. By itself, `deepcopy` looks into no function."""
     for function in functions:
-        held = {name: copy.deepcopy(each, copies) for name, each in held_by(function).items()}
-        copies.setdefault(id(function), holding(function.__code__, function.__globals__, held))
+        if held := {name: copy.deepcopy(each, copies) for name, each in held_by(function).items()}:
+            copies.setdefault(id(function), holding(function.__code__, function.__globals__, held))
     return copy.deepcopy(value, copies)
 
 

@@ -20,6 +20,7 @@ from flatten.ir.trace import Basis, Trace
 from flatten.jobs.idle_numbers import idle_numbers
 from flatten.jobs.inputs import draw_batch
 from flatten.jobs.tracer import Tracer
+from flatten.tracing.opaque_calls import refusing_calls_of
 from flatten.tracing.running_grads import hiding_the_tracer, noting_reads_of_grads
 from flatten.tracing.stand_ins import StandIns
 from flatten.tracing.taping import Taper
@@ -38,6 +39,7 @@ class HalvesTracer(Tracer):
             traced = super().trace(basis, constants_file, seed, **form)
         trace = Trace.model_validate(traced)
         self._halves.saved_outputs = _saved_outputs(trace)
+        self._halves.compiled = {name: sorted(passed) for name, passed in self._compiled_calls.passed.items()}
         self._taped = self._why_no_tape(trace) or self._taper.result()
         del self._taper  # it holds the trace's tensors
         return traced
@@ -119,7 +121,8 @@ class HalvesTracer(Tracer):
             given = sharding.locals_of(inputs_by_name(named_tensors(model), batch | arguments))
             self._taper = Taper(given, self._mesh.device)
             run = self._taper.run if self._basis == "real" and not self._is_parallel else operator.call
-            outputs = self._call.outputs(model, batch | arguments, run)
+            with refusing_calls_of(self._call.arguments.functions):
+                outputs = self._call.outputs(model, batch | arguments, run)
             self._taper.note_left_behind({name: x for name, x in outputs.items() if name in self._call.left_behind})
         uses = find_uses(outputs.values(), sources)
         if uses.keys() != set(self._halves.uses) or list(outputs) != self._halves.outputs:
@@ -147,7 +150,7 @@ class HalvesTracer(Tracer):
     def _why_no_tape(self, trace: Trace) -> str | None:
         if self._is_parallel:
             return "It is split over several ranks."
-        if any(node.op == "compiled" for node in trace.nodes):
+        if self._halves.compiled:
             return "It calls a compiled function."
         if self._basis != "real" or any(node.is_check and not node.is_branch for node in trace.nodes):
             return "Its ops or its shapes depend on a tensor's values."

@@ -33,7 +33,8 @@ class StandInMaker:
 
     def write(self, folder: str) -> None:
         model, generator = self._model, torch.Generator().manual_seed(0)
-        plain = [table[key] for table, key in places_in(model, vars(model).get("forward"), is_inside=True).values()]
+        functions = vars(model).get("forward"), *self._call.arguments.functions
+        plain = [table[key] for each in functions for table, key in places_in(model, each, is_inside=True).values()]
         tensors = [torch.from_numpy(x) if isinstance(x, numpy.ndarray) else x for x in plain if _holds_numbers(x)]
         tensors += [*model.parameters(), *model.buffers(), *(x for batch in self._batches for x in batch.values())]
         tensors += [x for x in tree_leaves(self._call.ambience) if isinstance(x, Tensor)]

@@ -30,7 +30,7 @@ from flatten.jobs.setup import Setup, plain_tensors_of
 from flatten.tracing import examples, rebinding, remat, rng
 from flatten.tracing.export import Exporter
 from flatten.tracing.flop_counting import compute_dtype
-from flatten.tracing.opaque_calls import keeping_compiled_calls_whole
+from flatten.tracing.opaque_calls import CompiledCalls
 from flatten.tracing.recorder import TraceWatcher
 from flatten.tracing.scaffolding import drop_scaffolding
 from flatten.tracing.stand_ins import StandIns
@@ -180,6 +180,7 @@ class Tracer:
                 parallel.keep_gradient_unrounded(leaf)
         self._gradient_dtypes: dict[str, torch.dtype] = {}
         self._storages: set[Any] = set()
+        self._compiled_calls = CompiledCalls(model)
         with contextlib.ExitStack() as stack:
             # The swap lasts through backward, where checkpointing reads the module's weights again.
             stack.enter_context(_reparametrize_module(model, leaves | buffers, tie_weights=True))
@@ -189,7 +190,7 @@ class Tracer:
             stack.enter_context(mock.patch.object(CheckpointFunction, "apply", _refuse_reentrant))
             # It cannot tell that a recomputed size which depends on the data is the same. Eager still checks.
             stack.enter_context(mock.patch.object(_CheckpointFrame, "check_recomputed_tensors_match", lambda *_: None))
-            stack.enter_context(keeping_compiled_calls_whole(model))
+            stack.enter_context(self._compiled_calls.kept_whole())
             stack.enter_context(remat.answering_as_for_usual_sizes())
             stack.enter_context(rng.recording_random_state())
             stack.enter_context(rebinding.marking_assignments(model, recorder))

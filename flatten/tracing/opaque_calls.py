@@ -1,15 +1,17 @@
 """Trace a call of a compiled function as one op, and its backward pass as another."""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from types import FunctionType
-from typing import Any, NoReturn
+from types import FrameType, FunctionType
+from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor
+from torch.nn.attention.flex_attention import create_block_mask
 
 from flatstep.errors import FlatstepError
 from flatstep.training.runtime import compiled_regions
@@ -19,27 +21,83 @@ from flatstep.workloads.functions import closure_of
 from flatstep.workloads.parts import PLAIN, Opaque, Parts, Skeleton, is_plain
 from flatstep.workloads.source_lines import current_line
 from flatstep.workloads.torch_versions import outside_fx_tracing
-from flatstep.workloads.uses import find_uses
+from flatstep.workloads.uses import find_uses, graph_nodes
 
 _COMPILE = torch.compile
 
 
+class CompiledCalls:
+    """Those of one trace."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._speller, self._called = model, Speller(model), dict[str, Any]()
+        self.passed: dict[str, set[str]] = {}
+        """By each compiled function's name, the names of the functions among its arguments."""
+
+    @contextmanager
+    def kept_whole(self) -> Iterator[None]:
+        """Under a tracer, a compiled function calls its plain one. Here that is replaced."""
+        with ExitStack() as stack:
+            for each in compiled_regions.compiled_functions():
+                cell = compiled_regions.variables_of(each)["fn"]
+                stack.callback(setattr, cell, "cell_contents", cell.cell_contents)
+                cell.cell_contents = partial(self._traced_call, each, cell.cell_contents)
+            stack.enter_context(mock.patch.object(torch, "compile", _compile_in_the_step))
+            stack.enter_context(torch._dynamo.config.patch(error_on_nested_fx_trace=False))
+            yield
+
+    def _traced_call(self, compiled: Any, plain: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # one compiled function calls another
+            return plain(*args, **kwargs)
+        name, inputs, model = compiled_regions.name_of(compiled), list[Tensor](), self._model
+        if isinstance(getattr(own := compiled._torchdynamo_orig_callable, "__self__", own), nn.Module):
+            raise FlatstepError(
+                f"{current_line()} calls a compiled module. Compile only functions of tensors inside it."
+            )
+        if _held_by(self._called.setdefault(name, own)) != _held_by(own):
+            raise _refusal(name, "cannot be told from another of that name. Give each its own `def`")
+        self._speller.functions = self.passed.setdefault(name, set())
+        try:
+            spelt = self._speller.spell((args, kwargs), inputs)
+        except Unspellable as problem:
+            raise _refusal(name, f"takes {problem}") from None
+        if not all(is_plain(x) or isinstance(x, FakeTensor) for x in inputs):
+            raise _refusal(name, "takes a tensor that is not plain and dense")
+        inputs = inputs or [torch.empty(0, device=next(model.parameters()).device)]  # it tells the op where it runs
+        call = _Call(name, repr((current_autocast(inputs[0].device.type), *spelt)), partial(_untraced, compiled, plain))
+        skeleton, new, handed_on = call.rehearse(inputs, list(model.buffers()))
+        outputs = _Opaque.apply(call, *(x.detach() if place in call.idle else x for place, x in enumerate(inputs)))
+        return skeleton.filled(handed_on | dict(zip(new, outputs, strict=True)))
+
+
 @contextmanager
-def keeping_compiled_calls_whole(model: nn.Module) -> Iterator[None]:
-    """Under a tracer, a compiled function calls its plain one. Here that is replaced."""
-    compiled, called = compiled_regions.compiled_functions(), dict[str, Any]()
-    traced_call = partial(_traced_call, model, Speller(model), called)
-    with ExitStack() as stack:
-        for each in compiled:
-            cell = compiled_regions.variables_of(each)["fn"]
-            stack.callback(setattr, cell, "cell_contents", cell.cell_contents)
-            cell.cell_contents = partial(traced_call, each, cell.cell_contents)
-        stack.enter_context(mock.patch.object(torch, "compile", _refuse_to_compile))
-        stack.enter_context(torch._dynamo.config.patch(error_on_nested_fx_trace=False))
+def refusing_calls_of(functions: Sequence[FunctionType]) -> Iterator[None]:
+    """For those in a model's arguments. Traced, they would leave their globals in the file, unguarded."""
+    codes = {function.__code__ for function in functions}
+
+    def refuse(frame: FrameType, *_: Any) -> None:
+        if frame.f_code in codes:
+            raise FlatstepError(
+                f"{current_line()} belongs to a mask that the model is passed, and runs outside torch.compile."
+            )
+
+    with _profiling(refuse if codes else None):
         yield
 
 
-def _refuse_to_compile(*_: Any, **__: Any) -> NoReturn:
+@contextmanager
+def _profiling(function: Any) -> Iterator[None]:
+    before = sys.getprofile()
+    sys.setprofile(function)
+    try:
+        yield
+    finally:
+        sys.setprofile(before)
+
+
+def _compile_in_the_step(function: Any = None, **_: Any) -> Any:
+    if function is create_block_mask:  # transformers does this. It gives whole numbers, however it is computed
+        return function
     raise FlatstepError(f"{current_line()} calls a function that is compiled during the step. Compile it before.")
 
 
@@ -48,33 +106,10 @@ def _untraced(compiled: Any, plain: Any) -> Iterator[None]:
     cell = compiled_regions.variables_of(compiled)["fn"]
     stand_in, cell.cell_contents = cell.cell_contents, plain
     try:
-        with outside_fx_tracing(), mock.patch.object(torch, "compile", _COMPILE):
+        with _profiling(None), outside_fx_tracing(), mock.patch.object(torch, "compile", _COMPILE):
             yield
     finally:
         cell.cell_contents = stand_in
-
-
-def _traced_call(
-    model: nn.Module, speller: Speller, called: dict[str, Any], compiled: Any, plain: Any, /, *args: Any, **kwargs: Any
-) -> Any:
-    if torch.compiler.is_dynamo_compiling():  # one compiled function calls another
-        return plain(*args, **kwargs)
-    name, inputs = compiled_regions.name_of(compiled), list[Tensor]()
-    if isinstance(getattr(own := compiled._torchdynamo_orig_callable, "__self__", own), nn.Module):
-        raise FlatstepError(f"{current_line()} calls a compiled module. Compile only functions of tensors inside it.")
-    if _held_by(called.setdefault(name, own)) != _held_by(own):
-        raise _refusal(name, "cannot be told from another of that name. Give each its own `def`")
-    try:
-        spelt = speller.spell((args, kwargs), inputs)
-    except Unspellable as problem:
-        raise _refusal(name, f"takes {problem}") from None
-    if not all(is_plain(x) or isinstance(x, FakeTensor) for x in inputs):
-        raise _refusal(name, "takes a tensor that is not plain and dense")
-    inputs = inputs or [torch.empty(0, device=next(model.parameters()).device)]  # it tells the op where it runs
-    call = _Call(name, repr((current_autocast(inputs[0].device.type), *spelt)), partial(_untraced, compiled, plain))
-    skeleton, new, handed_on = call.rehearse(inputs, list(model.buffers()))
-    outputs = _Opaque.apply(call, *(x.detach() if place in call.idle else x for place, x in enumerate(inputs)))
-    return skeleton.filled(handed_on | dict(zip(new, outputs, strict=True)))
 
 
 def _held_by(function: Any) -> list[int]:
@@ -110,7 +145,9 @@ class _Call:
             if is_shared or versions != [x._version for x in watched]:
                 raise _refusal(self.name, "writes to an argument or a buffer, or returns a view of an argument")
             skeleton, trained = Skeleton(value, tensors), {str(k): x for k, x in enumerate(leaves) if x.requires_grad}
-            uses = find_uses(new.values(), trained)
+            uses, nodes = find_uses(new.values(), trained), graph_nodes(x.grad_fn for x in new.values())
+            if not {id(node.variable) for node in nodes if hasattr(node, "variable")} <= set(map(id, leaves)):
+                raise _refusal(self.name, "uses a tensor that requires a gradient, and is not passed to it")
         self.trained, self.idle = list(map(int, trained)), {int(key) for key in trained if key not in uses}
         """The places of the inputs that require a gradient, and of those among them that the function does not use."""
         self.is_trained = [output.requires_grad for output in new.values()]

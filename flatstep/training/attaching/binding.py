@@ -24,7 +24,7 @@ from flatstep.training.attaching.chain import by_block
 from flatstep.training.attaching.entangled import Relations
 from flatstep.training.attaching.forwarding import INNER
 from flatstep.training.attaching.short_check import ShortCheck
-from flatstep.training.runtime.compiled_regions import serving
+from flatstep.training.runtime.compiled_regions import require_in_program, serving
 from flatstep.training.runtime.flat_step import FlatStep, release_memory
 from flatstep.training.runtime.guards import Guards
 from flatstep.training.runtime.ledger import Eager, Ledger
@@ -132,6 +132,13 @@ class Binding:
             raise
         if may_fail and self.peers.on_any(False)[0]:
             raise eager_elsewhere()
+
+    def require_compiled_functions(self) -> None:
+        """Ask after an eager call, which may compile them. In the midst of the file, no rank could stop alone."""
+        try:
+            require_in_program(self.halves.compiled)
+        except FlatstepError as problem:
+            raise self.trust.retire(f"{problem} Flatten the model again.") from None
 
     def release_memory(self) -> None:
         release_memory(self._file)

@@ -151,6 +151,7 @@ class FlatCall:
         assert self._graph
         if (list(outputs), list(self._graph.uses)) != (binding.halves.outputs, binding.halves.uses):
             check.ticket.require_none(["its outputs or the weights that it uses"])
+        binding.require_compiled_functions()
         inputs = [*self._tensors.values(), *self._arguments.values()]
         binding.relations = Relations.of(outputs, self._graph, inputs, self._grad_outputs)
         binding.output_specs = specs_of(outputs)

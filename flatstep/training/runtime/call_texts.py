@@ -19,12 +19,14 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask
 from torch.nn.utils.stateless import _reparametrize_module
 
 from flatstep.errors import FlatstepError
-from flatstep.workloads.functions import held_by, holding, name_of_code, with_inner
+from flatstep.workloads.functions import closure_of, held_by, holding, name_of_code, with_inner
+from flatstep.workloads.parts import PLAIN
 
 _MARKS = {(False, False): b"fixed", (False, True): b"trained", (True, False): b"frozen", (True, True): b"parameter"}
 """For a tensor, by whether it is a parameter and whether it requires a gradient."""
 _FACTS = {mark: facts for facts, mark in _MARKS.items()}
 _KIND = b"is"
+_NEVER_BY_PATH = (float, torch.dtype, torch.device, FunctionType, MethodType, partial)  # a function may hold a weight
 _DEEPEST = 24  # a closure may hold itself
 
 
@@ -37,6 +39,8 @@ class Speller:
 
     def __init__(self, model: nn.Module) -> None:
         self._model, self._paths = model, dict[int, tuple[bytes, object]]()
+        self.functions: set[str] = set()
+        """The names of those that it has spelt."""
         for path, module in model.named_modules(prefix="model"):
             for key, each in (("", module), *vars(module).items()):
                 self._paths.setdefault(id(each), (f"{path}.{key}".rstrip(".").encode(), each))
@@ -56,18 +60,22 @@ class Speller:
             return kind(map(spell, value))
         if kind is dict and all(type(key) in (int, str) for key in value):
             return {key: spell(item) for key, item in value.items()}
-        if id(value) in self._paths and not isinstance(value, float | torch.dtype | torch.device):
-            inputs += _trained_parameters(value).values()
-            return self._paths[id(value)][0]
-        name, members = _taken_apart(value)
-        return {_KIND: name} | spell(members)
+        path, _ = self._paths.get(id(value), (None, None))
+        if not path or isinstance(value, _NEVER_BY_PATH):
+            name, members = _taken_apart(value)
+            self.functions |= {members["code"]} if kind is FunctionType else set()
+            return {_KIND: name} | spell(members)
+        inputs += _trained_parameters(value).values()
+        return path
 
 
 def _taken_apart(value: Any) -> tuple[str, dict[str, Any]]:
     kind = type(value)
     if kind is FunctionType:
+        _require_no_data(*closure_of(value).values(), *value.__defaults__ or (), *(value.__kwdefaults__ or {}).values())
         return "function", {"code": name_of_code(value.__code__), "held": held_by(value)}
     if kind is partial:
+        _require_no_data(*value.args, *value.keywords.values())
         return "partial", {"function": value.func, "args": value.args, "keywords": value.keywords}
     if kind is MethodType:
         return "method", {"owner": value.__self__, "name": value.__name__}
@@ -76,6 +84,18 @@ def _taken_apart(value: Any) -> tuple[str, dict[str, Any]]:
     if kind in (float, torch.dtype, torch.device):
         return kind.__name__, {"name": value.type if kind is torch.device else str(value).removeprefix("torch.")}
     raise Unspellable(f"a {kind.__name__}, and that is no tensor, number, text, function or part of the model")
+
+
+def _require_no_data(*variables: Any) -> None:
+    """git gets the rank file, and a function may read only one entry of a whole batch or a whole config."""
+    for value in variables:
+        if isinstance(value, dict | list | tuple):
+            is_dict, items = isinstance(value, dict), list(value.values() if isinstance(value, dict) else value)
+            if any(isinstance(item, PLAIN if is_dict else str) for item in items):
+                raise Unspellable(
+                    "a function that holds a container of data. Have it hold only the values that it uses"
+                )
+            _require_no_data(*items)
 
 
 class Reader:
@@ -107,7 +127,7 @@ class Reader:
     def _in_the_model(self, path: str) -> Any:
         found = attrgetter(path)(SimpleNamespace(model=self._model()))
         if params := {key: self._leaf(True, True) for key in _trained_parameters(found)}:
-            self._stack.enter_context(_reparametrize_module(found, params))
+            self._stack.enter_context(_reparametrize_module(found, params, tie_weights=True))
         return found
 
 
@@ -128,18 +148,18 @@ def live_functions(even_frozen: bool = False) -> Iterator[FunctionType]:
 
 
 @cache
-def _code_named(name: str) -> tuple[CodeType, dict[str, Any]]:
+def code_named(name: str) -> tuple[CodeType, dict[str, Any]]:
     """With its globals. A function that the model makes in its call is gone, but the one that defines it is there."""
     file = name.partition(":")[0]
     for even_frozen in (False, True):
         for function in (each for each in live_functions(even_frozen) if each.__code__.co_filename.endswith(file)):
             for code in (code for code in with_inner(function.__code__) if name_of_code(code) == name):
                 return code, function.__globals__
-    raise FlatstepError(f"The rank file passes {name} to a compiled function, and this program has no such function.")
+    raise FlatstepError(f"The rank file passes {name} to a compiled function, and that code has changed or is gone.")
 
 
 def _function(code: str, held: dict[str, Any]) -> FunctionType:
-    found, own_globals = _code_named(code)
+    found, own_globals = code_named(code)
     named = own_globals.get(found.co_qualname)  # torch knows some by their identity, such as `noop_mask`
     return named if getattr(named, "__code__", None) is found and not held else holding(found, own_globals, held)  # type: ignore[return-value]
 

@@ -8,7 +8,7 @@ import ast
 import gc
 import weakref
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
@@ -18,14 +18,14 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch._C import DispatchKey, DispatchKeySet
+from torch._C import DispatchKey
 from torch._subclasses import FakeTensor
 from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporarily
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
 
 from flatstep.errors import FlatstepError
-from flatstep.training.runtime.call_texts import Reader, live_functions
+from flatstep.training.runtime.call_texts import Reader, code_named, live_functions
 from flatstep.training.witnessing.scopes import back_in, open_scopes
 from flatstep.workloads.casting import casting
 from flatstep.workloads.digest import rng_states, set_rng_states
@@ -35,7 +35,9 @@ from flatstep.workloads.parts import PLAIN, Parts
 T = TypeVar("T")
 
 _model: ContextVar[nn.Module] = ContextVar("model")
-_AUTOCAST = DispatchKeySet(DispatchKey.AutocastCPU) | DispatchKeySet(DispatchKey.AutocastCUDA)
+_keys_below = torch._C._dispatch_keyset_full_after
+_AUTOCAST = _keys_below(DispatchKey.FuncTorchBatched) - _keys_below(DispatchKey.AutocastCPU)
+"""Of all devices. One that is not excluded is on, and the function would be compiled anew for that."""
 _found = weakref.WeakValueDictionary[str, FunctionType]()
 
 
@@ -102,6 +104,14 @@ def call_for_real(name: str, call: str, inputs: Sequence[Tensor]) -> tuple[Any, 
     with ExitStack() as stack, casting(inputs[0].device.type, autocast):
         args, kwargs = (reader := Reader(_model.get, inputs, stack)).read(spelt)
         return _named(name)(*args, **kwargs), reader.leaves
+
+
+def require_in_program(functions: Mapping[str, Sequence[str]]) -> None:
+    """`functions` are those of a manifest. Raises `FlatstepError`."""
+    for name, passed in functions.items():
+        _named(name)
+        for each in passed:
+            code_named(each)
 
 
 def new_tensors(value: Any, leaves: Sequence[Tensor]) -> dict[str, Tensor]:

@@ -37,6 +37,10 @@ def times(factor):
 twins = [times(torch.ones(1)), times(torch.zeros(1))]
 
 
+calling = torch.compile(lambda function, x: function(x), backend="eager")
+outsider = nn.Parameter(torch.zeros(8))
+
+
 class Norm(nn.Module):
     def __init__(self):
         super().__init__()
@@ -108,6 +112,8 @@ def backward_inside(_, a, b):
     ("middle", "words"),
     [
         (backward_inside, "calls backward inside the step"),
+        (lambda _, a, b: calling(lambda x: x + outsider, a) + b, "requires a gradient, and is not passed"),
+        (lambda _, a, b, own={"n": 1, "text": "x"}: calling(lambda x: x + own["n"], a) + b, "a container of data"),
         (lambda _, a, b: twins[0](a) + twins[1](b), "cannot be told from another"),
         (lambda _, a, b: torch.compile(F.dropout, backend="eager")(a) + b, "is compiled during the step"),
         (lambda _, a, b, f=torch.compile(lambda x: x.t(), backend="eager"): f(a).t() + b, "a view of an argument"),  # noqa: B008
