@@ -14,6 +14,8 @@ from flatstep.files.manifest import COSTLY_FLOPS
 from tests.bench.judging import OPTIONS, STATE, Judge, rejects
 from tests.candidates import slow_down, slowed, wrapped
 
+pytestmark = pytest.mark.slow
+
 DEEP = Path(__file__).with_name("deep_workloads.py")
 SKIPPED = tuple(f"blocks.{number}." for number in range(1, 6))
 

@@ -5,6 +5,8 @@ import pytest
 from flatten.workers.causes import cause_in
 from tests.bench.judging import BIAS, IMPATIENT, OPTIONS, STATE, rejects
 
+pytestmark = pytest.mark.slow
+
 FAULTS = {
     "an exception": ("weights['nothing']", "crash", r"^Rank 0 raised KeyError.*rank0.py, line \d+, in step: weights"),
     "a segfault": ("import ctypes\nctypes.string_at(0)", "crash", r"SIGSEGV.*rank0.py, line \d+, in step"),
@@ -37,7 +39,6 @@ def test_a_fault_costs_one_attempt(judges, name):
     rejects(judge("loss, grads = plain()\nreturn -loss, grads"), "mismatch", "loss")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "verdict", "pattern"),
     [

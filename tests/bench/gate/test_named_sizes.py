@@ -17,6 +17,8 @@ from tests import sized_models
 from tests.candidates import wrapped
 from tests.commands import python
 
+pytestmark = pytest.mark.slow
+
 MODELS = Path(sized_models.__file__)
 
 
@@ -133,7 +135,6 @@ def test_a_size_that_the_batch_lacks_is_refused(open_session, tmp_path):
         flatten(session)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("target", ["cpu_fsdp2", pytest.param("cpu_tp2", marks=pytest.mark.exhaustive)])
 def test_several_ranks(open_session, tmp_path, target):
     with open_session(target, tmp_path, sizes="B=1..4,T=8..64:2") as session:
@@ -141,7 +142,6 @@ def test_several_ranks(open_session, tmp_path, target):
     assert str(gate.manifest.sizes) == "B=1..4,T=8..64:2"
 
 
-@pytest.mark.slow
 def test_a_size_that_differs_on_one_rank_ends_no_training(open_session, tmp_path):
     with open_session("cpu_fsdp2", tmp_path, model=f"{MODELS}:odd_at_27") as session:
         flatten(session)

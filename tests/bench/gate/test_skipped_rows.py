@@ -10,6 +10,8 @@ from flatten.control.baseline import flatten
 from tests.bench.judging import OPTIONS, Judge, rejects
 from tests.row_models import Transformer, batch, with_rows_skipped
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def judge(open_session, tmp_path_factory):

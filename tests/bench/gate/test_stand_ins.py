@@ -10,6 +10,8 @@ import flatstep
 from flatten.jobs.stand_in_data import stand_in_for
 from tests.bench.judging import OPTIONS, Judge, rejects
 
+pytestmark = pytest.mark.slow
+
 PATCH = """
 plain_forward = forward
 def forward(weights, batch):

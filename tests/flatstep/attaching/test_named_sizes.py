@@ -22,6 +22,8 @@ from tests.sized_models import (
     masked_loss,
 )
 
+pytestmark = pytest.mark.slow
+
 RECORDED = [(3, 12), (3, 17), (3, 9), (3, 14), (3, 12), (3, 20), (3, 11), (3, 16), (3, 13), (2, 10)]
 
 

@@ -7,6 +7,8 @@ import pytest
 
 from tests.random_scripts import MODELS, STEPS, Reversing, compare, forgetting_stops, make_file
 
+pytestmark = pytest.mark.slow
+
 SEEDS = range(50)
 
 
