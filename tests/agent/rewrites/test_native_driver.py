@@ -7,6 +7,8 @@ from agent.compiler.cpu import native_ops
 from agent.compiler.cpu.buffers import Life, plan_buffers
 from tests.native_calls import HEAD, function_of, left_to_aten, skip_unless_orders_are_known
 
+pytestmark = pytest.mark.slow
+
 FLASH = "aten._scaled_dot_product_flash_attention_for_cpu"
 
 

@@ -119,7 +119,7 @@ def test_load_step_runs_a_size_that_differs_or_is_out_of_range_eagerly(opened, t
     ("flags", "sizes"),
     [
         ({"model": f"{MODELS}:by_keyword"}, [{"N": 3}, {"N": 30}, {"N": 11}]),
-        pytest.param({"sizes": "seq_len=8..64:8"}, [{"T": 8}, {"T": 40}], marks=pytest.mark.slow),
+        ({"sizes": "seq_len=8..64:8"}, [{"T": 8}, {"T": 40}]),
     ],
 )
 def test_a_keyword_or_a_flag_declares_a_size(open_session, tmp_path, flags, sizes):

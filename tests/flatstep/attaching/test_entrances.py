@@ -14,6 +14,8 @@ from torch.utils.checkpoint import checkpoint
 import flatstep
 from flatstep import FlatstepError
 
+pytestmark = pytest.mark.slow
+
 
 def layers():
     return nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1))

@@ -16,6 +16,8 @@ from flatstep.files.stored import StoredWorkload, only_target
 from tests.commands import git
 from tests.flatstep.attaching.nets import Locked, Stashing, Tied, tokens
 
+pytestmark = pytest.mark.slow
+
 
 def train(model, root, calls=3, call=lambda model: model(torch.randn(2, 4)).sum()):
     flatstep.attach(model, root=root)

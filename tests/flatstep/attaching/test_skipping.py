@@ -18,6 +18,8 @@ from tests import row_models as rows
 from tests.hf_models import CONFIGS
 from tests.row_models import LENGTH, PADDING, Transformer, batch, padded, skip_rows
 
+pytestmark = pytest.mark.slow
+
 WARM = 4
 """The next three calls have no check."""
 
