@@ -56,9 +56,8 @@ class CompiledCalls:
             )
         if _held_by(self._called.setdefault(name, own)) != _held_by(own):
             raise _refusal(name, "cannot be told from another of that name. Give each its own `def`")
-        self._speller.functions = self.passed.setdefault(name, set())
         try:
-            spelt = self._speller.spell((args, kwargs), inputs)
+            spelt = self._speller.spell((args, kwargs), inputs, self.passed.setdefault(name, set()))
         except Unspellable as problem:
             raise _refusal(name, f"takes {problem}") from None
         if not all(is_plain(x) or isinstance(x, FakeTensor) for x in inputs):

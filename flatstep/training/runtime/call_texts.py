@@ -39,15 +39,13 @@ class Speller:
 
     def __init__(self, model: nn.Module) -> None:
         self._model, self._paths = model, dict[int, tuple[bytes, object]]()
-        self.functions: set[str] = set()
-        """The names of those that it has spelt."""
         for path, module in model.named_modules(prefix="model"):
             for key, each in (("", module), *vars(module).items()):
                 self._paths.setdefault(id(each), (f"{path}.{key}".rstrip(".").encode(), each))
 
-    def spell(self, value: Any, inputs: list[Tensor], depth: int = 0) -> Any:
-        """Its tensors, and the trained parameters of its modules, are added to `inputs`."""
-        kind, spell = type(value), partial(self.spell, inputs=inputs, depth=depth + 1)
+    def spell(self, value: Any, inputs: list[Tensor], functions: set[str], depth: int = 0) -> Any:
+        """Adds its tensors and its modules' trained parameters to `inputs`, and its functions' names to `functions`."""
+        kind, spell = type(value), partial(self.spell, inputs=inputs, functions=functions, depth=depth + 1)
         if depth > _DEEPEST:
             raise Unspellable("a value that holds itself")
         if isinstance(value, Tensor):
@@ -63,7 +61,8 @@ class Speller:
         path, _ = self._paths.get(id(value), (None, None))
         if not path or isinstance(value, _NEVER_BY_PATH):
             name, members = _taken_apart(value)
-            self.functions |= {members["code"]} if kind is FunctionType else set()
+            if kind is FunctionType:
+                functions.add(members["code"])
             return {_KIND: name} | spell(members)
         inputs += _trained_parameters(value).values()
         return path

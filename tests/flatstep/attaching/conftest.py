@@ -50,3 +50,19 @@ def three_commands(outcome, optimize, tmp_path):
         return counts
 
     return three_commands
+
+
+@pytest.fixture
+def through_the_gate(warm, outcome, tmp_path):
+    """Records, runs a real loop, and trains again. The gate must find every attempt byte-equal."""
+
+    def through_the_gate(train):
+        expected = outcome(train, tmp_path)[0]
+        with flatstep.Optimizer("cpu", root=tmp_path, llm="none", promote_runs=1, budget=1) as optimizer:
+            verdicts = {attempt.verdict for attempt in optimizer.run()}
+        assert verdicts and verdicts <= {"faster", "slower", "inconclusive"}
+        found, counts = outcome(train, tmp_path)
+        assert found == expected
+        return counts
+
+    return through_the_gate

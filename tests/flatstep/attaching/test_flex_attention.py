@@ -188,11 +188,6 @@ def test_a_model_of_transformers_is_served(three_commands, recwarn):
     assert three_commands(training(Llama, lambda documents, _: documents), rewrite=True).flat == 12
 
 
-def test_it_passes_the_gate(warm, outcome, tmp_path):
+def test_it_passes_the_gate(through_the_gate):
     train = training(WithScores, lambda documents, _: mask_of(documents))
-    expected = outcome(train, tmp_path)[0]
-    with flatstep.Optimizer("cpu", root=tmp_path, llm="none", promote_runs=1, budget=1) as optimizer:
-        verdicts = {attempt.verdict for attempt in optimizer.run()}
-    assert verdicts and verdicts <= {"faster", "slower", "inconclusive"}
-    found, counts = outcome(train, tmp_path)
-    assert found == expected and counts.flat == 12
+    assert through_the_gate(train).flat == 12

@@ -11,7 +11,6 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.checkpoint import checkpoint
 
-import flatstep
 from flatstep import FlatstepError
 
 
@@ -92,15 +91,10 @@ def test_a_compiled_function_keeps_its_own_bits(three_commands, tmp_path, middle
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", [with_other_bits, pytest.param("inductor", marks=pytest.mark.exhaustive)])
-def test_a_compiled_function_passes_the_gate(warm, outcome, tmp_path, backend):
+def test_a_compiled_function_passes_the_gate(through_the_gate, backend):
     compiled = torch.compile(lambda a, b: F.dropout(a.bfloat16()) * b.bfloat16().softmax(-1), backend=backend)
     train = training(lambda: Net(lambda _, a, b: compiled(a, b)))
-    expected = outcome(train, tmp_path)[0]
-    with flatstep.Optimizer("cpu", root=tmp_path, llm="none", promote_runs=1, budget=1) as optimizer:
-        verdicts = {attempt.verdict for attempt in optimizer.run()}
-    assert verdicts and verdicts <= {"faster", "slower", "inconclusive"}
-    found, counts = outcome(train, tmp_path)
-    assert found == expected and counts.flat == 12
+    assert through_the_gate(train).flat == 12
 
 
 def backward_inside(_, a, b):
